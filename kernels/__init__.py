@@ -1,0 +1,1 @@
+"""Backends that dequantize and multiply packed weights."""

@@ -1,0 +1,1 @@
+"""Kernels generated for the host CPU. docs/cpu-kernels.md explains the design."""

@@ -1,0 +1,66 @@
+"""The `quantkit` command. Each subcommand is the `command` of the module with its name."""
+
+import importlib
+import io
+import logging
+import os
+import sys
+
+import click
+
+from quantkit.cli.terminal import printable
+from quantkit.errors import Error
+
+_COMMANDS = ("run", "inspect", "convert", "dequant", "tokenize", "bench")
+
+
+class _LazyCommands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"quantkit.cli.{cmd_name}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except Error as error:
+            raise click.ClickException(printable(str(error))) from error
+        except MemoryError as error:
+            raise click.ClickException("Out of memory. Use a smaller model or context.") from error
+
+
+class _Notices(logging.Handler):
+    """Shows what the library logs on stderr, one line each."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        click.echo(prefix + printable(record.getMessage()), err=True)
+
+
+_NOTICES = _Notices()
+
+
+@click.group(cls=_LazyCommands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="quantkit")
+def cli() -> None:
+    """Inspect, convert and run GGUF models.
+
+    MODEL is a .gguf file, any shard of one, a folder of shards, a safetensors checkpoint folder, or
+    owner/repo[:QUANT] on the Hugging Face hub.
+    """
+    logger = logging.getLogger("quantkit")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(_NOTICES)
+
+
+def main() -> None:
+    # No command multiplies through BLAS for speed, and its idle threads would spin beside ours.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    cli(prog_name="quantkit")

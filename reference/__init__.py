@@ -1,0 +1,1 @@
+"""Block layouts and NumPy decoders: the definition of correct for every backend."""

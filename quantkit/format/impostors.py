@@ -1,0 +1,38 @@
+"""Recognises what failed downloads leave in place of a model file."""
+
+import codecs
+import os
+import stat
+from pathlib import Path
+
+from quantkit.errors import FormatError, StorageError
+
+_WEB_PAGE_OPENINGS = (b"<!doctype", b"<html", b"<head", b"<body", b"<?xml", b"<!--", b"<meta", b"<script")
+
+
+def refuse_impostor(path: str | os.PathLike[str]) -> None:
+    """Raise FormatError if `path` is empty, a web page or a Git LFS pointer."""
+    opening = read_opening(Path(path))
+    if not opening:
+        raise FormatError(f"{path} is empty, so it is incomplete. Download it again.")
+    text = opening.removeprefix(codecs.BOM_UTF8).lstrip().lower()
+    if text.startswith(b"version https://git-lfs"):
+        raise FormatError(
+            f"{path} is a Git LFS pointer, not the file it points to. Run `git lfs pull` in its "
+            "repository, or use the file's download link."
+        )
+    if text.startswith(_WEB_PAGE_OPENINGS):
+        raise FormatError(
+            f"{path} is a web page (HTML), not a model file. Download it again from the file's direct link "
+            "(on Hugging Face, /resolve/ in place of /blob/), logging in first if the model is gated."
+        )
+
+
+def read_opening(path: Path) -> bytes:
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):  # opening a named pipe would wait for ever
+            raise StorageError(f"{path} is not a regular file. Give the path of a file on disk.")
+        with path.open("rb") as file:
+            return file.read(1024)
+    except OSError as error:
+        raise StorageError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error

@@ -1,0 +1,71 @@
+"""One tensor of an open file."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantkit.errors import UnsupportedError
+from quantkit.format.mapping import MappedFile
+from quantkit.format.type_ids import StoredType
+from quantkit.reference.types import GGMLType
+
+# Small enough that a decoder's temporaries stay in cache, and large enough to hide Python's overhead.
+PIECE_VALUES = 1 << 19
+
+
+class Tensor:
+    """`shape` is in NumPy order. For a type of unknown layout, `nbytes` is the room the file leaves it."""
+
+    def __init__(
+        self, name: str, shape: tuple[int, ...], stored: StoredType, file: MappedFile, start: int, nbytes: int
+    ) -> None:
+        self.name = name
+        self.shape = shape
+        self.type = stored.name
+        self.nbytes = nbytes
+        self._stored = stored
+        self._file = file
+        self._start = start
+
+    @property
+    def size(self) -> int:
+        """The number of values."""
+        return math.prod(self.shape)
+
+    @property
+    def ggml_type(self) -> GGMLType:
+        """The type to decode with. Raises UnsupportedError if quantkit cannot read the values."""
+        if self._stored.refusal or self._stored.blocks is None:
+            raise UnsupportedError(f"{self._file.path}: tensor {self.name!r} {self._stored.refusal}")
+        return self._stored.blocks
+
+    @property
+    def data(self) -> NDArray[np.uint8]:
+        """The stored bytes, mapped read-only, as [..., row_bytes]; flat if the layout is unknown."""
+        offset = self._start if self.nbytes else 0
+        flat = np.frombuffer(self._file.buffer, np.uint8, self.nbytes, offset)
+        if self._stored.blocks is None:
+            return flat
+        *rows, columns = self.shape or (1,)
+        return flat.reshape(*rows, self._stored.blocks.row_bytes(columns))
+
+    def release(self, start_byte: int = 0, stop_byte: int | None = None) -> None:
+        """Drop those bytes' pages from the resident set, where the system can. `data` stays readable."""
+        start, stop, _ = slice(start_byte, stop_byte).indices(self.nbytes)
+        self._file.release(self._start + start, self._start + stop)
+
+    def __repr__(self) -> str:
+        return f"<Tensor {self.name!r} {self.type} {list(self.shape)}>"
+
+
+def pieces(tensor: Tensor) -> Iterator[NDArray[np.uint8]]:
+    """Yield the data as flat runs of whole blocks, releasing each, so that no shape costs more memory."""
+    step = tensor.ggml_type.row_bytes(PIECE_VALUES)
+    flat = tensor.data.reshape(-1)
+    for start in range(0, tensor.nbytes, step):
+        try:
+            yield flat[start : start + step]
+        finally:
+            tensor.release(start, start + step)

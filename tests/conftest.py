@@ -1,0 +1,81 @@
+"""Settings and fixtures for the whole suite. Files that fixtures give are shared: copy before changing."""
+
+import shutil
+import tempfile
+from functools import cache, partial
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.llama_cpp import CHECKOUT, LlamaCppMissingError, find_llama_cpp
+from tests.tiny_models import write_llama
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# The same examples on every run, and no verdict that depends on how busy the machine is.
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Keep out of the user's cache. A fixture would come too late for code that runs at collection."""
+    folder = tempfile.mkdtemp(prefix="quantkit-cache-")
+    config.add_cleanup(partial(shutil.rmtree, folder, ignore_errors=True))
+    patch = pytest.MonkeyPatch()
+    patch.setenv("QUANTKIT_CACHE", folder)
+    config.add_cleanup(patch.undo)
+
+
+@pytest.fixture(scope="session")
+def shared_data() -> Path:
+    folder = CHECKOUT.parent / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip(f"the optional WikiText-2 and tokenizer vectors are not in {folder}")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    try:
+        return find_llama_cpp()
+    except LlamaCppMissingError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def smollm(request, tmp_path_factory):
+    """`smollm(recipe)` is the path of SmolLM2-135M-Instruct as a GGUF."""
+    import huggingface_hub
+
+    from quantkit.convert.resolve import resolve_model
+
+    # Asked apart from resolve_model, so that a fault of ours fails instead of skipping.
+    try:
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(SMOLLM, "config.json"))
+    except Exception as error:  # the HTTP client, and so its errors, changes with the library's version
+        pytest.skip(f"cannot reach {SMOLLM} on the Hugging Face hub: {type(error).__name__}")
+    folder = tmp_path_factory.mktemp("smollm")
+
+    @cache
+    def make(recipe: str = "Q8_0") -> Path:
+        if recipe in ("F16", "Q8_0", "Q4_0"):
+            return resolve_model(f"{SMOLLM}:{recipe}")
+        return request.getfixturevalue("llama_cpp").quantize(make("F16"), folder / f"{recipe}.gguf", recipe)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny_recipe(llama_cpp, tmp_path_factory):
+    """`tiny_recipe(recipe)` is the path of the default `write_llama` model after llama-quantize."""
+    folder = tmp_path_factory.mktemp("recipes")
+    source = write_llama(folder / "source.gguf")
+
+    @cache
+    def make(recipe: str) -> Path:
+        return llama_cpp.quantize(source, folder / f"{recipe}.gguf", recipe)
+
+    return make

@@ -1,0 +1,1 @@
+"""Safetensors checkpoints to GGUF, and any form of MODEL to a local file."""

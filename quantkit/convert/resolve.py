@@ -1,9 +1,39 @@
-"""Turns any form of MODEL into the path of a local GGUF."""
+"""Turns any form of MODEL into the path of a local GGUF. Only a cache miss imports anything heavy."""
 
 import os
 from collections.abc import Callable
 from pathlib import Path
 
+from quantkit.convert.cache import cached_model, hub_entry, local_entry
+from quantkit.convert.folder import is_checkpoint
+from quantkit.convert.spec import DEFAULT_QUANT, ONLY_MODEL, parse_spec
+from quantkit.errors import ArgumentError
+
 
 def resolve_model(spec: str | os.PathLike[str], progress: Callable[[int, int], None] | None = None) -> Path:
-    return Path(spec).expanduser()
+    """Download and convert if need be. `progress` is given the bytes converted and their total."""
+    model = parse_spec(spec)
+    location, quant = model.location, model.quant or DEFAULT_QUANT
+    if isinstance(location, str):
+        for name in (quant,) if model.quant else (quant, ONLY_MODEL):
+            if path := cached_model(hub_entry(location, name)):
+                return path
+        from quantkit.convert.prepare import prepare_from_hub
+
+        return prepare_from_hub(location, model.quant, progress)
+
+    is_folder = os.path.isdir(location)
+    if is_folder and is_checkpoint(location):
+        if path := cached_model(local_entry(location, quant)):
+            return path
+        from quantkit.convert.prepare import prepare_local
+
+        return prepare_local(location, quant, progress)
+
+    if model.quant:
+        raise ArgumentError(f"{location} is not a checkpoint folder, so :{quant} cannot apply. Leave it out.")
+    if is_folder:
+        from quantkit.format.shards import model_in_folder
+
+        return model_in_folder(location)
+    return location

@@ -1,0 +1,24 @@
+"""`quantkit convert`."""
+
+from pathlib import Path
+
+import click
+
+from quantkit.cli.progress import progress_bar
+
+
+@click.command()
+@click.argument("model")
+@click.option(
+    "-o", "--output", required=True, type=click.Path(path_type=Path), help="The GGUF file to write."
+)
+@click.option("--type", "type_name", metavar="TYPE", help="F32, F16 (the default), BF16, Q8_0 or Q4_0.")
+def command(model: str, output: Path, type_name: str | None) -> None:
+    """Convert a safetensors checkpoint to GGUF.
+
+    MODEL is a checkpoint folder, or owner/repo on the Hugging Face hub.
+    """
+    from quantkit.convert.prepare import convert_model
+
+    with progress_bar("Converting") as advance:
+        convert_model(model, output.expanduser(), type_name, advance)

@@ -1,0 +1,53 @@
+"""Picks one model among a repository's GGUF files."""
+
+import re
+from collections.abc import Iterable
+
+from quantkit.errors import ArgumentError, StorageError
+
+_GGUF_NAME = re.compile(r"(?P<model>.*?)(?:-(?P<number>\d{5})-of-(?P<count>\d{5}))?\.gguf", re.I)
+_NOT_A_MODEL = re.compile(r"mmproj|(?:^|[/.])imatrix(?:[_-][a-z]+)?$", re.I)
+_QUANT_IN_NAME = re.compile(r"(?<![a-z0-9])(?:[IT]?Q\d\w*|B?FP?16|FP?32|(?:MX|NV)FP4\w*)", re.I)
+
+
+class GGUFChoice:
+    def __init__(self, repo: str, file_names: Iterable[str]) -> None:
+        self._repo = repo
+        self._files: dict[str, list[re.Match[str]]] = {}
+        for match in filter(None, map(_GGUF_NAME.fullmatch, sorted(file_names))):
+            if not _NOT_A_MODEL.search(match["model"]):
+                self._files.setdefault(match["model"], []).append(match)
+        self.models = list(self._files)
+
+    def matching(self, quant: str) -> str | None:
+        """The model with `quant` as a whole word in its name: F16 is not BF16, nor Q4_K Q4_K_M."""
+        word = re.escape(quant.lower().removesuffix(".gguf"))
+        for pattern in (rf"(?:^|/){word}$", rf"(?<![a-z0-9]){word}(?![a-z0-9_])"):
+            found = [model for model in self.models if re.search(pattern, model, re.I)]
+            if len(found) == 1:
+                return found[0]
+            if found:
+                raise ArgumentError(
+                    f"{self._repo} has {len(found)} models that match {quant}: {', '.join(found[:8])}. "
+                    "Put more of the file's name after the colon."
+                )
+        return None
+
+    def files(self, model: str) -> list[str]:
+        matches = self._files[model]
+        if whole := [match[0] for match in matches if not match["count"]]:
+            return whole[:1]
+        count = int(matches[0]["count"])
+        shards = {int(match["number"]): match[0] for match in matches if int(match["count"]) == count}
+        numbers = range(1, max(count, 1) + 1)
+        if missing := [number for number in numbers if number not in shards]:
+            raise StorageError(
+                f"{self._repo} is missing the shard {model}-{missing[0]:05}-of-{count:05}.gguf. "
+                "Choose another type, or try again when its upload has finished."
+            )
+        return [shards[number] for number in numbers]
+
+    def labels(self) -> list[str]:
+        """What to write after the colon for each model."""
+        found = ((_QUANT_IN_NAME.findall(model) or [model.rpartition("/")[2]])[-1] for model in self.models)
+        return list(dict.fromkeys(found))

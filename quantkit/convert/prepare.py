@@ -1,0 +1,132 @@
+"""Makes the GGUF that a MODEL stands for, in the cache or at a chosen path."""
+
+import logging
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from quantkit.convert import cache
+from quantkit.convert.checkpoint import Checkpoint
+from quantkit.convert.folder import is_checkpoint, is_checkpoint_file
+from quantkit.convert.gguf_choice import GGUFChoice
+from quantkit.convert.spec import DEFAULT_QUANT, ONLY_MODEL, parse_spec
+from quantkit.errors import ArgumentError, StorageError, UnsupportedError
+from quantkit.format import open_gguf
+from quantkit.quantizer.recipes import RECIPES, Recipe, recipe_named
+
+if TYPE_CHECKING:
+    from quantkit.convert.hub import Repository
+
+Progress = Callable[[int, int], None] | None
+
+
+def convert_model(spec: str, target: Path, type_name: str | None = None, progress: Progress = None) -> None:
+    """Convert a checkpoint folder or repository to `target`: as `type_name`, its own :QUANT, or F16."""
+    model = parse_spec(spec)
+    if type_name and model.quant and type_name.upper() != model.quant.upper():
+        raise ArgumentError(f"{spec} asks for {model.quant}, but the type given is {type_name}. Drop one.")
+    recipe = recipe_named(type_name or model.quant or "F16")
+    if is_checkpoint_file(target.name):
+        raise ArgumentError(f"{target} is named like a checkpoint's file. Give a name that ends in .gguf.")
+    if os.path.isdir(target) or not os.path.isdir(target.parent):
+        raise StorageError(f"Cannot write {target}. Give a file's name, in a folder that exists.")
+
+    if isinstance(model.location, str):
+        found = _look_up(model.location)
+        checkpoint = found if isinstance(found, Checkpoint) else found.checkpoint()
+    elif model.location.is_dir() and is_checkpoint(model.location):
+        checkpoint = _local_checkpoint(model.location)
+    else:
+        raise ArgumentError(
+            f"{model.location} is not a checkpoint folder. Give the folder that holds config.json and the "
+            ".safetensors files; `quantkit dequant` takes GGUF files."
+        )
+    checkpoint.convert(target, recipe, progress)
+
+
+def prepare_local(folder: Path, quant: str, progress: Progress) -> Path:
+    recipe = recipe_named(quant)
+    entry = cache.local_entry(folder, recipe.name)
+
+    def write() -> list[Path]:
+        files = _convert_into(entry, _local_checkpoint(folder), recipe, progress)
+        if cache.local_entry(folder, recipe.name) != entry:
+            raise StorageError(f"{folder} changed during its conversion. Try again once it is complete.")
+        return files
+
+    return cache.fill(entry, str(folder.resolve()), write)
+
+
+def prepare_from_hub(repo: str, quant: str | None, progress: Progress) -> Path:
+    wanted = quant or DEFAULT_QUANT
+    entry = cache.hub_entry(repo, wanted)
+    found = _look_up(repo)
+    if isinstance(found, Checkpoint):
+        offline, recipe = found, recipe_named(wanted)
+        source = f"{repo}@{offline.folder.name}"
+        return cache.fill(entry, source, lambda: _convert_into(entry, offline, recipe, progress))
+
+    repository, source = found, f"{found.id}@{found.commit}"
+    choice = GGUFChoice(repo, repository.sizes)
+    model = choice.matching(wanted)
+    if model is None and repository.has_checkpoint and wanted.upper() in RECIPES:
+        recipe = recipe_named(wanted)
+        return cache.fill(
+            entry, source, lambda: _convert_into(entry, repository.checkpoint(), recipe, progress)
+        )
+    if model is None and quant is None and len(choice.models) == 1:
+        model, entry = choice.models[0], cache.hub_entry(repo, ONLY_MODEL)
+    if model is None:
+        raise _not_on_offer(repository, wanted, choice)
+    names = choice.files(model)
+    return cache.fill(entry, source, lambda: _download_into(entry, repository, names))
+
+
+def _look_up(repo: str) -> "Repository | Checkpoint":
+    from quantkit.convert import hub
+
+    try:
+        return hub.list_repository(repo)
+    except hub.UnreachableError:
+        if checkpoint := hub.downloaded_checkpoint(repo):
+            return checkpoint
+        raise
+
+
+def _not_on_offer(repository: "Repository", quant: str, choice: GGUFChoice) -> UnsupportedError:
+    offered = list(dict.fromkeys([*choice.labels(), *(RECIPES if repository.has_checkpoint else ())]))
+    if not offered:
+        return UnsupportedError(
+            f"{repository.id} has neither GGUF files nor a safetensors checkpoint. "
+            "Give a repository that has one of them."
+        )
+    cause = ", and quantkit cannot encode that type" if repository.has_checkpoint else ""
+    return UnsupportedError(
+        f"{repository.id} has no {quant} file{cause}. Use {repository.id}:QUANT with one of: "
+        f"{', '.join(offered)}."
+    )
+
+
+def _local_checkpoint(folder: Path) -> Checkpoint:
+    return Checkpoint(folder, Path(os.path.abspath(folder)).name)
+
+
+def _convert_into(entry: Path, checkpoint: Checkpoint, recipe: Recipe, progress: Progress) -> list[Path]:
+    files = cache.model_files(entry, 1)
+    checkpoint.convert(files[0], recipe, progress)
+    logging.getLogger("quantkit").info(f"Cached as {files[0]}")
+    return files
+
+
+def _download_into(entry: Path, repository: "Repository", names: list[str]) -> list[Path]:
+    files = cache.model_files(entry, len(names))
+    for downloaded, file in zip(repository.download(names, entry / cache.DOWNLOADS), files, strict=True):
+        downloaded.replace(file)
+        with file.open("rb+") as written:
+            os.fsync(written.fileno())
+    shutil.rmtree(entry / cache.DOWNLOADS)
+    open_gguf(files[0]).close()  # what is not a whole GGUF must not be kept
+    logging.getLogger("quantkit").info(f"Cached as {files[0]}")
+    return files

@@ -1,0 +1,101 @@
+"""Which tokens begin and end a text, and the chat template."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from gguf import GGUFWriter
+
+from quantkit.convert.folder import GENERATION_CONFIG, SPECIAL_TOKENS, TEMPLATE, TEMPLATE_JSON
+from quantkit.convert.settings import Settings, read_settings
+from quantkit.files import read_text
+from quantkit.format import refuse_impostor
+
+
+def add_special_tokens(
+    tokenizer: Settings, tokenizer_config: Settings, config: Settings, writer: GGUFWriter, ids: dict[str, int]
+) -> None:
+    folder = config.path.parent
+    names = read_settings(folder / SPECIAL_TOKENS, optional=True).values | tokenizer_config.values
+    generation = read_settings(folder / GENERATION_CONFIG, optional=True)
+    texts = {token_id: text for text, token_id in ids.items()}
+
+    def candidates(role: str) -> list[int]:
+        """The tokenizer's choice first. Configurations are full of ids like -1 that stand for none."""
+        name = names.get(f"{role}_token")
+        name = name.get("content") if isinstance(name, dict) else name
+        found = [ids.get(name) if isinstance(name, str) else None]
+        for settings in (config, generation):
+            given = settings.values.get(f"{role}_token_id")
+            found += given if isinstance(given, list) else [given]
+        return list(dict.fromkeys(id_ for id_ in found if type(id_) is int and id_ in texts))
+
+    before, after = _wrapping_tokens(tokenizer, ids)
+    roles = {role: candidates(role) for role in ("bos", "eos", "unk", "sep", "pad", "mask")}
+    roles["bos"][:0], roles["eos"][:0] = before, after
+    for role, found in roles.items():
+        if found:
+            getattr(writer, f"add_{role}_token_id")(found[0])
+    # Always stated: the pre-tokenizer's name would imply an answer, and families share names.
+    writer.add_add_bos_token(bool(roles["bos"]) and tokenizer_config.get("add_bos_token", bool, bool(before)))
+    writer.add_add_eos_token(bool(roles["eos"]) and tokenizer_config.get("add_eos_token", bool, bool(after)))
+
+    # GGUF has two more keys for tokens that end a reply: end of turn and end of message.
+    others = list(dict.fromkeys(roles["eos"]))[1:]
+    kept = sorted(others[:2], key=lambda token_id: "eom" in texts[token_id])
+    for add, token_id in zip((writer.add_eot_token_id, writer.add_eom_token_id), kept, strict=False):
+        add(token_id)
+    if others[2:]:
+        logging.getLogger("quantkit").warning(
+            f"{folder} has more than the three end-of-text tokens that GGUF holds. Replies may run on past: "
+            + ", ".join(repr(texts[token_id]) for token_id in others[2:])
+        )
+
+
+def _wrapping_tokens(tokenizer: Settings, ids: dict[str, int]) -> tuple[list[int], list[int]]:
+    """What the post-processor puts before and after a text."""
+    outer = tokenizer.section("post_processor")
+    sides: tuple[list[int], list[int]] = ([], [])
+    for processor in outer.get("processors", list, [outer.values] if outer.values else []):
+        match processor:
+            case {"type": "ByteLevel"}:  # changes only offsets
+                pass
+            case {"type": "TemplateProcessing", "single": list(pieces)}:
+                side = 0
+                for piece in pieces:
+                    match piece:
+                        case {"Sequence": _}:
+                            side = 1
+                        case {"SpecialToken": {"id": str(text)}} if text in ids and not sides[side]:
+                            sides[side].append(ids[text])
+                        case _:
+                            raise tokenizer.unsupported(f"{piece!r:.100} around every text")
+            case _:
+                raise tokenizer.unsupported(f"the post-processor {processor!r:.100}")
+    return sides
+
+
+def add_chat_template(tokenizer_config: Settings, writer: GGUFWriter) -> None:
+    match _chat_template(tokenizer_config.path.parent, tokenizer_config):
+        case None | "":
+            pass
+        case str(template):
+            writer.add_chat_template(template)
+        case list(named) if all(map(_is_named_template, named)):
+            writer.add_chat_template(named)
+        case _:
+            raise tokenizer_config.damaged("'chat_template' is neither text nor a list of named templates")
+
+
+def _chat_template(folder: Path, tokenizer_config: Settings) -> Any:
+    """As in transformers, chat_template.jinja wins over tokenizer_config.json."""
+    if os.path.lexists(path := folder / TEMPLATE):
+        refuse_impostor(path)
+        return read_text(path)
+    stated = tokenizer_config.values.get("chat_template")
+    return stated or read_settings(folder / TEMPLATE_JSON, optional=True).values.get("chat_template")
+
+
+def _is_named_template(entry: object) -> bool:
+    return isinstance(entry, dict) and all(isinstance(entry.get(key), str) for key in ("name", "template"))

@@ -1,0 +1,144 @@
+"""The tokens of tokenizer.json: byte-level BPE, or SentencePiece's BPE with byte fallback."""
+
+import logging
+import re
+from typing import Any
+
+from gguf import GGUFWriter, TokenType
+
+from quantkit.convert.settings import Settings
+from quantkit.errors import UnsupportedError
+from quantkit.text.pretokenizers import identify_pre_tokenizer
+
+_MAX_TOKENS = 1 << 21
+_SPACE = "\u2581"
+_BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
+# Publishers forget to mark these as special; llama.cpp's converter makes up for it too.
+_LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>", re.S)
+
+
+def add_vocabulary(tokenizer: Settings, config: Settings, writer: GGUFWriter, size: int) -> dict[str, int]:
+    """Add `size` tokens, padding if there are fewer, and return the ids of the real ones.
+
+    `config` is tokenizer_config.json.
+    """
+    if size > _MAX_TOKENS:
+        raise tokenizer.unsupported(f"a vocabulary of {size:,} tokens")
+    model = tokenizer.section("model")
+    model.require_neutral(
+        {"type": ("BPE",), "dropout": (0,), "continuing_subword_prefix": ("",), "end_of_word_suffix": ("",)}
+    )
+    entries = _entries(tokenizer, config, size)
+    ids = {text: token_id for token_id, (text, _) in entries.items()}
+    padded = [entries.get(index) or (f"[PAD{index}]", TokenType.UNUSED) for index in range(size)]
+    tokens, kinds = [text for text, _ in padded], [kind for _, kind in padded]
+    merges = [_merge(model, merge) for merge in model.get("merges", list)]
+
+    steps = _steps(tokenizer.values.get("normalizer")) + _steps(tokenizer.values.get("pre_tokenizer"))
+    if model.get("byte_fallback", bool, False) and all(step.get("type") != "ByteLevel" for step in steps):
+        if not ids.keys() >= _BYTE_TOKENS:
+            raise tokenizer.unsupported("byte fallback without all 256 byte tokens")
+        writer.add_tokenizer_model("llama")
+        writer.add_tokenizer_pre("default")
+        prefixes = _prefixes_a_space(tokenizer, steps, tokens)
+        writer.add_add_space_prefix(config.get("add_prefix_space", bool, prefixes))
+        writer.add_token_scores(_scores(tokens, merges))
+        for text in _BYTE_TOKENS:
+            kinds[ids[text]] = TokenType.BYTE
+        if (unknown := ids.get(model.get("unk_token", str, ""))) is not None:
+            kinds[unknown] = TokenType.UNKNOWN
+        # Added tokens are matched against the text before its spaces are respelled.
+        for index, kind in enumerate(kinds):
+            if kind is TokenType.USER_DEFINED:
+                tokens[index] = tokens[index].replace(_SPACE, " ")
+    else:
+        if not merges:
+            raise tokenizer.unsupported("a BPE vocabulary without merges")
+        writer.add_tokenizer_model("gpt2")
+        try:
+            writer.add_tokenizer_pre(identify_pre_tokenizer(tokenizer.values))
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{tokenizer.path.parent}: {error}") from error
+        writer.add_token_merges([" ".join(pair) for pair in merges])
+    writer.add_token_list(tokens)
+    writer.add_token_types(kinds)
+    return ids
+
+
+def _entries(tokenizer: Settings, config: Settings, size: int) -> dict[int, tuple[str, TokenType]]:
+    vocab = tokenizer.section("model").get("vocab", dict)
+    listed = [(token_id, text, TokenType.NORMAL) for text, token_id in vocab.items()]
+    # Fine-tunes rename reserved tokens, at times only in tokenizer_config.json, so that has the last word.
+    added = [
+        *((_field(token, "id"), token) for token in tokenizer.get("added_tokens", list, [])),
+        *(
+            (int(key) if re.fullmatch("[0-9]{1,9}", key) else key, token)
+            for key, token in config.get("added_tokens_decoder", dict, {}).items()
+        ),
+    ]
+    for token_id, token in added:
+        text = _field(token, "content")
+        is_special = _field(token, "special") or _LOOKS_SPECIAL.fullmatch(str(text))
+        listed.append((token_id, text, TokenType.CONTROL if is_special else TokenType.USER_DEFINED))
+
+    entries = {}
+    for token_id, text, kind in listed:
+        if type(token_id) is not int or token_id < 0 or not isinstance(text, str):
+            raise tokenizer.damaged(f"token {text!r:.60} with id {token_id!r:.20} is malformed")
+        if token_id < size:
+            entries[token_id] = (text, kind)
+        elif kind is TokenType.NORMAL:
+            raise tokenizer.damaged(f"it has token id {token_id:,}, but the model has only {size:,} tokens")
+        else:
+            logging.getLogger("quantkit").warning(
+                f"{tokenizer.path}: added token {text[:60]!r} has no embedding in the model; it is left out."
+            )
+    if len({text for text, _ in entries.values()}) < len(entries):  # llama.cpp aborts on such a file
+        raise tokenizer.damaged("two of its ids have the same token")
+    return entries
+
+
+def _field(token: object, key: str) -> Any:
+    return token.get(key) if isinstance(token, dict) else None
+
+
+def _merge(model: Settings, merge: object) -> tuple[str, str]:
+    match merge.split(" ") if isinstance(merge, str) else merge:
+        case [str(left), str(right)] if " " not in left + right:
+            return left, right
+    raise model.damaged(f"the merge {merge!r:.60} is not two tokens without spaces")
+
+
+def _scores(tokens: list[str], merges: list[tuple[str, str]]) -> list[float]:
+    """SentencePiece joins the pair that makes the best-scored token, so earlier merges score higher."""
+    ranks: dict[str, int] = {}
+    for rank, (left, right) in enumerate(merges):
+        ranks.setdefault(left + right, rank)
+    return [-float(ranks.get(token, len(merges))) for token in tokens]
+
+
+def _steps(component: object) -> list[dict[str, Any]]:
+    match component:
+        case None:
+            return []
+        case {"normalizers": list(inner)} | {"pretokenizers": list(inner)}:
+            return [step for child in inner for step in _steps(child)]
+    return [component if isinstance(component, dict) else {}]
+
+
+def _prefixes_a_space(tokenizer: Settings, steps: list[dict[str, Any]], tokens: list[str]) -> bool:
+    prefixes = False
+    for step in steps:
+        match step:
+            case {"type": "Prepend", "prepend": "\u2581"}:
+                prefixes = True
+            case {"type": "Replace", "pattern": {"String": " "}, "content": "\u2581"}:
+                pass
+            case {"type": "Metaspace", "replacement": "\u2581"}:
+                # GGUF cannot split at spaces, which matters only if a token spans one.
+                if step.get("split", True) and any(_SPACE in token[1:] for token in tokens):
+                    raise tokenizer.unsupported("a SentencePiece vocabulary that splits at spaces")
+                prefixes |= step.get("prepend_scheme") != "never" and step.get("add_prefix_space", True)
+            case _:
+                raise tokenizer.unsupported(f"the text rule {step!r:.200} before SentencePiece")
+    return prefixes

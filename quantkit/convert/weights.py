@@ -1,0 +1,170 @@
+"""Finds a checkpoint's tensors and reads them a few rows at a time.
+
+The header is parsed here because the safetensors package gives NumPy no BF16 and tells no offsets.
+"""
+
+import json
+import math
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantkit.convert.folder import INDEX, file_names
+from quantkit.convert.settings import read_settings
+from quantkit.errors import FormatError, StorageError, UnsupportedError
+from quantkit.format import refuse_impostor
+from quantkit.reference.decode import decode
+from quantkit.reference.types import type_named
+
+_FLOAT_TYPES = ("F32", "F16", "BF16")
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_SINGLE_FILE = "model.safetensors"
+_SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{1,5})-of-(?P<count>\d{1,5})\.safetensors", re.I)
+_PLAIN_NAME = re.compile(r"[^/\\:\x00]+\.safetensors", re.I)
+
+
+@dataclass(frozen=True)
+class Weight:
+    path: Path
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
+    stop: int
+
+    def check(self, shape: tuple[int, ...]) -> None:
+        if self.dtype not in _FLOAT_TYPES:
+            raise UnsupportedError(
+                f"{self.path}: tensor {self.name!r} has type {self.dtype[:20]!r}. "
+                f"Use the unquantized checkpoint, in one of: {', '.join(_FLOAT_TYPES)}."
+            )
+        if self.shape != shape:
+            raise FormatError(
+                f"{self.path}: tensor {self.name!r} has shape {list(self.shape)}, but config.json implies "
+                f"{list(shape)}. Check that both come from the same model."
+            )
+        if self.stop - self.start != type_named(self.dtype).row_bytes(math.prod(shape)):
+            raise _damaged(self.path, f"the size of tensor {self.name!r} does not match its shape")
+
+    def rows(self, count: int) -> Iterator[NDArray[np.float32]]:
+        """Yield the tensor in runs of `count` along its first axis."""
+        stored = type_named(self.dtype)
+        step = count * stored.row_bytes(math.prod(self.shape[1:]))
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.start)
+                for start in range(self.start, self.stop, step):
+                    piece = np.empty(min(step, self.stop - start), np.uint8)
+                    if file.readinto(piece.data) != piece.size:
+                        raise _damaged(self.path, "it was cut short while being read")
+                    yield decode(piece, stored).reshape(-1, *self.shape[1:])
+        except OSError as error:
+            raise _unreadable(self.path, error) from error
+
+
+def find_weights(folder: Path) -> dict[str, Weight]:
+    weights: dict[str, Weight] = {}
+    for name in weight_files(folder, file_names(folder), str(folder)):
+        for weight in _read_header(folder / name):
+            if (other := weights.setdefault(weight.name, weight)) is not weight:
+                raise FormatError(
+                    f"{weight.path} and {other.path.name} both hold tensor {weight.name!r}. "
+                    "Keep only one model's files in the folder."
+                )
+    return weights
+
+
+def weight_files(folder: Path, available: list[str], where: str) -> list[str]:
+    """Which of the `available` names hold the model. The index, if they include it, is read from `folder`."""
+    found = [name for name in available if _PLAIN_NAME.fullmatch(name) and not name.startswith(".")]
+    if _SINGLE_FILE in found:  # transformers also prefers it to an index
+        return [_SINGLE_FILE]
+    if INDEX in available:
+        wanted = _indexed_files(folder / INDEX)
+    elif shard := next(filter(None, map(_SHARD_NAME.fullmatch, found)), None):
+        numbers = (f"{n:0{len(shard['number'])}}" for n in range(1, int(shard["count"]) + 1))
+        wanted = [f"{shard['stem']}-{number}-of-{shard['count']}.safetensors" for number in numbers]
+    else:
+        wanted = found
+    if not wanted:
+        raise StorageError(
+            f"{where} has no .safetensors weights (PyTorch .bin files are not read). "
+            "Get the safetensors or GGUF version of the model."
+        )
+    # A name from the index is only ever matched against the listing, never opened.
+    by_name = {name.lower(): name for name in found} | {name: name for name in found}
+    chosen = {name: by_name.get(name) or by_name.get(name.lower(), "") for name in wanted}
+    if missing := [name for name in wanted if not chosen[name]]:
+        names = ", ".join(missing[:3]) + (", ..." if len(missing) > 3 else "")
+        raise StorageError(
+            f"{where} has {len(missing)} of its {len(wanted)} shards missing: {names}. "
+            "Download what is missing into the same folder."
+        )
+    return sorted(set(chosen.values()))
+
+
+def _indexed_files(path: Path) -> list[str]:
+    index = read_settings(path)
+    names = index.get("weight_map", dict).values()
+    for name in names:
+        if not isinstance(name, str) or not _PLAIN_NAME.fullmatch(name):
+            raise index.damaged(f"{name!r:.100} is not the name of a .safetensors file in the same folder")
+    return sorted(set(names))
+
+
+def _read_header(path: Path) -> list[Weight]:
+    refuse_impostor(path)
+    try:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            length = int.from_bytes(file.read(8), "little")
+            if length > _MAX_HEADER_BYTES:
+                raise _damaged(path, "it does not start like a safetensors file")
+            if 8 + length > size:
+                raise _incomplete(path, f"its header needs {8 + length:,}", size)
+            entries = json.loads(file.read(length))
+    except OSError as error:
+        raise _unreadable(path, error) from error
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, "its header is not JSON") from error
+    if not isinstance(entries, dict):
+        raise _damaged(path, "its header lists no tensors")
+    entries.pop("__metadata__", None)
+
+    weights = [_weight(path, name, entry, 8 + length) for name, entry in entries.items()]
+    weights.sort(key=lambda weight: (weight.start, weight.stop))
+    for first, second in pairwise(weights):
+        if first.stop > second.start:
+            raise _damaged(path, f"tensors {first.name!r} and {second.name!r} overlap")
+    if weights and weights[-1].stop > size:
+        raise _incomplete(path, f"its tensors need {weights[-1].stop:,}", size)
+    return weights
+
+
+def _weight(path: Path, name: str, entry: object, data_start: int) -> Weight:
+    match entry:
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(start), int(stop)]}:
+            if 0 <= start <= stop < 2**63:
+                return Weight(path, name, dtype, tuple(shape), data_start + start, data_start + stop)
+    raise _damaged(path, f"the entry of tensor {name[:100]!r} is malformed")
+
+
+def _damaged(path: Path, finding: str) -> FormatError:
+    return FormatError(f"{path} is damaged: {finding}. Download it again.")
+
+
+def _incomplete(path: Path, need: str, size: int) -> FormatError:
+    return FormatError(
+        f"{path} is incomplete: {need} bytes, but it has {size:,}. It was probably truncated; "
+        "download it again."
+    )
+
+
+def _unreadable(path: Path, error: OSError) -> StorageError:
+    return StorageError(f"Cannot read {path}: {error.strerror or error}. Check the file and its disk.")

@@ -16,7 +16,8 @@ def _odd_scales(d: Codes, scales: Codes, unit: float = 1) -> Floats:
 
 
 def _indices(low_bytes: Codes, high_bits: Codes) -> Codes:
-    return low_bytes | high_bits.astype(np.uint16) << 8
+    indices: Codes = low_bytes | high_bits.astype(np.uint16) << 8
+    return indices
 
 
 def _with_parity(seven_signs: Codes) -> Codes:

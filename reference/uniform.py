@@ -6,7 +6,8 @@ from quantkit.reference.bits import Blocks, Codes, Floats, bit_fields, floats, s
 
 
 def _five_bit_codes(blocks: Blocks) -> Codes:
-    return bit_fields(blocks["qs"], 4, run=16) | bit_fields(blocks["qh"], 1) << 4
+    codes: Codes = bit_fields(blocks["qs"], 4, run=16) | bit_fields(blocks["qh"], 1) << 4
+    return codes
 
 
 def _base_three_digits(packed: Codes, count: int) -> Codes:

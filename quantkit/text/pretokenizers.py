@@ -18,6 +18,7 @@ class PreTokenizer:
     splits: tuple[str, ...]  # each cuts every piece so far at both ends of each of its matches
     whole_words: bool = False  # a word that is itself a token skips the merges
     add_bos: bool = False  # for files that do not say
+    needs_bos: bool = False  # even in files that say otherwise
     byte_level: bool = True  # False: tokens spell characters, with "▁" for a space and <0xNN> for the rest
     whole_line_breaks: bool = False  # like `whole_words`, for runs of line breaks only
 
@@ -35,6 +36,8 @@ _DIGIT = r"\p{N}"
 _NUMBER = r"\p{N}+"
 _THREE_DIGITS = r"\p{N}{1,3}"
 _THOUSANDS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))"  # groups of three, counted from the right
+# Text stays joined to a number's first group. The look-behind keeps text without numbers from a rescan.
+_TEXT_AND_THOUSANDS = r"(?<!\P{N})\P{N}*+" + _THOUSANDS
 _LINES = r"[^\n]+|\n+"
 _HAN_AND_KANA = "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"
 _ASCII_SIGN_WORD = r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"""
@@ -153,8 +156,7 @@ _FAMILIES = {
         add_bos=True,
     ),
     "tiny_aya cohere2moe": _rule(
-        # Text before a number stays joined to the number's first group.
-        rf"\P{{N}}*{_THOUSANDS}",
+        _TEXT_AND_THOUSANDS,
         _either(_CASELESS_WORD, _THREE_DIGITS, _SIGNS_AND_SLASHES, _SPACES),
     ),
     "youtu": _rule(
@@ -172,7 +174,7 @@ _FAMILIES = {
         r"[\r\n]",
         rf"\s?[{_CASED_LETTERS}]+",
         "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3001\u3002]+",
-        r"(?<!\s)\s+\z",
+        r"(?<!\s)\s+\Z",
         _DEEPSEEK_SCRIPTS,
         _NUMBER,
     ),
@@ -181,13 +183,13 @@ _FAMILIES = {
     "spark2_5": _rule(
         _THREE_DIGITS, _HAN_AND_KANA, _either(_DEEPSEEK_WORD, r" ?[\p{P}\p{S}]+|[\r\n]", _BLANKS), _DIGIT
     ),
-    "afmoe": _rule(rf"\P{{N}}*{_THOUSANDS}", f"[{_ASIAN_SCRIPTS}]+", _DEEPSEEK3),
+    "afmoe": _rule(_TEXT_AND_THOUSANDS, f"[{_ASIAN_SCRIPTS}]+", _DEEPSEEK3),
     "bloom poro-chat gpt3-finnish": _rule(_BLOOM),
     "viking": _rule(_BLOOM, _DIGIT),
     "superbpe": _rule(_NUMBER, r"[0-9]{3}(?=(?:[0-9]{3})*(?![0-9]))"),
     "zonos3": _rule(r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)"),
     "sarvam-moe domyn-small": _SPELLED,
-    "gemma4 granite-embed-multi-311m": replace(_SPELLED, add_bos=True, whole_line_breaks=True),
+    "gemma4 granite-embed-multi-311m": replace(_SPELLED, needs_bos=True, whole_line_breaks=True),
 }
 
 PRE_TOKENIZERS: Mapping[str, PreTokenizer] = {

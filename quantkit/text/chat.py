@@ -1,0 +1,113 @@
+"""Turns a conversation into a prompt with the model's own chat template."""
+
+import re
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+from quantkit.errors import TemplateError
+from quantkit.format import GGUFFile
+from quantkit.text.messages import Message, normalize_messages
+from quantkit.text.sandbox import ConversationRefusedError, SandboxedTemplate
+from quantkit.text.special import Span
+from quantkit.text.tokenizer import Tokenizer
+
+_KEY = "tokenizer.chat_template"
+_REMEDY = "Use a raw prompt (`quantkit run --raw`), or another GGUF file of this model."
+_TOKEN_VARIABLES = {
+    "bos": "bos_token",
+    "eos": "eos_token",
+    "unknown": "unk_token",
+    "seperator": "sep_token",
+    "padding": "pad_token",
+    "mask": "mask_token",
+}
+
+
+class ChatTemplate:
+    """Raises TemplateError at once if the file has no template that compiles."""
+
+    def __init__(self, file: GGUFFile, tokenizer: Tokenizer) -> None:
+        self._path, self._tokenizer = file.path, tokenizer
+        source = file.metadata.get(_KEY)
+        if not isinstance(source, str) or not source.strip():
+            raise TemplateError(
+                f"{file.path} has no chat template ({_KEY}), so it is probably a base model. "
+                "Use a raw prompt (`quantkit run --raw`), or the model's instruct version."
+            )
+        try:
+            self._template = SandboxedTemplate(source.removeprefix("\ufeff"))
+        except TemplateError as error:
+            raise self._failure("does not compile", error, _REMEDY) from None
+        vocabulary = tokenizer.vocabulary
+        self._special_tokens = {
+            name: vocabulary.tokens[vocabulary.roles[role]]
+            for role, name in _TOKEN_VARIABLES.items()
+            if role in vocabulary.roles
+        }
+
+    def render(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
+        return self._render(normalize_messages(messages), add_generation_prompt)
+
+    def encode(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> list[int]:
+        """The prompt's ids. Only the template can write control tokens: in a message they stay text."""
+        shield = _Shield(self._tokenizer.special.markers)
+        hidden = shield.hide(normalize_messages(messages))
+        text, literal = shield.reveal(self._render(hidden, add_generation_prompt))
+        ids = self._tokenizer.encode(text, add_bos=False, literal=literal)
+        bos = self._tokenizer.bos_id
+        if self._tokenizer.adds_bos and bos is not None:
+            has_bos = bos in ids and text.lstrip().startswith(self._special_tokens["bos_token"])
+            return ids if has_bos else [bos, *ids]
+        return ids
+
+    def _render(self, messages: list[dict[str, Any]], add_generation_prompt: bool) -> str:
+        variables = {"messages": messages, "add_generation_prompt": bool(add_generation_prompt)}
+        try:
+            return self._template.render(
+                {**variables, "tools": None, "documents": None, **self._special_tokens}
+            )
+        except ConversationRefusedError as error:
+            raise self._failure("refused the conversation", error, "Change the messages.") from None
+        except TemplateError as error:
+            raise self._failure("failed", error, _REMEDY) from None
+
+    def _failure(self, what: str, cause: Exception, remedy: str) -> TemplateError:
+        one_line = " ".join(str(cause).split()).rstrip(".")
+        return TemplateError(f"The chat template of {self._path} {what}: {one_line}. {remedy}")
+
+
+class _Shield:
+    """Carries the markers in messages through a template as numbers, to learn where they end up.
+
+    Digits survive trimming, changes of case and JSON, and a random key cannot be typed or guessed.
+    """
+
+    def __init__(self, markers: Sequence[str]) -> None:
+        self._markers = markers
+        self._key = f"1{secrets.randbelow(10**30):030}"
+        self._hidden: dict[str, str] = {}
+
+    def hide(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self.hide(item) for item in value]
+        if isinstance(value, dict):
+            return {self.hide(key): self.hide(item) for key, item in value.items()}
+        if isinstance(value, str) and (present := [marker for marker in self._markers if marker in value]):
+            return re.sub("|".join(map(re.escape, present)), self._number, value)
+        return value
+
+    def _number(self, marker: re.Match[str]) -> str:
+        return self._hidden.setdefault(marker[0], f"{self._key}{len(self._hidden):08}")
+
+    def reveal(self, rendered: str) -> tuple[str, list[Span]]:
+        """The text with the markers back in it, and their places."""
+        markers = {number: marker for marker, number in self._hidden.items()}
+        parts, spans, length = [], [], 0
+        for part in re.split(f"({self._key}[0-9]{{8}})", rendered):
+            if part in markers:
+                part = markers[part]
+                spans.append((length, length + len(part)))
+            parts.append(part)
+            length += len(part)
+        return "".join(parts), spans

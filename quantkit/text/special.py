@@ -1,0 +1,59 @@
+"""Finds the special tokens in a text. They are cut out before anything is merged."""
+
+import re
+import string
+from collections.abc import Iterator, Sequence
+
+from quantkit.text.vocabulary import HIDDEN_TYPES, SPECIAL_TYPES, Vocabulary
+
+Span = tuple[int, int]
+
+# Some files mark role markers as user-defined, and the channel markers always are.
+_MARKER = re.compile(r"<[|｜].+[|｜]>|<start_of_turn>")
+_KEEP_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
+
+
+class SpecialTokens:
+    """With `eat_spaces`, as in Phi-3, most special tokens swallow the white space after them."""
+
+    def __init__(self, vocabulary: Vocabulary, eat_spaces: bool) -> None:
+        tokens, types = vocabulary.tokens, vocabulary.types
+        special = [token for token, kind in enumerate(types) if kind in SPECIAL_TYPES and tokens[token]]
+        # Where two overlap the longer wins, even if the shorter starts first.
+        special.sort(key=lambda token: -len(tokens[token].encode("utf-8", "surrogateescape")))
+        self._all = [(tokens[token], token) for token in special]
+        self._user_defined = [(text, token) for text, token in self._all if types[token] not in HIDDEN_TYPES]
+        self._eat_spaces = eat_spaces
+        self.markers = tuple(
+            text for text, token in self._all if types[token] in HIDDEN_TYPES or _MARKER.fullmatch(text)
+        )
+        """The spellings that give a prompt its structure, longest first."""
+
+    def partition(self, text: str, parse_special: bool, literal: Sequence[Span]) -> Iterator[str | int]:
+        """Yield ids and the text between them. No token that overlaps a `literal` span is recognised."""
+        taken = bytearray(len(text))
+        for start, end in literal:
+            taken[start:end] = b"\1" * (end - start)
+        found = []
+        for spelling, token in self._all if parse_special else self._user_defined:
+            start = text.find(spelling)
+            while start >= 0:
+                end = start + len(spelling)
+                if taken.find(1, start, end) >= 0:
+                    start = text.find(spelling, start + 1)
+                    continue
+                if self._eat_spaces and spelling not in _KEEP_SPACE_AFTER:
+                    while end < len(text) and text[end] in string.whitespace and not taken[end]:
+                        end += 1
+                taken[start:end] = b"\1" * (end - start)
+                found.append((start, end, token))
+                start = text.find(spelling, end)
+
+        done = 0
+        for start, end, token in sorted(found):
+            if done < start:
+                yield text[done:start]
+            yield token
+            done = end
+        if done < len(text):
+            yield text[done:]

@@ -1,0 +1,187 @@
+"""Text to token ids and back, from a GGUF file's metadata. The ids are llama.cpp's."""
+
+import codecs
+import logging
+import math
+import re
+from collections.abc import Iterable, Sequence
+from functools import cache
+
+from quantkit.errors import ArgumentError, UnsupportedError
+from quantkit.format import GGUFFile
+from quantkit.text.merging import SPACE, ByteLevelBPE, CharacterBPE, Scheme, SentencePiece
+from quantkit.text.pretokenizers import PRE_TOKENIZERS, PreTokenizer
+from quantkit.text.special import Span, SpecialTokens
+from quantkit.text.vocabulary import (
+    HIDDEN_TYPES,
+    KEY_PREFIX,
+    SPECIAL_TYPES,
+    TokenType,
+    Vocabulary,
+    malformed,
+    read_array,
+)
+
+logger = logging.getLogger("quantkit")
+
+# For each supported `tokenizer.ggml.model`, the ids that hold where a file names none.
+_DEFAULT_ROLES: dict[str, dict[str, int]] = {
+    "llama": {"unknown": 0, "bos": 1, "eos": 2},
+    "gpt2": {"bos": 11, "eos": 11},
+    "gemma4": {},
+}
+_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    """`stop_ids` end a reply. `adds_bos` and `adds_eos` say what the model wants around a text."""
+
+    def __init__(self, file: GGUFFile) -> None:
+        model = _read_model(file)
+        self.vocabulary = Vocabulary(file, _DEFAULT_ROLES[model])
+        self.vocab_size = len(self.vocabulary.tokens)
+        self.bos_id = self.vocabulary.roles.get("bos")
+        self.eos_id = self.vocabulary.roles.get("eos")
+        self.stop_ids = self.vocabulary.stop_ids
+
+        self._scheme: Scheme
+        self._space_before_each_part = self._space_before_text = False
+        if model == "llama":
+            self._scheme = SentencePiece(self.vocabulary, _read_scores(file, self.vocab_size))
+            self._space_before_each_part = file.get(KEY_PREFIX + "add_space_prefix", bool, True)
+            self.adds_bos = file.get(KEY_PREFIX + "add_bos_token", bool, True)
+        else:
+            rule = _read_pre_tokenizer(file, model)
+            kind = ByteLevelBPE if rule.byte_level else CharacterBPE
+            self._scheme = kind(self.vocabulary, read_array(file, "merges", {str}), rule)
+            self._space_before_text = file.get(KEY_PREFIX + "metaspace.prepend_scheme", str, "") == "first"
+            self.adds_bos = file.get(KEY_PREFIX + "add_bos_token", bool, rule.add_bos) or rule.needs_bos
+        self.adds_eos = file.get(KEY_PREFIX + "add_eos_token", bool, False)
+        for name, wanted, token in (("bos", self.adds_bos, self.bos_id), ("eos", self.adds_eos, self.eos_id)):
+            if wanted and token is None:
+                raise malformed(file, f"it needs {KEY_PREFIX}{name}_token_id, which is missing")
+
+        is_phi3 = re.search("phi-?3", str(file.metadata.get("general.name", "")), re.IGNORECASE)
+        self.special = SpecialTokens(self.vocabulary, eat_spaces=bool(is_phi3))
+
+    def encode(
+        self, text: str, add_bos: bool = True, parse_special: bool = True, *, literal: Sequence[Span] = ()
+    ) -> list[int]:
+        """The ids of `text`.
+
+        `add_bos` adds BOS, and for a few models EOS, if the model wants it. Without `parse_special` the
+        spelling of a control token is ordinary text, as is that of any token inside a `literal` span.
+        """
+        _check_text(text)
+        encode_word = cache(self._scheme.encode_word)
+        ids = [self.bos_id] if add_bos and self.adds_bos and self.bos_id is not None else []
+        for index, part in enumerate(self.special.partition(text, parse_special, literal)):
+            if isinstance(part, int):
+                ids.append(part)
+                continue
+            needs_space = self._space_before_text and index == 0 and not part.startswith((" ", SPACE))
+            for word in self._scheme.words(
+                " " + part if self._space_before_each_part or needs_space else part
+            ):
+                ids += encode_word(word)
+        if add_bos and self.adds_eos and self.eos_id is not None:
+            ids.append(self.eos_id)
+        return ids
+
+    def decode(self, ids: Iterable[int], special: bool = False) -> str:
+        """The text of `ids`. Control tokens such as BOS are left out unless `special` is set."""
+        pieces = [piece for token in ids if (piece := self.token_bytes(token, special))]
+        text = b"".join(pieces).decode("utf-8", "replace")
+        return text.removeprefix(" ") if self._prefixes_space else text
+
+    def stream_decoder(self, continuing: bool = False) -> "StreamDecoder":
+        """Decode token by token. `continuing` says that text came before, so a leading space is real."""
+        return StreamDecoder(self, drop_space=self._prefixes_space and not continuing)
+
+    def token_bytes(self, token: int, special: bool = False) -> bytes:
+        """What one token adds to a text, which may be part of a character."""
+        if not 0 <= token < self.vocab_size:
+            raise ArgumentError(f"There is no token {token}. Use ids from 0 to {self.vocab_size - 1:,}.")
+        spelling, token_type = self.vocabulary.tokens[token], self.vocabulary.types[token]
+        if token_type == TokenType.NORMAL:
+            return self._scheme.token_bytes(spelling)
+        if token_type in SPECIAL_TYPES and (special or token_type not in HIDDEN_TYPES):
+            return spelling.encode("utf-8", "surrogateescape")
+        if token_type == TokenType.BYTE and (match := _BYTE_TOKEN.fullmatch(spelling)):
+            return bytes.fromhex(match[1])
+        return b""
+
+    @property
+    def _prefixes_space(self) -> bool:
+        return self._space_before_each_part or self._space_before_text
+
+
+class StreamDecoder:
+    """Holds back the bytes of a character until its last token arrives."""
+
+    def __init__(self, tokenizer: Tokenizer, drop_space: bool) -> None:
+        self._tokenizer = tokenizer
+        self._drop_space = drop_space
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def push(self, token: int) -> str:
+        piece = self._tokenizer.token_bytes(token)
+        if piece and self._drop_space:
+            piece, self._drop_space = piece.removeprefix(b" "), False
+        return self._utf8.decode(piece)
+
+    def flush(self) -> str:
+        """End the text. A character that was cut off by a token limit is dropped, not shown as U+FFFD."""
+        self._utf8.reset()
+        return ""
+
+
+def _read_model(file: GGUFFile) -> str:
+    model = file.get(KEY_PREFIX + "model", str, "none")
+    if model in ("none", "no_vocab"):
+        raise UnsupportedError(
+            f"{file.path} has no tokenizer, so it is not a language model. "
+            "Use `quantkit inspect` or `quantkit dequant` to look inside it."
+        )
+    if model not in _DEFAULT_ROLES:
+        raise UnsupportedError(
+            f"{file.path} has a tokenizer of the kind {model[:80]!r}, which is not supported. "
+            "Use a model with a BPE or SentencePiece tokenizer."
+        )
+    return model
+
+
+def _read_pre_tokenizer(file: GGUFFile, model: str) -> PreTokenizer:
+    name = model if model == "gemma4" else file.get(KEY_PREFIX + "pre", str, "")
+    if not name:
+        logger.warning(
+            f"{file.path} lacks {KEY_PREFIX}pre, so text is split by the 'default' rule and replies may be "
+            "worse. Download or convert the model again."
+        )
+        return PRE_TOKENIZERS["default"]
+    if name not in PRE_TOKENIZERS:
+        raise UnsupportedError(
+            f"{file.path} needs the pre-tokenizer {name[:80]!r} ({KEY_PREFIX}pre), which is not supported. "
+            "Update quantkit or use another model."
+        )
+    return PRE_TOKENIZERS[name]
+
+
+def _read_scores(file: GGUFFile, count: int) -> list[float]:
+    if KEY_PREFIX + "scores" not in file.metadata:
+        return [0.0] * count
+    scores = read_array(file, "scores", {float, int}, count)
+    if any(map(math.isnan, scores)):
+        raise malformed(file, f"{KEY_PREFIX}scores holds NaN")
+    return scores
+
+
+def _check_text(text: object) -> None:
+    if not isinstance(text, str):
+        raise ArgumentError(f"Cannot tokenize a value of type {type(text).__name__}. Give a string.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ArgumentError(
+            f"The text is not valid Unicode: it holds {text[error.start]!a}. Give it as UTF-8."
+        ) from error

@@ -114,7 +114,9 @@ class _Parser:
             )
         self.skip(4)
         version = self.scalar(U32)
-        if version and version & 0xFFFF == 0:
+        if version == 0:
+            raise damaged(self.file, "its version is 0")
+        if version & 0xFFFF == 0:
             raise UnsupportedError(
                 f"{path} is a big-endian GGUF file. Get the little-endian one, or convert a copy with "
                 "`gguf-convert-endian FILE little`."

@@ -1,13 +1,14 @@
 """Recognises what failed downloads leave in place of a model file."""
 
-import codecs
 import os
+import re
 import stat
 from pathlib import Path
 
 from quantkit.errors import FormatError, StorageError
 
-_WEB_PAGE_OPENINGS = (b"<!doctype", b"<html", b"<head", b"<body", b"<?xml", b"<!--", b"<meta", b"<script")
+# Not any tag: a safetensors file opens with a length, whose low bytes can spell a short one.
+_WEB_PAGE = re.compile(rb"<(!doctype|!--|\?xml|html|head|body|meta|script|title|div)")
 
 
 def refuse_impostor(path: str | os.PathLike[str]) -> None:
@@ -15,13 +16,14 @@ def refuse_impostor(path: str | os.PathLike[str]) -> None:
     opening = read_opening(Path(path))
     if not opening:
         raise FormatError(f"{path} is empty, so it is incomplete. Download it again.")
-    text = opening.removeprefix(codecs.BOM_UTF8).lstrip().lower()
+    # Without zeros and byte order marks, ASCII looks the same in UTF-8 and in PowerShell's UTF-16.
+    text = opening.translate(None, b"\x00\xef\xbb\xbf\xfe\xff").lstrip().lower()
     if text.startswith(b"version https://git-lfs"):
         raise FormatError(
             f"{path} is a Git LFS pointer, not the file it points to. Run `git lfs pull` in its "
             "repository, or use the file's download link."
         )
-    if text.startswith(_WEB_PAGE_OPENINGS):
+    if _WEB_PAGE.match(text):
         raise FormatError(
             f"{path} is a web page (HTML), not a model file. Download it again from the file's direct link "
             "(on Hugging Face, /resolve/ in place of /blob/), logging in first if the model is gated."
@@ -34,5 +36,6 @@ def read_opening(path: Path) -> bytes:
             raise StorageError(f"{path} is not a regular file. Give the path of a file on disk.")
         with path.open("rb") as file:
             return file.read(1024)
-    except OSError as error:
-        raise StorageError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise StorageError(f"Cannot read {path}: {cause}. Check the path.") from error

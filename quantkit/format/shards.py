@@ -1,6 +1,7 @@
 """Finds the files of a model that is split as NAME-00001-of-00003.gguf and so on."""
 
 import re
+from collections import Counter
 from pathlib import Path
 
 from quantkit.errors import ArgumentError, FormatError, StorageError
@@ -13,10 +14,13 @@ _SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P
 def model_in_folder(folder: Path) -> Path:
     """A file of the one model in `folder`."""
     models: dict[object, Path] = {}
+    spellings: Counter[str] = Counter()  # letter case tells models apart only where nothing else does
     for path in _gguf_files(folder):
         if not path.name.startswith("."):  # macOS leaves a "._" twin beside each file it copies
-            match = _SHARD_NAME.fullmatch(path.name)
-            models.setdefault((match["stem"], match["count"]) if match else path.name, path)
+            name = path.name.lower()
+            spellings[name] += 1
+            match = _SHARD_NAME.fullmatch(name)
+            models.setdefault((match.group("stem", "count") if match else name, spellings[name]), path)
     found = list(models.values())
     if not found:
         raise StorageError(f"{folder} has no .gguf file. Give a GGUF file or the folder that holds it.")

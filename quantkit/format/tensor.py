@@ -35,6 +35,11 @@ class Tensor:
         return math.prod(self.shape)
 
     @property
+    def refusal(self) -> str | None:
+        """Why the values cannot be read and what to do, to follow "tensor 'name' "; None if they can."""
+        return self._stored.refusal
+
+    @property
     def ggml_type(self) -> GGMLType:
         """The type to decode with. Raises UnsupportedError if quantkit cannot read the values."""
         if self._stored.refusal or self._stored.blocks is None:

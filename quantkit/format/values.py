@@ -75,6 +75,11 @@ def _strings(stored: bytes) -> Iterator[str]:
         yield stored[start:end].decode("utf-8", "surrogateescape")
 
 
+def spell_stray_bytes(text: str) -> str:
+    """Strings keep bytes that are not UTF-8 as surrogates, which cannot be printed. Show those as \\xNN."""
+    return text.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
+
+
 @dataclass(frozen=True)
 class Field:
     type: ValueType

@@ -128,6 +128,8 @@ def _pack_value(value: "gguf.GGUFValue") -> bytes:
 
 
 def _pack_array(items: Any, item_type: int | None) -> bytes:
+    if isinstance(items, str):
+        raise TypeError("an array needs a list")
     if item_type is None:
         item_type = _infer_item_type(items)
     items = items.tolist() if isinstance(items, np.ndarray) else items
@@ -156,6 +158,8 @@ def _pack_items(items: Sequence[Any], item_type: ValueType) -> bytes:
         return b"".join(
             _pack_value(item) if hasattr(item, "sub_type") else _pack_array(item, None) for item in items
         )
+    if item_type is ValueType.BOOL and any(item not in (False, True) for item in items):
+        raise TypeError("neither true nor false")  # struct would store "false" as true
     return struct.pack(f"<{len(items)}{SCALARS[item_type].format[1]}", *items)
 
 

@@ -1,0 +1,40 @@
+"""`quantkit inspect`"""
+
+import json
+
+import click
+
+from quantkit.cli.progress import progress_bar
+from quantkit.cli.terminal import printable
+
+
+@click.command()
+@click.argument("model")
+@click.option("--tensors", is_flag=True, help="List every tensor.")
+@click.option(
+    "--check", is_flag=True, help="Scan the data for NaN and Inf; exit 1 unless all of it is finite."
+)
+@click.option(
+    "--json", "as_json", is_flag=True, help="Print JSON, with every tensor and all metadata in full."
+)
+def command(model: str, tensors: bool, check: bool, as_json: bool) -> None:
+    """Describe a model: its size, types, metadata and tensors."""
+    from quantkit.convert.resolve import resolve_model
+    from quantkit.format import open_gguf
+    from quantkit.format.report import report
+    from quantkit.format.scan import require_clean, scan, scan_report
+    from quantkit.format.summary import summarize
+
+    with progress_bar("Preparing") as advance:
+        path = resolve_model(model, advance)
+    with open_gguf(path) as file:
+        if not as_json:
+            click.echo("\n".join(map(printable, report(file, with_tensors=tensors))))
+        with progress_bar("Checking") as advance:
+            result = scan(file, advance) if check else None
+        if as_json:
+            click.echo(json.dumps(summarize(file, result), allow_nan=False))
+        elif result:
+            click.echo("\n".join(map(printable, ["", *scan_report(file, result)])))
+        if result:
+            require_clean(file, result)

@@ -1,0 +1,50 @@
+"""`quantkit dequant`"""
+
+import os
+from functools import partial
+from pathlib import Path
+
+import click
+
+import quantkit
+from quantkit.cli.options import device_options
+from quantkit.cli.progress import progress_bar
+from quantkit.cli.terminal import printable
+
+
+@click.command()
+@click.argument("model")
+@click.option("-o", "--output", required=True, metavar="OUT", help="A .safetensors, .npy or .gguf file.")
+@click.option("--tensor", "patterns", multiple=True, metavar="GLOB", help="Only these tensors. Repeatable.")
+@click.option(
+    "--dtype",
+    type=click.Choice(["f32", "f16", "bf16"], case_sensitive=False),
+    default="f32",
+    show_default=True,
+    help="The type to write.",
+)
+@device_options
+@click.option("--verify", is_flag=True, help="Compare every value with the reference decoders.")
+def command(
+    model: str, output: str, patterns: tuple[str, ...], dtype: str, device: str, backend: str, verify: bool
+) -> None:
+    """Write a model's tensors as plain floats."""
+    from quantkit.convert.resolve import resolve_model
+    from quantkit.format import open_gguf
+    from quantkit.format.decoding import Decoding
+    from quantkit.format.export import Target, export, select_tensors
+    from quantkit.kernels.backends import choose_backend
+    from quantkit.reference.types import type_named
+
+    target = Target(Path(os.path.expanduser(output)), type_named(dtype))
+    chosen = choose_backend(device, backend)
+    with progress_bar("Preparing") as advance:
+        path = resolve_model(model, advance)
+    with open_gguf(path) as file, progress_bar("Decoding") as advance:
+        tensors = select_tensors(file, patterns)
+        decoding = Decoding(file.path, partial(quantkit.dequantize, backend=chosen), verify)
+        export(file, tensors, target, decoding, advance)
+    count = f"{len(tensors):,} tensor{'s' if len(tensors) > 1 else ''}"
+    click.echo(printable(f"Wrote {count} to {target.path}"))
+    if verify:
+        click.echo(f"Verified: the {chosen} backend's values equal the reference decoders'.")

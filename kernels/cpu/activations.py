@@ -1,0 +1,67 @@
+"""Activations as int8, in one form that suits every weight type.
+
+Each 32 values become a record of one cache line, in 32-bit words:
+    0-7    the codes, from -127 to 127
+    8      their scale
+    9-11   minus the sum of all codes, of the first 16 and of the last 16: cancels a weight type's zero point
+    12-14  the same three sums, scaled and as floats: multiplies a weight type's offset
+Nothing is kept in float16, so large activations stay finite. A NaN or infinity reaches the scale.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantkit.kernels.cpu import simd
+from quantkit.kernels.cpu.memory import GROUP, aligned_zeros, round_up
+from quantkit.kernels.cpu.values import Pointer, Value, maximum, select
+
+RECORD_WORDS = 16
+_SCALE, _MINUS_SUMS, _SCALED_SUMS = 8, 9, 12
+_SMALLEST = 1e-36  # under this, 127 / largest would overflow
+
+
+def record_rows(rows: int, width: int) -> NDArray[np.int32]:
+    """An odd number of records to a row keeps the rows out of each other's cache sets."""
+    return aligned_zeros((rows, (round_up(width, GROUP) // GROUP | 1) * RECORD_WORDS), np.int32)
+
+
+def write_record(record: Pointer, values: Value) -> None:
+    # Compared as integers, magnitudes keep their order and NaN is the largest.
+    largest = simd.reduce(values.view(np.int32) & 0x7FFFFFFF, maximum).view(np.float32)
+    scale = largest * (1 / 127)
+    codes = simd.nearest_integers(values * select(largest > _SMALLEST, 127.0 / largest, 0.0))
+    record[0] = codes.astype(np.int8).view(np.int32)
+    record[_SCALE] = scale.view(np.int32)
+    first, second = _sum_halves(codes)
+    for index, total in enumerate((first + second, first, second)):
+        record[_MINUS_SUMS + index] = -total
+        record[_SCALED_SUMS + index] = (total.astype(np.float32) * scale).view(np.int32)
+
+
+def _sum_halves(codes: Value) -> tuple[Value, Value]:
+    """Both sums fit in 16 bits, so they share one reduction."""
+    first, second = codes.split(GROUP // 2)
+    both = simd.total(first + (second << 16))
+    low = both << 16 >> 16
+    return low, both - low >> 16
+
+
+class Activations:
+    """The `size` values of a record that start at value `first`."""
+
+    def __init__(self, record: Pointer, first: int, size: int) -> None:
+        self._record = record
+        self._first_word = first // 4
+        self._sum = 0 if size == GROUP else 1 + first // size
+
+    def word(self, index: int) -> Value:
+        return self._record[self._first_word + index]
+
+    def scale(self) -> Value:
+        return self._record.view(np.float32)[_SCALE]
+
+    def minus_sum(self) -> Value:
+        return self._record[_MINUS_SUMS + self._sum]
+
+    def scaled_sum(self) -> Value:
+        return self._record.view(np.float32)[_SCALED_SUMS + self._sum]

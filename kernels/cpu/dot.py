@@ -1,0 +1,120 @@
+"""Adds one group's products to a block of sums: a few tiles of weights by a few tokens.
+
+Integer sums are exact and the float steps are always the same, so a result does not depend on the block that
+it was computed in.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from quantkit.kernels.cpu import simd
+from quantkit.kernels.cpu.activations import Activations
+from quantkit.kernels.cpu.flow import Variable
+from quantkit.kernels.cpu.unpack import Coding, Group
+from quantkit.kernels.cpu.values import Pointer, Value, concatenate, constant, intrinsic, ir_type, target
+
+
+def accumulate(
+    sums: Sequence[Sequence[Variable]],
+    groups: Sequence[Group],
+    tokens: Sequence[Pointer],
+    first: int,
+    coding: Coding,
+) -> None:
+    """`sums` is [token][tile]. Each token points at a record, or at 32 floats; the group starts at value `first`."""
+    if coding.largest is None:
+        _accumulate_floats(sums, groups, tokens)
+        return
+    inputs = [Activations(record, first, coding.size) for record in tokens]
+    dots = [[_IntegerDot(x, coding.largest, coding.zero) for _ in groups] for x in inputs]
+    for index, words in enumerate(zip(*(group.words for group in groups), strict=True)):
+        for x, token_dots in zip(inputs, dots, strict=True):
+            repeated = x.word(index).broadcast(target().lanes)
+            for dot, word in zip(token_dots, words, strict=True):
+                dot.add(word, repeated)
+    for x, token_dots, token_sums in zip(inputs, dots, sums, strict=True):
+        for group, dot, total in zip(groups, token_dots, token_sums, strict=True):
+            assert group.scale is not None
+            total.set(
+                simd.multiply_add(dot.result().astype(np.float32), group.scale * x.scale(), total.get())
+            )
+            if group.offset is not None:
+                total.set(simd.multiply_add(group.offset, x.scaled_sum(), total.get()))
+
+
+def _accumulate_floats(
+    sums: Sequence[Sequence[Variable]], groups: Sequence[Group], tokens: Sequence[Pointer]
+) -> None:
+    # Summing each group apart lets one group's chain of additions overlap the next one's.
+    parts = [[simd.zeros(target().lanes) for _ in groups] for _ in tokens]
+    for index, weights in enumerate(zip(*(group.words for group in groups), strict=True)):
+        for x, row in zip(tokens, parts, strict=True):
+            value = x[index]
+            row[:] = [
+                simd.multiply_add(weight, value, part) for weight, part in zip(weights, row, strict=True)
+            ]
+    for token_sums, row in zip(sums, parts, strict=True):
+        for total, part in zip(token_sums, row, strict=True):
+            total.set(total.get() + part)
+
+
+class _IntegerDot:
+    """Sums `(code - zero) * activation` over the four bytes of each lane, word after word."""
+
+    def __init__(self, x: Activations, largest: int, zero: int) -> None:
+        # Only VNNI multiplies a whole unsigned byte safely. Elsewhere such codes go back to being signed.
+        self._signed = largest > 127 and not target().has_vnni
+        self._room = 32767 // (2 * 127 * (128 if self._signed else largest))
+        self._pairs: list[Value] = []
+        start = x.minus_sum() * zero if zero and not self._signed else constant(0, np.int32)
+        self._total = start.broadcast(target().lanes)
+
+    def add(self, codes: Value, activations: Value) -> None:
+        codes = (codes ^ 0x80808080 if self._signed else codes).view(np.int32)
+        if target().has_vnni:
+            name = f"llvm.x86.avx512.vpdpbusd.{32 * codes.lanes}"
+            self._total = Value(intrinsic(name, codes.raw.type, self._total, codes, activations), np.int32)
+        elif target().has_sdot:
+            self._total = _sdot(self._total, codes.view(np.int8), activations.view(np.int8))
+        else:
+            self._pairs.append(_pair_products(codes.view(np.int8), activations.view(np.int8), self._signed))
+            if len(self._pairs) > 1:
+                self._pairs[-1] += self._pairs[-2]
+            if len(self._pairs) == self._room:
+                self._widen()
+
+    def result(self) -> Value:
+        if self._pairs:
+            self._widen()
+        return self._total
+
+    def _widen(self) -> None:
+        pairs, self._pairs = self._pairs[-1], []
+        if target().has_avx2:
+            ones = constant(1, np.int16).broadcast(pairs.lanes)
+            self._total += Value(
+                intrinsic("llvm.x86.avx2.pmadd.wd", ir_type(np.int32, 8), pairs, ones), np.int32
+            )
+        else:
+            both = pairs.view(np.int32)
+            self._total += (both << 16 >> 16) + (both >> 16)
+
+
+def _pair_products(codes: Value, activations: Value, signed: bool) -> Value:
+    """int16 sums of the products of neighbouring bytes."""
+    if not target().has_avx2:
+        left, right = codes.view(np.int16), activations.view(np.int16)
+        return (left << 8 >> 8) * (right << 8 >> 8) + (left >> 8) * (right >> 8)
+    if signed:  # pmaddubsw wants its first operand unsigned, so the sign moves to the second
+        codes, activations = (
+            Value(intrinsic("llvm.x86.avx2.psign.b", codes.raw.type, operand, codes), np.int8)
+            for operand in (codes, activations)
+        )
+    return Value(intrinsic("llvm.x86.avx2.pmadd.ub.sw", ir_type(np.int16, 16), codes, activations), np.int16)
+
+
+def _sdot(total: Value, codes: Value, activations: Value) -> Value:
+    pieces = zip(total.split(4), codes.split(16), activations.split(16), strict=True)
+    name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+    return concatenate([Value(intrinsic(name, ir_type(np.int32, 4), *piece), np.int32) for piece in pieces])

@@ -1,0 +1,63 @@
+"""Unpacked weights in a thread's scratch, small enough to stay in the first-level cache."""
+
+import numpy as np
+
+from quantkit.kernels.cpu.flow import loop
+from quantkit.kernels.cpu.memory import GROUP
+from quantkit.kernels.cpu.tiles import Tile, block_values
+from quantkit.kernels.cpu.unpack import CODINGS, Group
+from quantkit.kernels.cpu.values import Index, Pointer, Value, target
+from quantkit.reference.types import GGMLType
+
+_PANEL_BYTES = 24 << 10
+
+
+class Panel:
+    """Vectors in the order [group][tile][words, scale, offset]."""
+
+    def __init__(self, scratch: Pointer, ggml_type: GGMLType, tiles: int = 1) -> None:
+        self.coding = CODINGS[ggml_type.name]
+        self._start = scratch.view(np.float32)
+        self._tiles = tiles
+        self._quantized = ggml_type.is_quantized
+        self._vectors = self.coding.word_count + self._quantized + self.coding.has_offset
+        self._groups_per_block = block_values(ggml_type) // self.coding.size
+
+    @property
+    def capacity(self) -> int:
+        """In blocks."""
+        return _PANEL_BYTES // (self._groups_per_block * self._tiles * self._vectors * 4 * target().lanes)
+
+    def _at(self, group: Index, tile: Index) -> Pointer:
+        return self._start + (group * self._tiles + tile) * (self._vectors * target().lanes)
+
+    def fill(self, source: Tile, first_block: Index, blocks: Index, tile: Index = 0) -> None:
+        for block in loop(0, blocks):
+            for index, group in enumerate(self.coding.unpack(source.block(block + first_block))):
+                source.prefetch(block + first_block, index, self._groups_per_block)
+                start = self._at(block * self._groups_per_block + index, tile)
+                factors = [factor for factor in (group.scale, group.offset) if factor is not None]
+                for position, vector in enumerate([*group.words, *factors]):
+                    start[position * target().lanes] = vector.view(np.float32)
+
+    def group(self, index: Index, tile: int) -> Group:
+        start, lanes, count = self._at(index, tile), target().lanes, self.coding.word_count
+        words = start.view(np.uint32) if self._quantized else start
+        factors = [start.load(position * lanes, lanes) for position in range(count, self._vectors)]
+        return Group((words.load(position * lanes, lanes) for position in range(count)), *factors)
+
+    def write_row(self, out: Pointer, lane: Value) -> None:
+        """Write the float32 weights of one lane of the first block, with the reference's bits."""
+        coding, lanes = self.coding, target().lanes
+        for index in loop(0, self._groups_per_block):
+            start = self._at(index, 0) + lane
+            if not self._quantized:
+                for position in loop(0, GROUP):
+                    out[position] = start[position * lanes]
+                continue
+            words = Value.from_lanes([start[position * lanes] for position in range(coding.word_count)])
+            codes = words.view(np.uint8).astype(np.int32) - coding.zero
+            weights = codes.astype(np.float32) * start[coding.word_count * lanes]
+            if coding.has_offset:
+                weights += start[(coding.word_count + 1) * lanes]
+            out[index * coding.size] = weights

@@ -1,0 +1,167 @@
+"""Vector primitives. Every choice of instruction set is here or in `dot.py`, beside a portable form."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numpy.typing import NDArray
+
+from quantkit.kernels.cpu.values import (
+    Index,
+    Operand,
+    Pointer,
+    Value,
+    concatenate,
+    constant,
+    intrinsic,
+    matched,
+    maximum,
+    minimum,
+    select,
+    target,
+)
+
+CACHE_LINE = 64
+_HALF_MAX = 65504.0
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits of a float32
+
+
+def _generic(name: str, *operands: Operand) -> Value:
+    values = matched(*operands)
+    return Value(intrinsic(f"llvm.{name}.{values[0].mangled}", values[0].raw.type, *values), values[0].dtype)
+
+
+def multiply_add(left: Operand, right: Operand, addend: Operand) -> Value:
+    return _generic("fmuladd", left, right, addend)
+
+
+def square_root(value: Value) -> Value:
+    return _generic("sqrt", value)
+
+
+def count_ones(value: Value) -> Value:
+    return _generic("ctpop", value)
+
+
+def zeros(lanes: int) -> Value:
+    return constant(0, np.float32).broadcast(lanes)
+
+
+def reduce(values: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Fold a power of two of lanes into a scalar, always in the same order."""
+    while values.lanes > 2:
+        values = combine(*values.split(values.lanes // 2))
+    return combine(values.lane(0), values.lane(1))
+
+
+def total(values: Value) -> Value:
+    return reduce(values, Value.__add__)
+
+
+def below(limit: Value, lanes: int) -> Value:
+    """True in the first `limit` lanes."""
+    return constant(range(lanes), np.int32) < limit.astype(np.int32)
+
+
+def nearest_integers(values: Value) -> Value:
+    """Round floats of magnitude under 2**22 to int32, ties to even."""
+    return (values + _ROUNDER).view(np.int32) - int(np.float32(_ROUNDER).view(np.int32))
+
+
+def exp(values: Value) -> Value:
+    """Good to 2 units in the last place. Results under e**-64 are 0, which keeps slow subnormals away."""
+    clamped = minimum(maximum(values, -64.0), 88.0)
+    exponent = nearest_integers(clamped * math.log2(math.e))
+    whole = exponent.astype(np.float32)
+    ln2_head = 0.693359375  # few enough bits that its product with the exponent is exact
+    rest = multiply_add(whole, ln2_head - math.log(2), multiply_add(whole, -ln2_head, clamped))
+    series = constant(1 / math.factorial(7), np.float32)
+    for power in reversed(range(7)):
+        series = multiply_add(series, rest, 1 / math.factorial(power))
+    return select(values < -64.0, 0.0, series * ((exponent + 127) << 23).view(np.float32))
+
+
+def _converts_halves() -> bool:
+    return target().is_arm or "f16c" in target().features
+
+
+def from_half(bits: Value) -> Value:
+    """float16, held as uint16, to float32."""
+    if _converts_halves():
+        return bits.view(np.float16).astype(np.float32)
+    wide = bits.astype(np.uint32)
+    shifted = (wide & 0x7FFF) << 13
+    normal = shifted + (112 << 23)
+    subnormal = ((normal + (1 << 23)).view(np.float32) - 2.0**-14).view(np.uint32)
+    finite = select(shifted < 1 << 23, subnormal, normal)
+    magnitude = select(shifted >= 31 << 23, shifted | 0x7F800000, finite)
+    return (magnitude | (wide & 0x8000) << 16).view(np.float32)
+
+
+def to_half(values: Value) -> Value:
+    """float32 to the nearest finite float16, held as uint16. NaN stays NaN."""
+    values = minimum(maximum(values, -_HALF_MAX), _HALF_MAX)
+    if _converts_halves():
+        return values.astype(np.float16).view(np.uint16)
+    bits = values.view(np.uint32)
+    magnitude = bits & 0x7FFFFFFF
+    normal = (magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13
+    subnormal = (magnitude.view(np.float32) + 0.5).view(np.uint32) - (126 << 23)
+    half = select(magnitude > 0x7F800000, 0x7E00, select(magnitude < 113 << 23, subnormal, normal))
+    return (half | bits >> 16 & 0x8000).astype(np.uint16)
+
+
+def look_up(entries: Sequence[int] | NDArray[Any], words: Value) -> Value:
+    """Replace each byte of uint32 words, which must be under 16, with that entry of a table of bytes."""
+    indices, levels = words.view(np.uint8), np.resize(np.array(entries, np.uint8), 16)
+    if target().has_avx2:
+        name = "llvm.x86.avx512.pshuf.b.512" if indices.lanes == 64 else "llvm.x86.avx2.pshuf.b"
+        repeated = constant(np.resize(levels, indices.lanes), np.uint8)
+        return Value(intrinsic(name, indices.raw.type, repeated, indices), np.uint8).view(np.uint32)
+    if target().is_arm:
+        name, one = "llvm.aarch64.neon.tbl1.v16i8", constant(levels, np.uint8)
+        parts = [Value(intrinsic(name, part.raw.type, one, part), np.uint8) for part in indices.split(16)]
+        return concatenate(parts).view(np.uint32)
+    choices = [constant(level, np.uint8) for level in levels]
+    for bit in (1, 2, 4, 8):
+        is_set = (indices & bit).differs(0)
+        choices = [select(is_set, odd, even) for even, odd in zip(choices[::2], choices[1::2], strict=True)]
+    return choices[0].view(np.uint32)
+
+
+def gather(entries: Pointer, indices: Value) -> Value:
+    """Load one 32-bit entry for each lane."""
+    lanes, signed = indices.lanes, indices.view(np.int32)
+    if target().has_avx2:
+        every: Value = constant(-1, np.int32).broadcast(lanes)
+        blank = constant(0, np.int32).broadcast(lanes)
+        if lanes == 16:
+            name, every, size = "avx512.mask.gather.dpi.512", every < 0, constant(4, np.int32)
+        else:
+            name, size = "avx2.gather.d.d.256", constant(4, np.int8)
+        raw = intrinsic(f"llvm.x86.{name}", blank.raw.type, blank, entries, signed, every, size)
+        return Value(raw, np.int32).view(entries.dtype)
+    return Value.from_lanes([entries[indices.lane(lane)] for lane in range(lanes)])
+
+
+def transpose_quads(vectors: Sequence[Value]) -> list[Value]:
+    """Transpose the 4 x 4 words at each 128-bit position of four vectors, which is cheap on every CPU."""
+
+    def mix(first: Value, second: Value, picks: tuple[int, ...]) -> Value:
+        lanes = first.lanes
+        order = [quad + pick % 4 + pick // 4 * lanes for quad in range(0, lanes, 4) for pick in picks]
+        return first.shuffle(order, second)
+
+    a, b, c, d = vectors
+    pairs = [(mix(a, b, picks), mix(c, d, picks)) for picks in ((0, 4, 1, 5), (2, 6, 3, 7))]
+    return [mix(*pair, picks) for pair in pairs for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
+
+
+def prefetch(pointer: Pointer, byte_offset: Index, size: int = 1) -> None:
+    """Ask for `size` bytes ahead of their use. It is harmless past the end of an array."""
+    read, keep, data = (constant(number, np.int32) for number in (0, 3, 1))
+    start = pointer.view(np.uint8) + byte_offset
+    for line in range(0, size, CACHE_LINE):
+        intrinsic("llvm.prefetch.p0", ir.VoidType(), start + line, read, keep, data)

@@ -1,0 +1,90 @@
+"""The CPU that kernels are compiled for. An instruction it lacks would abort LLVM, so all use is gated here."""
+
+import os
+from dataclasses import dataclass
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from quantkit.errors import ArgumentError
+
+_AVX2 = frozenset({"avx", "avx2", "fma", "f16c"})
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"}
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: frozenset[str] = frozenset()
+    absent: frozenset[str] = frozenset()
+    """What the CPU's name implies but this machine, often a virtual one, has turned off."""
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def has_avx2(self) -> bool:
+        return self.features >= _AVX2
+
+    @property
+    def has_avx512(self) -> bool:
+        """Counted only with VNNI: without it, 256-bit code has the better byte instructions."""
+        return self.features >= _AVX512
+
+    @property
+    def has_vnni(self) -> bool:
+        return self.has_avx512 or (self.has_avx2 and "avxvnni" in self.features)
+
+    @property
+    def has_sdot(self) -> bool:
+        return self.is_arm and "dotprod" in self.features
+
+    @property
+    def lanes(self) -> int:
+        """The 32-bit lanes of a vector, and so the rows of a tile."""
+        return 16 if self.has_avx512 else 8
+
+    @property
+    def feature_string(self) -> str:
+        return ",".join(
+            [f"+{name}" for name in sorted(self.features)] + [f"-{n}" for n in sorted(self.absent)]
+        )
+
+    def __str__(self) -> str:
+        paths = {"AVX-512": self.has_avx512, "AVX-VNNI": self.has_vnni, "AVX2": self.has_avx2}
+        paths |= {"NEON dot product": self.has_sdot, "portable": True}
+        return f"{self.cpu}, {next(name for name, present in paths.items() if present)}"
+
+
+def current_target() -> Target:
+    """The host, or as much of it as QUANTKIT_CPU allows."""
+    return _target_named(os.environ.get("QUANTKIT_CPU") or "native")
+
+
+@cache
+def _target_named(name: str) -> Target:
+    host = _host()
+    choices = {"native": host, "portable": Target(host.triple, "generic")}
+    if host.has_avx2:
+        choices["avx2"] = Target(host.triple, "x86-64", _AVX2)
+    if name.lower() not in choices:
+        raise ArgumentError(f"QUANTKIT_CPU is {name!r}. On this CPU, set it to one of: {', '.join(choices)}.")
+    return choices[name.lower()]
+
+
+def _host() -> Target:
+    triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    try:
+        flags = dict(llvm.get_host_cpu_features())
+    except RuntimeError:  # LLVM cannot list them on every system
+        flags = {}
+    present = {name for name, on in flags.items() if on}
+    if triple.startswith(("aarch64-apple", "arm64-apple")):
+        present.add("dotprod")
+    return Target(triple, cpu, frozenset(present), frozenset(flags.keys() - present))

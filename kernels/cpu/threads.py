@@ -1,0 +1,107 @@
+"""Persistent threads that replay tables of stages, and sleep when there are none."""
+
+import atexit
+import ctypes
+import math
+import os
+import sys
+import threading
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantkit.errors import ArgumentError
+from quantkit.kernels.cpu import replay
+from quantkit.kernels.cpu.jit import SCRATCH_BYTES
+from quantkit.kernels.cpu.memory import aligned_zeros
+
+MAX_THREADS = 1024
+
+_KernelType = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)  # releases the GIL
+
+
+class ThreadPool:
+    """The caller is one of the threads."""
+
+    def __init__(self, threads: int) -> None:
+        self._state = aligned_zeros((replay.state_size(threads),), np.int64)
+        self._scratch = aligned_zeros((threads, SCRATCH_BYTES), np.uint8)
+        self._calls = [role(self._state, threads, _yield_address()) for role in (replay.lead, replay.follow)]
+        self._lead = _KernelType(self._calls[0].address)
+        self._lead_arguments = (self._calls[0].slots.ctypes.data, 0, self._scratch.ctypes.data)
+        self._lock = threading.Lock()
+        self._stopping = False
+        self._alarms = [threading.Event() for _ in range(threads - 1)]
+        self._followers = [
+            threading.Thread(target=self._follow, args=(index, alarm), name="quantkit", daemon=True)
+            for index, alarm in enumerate(self._alarms, start=1)
+        ]
+        for follower in self._followers:
+            follower.start()
+        atexit.register(self._stop)  # none may be in native code when Python frees what it uses
+
+    def replay(self, stages: NDArray[np.int64]) -> None:
+        with self._lock:
+            self._state[replay.TABLE], self._state[replay.STAGE_COUNT] = stages.ctypes.data, len(stages)
+            for alarm in self._alarms:
+                if not alarm.is_set():
+                    alarm.set()
+            self._lead(*self._lead_arguments)
+
+    def _follow(self, index: int, alarm: threading.Event) -> None:
+        call = self._calls[1]
+        while alarm.wait():
+            alarm.clear()
+            if self._stopping:
+                return
+            _KernelType(call.address)(call.slots.ctypes.data, index, self._scratch[index].ctypes.data)
+
+    def _stop(self) -> None:
+        self._stopping = True
+        for alarm, follower in zip(self._alarms, self._followers, strict=True):
+            alarm.set()
+            follower.join()
+
+
+@cache
+def thread_pool(threads: int) -> ThreadPool:
+    return ThreadPool(threads)
+
+
+if hasattr(os, "register_at_fork"):  # a child inherits the pools but not their threads
+    os.register_at_fork(after_in_child=thread_pool.cache_clear)
+
+
+def thread_count(asked: int | None) -> int:
+    if asked is None:
+        return _usable_cores()
+    if not isinstance(asked, int | np.integer) or not 1 <= asked <= MAX_THREADS:
+        raise ArgumentError(f"threads is {asked!r}. Give a whole number from 1 to {MAX_THREADS}.")
+    return int(asked)
+
+
+@cache
+def _usable_cores() -> int:
+    """Physical cores, within the process's affinity and its container's quota."""
+    import psutil
+
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):  # no such file, or a quota of "max"
+            quota, period = map(int, b" ".join(Path("/sys/fs/cgroup", n).read_bytes() for n in names).split())
+            if quota > 0:
+                limits.append(math.ceil(quota / period))
+    return min(limits)
+
+
+def _yield_address() -> int:
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0

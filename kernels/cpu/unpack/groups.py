@@ -1,0 +1,68 @@
+"""What a block unpacks to, and the bit operations that get it there. A word is 4 bytes of each row."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantkit.kernels.cpu.memory import GROUP
+from quantkit.kernels.cpu.tiles import Block
+from quantkit.kernels.cpu.values import Value, constant
+
+EACH_BYTE = 0x01010101
+
+
+@dataclass(frozen=True)
+class Group:
+    """Consecutive weights of each row, equal to `scale * (code - zero) + offset`."""
+
+    words: Iterable[Value]
+    """Four unsigned codes each, in order. For a plain type, one float32 weight each, and there is no scale."""
+    scale: Value | None = None
+    offset: Value | None = None
+
+
+@dataclass(frozen=True)
+class Coding:
+    unpack: Callable[[Block], Iterator[Group]]
+    largest: int | None
+    """The largest code, which says how many products fit in 16 bits. None for plain types."""
+    zero: int = 0
+    """The code that stands for 0. It must be 128 if `largest` is above that."""
+    size: int = GROUP
+    has_offset: bool = False
+
+    @property
+    def word_count(self) -> int:
+        return self.size if self.largest is None else self.size // 4
+
+
+def byte_fields(word: Value, shift: int, bits: int, to: int = 0) -> Value:
+    """From each byte take `bits` bits starting at bit `shift`, and move them to bit `to`."""
+    moved = word >> shift - to if shift >= to else word << to - shift
+    return moved & ((1 << bits) - 1 << to) * EACH_BYTE
+
+
+def nibbles(words: list[Value]) -> list[Value]:
+    """The low nibbles of all the words, then the high ones."""
+    return [byte_fields(word, shift, 4) for shift in (0, 4) for word in words]
+
+
+def bit_field(word: Value, shift: int, bits: int) -> Value:
+    return word >> shift & (1 << bits) - 1
+
+
+def as_float(small: Value) -> Value:
+    return small.view(np.int32).astype(np.float32)  # AVX2 converts only signed integers
+
+
+def byte_as_float(word: Value, index: int) -> Value:
+    return as_float(bit_field(word, 8 * index, 8))
+
+
+def four_bits(word: Value, index: int) -> Value:
+    """Spread nibble `index` into a condition on the four bytes of a word."""
+    octets = word.view(np.uint8)
+    copies = octets.shuffle([lane - lane % 4 + index // 2 for lane in range(octets.lanes)])
+    bits = constant([1 << lane % 4 + index % 2 * 4 for lane in range(octets.lanes)], np.uint8)
+    return (copies & bits).differs(0)

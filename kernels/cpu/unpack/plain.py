@@ -1,0 +1,24 @@
+"""The types that store one number per value."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from quantkit.kernels.cpu import simd
+from quantkit.kernels.cpu.memory import GROUP
+from quantkit.kernels.cpu.tiles import Block
+from quantkit.kernels.cpu.unpack.groups import Group
+from quantkit.kernels.cpu.values import Value
+from quantkit.reference.types import GGMLType
+
+
+def to_floats(bits: Value, ggml_type: GGMLType) -> Value:
+    if ggml_type.layout == np.float16:
+        return simd.from_half(bits)
+    if ggml_type.layout == np.uint16:  # BF16
+        return (bits.astype(np.uint32) << 16).view(np.float32)
+    return bits.view(ggml_type.layout).astype(np.float32)
+
+
+def unpack_plain(block: Block) -> Iterator[Group]:
+    yield Group(to_floats(block.unit("values", index), block.ggml_type) for index in range(GROUP))

@@ -1,0 +1,22 @@
+"""The reference backend: decode, then multiply in float32."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantkit.reference.decode import decode
+from quantkit.reference.types import GGMLType
+
+_VALUES_PER_PASS = 1 << 22  # no more of a matrix than this is ever expanded
+
+
+def dequantize(data: NDArray[np.uint8], ggml_type: GGMLType) -> NDArray[np.float32]:
+    return decode(data, ggml_type)
+
+
+def matmul(x: NDArray[np.float32], data: NDArray[np.uint8], ggml_type: GGMLType) -> NDArray[np.float32]:
+    out = np.empty((len(x), len(data)), np.float32)
+    step = _VALUES_PER_PASS // x.shape[1] + 1
+    with np.errstate(all="ignore"):
+        for first in range(0, len(data), step):
+            out[:, first : first + step] = x @ decode(data[first : first + step], ggml_type).T
+    return out

@@ -22,7 +22,9 @@ class GGUFChoice:
     def matching(self, quant: str) -> str | None:
         """The model with `quant` as a whole word in its name: F16 is not BF16, nor Q4_K Q4_K_M."""
         word = re.escape(quant.lower().removesuffix(".gguf"))
-        for pattern in (rf"(?:^|/){word}$", rf"(?<![a-z0-9]){word}(?![a-z0-9_])"):
+        in_name = rf"(?<![a-z0-9]){word}(?![a-z0-9_])"
+        # The whole name first. Q2_K means UD-Q2_K only if the repository has no plain Q2_K.
+        for pattern in (rf"(?:^|/){word}$", rf"(?<!-ud-){in_name}", in_name):
             found = [model for model in self.models if re.search(pattern, model, re.I)]
             if len(found) == 1:
                 return found[0]

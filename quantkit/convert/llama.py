@@ -8,6 +8,7 @@ from quantkit.convert.architecture import Layout, Slot
 from quantkit.convert.rope import add_rope
 from quantkit.convert.settings import Settings
 
+_MISTRAL_WINDOW = 4096  # what transformers assumes
 # Settings that change the computation and that a llama GGUF cannot hold, with their harmless values.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swish"),
@@ -83,8 +84,11 @@ def _projection(outputs: int, inputs: int, rotary_head_size: int | None = None) 
 
 def _context_length(config: Settings) -> int:
     context = config.get("max_position_embeddings", int, 2048)
-    window = config.get("sliding_window", int, context)
-    if window >= context or not config.get("use_sliding_window", bool, True):
+    if "sliding_window" in config.nulls or not config.get("use_sliding_window", bool, True):
+        return context
+    is_mistral = config.get("model_type", str, None) == "mistral"
+    window = config.get("sliding_window", int, _MISTRAL_WINDOW if is_mistral else context)
+    if window >= context:
         return context
     logging.getLogger("quantkit").warning(
         f"{config.path} has a sliding window, which a llama GGUF cannot hold. The context is set to the "

@@ -31,6 +31,7 @@ class Settings:
 
     def __init__(self, path: Path, values: dict[str, Any]) -> None:
         self.path = path
+        self.nulls = {key for key, value in values.items() if value is None}
         self.values = {key: value for key, value in values.items() if value is not None}
 
     @overload

@@ -17,7 +17,11 @@ def add_special_tokens(
     tokenizer: Settings, tokenizer_config: Settings, config: Settings, writer: GGUFWriter, ids: dict[str, int]
 ) -> None:
     folder = config.path.parent
-    names = read_settings(folder / SPECIAL_TOKENS, optional=True).values | tokenizer_config.values
+    names = {
+        "unk_token": tokenizer.section("model").values.get("unk_token"),
+        **read_settings(folder / SPECIAL_TOKENS, optional=True).values,
+        **tokenizer_config.values,
+    }
     generation = read_settings(folder / GENERATION_CONFIG, optional=True)
     texts = {token_id: text for text, token_id in ids.items()}
 
@@ -65,10 +69,12 @@ def _wrapping_tokens(tokenizer: Settings, ids: dict[str, int]) -> tuple[list[int
                 side = 0
                 for piece in pieces:
                     match piece:
-                        case {"Sequence": _}:
+                        case {"Sequence": _} | {"seq": _}:
                             side = 1
                         case {"SpecialToken": {"id": str(text)}} if text in ids and not sides[side]:
                             sides[side].append(ids[text])
+                        case {"ids": [int(token_id)]} if token_id in ids.values() and not sides[side]:
+                            sides[side].append(token_id)
                         case _:
                             raise tokenizer.unsupported(f"{piece!r:.100} around every text")
             case _:

@@ -12,9 +12,14 @@ from quantkit.text.pretokenizers import identify_pre_tokenizer
 
 _MAX_TOKENS = 1 << 21
 _SPACE = "\u2581"
+# Format 2.0 of tokenizer.json moved Metaspace from the last of these to the second.
+_STAGES = ("normalizer", "piece_normalizer", "pre_tokenizer")
 _BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 # Publishers forget to mark these as special; llama.cpp's converter makes up for it too.
 _LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>", re.S)
+_MATCHING_FLAGS = ("lstrip", "rstrip", "single_word")
+
+_log = logging.getLogger("quantkit")
 
 
 def add_vocabulary(tokenizer: Settings, config: Settings, writer: GGUFWriter, size: int) -> dict[str, int]:
@@ -34,8 +39,9 @@ def add_vocabulary(tokenizer: Settings, config: Settings, writer: GGUFWriter, si
     tokens, kinds = [text for text, _ in padded], [kind for _, kind in padded]
     merges = [_merge(model, merge) for merge in model.get("merges", list)]
 
-    steps = _steps(tokenizer.values.get("normalizer")) + _steps(tokenizer.values.get("pre_tokenizer"))
-    if model.get("byte_fallback", bool, False) and all(step.get("type") != "ByteLevel" for step in steps):
+    steps = [step for stage in _STAGES for step in _steps(tokenizer.values.get(stage))]
+    is_byte_level = model.get("byte_level", bool, any(step.get("type") == "ByteLevel" for step in steps))
+    if model.get("byte_fallback", bool, False) and not is_byte_level:
         if not ids.keys() >= _BYTE_TOKENS:
             raise tokenizer.unsupported("byte fallback without all 256 byte tokens")
         writer.add_tokenizer_model("llama")
@@ -52,17 +58,31 @@ def add_vocabulary(tokenizer: Settings, config: Settings, writer: GGUFWriter, si
             if kind is TokenType.USER_DEFINED:
                 tokens[index] = tokens[index].replace(_SPACE, " ")
     else:
+        tokenizer.require_neutral({"piece_normalizer": ()})
         if not merges:
             raise tokenizer.unsupported("a BPE vocabulary without merges")
         writer.add_tokenizer_model("gpt2")
-        try:
-            writer.add_tokenizer_pre(identify_pre_tokenizer(tokenizer.values))
-        except UnsupportedError as error:
-            raise UnsupportedError(f"{tokenizer.path.parent}: {error}") from error
+        writer.add_tokenizer_pre(_pre_tokenizer_name(tokenizer))
         writer.add_token_merges([" ".join(pair) for pair in merges])
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
+    # Unless told, llama.cpp decides by the pre-tokenizer's name whether to drop spaces before punctuation.
+    writer.add_bool("tokenizer.ggml.clean_spaces", config.get("clean_up_tokenization_spaces", bool, False))
     return ids
+
+
+def _pre_tokenizer_name(tokenizer: Settings) -> str:
+    # Format 2.0 leaves out a Split's behaviour when it is the usual one.
+    steps = [
+        {"behavior": "Isolated"} | step if step.get("type") == "Split" else step
+        for step in _steps(tokenizer.values.get("pre_tokenizer"))
+    ]
+    try:
+        return identify_pre_tokenizer(
+            tokenizer.values | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
+        )
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{tokenizer.path.parent}: {error}") from error
 
 
 def _entries(tokenizer: Settings, config: Settings, size: int) -> dict[int, tuple[str, TokenType]]:
@@ -78,8 +98,15 @@ def _entries(tokenizer: Settings, config: Settings, size: int) -> dict[int, tupl
     ]
     for token_id, token in added:
         text = _field(token, "content")
-        is_special = _field(token, "special") or _LOOKS_SPECIAL.fullmatch(str(text))
+        is_special = (
+            _field(token, "special") or _field(token, "control") or _LOOKS_SPECIAL.fullmatch(str(text))
+        )
         listed.append((token_id, text, TokenType.CONTROL if is_special else TokenType.USER_DEFINED))
+    if fussy := [token for _, token in added if any(_field(token, flag) for flag in _MATCHING_FLAGS)]:
+        _log.warning(
+            f"{tokenizer.path}: GGUF cannot hold the {', '.join(_MATCHING_FLAGS)} options of added tokens "
+            f"such as {fussy[0].get('content')!r:.60}, so text beside them may get other tokens."
+        )
 
     entries = {}
     for token_id, text, kind in listed:
@@ -90,7 +117,7 @@ def _entries(tokenizer: Settings, config: Settings, size: int) -> dict[int, tupl
         elif kind is TokenType.NORMAL:
             raise tokenizer.damaged(f"it has token id {token_id:,}, but the model has only {size:,} tokens")
         else:
-            logging.getLogger("quantkit").warning(
+            _log.warning(
                 f"{tokenizer.path}: added token {text[:60]!r} has no embedding in the model; it is left out."
             )
     if len({text for text, _ in entries.values()}) < len(entries):  # llama.cpp aborts on such a file
@@ -127,18 +154,24 @@ def _steps(component: object) -> list[dict[str, Any]]:
 
 
 def _prefixes_a_space(tokenizer: Settings, steps: list[dict[str, Any]], tokens: list[str]) -> bool:
-    prefixes = False
+    prefixes = splits = False
     for step in steps:
         match step:
             case {"type": "Prepend", "prepend": "\u2581"}:
                 prefixes = True
             case {"type": "Replace", "pattern": {"String": " "}, "content": "\u2581"}:
                 pass
-            case {"type": "Metaspace", "replacement": "\u2581"}:
-                # GGUF cannot split at spaces, which matters only if a token spans one.
-                if step.get("split", True) and any(_SPACE in token[1:] for token in tokens):
-                    raise tokenizer.unsupported("a SentencePiece vocabulary that splits at spaces")
-                prefixes |= step.get("prepend_scheme") != "never" and step.get("add_prefix_space", True)
+            case {"type": "Metaspace", "replacement": "\u2581", "whitespace_match": "only_space"}:
+                prefixes |= step.get("prepend") != "never"
+            case {"type": "Metaspace", "replacement": "\u2581"} if "whitespace_match" not in step:
+                splits |= step.get("split") is not False
+                prefixes |= (
+                    step.get("prepend_scheme") != "never" and step.get("add_prefix_space") is not False
+                )
+            case {"type": "Split", "pattern": {"String": "\u2581"}, "behavior": "MergedWithNext"}:
+                splits = True
             case _:
                 raise tokenizer.unsupported(f"the text rule {step!r:.200} before SentencePiece")
+    if splits and any(_SPACE in token[1:] for token in tokens):  # or else splitting changes nothing
+        raise tokenizer.unsupported("a SentencePiece vocabulary that splits at spaces")
     return prefixes

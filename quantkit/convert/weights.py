@@ -150,7 +150,7 @@ def _read_header(path: Path) -> list[Weight]:
 def _weight(path: Path, name: str, entry: object, data_start: int) -> Weight:
     match entry:
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(start), int(stop)]}:
-            if 0 <= start <= stop < 2**63:
+            if 0 <= start <= stop < 2**63 and all(type(size) is int for size in shape):
                 return Weight(path, name, dtype, tuple(shape), data_start + start, data_start + stop)
     raise _damaged(path, f"the entry of tensor {name[:100]!r} is malformed")
 

@@ -39,15 +39,13 @@ def command(
         raise click.UsageError("Give the text with either -p TEXT or -f FILE.")
     if chat and no_parse_special:
         raise click.UsageError("--chat needs the template's control tokens. Drop --no-parse-special.")
-    if chat and no_bos and not as_json:
-        raise click.UsageError("--no-bos changes ids, but --chat shows text. Add --json or drop --no-bos.")
     text = read_text(text_file) if text_file else prompt or ""
 
     from quantkit.convert.resolve import resolve_model
     from quantkit.format import open_gguf
     from quantkit.text.tokenizer import Tokenizer
 
-    with progress_bar("Preparing the model") as advance:
+    with progress_bar("Preparing") as advance:
         path = resolve_model(model, advance)
     with open_gguf(path) as file:
         tokenizer = Tokenizer(file)
@@ -60,11 +58,10 @@ def command(
 
         template = ChatTemplate(file, tokenizer)
     messages = [{"role": "user", "content": text}]
-    rendered = template.render(messages)
+    rendered, ids = template.render(messages), template.encode(messages)
+    if no_bos and tokenizer.adds_bos and ids[0] == tokenizer.bos_id:
+        rendered, ids = rendered.removeprefix(tokenizer.vocabulary.tokens[ids[0]]), ids[1:]
     if as_json:
-        ids = template.encode(messages)
-        if no_bos and tokenizer.adds_bos:
-            ids.remove(tokenizer.vocabulary.roles["bos"])
         click.echo(json.dumps({"ids": ids, "prompt": rendered}))
     elif sys.stdout.isatty():
         click.echo(printable(rendered, keep="\n\t"), nl=not rendered.endswith("\n"))

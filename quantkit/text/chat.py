@@ -13,7 +13,7 @@ from quantkit.text.special import Span
 from quantkit.text.tokenizer import Tokenizer
 
 _KEY = "tokenizer.chat_template"
-_REMEDY = "Use a raw prompt (`quantkit run --raw`), or another GGUF file of this model."
+_REMEDY = "a raw prompt (`quantkit run --raw`) or another GGUF file of this model."
 _TOKEN_VARIABLES = {
     "bos": "bos_token",
     "eos": "eos_token",
@@ -38,7 +38,7 @@ class ChatTemplate:
         try:
             self._template = SandboxedTemplate(source.removeprefix("\ufeff"))
         except TemplateError as error:
-            raise self._failure("does not compile", error, _REMEDY) from None
+            raise self._failure("does not compile", error, f"Use {_REMEDY}") from None
         vocabulary = tokenizer.vocabulary
         self._special_tokens = {
             name: vocabulary.tokens[vocabulary.roles[role]]
@@ -70,7 +70,7 @@ class ChatTemplate:
         except ConversationRefusedError as error:
             raise self._failure("refused the conversation", error, "Change the messages.") from None
         except TemplateError as error:
-            raise self._failure("failed", error, _REMEDY) from None
+            raise self._failure("failed", error, f"Check the messages, or use {_REMEDY}") from None
 
     def _failure(self, what: str, cause: Exception, remedy: str) -> TemplateError:
         one_line = " ".join(str(cause).split()).rstrip(".")

@@ -7,7 +7,7 @@ neighbours. BPE ranks a pair by its place in a list, SentencePiece by the score 
 import logging
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import cached_property
 from heapq import heappop, heappush
 
@@ -66,10 +66,12 @@ class Scheme(ABC):
     @abstractmethod
     def _pieces(self, word: str) -> list[str]: ...
 
-    def encode_word(self, word: str) -> list[int]:
+    def encode_word(self, word: str, avoid: Container[str]) -> list[int]:
+        """A piece in `avoid` is spelled out character by character."""
         known, ids = self._vocabulary.ids, []
-        for piece in self._pieces(word):
-            if piece in known:
+        pieces = [part for piece in self._pieces(word) for part in (piece if piece in avoid else [piece])]
+        for piece in pieces:
+            if piece in known and piece not in avoid:
                 ids.append(known[piece])
                 continue
             found = [token for byte in piece.encode() if (token := self._byte_token(byte)) is not None]

@@ -186,7 +186,7 @@ _FAMILIES = {
     "afmoe": _rule(_TEXT_AND_THOUSANDS, f"[{_ASIAN_SCRIPTS}]+", _DEEPSEEK3),
     "bloom poro-chat gpt3-finnish": _rule(_BLOOM),
     "viking": _rule(_BLOOM, _DIGIT),
-    "superbpe": _rule(_NUMBER, r"[0-9]{3}(?=(?:[0-9]{3})*(?![0-9]))"),
+    "superbpe": _rule(_NUMBER, r"(?=(?:[0-9]{3})+(?![0-9]))"),
     "zonos3": _rule(r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)"),
     "sarvam-moe domyn-small": _SPELLED,
     "gemma4 granite-embed-multi-311m": replace(_SPELLED, needs_bos=True, whole_line_breaks=True),
@@ -245,7 +245,8 @@ def identify_pre_tokenizer(tokenizer_json: dict[str, Any]) -> str:
     ]
     if not names or not byte_level:
         raise _unrecognised("splitting rule", rule)
-    same_merging = (name for name in names if PRE_TOKENIZERS[name].whole_words == model.get("ignore_merges"))
+    whole_words = bool(model.get("ignore_merges"))
+    same_merging = (name for name in names if PRE_TOKENIZERS[name].whole_words == whole_words)
     return next(same_merging, names[0])
 
 

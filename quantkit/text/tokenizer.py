@@ -5,7 +5,7 @@ import logging
 import math
 import re
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 
 from quantkit.errors import ArgumentError, UnsupportedError
 from quantkit.format import GGUFFile
@@ -73,7 +73,9 @@ class Tokenizer:
         spelling of a control token is ordinary text, as is that of any token inside a `literal` span.
         """
         _check_text(text)
-        encode_word = cache(self._scheme.encode_word)
+        # In some vocabularies merges alone can rebuild a control token from its spelling.
+        avoid = frozenset(self.special.markers if literal else ())
+        encode_word = cache(partial(self._scheme.encode_word, avoid=avoid))
         ids = [self.bos_id] if add_bos and self.adds_bos and self.bos_id is not None else []
         for index, part in enumerate(self.special.partition(text, parse_special, literal)):
             if isinstance(part, int):

@@ -1,0 +1,52 @@
+import pytest
+
+from quantkit.errors import UnsupportedError
+from quantkit.text.pretokenizers import identify_pre_tokenizer
+
+BYTES = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}
+GPT2 = BYTES | {"use_regex": True}
+LLAMA3 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def split(pattern, behavior="Isolated", invert=False):
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": invert}
+
+
+def tokenizer_json(*steps, normalizer=None, **model):
+    rule = {"type": "Sequence", "pretokenizers": list(steps)}
+    return {"normalizer": normalizer, "pre_tokenizer": rule, "model": {"type": "BPE", **model}}
+
+
+@pytest.mark.parametrize(
+    ("published", "name"),
+    [
+        (tokenizer_json(GPT2), "gpt-2"),
+        (tokenizer_json({"type": "Digits", "individual_digits": True}, GPT2), "smollm"),
+        (tokenizer_json(split(LLAMA3), BYTES, ignore_merges=True), "llama-bpe"),
+        (tokenizer_json(split(LLAMA3, "Removed", invert=True), BYTES), "smaug-bpe"),
+        (tokenizer_json(split(LLAMA3.replace("{1,3}", "")), BYTES, normalizer={"type": "NFC"}), "qwen2"),
+    ],
+)
+def test_published_rules_are_named(published, name):
+    assert identify_pre_tokenizer(published) == name
+
+
+@pytest.mark.parametrize(
+    ("published", "shown"),
+    [
+        (tokenizer_json(split(LLAMA3.replace("{1,3}", "{1,4}")), BYTES), "{1,4}"),
+        (tokenizer_json(split(LLAMA3, "Removed"), BYTES), "Removed"),
+        (tokenizer_json(split(LLAMA3)), "Split"),
+        (tokenizer_json(GPT2 | {"add_prefix_space": True}), "add_prefix_space"),
+        (tokenizer_json(GPT2, normalizer={"type": "Lowercase"}), "Lowercase"),
+        (tokenizer_json("nonsense", GPT2), "nonsense"),
+        ({}, "null"),
+    ],
+)
+def test_other_rules_are_shown_in_a_refusal(published, shown):
+    with pytest.raises(UnsupportedError) as refusal:
+        identify_pre_tokenizer(published)
+    assert shown in str(refusal.value)

@@ -1,6 +1,7 @@
 """Lists and downloads a repository of the Hugging Face hub, turning each failure into one line."""
 
 import errno
+import json
 import logging
 import re
 from collections.abc import Iterator
@@ -46,7 +47,8 @@ class Repository:
                 require_room(folder or Path(constants.HF_HUB_CACHE), size)
                 shown = absent[0] if len(absent) == 1 else f"{len(absent)} files"
                 _log.info(
-                    f"Downloading {shown} from {self.id}" + (f" ({size / 1e6:,.1f} MB)" if size else "")
+                    f"Downloading {shown} from {self.id}"
+                    + (f" ({size / 1e6:,.1f} MB)" if size >= 1e5 else "")
                 )
             return [
                 Path(hf_hub_download(self.id, name, revision=self.commit, local_dir=folder)) for name in names
@@ -113,6 +115,8 @@ def _explanation(repo: str, error: BaseException) -> StorageError:
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
         error = error.__cause__
     detail = (str(error).strip().splitlines() or [type(error).__name__])[0][:200].rstrip(".")
+    if isinstance(error, json.JSONDecodeError):
+        detail = "something else answered, perhaps a proxy or a login page"
     if isinstance(error, errors.GatedRepoError):
         return StorageError(
             f"{repo} is gated. Accept its terms at {constants.ENDPOINT}/{repo}, then run `hf auth login` "

@@ -30,7 +30,7 @@ class _Handler(BaseHTTPRequestHandler):
         repo = next((repo for repo in repos if repo.lower() == wanted), None)
         if repo is None or name in hub.failures:
             status, code = hub.failures.get(name, (401, "RepoNotFound"))
-            return self.reply(status, b"{}", {"X-Error-Code": code})
+            return self.reply(status, b"<html>", {"X-Error-Code": code})
         files = {p.relative_to(repos[repo]).as_posix(): p for p in repos[repo].rglob("*") if p.is_file()}
         if is_listing:
             siblings = [{"rfilename": name, "size": path.stat().st_size} for name, path in files.items()]

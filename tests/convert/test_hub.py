@@ -150,6 +150,7 @@ def test_listed_names_that_leave_the_folder_are_ignored(hub):
     [
         ("listing", 401, "RepoNotFound", "Check the spelling"),
         ("listing", 404, "RepoNotFound", "not a file or folder here"),
+        ("listing", 200, "", "login page"),
         ("listing", 503, "", "HTTP 503"),
         ("config.json", 401, "GatedRepo", "is gated. Accept its terms"),
         (SHARDS[1], 403, "GatedRepo", "hf auth login"),

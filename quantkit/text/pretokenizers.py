@@ -35,7 +35,8 @@ _SPACES = r"\s*[\r\n]+|" + _BLANKS
 _DIGIT = r"\p{N}"
 _NUMBER = r"\p{N}+"
 _THREE_DIGITS = r"\p{N}{1,3}"
-_THOUSANDS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))"  # groups of three, counted from the right
+# Groups of three, counted from the right. Only the first group has to look as far as the number's end.
+_THOUSANDS = r"(?:(?<=\p{N})\p{N}{3}|\p{N}{1,3}(?=(?:\p{N}{3})*+(?!\p{N})))"
 # Text stays joined to a number's first group. The look-behind keeps text without numbers from a rescan.
 _TEXT_AND_THOUSANDS = r"(?<!\P{N})\P{N}*+" + _THOUSANDS
 _LINES = r"[^\n]+|\n+"
@@ -186,7 +187,7 @@ _FAMILIES = {
     "afmoe": _rule(_TEXT_AND_THOUSANDS, f"[{_ASIAN_SCRIPTS}]+", _DEEPSEEK3),
     "bloom poro-chat gpt3-finnish": _rule(_BLOOM),
     "viking": _rule(_BLOOM, _DIGIT),
-    "superbpe": _rule(_NUMBER, r"(?=(?:[0-9]{3})+(?![0-9]))"),
+    "superbpe": _rule(_NUMBER, r"(?=(?:[0-9]{3})++(?![0-9]))"),
     "zonos3": _rule(r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)"),
     "sarvam-moe domyn-small": _SPELLED,
     "gemma4 granite-embed-multi-311m": replace(_SPELLED, needs_bos=True, whole_line_breaks=True),

@@ -82,11 +82,14 @@ def load(
     """
     from quantkit.convert.resolve import resolve_model
     from quantkit.format import open_gguf
+    from quantkit.runtime.engine import Engine
     from quantkit.runtime.model import Model
     from quantkit.runtime.settings import Settings
 
     settings = Settings(device, backend, context, threads, rope_scaling, rope_scale, yarn_orig_ctx)
-    return Model(open_gguf(resolve_model(model)), settings)
+    engine = Engine(open_gguf(resolve_model(model)), settings)
+    engine.load()
+    return Model(engine)
 
 
 def _array(given: ArrayLike, name: str) -> NDArray[np.generic]:

@@ -1,11 +1,13 @@
 """File plumbing shared by every part: the cache folder, all-or-nothing writes and users' text."""
 
 import codecs
+import io
 import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from quantkit.errors import FormatError, StorageError
 
@@ -40,14 +42,19 @@ def atomic_path(target: Path) -> Iterator[Path]:
 
 
 def read_text(path: Path) -> str:
-    """Read UTF-8, or UTF-16 with a byte order mark, whatever the locale. Line ends become LF."""
     try:
         with path.open("rb") as file:
-            raw = file.read()
+            return "".join(decode_lines(file, str(path)))
     except OSError as error:
         raise StorageError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error
-    encoding = "utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+
+
+def decode_lines(stream: BinaryIO, name: str) -> Iterator[str]:
+    """Read UTF-8, or UTF-16 with a byte order mark, whatever the locale. Line ends become LF."""
+    buffered = stream if isinstance(stream, io.BufferedReader) else io.BufferedReader(stream)  # type: ignore[type-var]
+    is_utf16 = buffered.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    text = io.TextIOWrapper(buffered, "utf-16" if is_utf16 else "utf-8-sig")
     try:
-        return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        yield from text
     except UnicodeDecodeError as error:
-        raise FormatError(f"{path} is not UTF-8 text (byte {error.start:,}). Save it as UTF-8.") from error
+        raise FormatError(f"{name} is not UTF-8 text. Save it as UTF-8.") from error

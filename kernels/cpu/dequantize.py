@@ -18,7 +18,7 @@ def dequantize(job: Job, out: Pointer, data: Pointer, blocks: Value, *, ggml_typ
     start = job.index * blocks_per_job
     stop = minimum(start + blocks_per_job, blocks)
     if not ggml_type.is_quantized:
-        for first, count in in_batches(start, stop, [lanes]):
+        for first, count in in_batches(start, stop, [lanes, 1]):
             out[first] = to_floats(data.view(f"u{ggml_type.block_bytes}").load(first, count), ggml_type)
         return
     panel = Panel(job.scratch, ggml_type)

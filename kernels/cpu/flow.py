@@ -55,7 +55,7 @@ def loop(start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
 def in_batches(start: Index, stop: Index, sizes: Sequence[int]) -> Iterator[tuple[Value, int]]:
     """Cover a range with (first, size) batches, largest first. Python runs the body once for each size."""
     counter = Variable(as_index(start))
-    for size in sorted({*sizes, 1}, reverse=True):
+    for size in sorted(set(sizes) - {0}, reverse=True):
         with Repeat() as again:
             first = counter.get()
             again.only_if(first + size <= stop)

@@ -109,7 +109,7 @@ def _multiply_many(
             panel.fill(tile(index), first_block, count, index)
         so_far = addend.where(first_block.equals(0), out)
         columns = x.starting_at(0, first_block * records_per_block * _group_stride(ggml_type))
-        for token, size in in_batches(0, tokens, (6, 3) if target().has_avx512 else (4, 2)):
+        for token, size in in_batches(0, tokens, (6, 3, 1) if target().has_avx512 else (4, 2, 1)):
             batch = [rows.starting_at(token, 0) for rows in (out, so_far, columns)]
             _multiply_panel(
                 *batch, size=size, panel=panel, records=count * records_per_block, ggml_type=ggml_type

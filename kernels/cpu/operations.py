@@ -10,7 +10,7 @@ from quantkit.kernels.cpu.matmul import TOKENS_PER_JOB, token_blocks
 from quantkit.kernels.cpu.matrix import Matrix
 from quantkit.kernels.cpu.memory import float_rows
 from quantkit.kernels.cpu.program import Program, run_once
-from quantkit.kernels.cpu.threads import thread_count
+from quantkit.kernels.cpu.machine import usable_cores
 from quantkit.reference.types import GGMLType
 
 _TOKENS_PER_PASS = 4 * TOKENS_PER_JOB  # bounds the working memory
@@ -22,7 +22,7 @@ def dequantize(
     out = np.empty((*data.shape[:-1], ggml_type.columns(data.shape[-1])), np.float32)
     flat, blocks = np.ascontiguousarray(data).reshape(-1), out.size // ggml_type.block_size
     call = dequantize_kernels.dequantize(out.reshape(-1), flat, blocks, ggml_type=ggml_type)
-    run_once(call, -(-out.size // dequantize_kernels.VALUES_PER_JOB), thread_count(threads))
+    run_once(call, -(-out.size // dequantize_kernels.VALUES_PER_JOB), threads or usable_cores())
     return out
 
 
@@ -36,7 +36,7 @@ def multiply(x: NDArray[np.float32], matrix: Matrix, threads: int | None = None)
     capacity = min(len(x), _TOKENS_PER_PASS)
     inputs, out = float_rows(capacity, matrix.columns), float_rows(capacity, matrix.rows)
     tokens, blocks = np.zeros(1, np.int64), np.zeros(1, np.int64)
-    program = Program(thread_count(threads))
+    program = Program(threads or usable_cores())
     if matrix.ggml_type.is_quantized:
         records = record_rows(capacity, matrix.columns)
         program.add(rowwise.copy(inputs, records, matrix.columns, inputs, quantize=True), times=tokens)

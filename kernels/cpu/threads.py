@@ -2,23 +2,17 @@
 
 import atexit
 import ctypes
-import math
 import os
 import sys
 import threading
-from contextlib import suppress
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.errors import ArgumentError
 from quantkit.kernels.cpu import replay
 from quantkit.kernels.cpu.jit import SCRATCH_BYTES
 from quantkit.kernels.cpu.memory import aligned_zeros
-
-MAX_THREADS = 1024
 
 _KernelType = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)  # releases the GIL
 
@@ -73,30 +67,6 @@ def thread_pool(threads: int) -> ThreadPool:
 
 if hasattr(os, "register_at_fork"):  # a child inherits the pools but not their threads
     os.register_at_fork(after_in_child=thread_pool.cache_clear)
-
-
-def thread_count(asked: int | None) -> int:
-    if asked is None:
-        return _usable_cores()
-    if not isinstance(asked, int | np.integer) or not 1 <= asked <= MAX_THREADS:
-        raise ArgumentError(f"threads is {asked!r}. Give a whole number from 1 to {MAX_THREADS}.")
-    return int(asked)
-
-
-@cache
-def _usable_cores() -> int:
-    """Physical cores, within the process's affinity and its container's quota."""
-    import psutil
-
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):  # no such file, or a quota of "max"
-            quota, period = map(int, b" ".join(Path("/sys/fs/cgroup", n).read_bytes() for n in names).split())
-            if quota > 0:
-                limits.append(math.ceil(quota / period))
-    return min(limits)
 
 
 def _yield_address() -> int:

@@ -1,0 +1,26 @@
+"""One file per architecture, written against `runtime.graph.Ops` and knowing no backend."""
+
+from collections.abc import Callable
+
+from quantkit.errors import UnsupportedError
+from quantkit.format import GGUFFile
+from quantkit.models.config import Config
+from quantkit.models.llama import Llama
+from quantkit.runtime.graph import Ops
+from quantkit.runtime.plan import Architecture
+
+_ARCHITECTURES: dict[str, Callable[[Config, Ops], Architecture]] = {"llama": Llama}
+
+
+def architecture_of(file: GGUFFile) -> Callable[[Config, Ops], Architecture]:
+    if file.architecture in _ARCHITECTURES:
+        return _ARCHITECTURES[file.architecture]
+    if "tokenizer.ggml.model" not in file.metadata and "token_embd.weight" not in file.tensors:
+        raise UnsupportedError(
+            f"{file.path} is not a language model: it has no tokenizer or token embedding (its architecture is "
+            f"{file.architecture or 'not stated'}). It can still be read with `quantkit inspect` and `dequant`."
+        )
+    raise UnsupportedError(
+        f"{file.path} has the architecture {file.architecture or '(none stated)'}, which quantkit cannot run. "
+        f"Use a model of architecture {', '.join(_ARCHITECTURES)}."
+    )

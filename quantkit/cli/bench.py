@@ -1,0 +1,57 @@
+"""`quantkit bench`: prompt and decode speed."""
+
+import json
+import statistics
+
+import click
+
+from quantkit.cli.options import device_options, threads_option
+from quantkit.cli.progress import progress_bar
+
+
+@click.command("bench", context_settings={"show_default": True})
+@click.argument("model")
+@click.option(
+    "-p", "--n-prompt", "prompt", type=click.IntRange(min=0), default=512, help="Prompt tokens; 0 skips it."
+)
+@click.option(
+    "-n", "--n-gen", "decode", type=click.IntRange(min=0), default=128, help="Tokens to decode; 0 skips it."
+)
+@click.option("-r", "--repetitions", type=click.IntRange(min=1), default=5, help="Timed runs of each.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@threads_option
+@device_options
+def command(
+    model: str,
+    prompt: int,
+    decode: int,
+    repetitions: int,
+    as_json: bool,
+    threads: int | None,
+    device: str,
+    backend: str,
+) -> None:
+    """Measure prompt and decode speed, as llama-bench does."""
+    if not prompt and not decode:
+        raise click.UsageError("With -p 0 and -n 0 there is nothing to measure. Raise one of them.")
+
+    from quantkit.convert.resolve import resolve_model
+    from quantkit.format import open_gguf
+    from quantkit.runtime.engine import Engine
+    from quantkit.runtime.settings import Settings
+    from quantkit.runtime.timing import decode_speeds, prompt_speeds
+
+    settings = Settings(device, backend, max(prompt, decode), threads)
+    with progress_bar("Preparing") as advance:
+        path = resolve_model(model, advance)
+    engine = Engine(open_gguf(path), settings)
+    engine.load()
+    results: dict[str, float | None] = {}
+    for phase, count, measure in (("prompt", prompt, prompt_speeds), ("decode", decode, decode_speeds)):
+        speeds = measure(engine, count, repetitions) if count else []
+        results[f"{phase}_tokens_per_s"] = statistics.fmean(speeds) if speeds else None
+        if speeds and not as_json:
+            spread = f" ± {statistics.stdev(speeds):,.1f}" if repetitions > 1 else ""
+            click.echo(f"{phase}: {count:,} tokens at {statistics.fmean(speeds):,.1f}{spread} tokens/s")
+    if as_json:
+        click.echo(json.dumps(results))

@@ -1,0 +1,107 @@
+"""`quantkit run`: one reply, or a chat."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from quantkit.cli.options import FiniteFloat, device_options, threads_option
+from quantkit.cli.progress import progress_bar
+from quantkit.files import read_text
+
+_SHARE = FiniteFloat(0, 1)
+
+
+@click.command("run", context_settings={"show_default": True})
+@click.argument("model")
+@click.option("-p", "--prompt", metavar="TEXT", help="Give one reply to this, in place of a chat.")
+@click.option(
+    "-f", "--file", "prompt_file", type=click.Path(path_type=Path), help="Read that prompt from a file."
+)
+@click.option("--system", "--system-prompt", "-sys", metavar="TEXT", help="The system message.")
+@click.option("--raw", is_flag=True, help="Continue the prompt as it is, with no chat template.")
+@click.option(
+    "-n",
+    "--n-predict",
+    "--predict",
+    "max_tokens",
+    type=click.IntRange(min=-1),
+    default=-1,
+    help="Most tokens in a reply; -1 for no limit.",
+)
+@click.option(
+    "-c",
+    "--ctx-size",
+    "context",
+    type=click.IntRange(min=0),
+    help="Context in tokens; 0 for the trained one.  [default: 4096 at most]",
+)
+@click.option(
+    "--temp", "temperature", type=FiniteFloat(min=0), default=0.8, help="0 takes the likeliest token."
+)
+@click.option("--top-k", type=click.IntRange(min=0), default=40, help="0 for no limit.")
+@click.option("--top-p", type=_SHARE, default=0.95, help="1 for no limit.")
+@click.option("--min-p", type=_SHARE, default=0.05, help="0 for no limit.")
+@click.option("--repeat-penalty", type=FiniteFloat(0.001, 1000), default=1.0, help="1 for none.")
+@click.option(
+    "--repeat-last-n", type=click.IntRange(min=-1), default=64, help="Tokens it covers; -1 for all."
+)
+@click.option("-s", "--seed", type=click.IntRange(min=-1), default=-1, help="-1 for a random one.")
+@click.option(
+    "--rope-scaling",
+    type=click.Choice(["none", "linear", "yarn"], case_sensitive=False),
+    help="Override the file's RoPE scaling.",
+)
+@click.option(
+    "--rope-scale", type=FiniteFloat(min=0.001), help="The factor by which it stretches the context."
+)
+@click.option("--yarn-orig-ctx", type=click.IntRange(min=1), help="The context that YaRN stretches.")
+@threads_option
+@device_options
+def command(
+    model: str,
+    prompt: str | None,
+    prompt_file: Path | None,
+    system: str | None,
+    raw: bool,
+    max_tokens: int,
+    seed: int,
+    **options: Any,
+) -> None:
+    """Chat with a model, or give one reply to a prompt.
+
+    In a chat, Ctrl-C stops a reply, /clear starts again, and /exit or Ctrl-D leaves. End a line with a
+    backslash to go on to another.
+    """
+    if prompt is not None and prompt_file:
+        raise click.UsageError("Give the prompt with -p or with -f, not both.")
+    prompt = read_text(prompt_file) if prompt_file else prompt
+    if raw and prompt is None:
+        raise click.UsageError("--raw continues a prompt. Give one with -p or -f.")
+    if raw and system is not None:
+        raise click.UsageError("--raw uses no chat template, so it has no system message. Drop one of them.")
+
+    from dataclasses import fields
+
+    from quantkit.cli.conversation import converse, show
+    from quantkit.convert.resolve import resolve_model
+    from quantkit.format import open_gguf
+    from quantkit.runtime.engine import Engine
+    from quantkit.runtime.model import Model
+    from quantkit.runtime.settings import Settings
+
+    settings = Settings(**{field.name: options.pop(field.name) for field in fields(Settings)})
+    options |= {"max_tokens": None if max_tokens < 0 else max_tokens, "seed": None if seed < 0 else seed}
+    with progress_bar("Preparing") as advance:
+        path = resolve_model(model, advance)
+    engine = Engine(open_gguf(path), settings)
+    assistant = Model(engine)
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    if prompt is None:
+        assistant.chat([*opening, {"role": "user", "content": ""}])  # refuses a bad template before loading
+        engine.load()
+        converse(assistant, opening, options)
+    elif raw:
+        show(assistant.complete(prompt, **options), [])
+    else:
+        show(assistant.chat([*opening, {"role": "user", "content": prompt}], **options), [])

@@ -1,0 +1,128 @@
+"""An architecture's keys, checked as they are read, together with the user's overrides."""
+
+import logging
+import math
+import reprlib
+
+import numpy as np
+
+from quantkit.errors import ArgumentError, FormatError, UnsupportedError
+from quantkit.format import GGUFFile
+from quantkit.reference.decode import decode
+from quantkit.runtime.graph import Ops
+from quantkit.runtime.rope import SCALINGS, Rope, Scaling
+from quantkit.runtime.settings import MAX_CONTEXT, Settings
+
+_LOG = logging.getLogger("quantkit")
+
+# Several times what real models need. Kernels unroll over a head, and lists are as long as the layers.
+MAX_LAYERS = 4096
+MAX_HEAD_SIZE = 2048
+_MAX_COUNT = 1 << 31
+
+
+class Config:
+    """Keys are given without the architecture's prefix."""
+
+    def __init__(self, file: GGUFFile, settings: Settings) -> None:
+        self.file = file
+        self._settings = settings
+        self._trained_context = self.count("context_length")
+        self.context = settings.context_for(self._trained_context)
+        if self.context > MAX_CONTEXT:
+            raise ArgumentError(
+                f"{file.path} states a context of {self.context:,} tokens. Give a smaller one (-c)."
+            )
+
+    def _key(self, key: str) -> str:
+        return f"{self.file.architecture}.{key}"
+
+    def invalid(self, key: str, expected: str) -> FormatError:
+        return FormatError(
+            f"{self.file.path}: metadata key {self._key(key)} is {reprlib.repr(self.file.metadata.get(self._key(key)))}, "
+            f"but should be {expected}. Download or convert the model again."
+        )
+
+    def count(self, key: str, default: int | None = None, *, low: int = 1, high: int = _MAX_COUNT) -> int:
+        value = (
+            self.file.get(self._key(key), int)
+            if default is None
+            else self.file.get(self._key(key), int, default)
+        )
+        if not low <= value <= high:
+            raise self.invalid(key, f"from {low} to {high:,}")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = (
+            self.file.get(self._key(key), float)
+            if default is None
+            else self.file.get(self._key(key), float, default)
+        )
+        if not 0 <= value < 1e38:
+            raise self.invalid(key, "a finite number of 0 or more")
+        return value
+
+    def per_layer(self, key: str, layers: int, default: list[int] | None = None) -> list[int]:
+        """A count that the file gives once, or layer by layer with zeros allowed."""
+        value = self.file.metadata.get(self._key(key), default)
+        if not isinstance(value, list):
+            return [self.count(key)] * layers
+        if len(value) != layers or not all(type(count) is int and count >= 0 for count in value):
+            raise self.invalid(key, f"a count for each of {layers} layers")
+        return value
+
+    def vocabulary(self) -> int:
+        embedding = self.file.tensors.get("token_embd.weight")
+        return max(1, math.prod(embedding.shape[:-1])) if embedding else 1  # Ops reports a missing tensor
+
+    def rope(self, ops: Ops, head_size: int) -> Rope:
+        rotated = self.count("rope.dimension_count", head_size, low=2, high=head_size)
+        if rotated % 2:
+            raise self.invalid("rope.dimension_count", "even")
+        if (base := self.number("rope.freq_base", 10000.0)) <= 1:
+            raise self.invalid("rope.freq_base", "above 1")
+        scaling, divisors = self._scaling(), np.ones(rotated // 2, np.float32)
+        if ops.has("rope_freqs.weight"):
+            tensor = self.file.tensors[ops.checked("rope_freqs.weight", rotated // 2)]
+            divisors = decode(tensor.data, tensor.ggml_type).reshape(-1)
+            if not (divisors > 0).all():
+                raise FormatError(
+                    f"{self.file.path}: rope_freqs.weight is not all positive. Download it again."
+                )
+        return Rope.scaled(base, divisors, scaling, self.number("rope.scaling.attn_factor", 1.0))
+
+    def _scaling(self) -> Scaling:
+        asked, stored_kind = self._settings, self.file.get(self._key("rope.scaling.type"), str, "linear")
+        kind = asked.rope_scaling.lower() if asked.rope_scaling else stored_kind
+        if kind == "none" and asked.rope_scale is not None and not asked.rope_scaling:
+            kind = "linear"
+        if kind not in SCALINGS:
+            raise UnsupportedError(
+                f"{self.file.path} uses the RoPE scaling {kind!r}, which quantkit lacks. Use a model with one of: "
+                f"{', '.join(SCALINGS)}."
+            )
+        if asked.yarn_orig_ctx is not None and kind != "yarn":
+            raise ArgumentError(
+                "An original context is used only by YaRN. Add --rope-scaling yarn, or leave it out."
+            )
+        if asked.rope_scale is not None and kind == "none":
+            raise ArgumentError("A RoPE scale has no effect with a scaling of none. Leave one of them out.")
+        original = asked.yarn_orig_ctx or self.count("rope.scaling.original_context_length", 0, low=0)
+        original = original or self._trained_context
+        stored = self.number("rope.scaling.factor", self.number("rope.scale_linear", 0.0))
+        # Asking for scaling without a factor must not leave it at 1: it becomes what the context needs.
+        needed = max(1.0, self.context / original) if asked.rope_scaling or asked.yarn_orig_ctx else 1.0
+        usable = stored if stored_kind != "none" and not asked.yarn_orig_ctx else 0.0
+        factor = 1.0 if kind == "none" else float(asked.rope_scale or usable or needed)
+        scaling = Scaling(kind, factor, original)
+        if factor != 1 or asked.rope_scaling:
+            _LOG.info("RoPE scaling: %s.", scaling)
+        if self.context > (reach := max(self._trained_context, round(original * factor))):
+            _LOG.warning(
+                "The context of %s tokens is beyond the %s that the model handles, so late tokens will be poor. "
+                "Use a smaller context, or --rope-scaling yarn.",
+                f"{self.context:,}",
+                f"{reach:,}",
+            )
+        return scaling

@@ -1,0 +1,16 @@
+"""Checks on the numbers that callers pass."""
+
+import math
+from numbers import Integral, Real
+
+from quantkit.errors import ArgumentError
+
+
+def check_number(
+    name: str, value: object, low: float, high: float = math.inf, *, whole: bool = False
+) -> None:
+    if isinstance(value, Integral if whole else Real) and not isinstance(value, bool):
+        if low <= value <= high and value != math.inf:  # type: ignore[operator]
+            return
+    limits = f"of {low:,} or more" if high == math.inf else f"from {low:,} to {high:,}"
+    raise ArgumentError(f"{name} is {value!r}. Give a {'whole ' if whole else ''}number {limits}.")

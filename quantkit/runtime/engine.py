@@ -1,0 +1,133 @@
+"""A model on its device, computing one sequence and reusing whatever prefix of it is cached."""
+
+import threading
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from quantkit.errors import ArgumentError, ContextFullError, NumericError, UnsupportedError
+from quantkit.format import GGUFFile
+from quantkit.kernels.backends import choose_backend
+from quantkit.models import architecture_of
+from quantkit.models.config import Config
+from quantkit.runtime.device import Device, Floats
+from quantkit.runtime.graph import Ops
+from quantkit.runtime.plan import Plan, record
+from quantkit.runtime.settings import Settings
+from quantkit.runtime.step import MAX_ROWS, PageTable, pages_for
+
+_SEQUENCE = 0
+
+
+class Engine:
+    """Construction checks the whole model and loads nothing; `load` or the first use does."""
+
+    def __init__(self, file: GGUFFile, settings: Settings) -> None:
+        self.file = file
+        self._settings = settings
+        build = architecture_of(file)
+        config = Config(file, settings)
+        self.context = config.context
+        self.ops = Ops(file)
+        self.architecture = build(config, self.ops)
+        record(self.architecture, self.ops, range(self.architecture.layer_count), embed=True, head=True)
+        if unused := sorted(file.tensors.keys() - self.ops.used):
+            raise UnsupportedError(
+                f"{file.path} has {len(unused)} tensor(s), such as {unused[0]}, that quantkit's {file.architecture} "
+                "does not use, so its output would be wrong. Run this variant with the tool that made it."
+            )
+        self._pages = PageTable(pages_for(self.context))
+        self._cached: list[int] = []
+        self._lock = threading.Lock()
+
+    def new_device(self) -> Device:
+        page_count = pages_for(self.context)
+        if choose_backend(self._settings.device, self._settings.backend) == "reference":
+            from quantkit.runtime.reference_device import ReferenceDevice
+
+            return ReferenceDevice(self.file, page_count)
+        from quantkit.kernels.cpu.machine import usable_cores
+        from quantkit.runtime.cpu_device import CpuDevice
+
+        return CpuDevice(self.file, page_count, int(self._settings.threads or usable_cores()))
+
+    @cached_property
+    def _plan(self) -> Plan:
+        try:
+            return Plan(
+                self.architecture, self.ops, [(self.new_device(), range(self.architecture.layer_count))]
+            )
+        except MemoryError as error:
+            raise ArgumentError(
+                f"There is not enough memory for {self.file.path} with a context of {self.context:,} tokens. "
+                "Use a smaller context (-c) or model."
+            ) from error
+
+    def load(self) -> None:
+        with self._lock:
+            _ = self._plan
+
+    def check(self, tokens: list[int]) -> None:
+        if len(tokens) > self.context:
+            raise ContextFullError(
+                f"The input has {len(tokens):,} tokens, but the context holds {self.context:,}. "
+                "Shorten it, or use a larger context (-c)."
+            )
+        self._check_ids(tokens)
+
+    def _check_ids(self, tokens: list[int]) -> None:
+        if strays := [token for token in tokens if not 0 <= token < self.architecture.vocabulary]:
+            raise ArgumentError(
+                f"Token {strays[0]} is not in the vocabulary of {self.file.path}. "
+                f"Use ids from 0 to {self.architecture.vocabulary - 1:,}."
+            )
+
+    def clear(self) -> None:
+        with self._lock:
+            self._cached = []
+
+    def reusable(self, tokens: list[int]) -> int:
+        """How many leading tokens need no computing. The last always does, for its logits."""
+        if tokens[:-1] == self._cached:
+            return len(self._cached)
+        pairs = enumerate(zip(tokens[:-1], self._cached, strict=False))
+        return next(
+            (index for index, (new, old) in pairs if new != old), min(len(tokens) - 1, len(self._cached))
+        )
+
+    def next_logits(self, tokens: list[int]) -> Floats:
+        """The logits that follow `tokens`."""
+        with self._lock:
+            *_, last = self._compute(tokens, self.reusable(tokens), every_row=False)
+        logits: Floats = last[0]
+        return logits
+
+    def all_logits(self, tokens: list[int]) -> Floats:
+        self.check(tokens)
+        logits = np.empty((len(tokens), self.architecture.vocabulary), np.float32)
+        with self._lock:
+            for index, part in enumerate(self._compute(tokens, 0, every_row=True)):
+                logits[index * MAX_ROWS : (index + 1) * MAX_ROWS] = part
+        return logits
+
+    def _compute(self, tokens: list[int], kept: int, every_row: bool) -> Iterator[Floats]:
+        """`_cached` grows only after a step has finished, so an interrupted one is simply done again."""
+        if len(tokens) > self.context:
+            self.check(tokens)
+        self._check_ids(tokens[kept:])
+        del self._cached[kept:]
+        self._pages.truncate(_SEQUENCE, kept)
+        for first in range(kept, len(tokens), MAX_ROWS):
+            part = tokens[first : first + MAX_ROWS]
+            last_row = [len(part) - 1] if first + MAX_ROWS >= len(tokens) else []
+            logits = self._plan.run(
+                self._pages.extend({_SEQUENCE: part}, range(len(part)) if every_row else last_row)
+            )
+            if not np.isfinite(logits).all():
+                raise NumericError(
+                    f"{self.file.path} gave logits that are NaN or infinite. Its weights are probably damaged: "
+                    "scan them with `quantkit inspect --check`."
+                )
+            self._cached += part
+            yield logits

@@ -1,0 +1,83 @@
+"""The run-time input of a step, and the table that says where each sequence's keys and values live."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantkit.errors import ArgumentError, ContextFullError
+
+PAGE = 64
+"""Positions in a page of the KV cache."""
+MAX_ROWS = 256
+"""Enough to make a prompt bound by arithmetic, and few enough to keep its activations in cache."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """Rows of (token, position, sequence). A row sees its sequence up to its own position."""
+
+    tokens: NDArray[np.int64]
+    positions: NDArray[np.int64]
+    sequences: NDArray[np.int64]
+    """For each row, its row of `pages`."""
+    pages: NDArray[np.int64]
+    """[sequences in the step, pages]: position p is at `p % PAGE` in page `pages[sequence, p // PAGE]`."""
+    logit_rows: NDArray[np.int64]
+
+    @property
+    def cells(self) -> NDArray[np.int64]:
+        """Each row's place in the cache, as `page * PAGE + offset`."""
+        return self.pages[self.sequences, self.positions // PAGE] * PAGE + self.positions % PAGE
+
+
+class PageTable:
+    """Deals the cache's pages to sequences. Every device's cache has the same pages."""
+
+    def __init__(self, page_count: int) -> None:
+        self._free = list(reversed(range(page_count)))
+        self._pages: dict[Hashable, list[int]] = {}
+        self._lengths: dict[Hashable, int] = {}
+
+    def extend(self, additions: Mapping[Hashable, Sequence[int]], logit_rows: Sequence[int]) -> Step:
+        """Make room for tokens at the end of each sequence, and give the step that computes them."""
+        rows = [
+            (token, self._lengths.get(name, 0) + offset, number)
+            for number, (name, tokens) in enumerate(additions.items())
+            for offset, token in enumerate(tokens)
+        ]
+        if not 0 < len(rows) <= MAX_ROWS or not all(additions.values()):
+            raise ArgumentError(
+                f"A step has {len(rows)} rows. Give 1 to {MAX_ROWS}, and some for each sequence."
+            )
+        if len(logit_rows) > len(rows) or not all(0 <= row < len(rows) for row in logit_rows):
+            raise ArgumentError(
+                f"Logits are asked of rows that a step of {len(rows)} lacks. Name its own rows."
+            )
+        lengths = {name: self._lengths.get(name, 0) + len(tokens) for name, tokens in additions.items()}
+        lacking = {
+            name: pages_for(length) - len(self._pages.get(name, ())) for name, length in lengths.items()
+        }
+        if sum(lacking.values()) > len(self._free):
+            raise ContextFullError("The KV cache is full. End a sequence, or load with a larger context.")
+        self._lengths |= lengths
+        pages = np.zeros((len(lengths), pages_for(max(lengths.values()))), np.int64)
+        for row, (name, count) in zip(pages, lacking.items(), strict=True):
+            owned = self._pages.setdefault(name, [])
+            owned += [self._free.pop() for _ in range(count)]
+            row[: len(owned)] = owned
+        tokens, positions, sequences = np.array(rows, np.int64).T
+        return Step(tokens, positions, sequences, pages, np.array(logit_rows, np.int64))
+
+    def truncate(self, sequence: Hashable, length: int) -> None:
+        """Forget a sequence from position `length` on."""
+        length = min(length, self._lengths.pop(sequence, 0))
+        owned = self._pages.pop(sequence, [])
+        self._free += reversed(owned[pages_for(length) :])
+        if length:
+            self._lengths[sequence], self._pages[sequence] = length, owned[: pages_for(length)]
+
+
+def pages_for(positions: int) -> int:
+    return -(-positions // PAGE)

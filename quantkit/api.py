@@ -54,8 +54,8 @@ def matmul(
     inputs, columns = _array(x, "x"), ggml_type.columns(packed.shape[1])
     if inputs.dtype.kind not in "fiu" or inputs.shape[-1:] != (columns,):
         raise ArgumentError(
-            f"x is {inputs.dtype} of shape {inputs.shape}, but the {ggml_type.name} rows have {columns} columns. "
-            f"Pass float32 [tokens, {columns}]."
+            f"x is {inputs.dtype} of shape {inputs.shape}, but the {ggml_type.name} rows have {columns} "
+            f"columns. Pass float32 [tokens, {columns}]."
         )
     shape = (*inputs.shape[:-1], len(packed))
     if not math.prod(shape) * columns:

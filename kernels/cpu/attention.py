@@ -152,12 +152,15 @@ class _Span:
         scratch: Pointer,
     ) -> None:
         self._heads, self._keys, self._values = heads, keys, values
-        self._cache_row = lambda position: pages[position // heads.page] * kv_heads + head
+        self._pages, self._kv_heads, self._head = pages, kv_heads, head
         self._scores = scratch.view(np.float32)
         self._lanes = target().lanes
         self._width = self._lanes * (
             4 if target().has_avx512 else 2
         )  # what the registers hold for six queries
+
+    def _cache_row(self, position: Value) -> Value:
+        return self._pages[position // self._heads.page] * self._kv_heads + self._head
 
     def _at(self, query: int, position: Index) -> Pointer:
         return self._scores + query * SPAN + position

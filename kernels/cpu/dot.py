@@ -22,7 +22,7 @@ def accumulate(
     first: int,
     coding: Coding,
 ) -> None:
-    """`sums` is [token][tile]. Each token points at a record, or at 32 floats; the group starts at value `first`."""
+    """`sums` is [token][tile]. A token points at a record or 32 floats, and the group starts at `first`."""
     if coding.largest is None:
         _accumulate_floats(sums, groups, tokens)
         return

@@ -6,11 +6,11 @@ from numpy.typing import NDArray
 from quantkit.kernels.cpu import dequantize as dequantize_kernels
 from quantkit.kernels.cpu import rowwise
 from quantkit.kernels.cpu.activations import record_rows
+from quantkit.kernels.cpu.machine import usable_cores
 from quantkit.kernels.cpu.matmul import TOKENS_PER_JOB, token_blocks
 from quantkit.kernels.cpu.matrix import Matrix
 from quantkit.kernels.cpu.memory import float_rows
 from quantkit.kernels.cpu.program import Program, run_once
-from quantkit.kernels.cpu.machine import usable_cores
 from quantkit.reference.types import GGMLType
 
 _TOKENS_PER_PASS = 4 * TOKENS_PER_JOB  # bounds the working memory

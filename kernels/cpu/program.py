@@ -25,8 +25,8 @@ class Program:
     def add(self, call: Call, jobs: int = 1, times: NDArray[np.int64] = _ONE) -> None:
         """Run `jobs * times[0]` jobs, reading `times` at each replay.
 
-        A barrier comes first if the call shares an array with an earlier one, and either writes it. Arrays are
-        told apart by their first address, so they must be the same or not overlap.
+        A barrier comes first if the call shares an array with an earlier one, and either writes it. Arrays
+        are told apart by their first address, so they must be the same or not overlap.
         """
         touched = {array.ctypes.data for array in call.arrays}
         written = {array.ctypes.data for array in call.outputs}

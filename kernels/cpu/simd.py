@@ -124,7 +124,7 @@ def look_up(entries: Sequence[int] | NDArray[Any], words: Value) -> Value:
         name, one = "llvm.aarch64.neon.tbl1.v16i8", constant(levels, np.uint8)
         parts = [Value(intrinsic(name, part.raw.type, one, part), np.uint8) for part in indices.split(16)]
         return concatenate(parts).view(np.uint32)
-    choices = [constant(level, np.uint8) for level in levels]
+    choices = [constant(level, np.uint8) for level in levels.tolist()]
     for bit in (1, 2, 4, 8):
         is_set = (indices & bit).differs(0)
         choices = [select(is_set, odd, even) for even, odd in zip(choices[::2], choices[1::2], strict=True)]

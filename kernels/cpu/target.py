@@ -1,4 +1,4 @@
-"""The CPU that kernels are compiled for. An instruction it lacks would abort LLVM, so all use is gated here."""
+"""The CPU that kernels are compiled for. An instruction it lacks would abort LLVM, so each is gated here."""
 
 import os
 from dataclasses import dataclass

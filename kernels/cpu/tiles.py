@@ -1,9 +1,9 @@
 """Reads a tile of packed rows so that each vector lane holds one row.
 
 Why      A dot product then needs no horizontal sum, and one instruction decodes the scales of all rows.
-Tiled    Weights reordered once by `repack`, at the file's size. A tile holds its first block of all rows, then
-         its second, and so on. Inside, each field is cut into units of up to 4 bytes, and the same unit of all
-         rows is adjacent: one load fetches it.
+Tiled    Weights reordered once by `repack`, at the file's size. A tile holds the first block of all its rows,
+         then the second, and so on. Inside, each field is cut into units of up to 4 bytes, and the same unit
+         of all rows is adjacent: one load fetches it.
 Mapped   The file's own layout. Loads take 16 bytes of each row and transpose them, which costs a few shuffles
          and no memory. Lanes past the last row repeat it.
 """

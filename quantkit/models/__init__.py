@@ -17,10 +17,10 @@ def architecture_of(file: GGUFFile) -> Callable[[Config, Ops], Architecture]:
         return _ARCHITECTURES[file.architecture]
     if "tokenizer.ggml.model" not in file.metadata and "token_embd.weight" not in file.tensors:
         raise UnsupportedError(
-            f"{file.path} is not a language model: it has no tokenizer or token embedding (its architecture is "
-            f"{file.architecture or 'not stated'}). It can still be read with `quantkit inspect` and `dequant`."
+            f"{file.path} is not a language model: it has no tokenizer or token embedding (its architecture "
+            f"is {file.architecture or 'not stated'}). Read it with `quantkit inspect` or `quantkit dequant`."
         )
     raise UnsupportedError(
-        f"{file.path} has the architecture {file.architecture or '(none stated)'}, which quantkit cannot run. "
-        f"Use a model of architecture {', '.join(_ARCHITECTURES)}."
+        f"{file.path} has the architecture {file.architecture or '(none stated)'}, which quantkit cannot "
+        f"run. Use a model of architecture {', '.join(_ARCHITECTURES)}."
     )

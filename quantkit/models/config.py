@@ -38,9 +38,14 @@ class Config:
         return f"{self.file.architecture}.{key}"
 
     def invalid(self, key: str, expected: str) -> FormatError:
+        found = (
+            reprlib.repr(self.file.metadata[self._key(key)])
+            if self._key(key) in self.file.metadata
+            else "absent"
+        )
         return FormatError(
-            f"{self.file.path}: metadata key {self._key(key)} is {reprlib.repr(self.file.metadata.get(self._key(key)))}, "
-            f"but should be {expected}. Download or convert the model again."
+            f"{self.file.path}: metadata key {self._key(key)} is {found}, but should be {expected}. "
+            "Download or convert the model again."
         )
 
     def count(self, key: str, default: int | None = None, *, low: int = 1, high: int = _MAX_COUNT) -> int:
@@ -99,8 +104,8 @@ class Config:
             kind = "linear"
         if kind not in SCALINGS:
             raise UnsupportedError(
-                f"{self.file.path} uses the RoPE scaling {kind!r}, which quantkit lacks. Use a model with one of: "
-                f"{', '.join(SCALINGS)}."
+                f"{self.file.path} uses the RoPE scaling {kind!r}, which quantkit lacks. Use a model with "
+                f"one of: {', '.join(SCALINGS)}."
             )
         if asked.yarn_orig_ctx is not None and kind != "yarn":
             raise ArgumentError(
@@ -120,8 +125,8 @@ class Config:
             _LOG.info("RoPE scaling: %s.", scaling)
         if self.context > (reach := max(self._trained_context, round(original * factor))):
             _LOG.warning(
-                "The context of %s tokens is beyond the %s that the model handles, so late tokens will be poor. "
-                "Use a smaller context, or --rope-scaling yarn.",
+                "The context of %s tokens is beyond the %s that the model handles, so late tokens will be "
+                "poor. Use a smaller context, or --rope-scaling yarn.",
                 f"{self.context:,}",
                 f"{reach:,}",
             )

@@ -6,11 +6,9 @@ from numbers import Integral, Real
 from quantkit.errors import ArgumentError
 
 
-def check_number(
-    name: str, value: object, low: float, high: float = math.inf, *, whole: bool = False
-) -> None:
-    if isinstance(value, Integral if whole else Real) and not isinstance(value, bool):
-        if low <= value <= high and value != math.inf:  # type: ignore[operator]
-            return
+def check_number(name: str, value: float, low: float, high: float = math.inf, *, whole: bool = False) -> None:
+    is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
+    if is_number and low <= value <= high and value != math.inf:
+        return
     limits = f"of {low:,} or more" if high == math.inf else f"from {low:,} to {high:,}"
     raise ArgumentError(f"{name} is {value!r}. Give a {'whole ' if whole else ''}number {limits}.")

@@ -33,20 +33,20 @@ class CpuDevice(Device):
         return CpuSegment(self, nodes, taps)
 
     def _load(self, weights: dict[str, Weight], cache_bytes: int) -> None:
-        """Reorder the matrices into tiles if memory can hold them; else they are read from the file as it is."""
+        """Reorder the matrices into tiles if memory can hold them; else multiply straight from the file."""
         sizes = [tiled_bytes(weight.ggml_type, *weight.shape) for weight in weights.values()]
         if not sizes:
             return
         if (needed := sum(sizes) + cache_bytes + _SPARE_BYTES) > (available := available_memory()):
             _LOG.warning(
-                "The model and its context need %.1f GB of memory and %.1f GB is free, so weights are read from "
-                "the file as they are used, which is slower. A smaller type or context would avoid that.",
+                "The model and its context need %.1f GB of memory and %.1f GB is free, so weights are read "
+                "from the file as they are used, which is slower. A smaller type or context would avoid it.",
                 needed / 1e9,
                 available / 1e9,
             )
             self._matrices |= {name: Matrix.of(w.data, w.ggml_type) for name, w in weights.items()}
             return
-        # One allocation, in the order of use: it gets huge pages, and prefetching runs on into the next matrix.
+        # One allocation, in the order of use: it gets huge pages, and prefetching runs into the next matrix.
         slabs = np.split(aligned_zeros((sum(sizes),), np.uint8), np.cumsum(sizes[:-1], dtype=np.int64))
         for (name, weight), slab in zip(weights.items(), slabs, strict=True):
             self._matrices[name] = Matrix.of(weight.data, weight.ggml_type).repacked(

@@ -34,8 +34,9 @@ class Engine:
         record(self.architecture, self.ops, range(self.architecture.layer_count), embed=True, head=True)
         if unused := sorted(file.tensors.keys() - self.ops.used):
             raise UnsupportedError(
-                f"{file.path} has {len(unused)} tensor(s), such as {unused[0]}, that quantkit's {file.architecture} "
-                "does not use, so its output would be wrong. Run this variant with the tool that made it."
+                f"{file.path} has {len(unused)} tensor(s), such as {unused[0]}, that quantkit's "
+                f"{file.architecture} does not use, so its output would be wrong. Use a plain "
+                f"{file.architecture} model, or the tool that made this one."
             )
         self._pages = PageTable(pages_for(self.context))
         self._cached: list[int] = []
@@ -126,8 +127,8 @@ class Engine:
             )
             if not np.isfinite(logits).all():
                 raise NumericError(
-                    f"{self.file.path} gave logits that are NaN or infinite. Its weights are probably damaged: "
-                    "scan them with `quantkit inspect --check`."
+                    f"{self.file.path} gave logits that are NaN or infinite. Its weights are probably "
+                    "damaged: scan them with `quantkit inspect --check`."
                 )
             self._cached += part
             yield logits

@@ -31,7 +31,7 @@ def record(architecture: Architecture, ops: Ops, layers: range, *, embed: bool, 
 class Plan:
     """Runs consecutive ranges of layers, each on its device.
 
-    Without `embed` it starts from hidden states, and without `head` it gives hidden states in place of logits.
+    Without `embed` it starts from hidden states, and without `head` it gives them in place of logits.
     """
 
     def __init__(

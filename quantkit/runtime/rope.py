@@ -21,7 +21,7 @@ class Scaling:
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    """Turns values 2i and 2i + 1 of each head by `position * frequencies[i]`, and scales them by `magnitude`."""
+    """Turns values 2i and 2i + 1 of a head by `position * frequencies[i]`, and scales them by `magnitude`."""
 
     frequencies: NDArray[np.float64]
     magnitude: float
@@ -45,4 +45,5 @@ class Rope:
 
     def turns(self, positions: NDArray[np.int64]) -> NDArray[np.complex128]:
         """The factor for each [position, pair], taking a pair as a complex number."""
-        return self.magnitude * np.exp(np.multiply.outer(positions, 1j * self.frequencies))
+        turns: NDArray[np.complex128] = np.exp(np.multiply.outer(positions, 1j * self.frequencies))
+        return self.magnitude * turns

@@ -17,7 +17,7 @@ class Group:
     """Consecutive weights of each row, equal to `scale * (code - zero) + offset`."""
 
     words: Iterable[Value]
-    """Four unsigned codes each, in order. For a plain type, one float32 weight each, and there is no scale."""
+    """Four unsigned codes each, in order. For a plain type, one float32 weight each, with no scale."""
     scale: Value | None = None
     offset: Value | None = None
 

@@ -12,12 +12,13 @@ from collections.abc import Callable
 
 from quantkit.kernels.cpu import simd
 from quantkit.kernels.cpu.activations import RECORD_WORDS
+from quantkit.kernels.cpu.blocks import block_values
 from quantkit.kernels.cpu.dot import accumulate
 from quantkit.kernels.cpu.flow import Variable, in_batches, loop, when
 from quantkit.kernels.cpu.jit import Job, kernel
 from quantkit.kernels.cpu.memory import GROUP
 from quantkit.kernels.cpu.panel import Panel
-from quantkit.kernels.cpu.tiles import Tile, block_values
+from quantkit.kernels.cpu.tiles import Tile
 from quantkit.kernels.cpu.unpack import CODINGS
 from quantkit.kernels.cpu.values import Pointer, Rows, Value, minimum, target
 from quantkit.reference.types import GGMLType
@@ -87,6 +88,7 @@ def _multiply_few(
                     record, first = divmod(number * coding.size, GROUP)
                     inputs = x[token] + (block * (values // GROUP) + record) * _group_stride(ggml_type)
                     accumulate([[total]], [group], [inputs], first, coding)
+                    total.set(simd.in_turn(total.get()))
             out[token][index * lanes] = total.get()
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.kernels.cpu import matmul, tiles
+from quantkit.kernels.cpu.blocks import block_values
 from quantkit.kernels.cpu.dequantize import gather_rows
 from quantkit.kernels.cpu.jit import Call
 from quantkit.kernels.cpu.memory import GROUP, aligned_zeros, round_up
@@ -40,7 +41,7 @@ class Matrix:
 
     @property
     def _blocks(self) -> int:
-        return round_up(self.columns, GROUP) // tiles.block_values(self.ggml_type)
+        return round_up(self.columns, GROUP) // block_values(self.ggml_type)
 
     @property
     def jobs(self) -> int:

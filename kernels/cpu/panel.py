@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from quantkit.kernels.cpu.blocks import block_values
 from quantkit.kernels.cpu.flow import loop
 from quantkit.kernels.cpu.memory import GROUP
-from quantkit.kernels.cpu.tiles import Tile, block_values
+from quantkit.kernels.cpu.tiles import Tile
 from quantkit.kernels.cpu.unpack import CODINGS, Group
 from quantkit.kernels.cpu.values import Index, Pointer, Value, target
 from quantkit.reference.types import GGMLType

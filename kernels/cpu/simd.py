@@ -13,6 +13,7 @@ from quantkit.kernels.cpu.values import (
     Operand,
     Pointer,
     Value,
+    builder,
     concatenate,
     constant,
     intrinsic,
@@ -165,3 +166,14 @@ def prefetch(pointer: Pointer, byte_offset: Index, size: int = 1) -> None:
     start = pointer.view(np.uint8) + byte_offset
     for line in range(0, size, CACHE_LINE):
         intrinsic("llvm.prefetch.p0", ir.VoidType(), start + line, read, keep, data)
+
+
+def in_turn(value: Value) -> Value:
+    """Finish computing a vector before any later load or prefetch is issued.
+
+    Left alone, LLVM gathers all prefetches of an unrolled block into one burst, which the CPU mostly drops.
+    """
+    if not target().has_avx2:
+        return value
+    signature = ir.FunctionType(value.raw.type, [value.raw.type])
+    return Value(builder().asm(signature, "", "=v,0,~{memory}", [value.raw], side_effect=True), value.dtype)

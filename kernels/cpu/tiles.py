@@ -2,76 +2,59 @@
 
 Why      A dot product then needs no horizontal sum, and one instruction decodes the scales of all rows.
 Tiled    Weights reordered once by `repack`, at the file's size. A tile holds the first block of all its rows,
-         then the second, and so on. Inside, each field is cut into units of up to 4 bytes, and the same unit
-         of all rows is adjacent: one load fetches it.
+         then the second, and so on. Inside, the same unit of all rows is adjacent, so one load fetches it,
+         and units lie in the order that they are first read: the hardware prefetches only a steady stream.
 Mapped   The file's own layout. Loads take 16 bytes of each row and transpose them, which costs a few shuffles
          and no memory. Lanes past the last row repeat it.
 """
 
-import math
-from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from functools import cache
+from itertools import accumulate
 
 import numpy as np
+from llvmlite import ir
 
 from quantkit.kernels.cpu import simd
+from quantkit.kernels.cpu.blocks import Block, block_bytes
 from quantkit.kernels.cpu.flow import loop
 from quantkit.kernels.cpu.jit import Job, kernel
-from quantkit.kernels.cpu.memory import GROUP
-from quantkit.kernels.cpu.values import Index, Pointer, Value, concatenate, minimum, target
+from quantkit.kernels.cpu.unpack import CODINGS
+from quantkit.kernels.cpu.values import Index, Pointer, Value, concatenate, constant, minimum, target, tracing
 from quantkit.reference.types import GGMLType
 
 _WINDOW = 16
-_PREFETCH_BYTES = 2048
 
 
-@dataclass(frozen=True)
-class Field:
-    offset: int
-    size: int
-    unit: int
+def _prefetch_distance() -> int:
+    """Zen 4 prefetches well by itself, and asking from further ahead slows it. Zen 3 gains most at 2 KB."""
+    return 512 if target().cpu == "znver4" else 2048
 
 
-def block_values(ggml_type: GGMLType) -> int:
-    """Plain types have no blocks of their own, so they are read one group at a time."""
-    return max(ggml_type.block_size, GROUP)
+class _Rehearsal(Block):
+    """Notes the order in which units are read."""
 
+    def __init__(self, ggml_type: GGMLType) -> None:
+        super().__init__(ggml_type)
+        self.sizes: dict[int, int] = {}
 
-def block_bytes(ggml_type: GGMLType) -> int:
-    return ggml_type.row_bytes(block_values(ggml_type))
+    def read(self, offset: int, size: int) -> Value:
+        self.sizes.setdefault(offset, size)
+        return constant(0, f"u{size}").broadcast(target().lanes)
 
 
 @cache
-def _fields(ggml_type: GGMLType) -> dict[str, Field]:
-    if ggml_type.layout.fields is None:
-        return {"values": Field(0, block_bytes(ggml_type), ggml_type.block_bytes)}
-    return {
-        name: Field(offset, dtype.itemsize, math.gcd(dtype.itemsize, 4))
-        for name, (dtype, offset, *_) in ggml_type.layout.fields.items()
-    }
-
-
-class Block(ABC):
-    """One block of every row of a tile."""
-
-    def __init__(self, ggml_type: GGMLType) -> None:
-        self.ggml_type = ggml_type
-
-    @abstractmethod
-    def _read(self, offset: int, size: int) -> Value: ...
-
-    def unit(self, name: str, index: int = 0) -> Value:
-        """Unsigned: a 32-bit word of the field, or all of it if it is shorter, or one plain value."""
-        field = _fields(self.ggml_type)[name]
-        assert index * field.unit < field.size
-        return self._read(field.offset + index * field.unit, field.unit)
-
-    def words(self, name: str, first: int, count: int) -> list[Value]:
-        return [self.unit(name, first + index) for index in range(count)]
-
-    def half(self, name: str) -> Value:
-        return simd.from_half(self.unit(name))
+def _places(ggml_type: GGMLType) -> dict[tuple[int, int], int]:
+    """For each (offset, size) that the type's unpack function reads, how many bytes it has read before."""
+    rehearsal = _Rehearsal(ggml_type)
+    with tracing(
+        ir.IRBuilder(
+            ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), []), "rehearsal").append_basic_block()
+        ),
+        target(),
+    ):
+        for group in CODINGS[ggml_type.name].unpack(rehearsal):
+            list(group.words)
+    return dict(zip(rehearsal.sizes.items(), accumulate(rehearsal.sizes.values(), initial=0), strict=False))
 
 
 class _TiledBlock(Block):
@@ -79,8 +62,11 @@ class _TiledBlock(Block):
         super().__init__(ggml_type)
         self._start = start
 
-    def _read(self, offset: int, size: int) -> Value:
-        return (self._start + offset * target().lanes).view(f"u{size}").load(0, target().lanes)
+    def read(self, offset: int, size: int) -> Value:
+        return self.at(offset, size).load(0, target().lanes)
+
+    def at(self, offset: int, size: int) -> Pointer:
+        return (self._start + _places(self.ggml_type)[offset, size] * target().lanes).view(f"u{size}")
 
 
 class _MappedBlock(Block):
@@ -89,7 +75,7 @@ class _MappedBlock(Block):
         self._rows = rows
         self._words: dict[int, Value] = {}
 
-    def _read(self, offset: int, size: int) -> Value:
+    def read(self, offset: int, size: int) -> Value:
         if size == 8:
             low, high = (self._word(offset + part).astype(np.uint64) for part in (0, 4))
             return low | high << 32
@@ -131,7 +117,7 @@ class Tile:
         size = block_bytes(self._type) * target().lanes
         lines = -(-size // simd.CACHE_LINE)
         first, stop = (lines * cut // parts * simd.CACHE_LINE for cut in (part, part + 1))
-        ahead = _PREFETCH_BYTES if self._tiled else self._row_bytes * target().lanes
+        ahead = _prefetch_distance() if self._tiled else self._row_bytes * target().lanes
         simd.prefetch(self._start + index * size, ahead + first, stop - first)
 
 
@@ -145,8 +131,6 @@ def repack(
     for index in loop(0, blocks):
         block = tile.block(index)
         tile.prefetch(index)
-        start = tiles + (job.index * blocks + index) * (block_bytes(ggml_type) * lanes)
-        for name, field in _fields(ggml_type).items():
-            units = (start + field.offset * lanes).view(f"u{field.unit}")
-            for unit in range(field.size // field.unit):
-                units[unit * lanes] = block.unit(name, unit)
+        copy = _TiledBlock(ggml_type, tiles + (job.index * blocks + index) * (block_bytes(ggml_type) * lanes))
+        for offset, size in _places(ggml_type):
+            copy.at(offset, size)[0] = block.read(offset, size)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from quantkit.kernels.cpu.blocks import Block
 from quantkit.kernels.cpu.memory import GROUP
-from quantkit.kernels.cpu.tiles import Block
 from quantkit.kernels.cpu.values import Value, constant
 
 EACH_BYTE = 0x01010101

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from quantkit.kernels.cpu.tiles import Block
+from quantkit.kernels.cpu.blocks import Block
 from quantkit.kernels.cpu.unpack.groups import Group, as_float, bit_field, byte_as_float, byte_fields
 from quantkit.kernels.cpu.values import Value
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from quantkit.kernels.cpu import simd
-from quantkit.kernels.cpu.tiles import Block
+from quantkit.kernels.cpu.blocks import Block
 from quantkit.kernels.cpu.unpack.groups import (
     EACH_BYTE,
     Group,

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from quantkit.kernels.cpu import simd
+from quantkit.kernels.cpu.blocks import Block
 from quantkit.kernels.cpu.memory import GROUP
-from quantkit.kernels.cpu.tiles import Block
 from quantkit.kernels.cpu.unpack.groups import Group
 from quantkit.kernels.cpu.values import Value
 from quantkit.reference.types import GGMLType

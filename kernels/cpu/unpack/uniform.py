@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from quantkit.kernels.cpu.tiles import Block
+from quantkit.kernels.cpu.blocks import Block
 from quantkit.kernels.cpu.unpack.groups import EACH_BYTE, Group, bit_field, byte_fields, four_bits, nibbles
 from quantkit.kernels.cpu.values import Value, constant, select
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.cpus import CPUS, require_cpu
 from tests.llama_cpp import CHECKOUT, LlamaCppMissingError, find_llama_cpp
 from tests.tiny_models import write_llama
 
@@ -79,3 +80,9 @@ def tiny_recipe(llama_cpp, tmp_path_factory):
         return llama_cpp.quantize(source, folder / f"{recipe}.gguf", recipe)
 
     return make
+
+
+@pytest.fixture(params=CPUS)
+def cpu(request, monkeypatch):
+    monkeypatch.setenv("QUANTKIT_CPU", request.param)
+    require_cpu()

@@ -1,0 +1,87 @@
+"""The kernel cache, and compiling for CPUs that are not at hand."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+import quantkit
+from quantkit.kernels.cpu import attention, matmul, replay
+from quantkit.kernels.cpu.target import Target, current_target
+from quantkit.reference.types import type_named
+
+SCRIPT = """
+import logging, numpy, quantkit
+logging.basicConfig(level="INFO")
+print(quantkit.dequantize(quantkit.quantize(numpy.full(32, 8.0), "Q4_0"), "Q4_0").sum())
+"""
+
+
+def start(cache):
+    environment = {**os.environ, "QUANTKIT_CACHE": str(cache)}
+    return subprocess.Popen(
+        [sys.executable, "-c", SCRIPT],
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def notices(process):
+    out, err = process.communicate()
+    assert (process.returncode, out) == (0, "256.0\n"), err
+    return err
+
+
+def test_compiling_is_announced_cached_and_repaired(tmp_path):
+    cache = tmp_path / "kernel caché"
+    racing = [notices(process) for process in [start(cache), start(cache)]]
+    assert max(text.count("Compiling kernels") for text in racing) == 1
+    assert notices(start(cache)) == ""
+    for stored in (cache / "kernels").iterdir():
+        stored.write_bytes(stored.read_bytes()[:-100])
+    assert "Compiling kernels" in notices(start(cache))
+    assert notices(start(cache)) == ""
+
+
+def test_an_unwritable_cache_costs_only_time(tmp_path):
+    (tmp_path / "file").touch()
+    assert notices(start(tmp_path / "file")).count("Set QUANTKIT_CACHE") == 1
+
+
+def test_an_unknown_cpu_is_refused(monkeypatch):
+    monkeypatch.setenv("QUANTKIT_CPU", "pentium")
+    with pytest.raises(quantkit.Error, match=r"QUANTKIT_CPU.*portable"):
+        current_target()
+
+
+AVX2 = frozenset({"avx", "avx2", "fma", "f16c"})
+FOREIGN = {
+    "arm": Target("aarch64-unknown-linux-gnu", "cortex-a72"),
+    "apple": Target("arm64-apple-darwin", "apple-m1", frozenset({"dotprod"})),
+    "avx-vnni-windows": Target("x86_64-pc-windows-msvc", "alderlake", AVX2 | {"avxvnni"}),
+    "avx512": Target(
+        "x86_64-unknown-linux-gnu",
+        "cascadelake",
+        AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"},
+    ),
+}
+
+
+@pytest.mark.parametrize("target", FOREIGN.values(), ids=FOREIGN)
+def test_other_cpus_compile(target):
+    floats, words, numbers, number = "<f4**", "<i4**", "<i8*", "<i8"
+    product = [floats, floats, words, numbers, "|u1*", number, number, number]
+    attend = [floats, floats, "<u2**", "<u2**", numbers, "<i8**", "<i8**", numbers, number]
+    cases = [
+        *(
+            (matmul.matmul, product, {"ggml_type": type_named(n), "tiled": True})
+            for n in ("IQ4_NL", "IQ3_XXS")
+        ),
+        (attention.attend, attend, {"heads": attention.Heads(4, 64, 64, 64)}),
+        (replay.lead, [numbers, number, number], {}),
+    ]
+    for kernel, kinds, constants in cases:
+        assert b"the_kernel" in kernel.compile(target, "the_kernel", kinds, constants)

@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+
+import quantkit
+from quantkit.runtime.sampling import Sampler, Sampling
+
+CHANCES = np.array([0.05, 0.4, 0.1, 0.3, 0.15])
+LOGITS = np.log(CHANCES).astype(np.float32) + 7
+NO_LIMITS = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "seed": 0}
+
+
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [
+        ({}, CHANCES),
+        ({"temperature": 0.5}, CHANCES**2),
+        ({"temperature": 0}, [0, 1, 0, 0, 0]),
+        ({"temperature": 1e-320}, [0, 1, 0, 0, 0]),
+        ({"top_k": 2}, [0, 4, 0, 3, 0]),
+        ({"top_k": 99}, CHANCES),
+        ({"top_p": 0.8}, [0, 40, 0, 30, 15]),
+        ({"top_p": 0}, [0, 1, 0, 0, 0]),
+        ({"min_p": 0.2}, [0, 40, 10, 30, 15]),
+        ({"min_p": 1}, [0, 1, 0, 0, 0]),
+        # top-p counts the mass that top-k left, and both come before the temperature.
+        ({"top_k": 3, "top_p": 0.8, "temperature": 2}, np.sqrt([0, 4, 0, 3, 0])),
+        # What min-p drops still counts toward top-p's total.
+        ({"min_p": 0.5, "top_p": 0.5}, [0, 4, 0, 3, 0]),
+    ],
+)
+def test_frequencies(options, weights):
+    sampler = Sampler(Sampling(**NO_LIMITS | options))
+    got = np.bincount([sampler.choose(LOGITS, []) for _ in range(4000)], minlength=5) / 4000
+    want = np.array(weights) / np.sum(weights)
+    np.testing.assert_array_equal(got == 0, want == 0)
+    np.testing.assert_allclose(got, want, atol=0.025)
+
+
+@pytest.mark.parametrize("logits", [[3.0, 2.0, 1.4], [-1.0, -1.5, -1.9]], ids=["positive", "negative"])
+@pytest.mark.parametrize(("window", "chosen"), [(0, 0), (1, 1), (2, 1), (3, 2), (-1, 2)])
+def test_repeat_penalty_lowers_recent_tokens_once(logits, window, chosen):
+    sampler = Sampler(Sampling(temperature=0, repeat_penalty=2.2, repeat_last_n=window))
+    given = np.array(logits, np.float32)
+    assert sampler.choose(given, [1, 0, 0]) == chosen
+    np.testing.assert_array_equal(given, np.float32(logits))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": -1},
+        {"temperature": float("nan")},
+        {"temperature": float("inf")},
+        {"top_k": 1.5},
+        {"top_p": 1.1},
+        {"min_p": "0.1"},
+        {"repeat_penalty": 0},
+        {"seed": -3},
+    ],
+)
+def test_bad_values_are_refused(options):
+    with pytest.raises(quantkit.Error, match="Give a"):
+        Sampling(**options)

@@ -31,3 +31,11 @@ class ContextFullError(Error):
 
 class NumericError(Error):
     """A computation gave NaN or infinity."""
+
+
+class DeviceError(Error):
+    """A GPU, its driver or its compiler is missing or has failed."""
+
+
+class DeviceMemoryError(DeviceError):
+    """A GPU has too little free memory."""

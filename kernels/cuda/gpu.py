@@ -1,0 +1,257 @@
+"""One GPU: its memory, one stream, loaded kernels and graphs."""
+
+import ctypes
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantkit.errors import DeviceError, DeviceMemoryError
+from quantkit.kernels.cuda import nvrtc
+from quantkit.kernels.cuda.driver import Constant, Driver, DriverCallError
+from quantkit.kernels.cuda.launch import ALIGNMENT, Binary, Buffer, Kernel, Launch, blocks_for
+
+_MAX_BLOCKS = (1 << 31) - 1
+_DEFAULT_SHARED_BYTES = 48 << 10
+
+
+class Gpu:
+    """Work is queued in order on one stream. `with gpu:` keeps other threads out, and may be nested."""
+
+    def __init__(self, driver: Driver, ordinal: int) -> None:
+        if ordinal >= driver.device_count:
+            raise DeviceError(
+                f"There is no GPU cuda:{ordinal}: the driver sees {driver.device_count}, numbered from 0. "
+                "`quantkit doctor` lists them."
+            )
+        self.driver, self.ordinal = driver, ordinal
+        self._device = driver.get(c_int, "cuDeviceGet", ordinal)
+        name = ctypes.create_string_buffer(256)
+        driver.call("cuDeviceGetName", name, len(name), self._device)
+        self.name = name.value.decode(errors="replace")
+        major = self._attribute(Constant.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
+        self.capability = 10 * major + self._attribute(Constant.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
+        self.processors = self._attribute(Constant.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
+        self.shared_limit = self._attribute(Constant.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
+        self._lock, self._depth = threading.RLock(), 0
+        self._garbage: list[tuple[str, int]] = []
+        self._functions: dict[Kernel, tuple[int, Binary]] = {}
+
+    def __str__(self) -> str:
+        return f"cuda:{self.ordinal} ({self.name}, capability {self.capability / 10:.1f})"
+
+    def _attribute(self, attribute: Constant) -> int:
+        value: int = self.driver.get(c_int, "cuDeviceGetAttribute", attribute, self._device)
+        return value
+
+    @cached_property
+    def compiler(self) -> nvrtc.Compiler:
+        return nvrtc.compiler_for(self.capability, self.driver.cuda_version)
+
+    @property
+    def architecture(self) -> int:
+        """The capability that kernels are compiled for: the card's, or the nearest older one at hand."""
+        return self.compiler.architecture
+
+    @cached_property
+    def _context(self) -> int:
+        """The primary one, which torch uses too, so that its tensors can be read in place."""
+        context: int = self.driver.get(c_void_p, "cuDevicePrimaryCtxRetain", self._device)
+        return context
+
+    @cached_property
+    def _stream(self) -> int:
+        stream: int = self.driver.get(c_void_p, "cuStreamCreate", Constant.CU_STREAM_NON_BLOCKING)
+        return stream
+
+    def __enter__(self) -> "Gpu":
+        self._lock.acquire()
+        self._depth += 1
+        try:
+            if self._depth == 1:
+                self.driver.call("cuCtxPushCurrent_v2", self._context)
+        except BaseException:
+            self._depth -= 1
+            self._lock.release()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            if self._depth == 1:
+                with suppress(DriverCallError):  # after a fault every call fails, and the first has said why
+                    self._collect()
+                with suppress(DriverCallError):
+                    self.driver.get(c_void_p, "cuCtxPopCurrent_v2")
+        finally:
+            self._depth -= 1
+            self._lock.release()
+
+    def _free_with(self, owner: object, function: str, handle: int) -> None:
+        weakref.finalize(owner, self._discard, function, handle).atexit = False
+
+    def _discard(self, function: str, handle: int) -> None:
+        """Python may collect an owner in the middle of a capture, where freeing is forbidden."""
+        self._garbage.append((function, handle))
+        if self._lock.acquire(blocking=False):
+            try:
+                with suppress(DriverCallError), self:
+                    pass
+            finally:
+                self._lock.release()
+
+    def _collect(self) -> None:
+        if self._garbage:
+            self.synchronize()
+        while self._garbage:
+            self.driver.call(*self._garbage.pop())
+
+    def memory(self) -> tuple[int, int]:
+        """Free and total bytes."""
+        free, total = c_size_t(), c_size_t()
+        with self:
+            self._collect()
+            self.driver.call("cuMemGetInfo_v2", byref(free), byref(total))
+        return free.value, total.value
+
+    def out_of_memory(self, purpose: str, needed: int) -> DeviceMemoryError:
+        free, total = self.memory()
+        return DeviceMemoryError(
+            f"{self} is out of memory: {needed / 1e6:,.0f} MB is needed for {purpose}, and {free / 1e6:,.0f} of "
+            f"{total / 1e6:,.0f} MB is free. Use a smaller model or context, close other programs that use it, "
+            "or use --device cpu."
+        )
+
+    def allocate(self, size: int, purpose: str = "working memory") -> Buffer:
+        with self:
+            self._collect()
+            try:
+                buffer = Buffer(self.driver.get(c_uint64, "cuMemAlloc_v2", max(size, 1)), size)
+            except DriverCallError as error:
+                if error.code == Constant.CUDA_ERROR_OUT_OF_MEMORY:
+                    raise self.out_of_memory(purpose, size) from error
+                raise
+        self._free_with(buffer, "cuMemFree_v2", buffer.address)
+        return buffer
+
+    def zero(self, buffer: Buffer) -> None:
+        with self:
+            self.driver.call("cuMemsetD8Async", buffer.address, 0, buffer.size, self._stream)
+
+    def upload(self, array: NDArray[Any], into: Buffer | None = None) -> Buffer:
+        """The driver has read the array when this returns, since it is in pageable memory."""
+        array = np.ascontiguousarray(array)
+        buffer = self.allocate(array.nbytes) if into is None else into.part(0, array.nbytes)
+        with self:
+            self.driver.call(
+                "cuMemcpyHtoDAsync_v2", buffer.address, array.ctypes.data, array.nbytes, self._stream
+            )
+            self.synchronize()  # unless it belongs to a pinned tensor
+        return buffer
+
+    def download(self, buffer: Buffer, shape: Sequence[int], dtype: Any) -> NDArray[Any]:
+        array = np.empty(shape, dtype)
+        assert array.nbytes <= buffer.size
+        with self:
+            if array.size:
+                self.driver.call(
+                    "cuMemcpyDtoHAsync_v2", array.ctypes.data, buffer.address, array.nbytes, self._stream
+                )
+            self.synchronize()
+        return array
+
+    def copy(self, target: Buffer, source: Buffer) -> None:
+        assert source.size <= target.size
+        with self:
+            self.driver.call(
+                "cuMemcpyDtoDAsync_v2", target.address, source.address, source.size, self._stream
+            )
+
+    def synchronize(self) -> None:
+        with self:
+            self.driver.call("cuStreamSynchronize", self._stream)
+
+    def load(self, kernel: Kernel) -> tuple[int, Binary]:
+        if kernel not in self._functions:
+            binary = kernel.build(self)
+            with self:
+                module = self.driver.get(c_void_p, "cuModuleLoadData", binary.image)
+                function = self.driver.get(c_void_p, "cuModuleGetFunction", module, binary.entry.encode())
+                if binary.shared_bytes > _DEFAULT_SHARED_BYTES:
+                    limit = Constant.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                    self.driver.call("cuFuncSetAttribute", function, limit, binary.shared_bytes)
+            self._functions[kernel] = function, binary
+        return self._functions[kernel]
+
+    def run(self, launches: Iterable[Launch]) -> None:
+        """A launch that the driver refuses raises here; a fault inside a kernel, at the next wait."""
+        with self:
+            for launch in launches:
+                if launch.blocks > _MAX_BLOCKS:
+                    raise DeviceError(f"A launch needs {launch.blocks:,} blocks. Pass fewer rows at a time.")
+                if launch.blocks:
+                    function, binary = self.load(launch.kernel)
+                    shape = (launch.blocks, 1, 1, binary.threads, 1, 1, binary.shared_bytes)
+                    parameters = launch.parameters(binary.hidden_parameters)
+                    self.driver.call("cuLaunchKernel", function, *shape, self._stream, parameters, None)
+
+    def capture(self, launches: Sequence[Launch]) -> "Graph":
+        with self:
+            for launch in launches:
+                if launch.blocks:
+                    self.load(launch.kernel)
+            self.driver.call(
+                "cuStreamBeginCapture_v2", self._stream, Constant.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+            )
+            recorded = c_void_p()
+            try:
+                self.run(launches)
+            finally:
+                self.driver.call("cuStreamEndCapture", self._stream, byref(recorded))
+                self._garbage.append(("cuGraphDestroy", recorded.value or 0))
+            graph = Graph(self.driver.get(c_void_p, "cuGraphInstantiateWithFlags", recorded, 0), launches)
+        self._free_with(graph, "cuGraphExecDestroy", graph.handle)
+        return graph
+
+    def replay(self, graph: "Graph") -> None:
+        with self:
+            self.driver.call("cuGraphLaunch", graph.handle, self._stream)
+
+
+class Graph:
+    def __init__(self, handle: int, launches: Sequence[Launch]) -> None:
+        self.handle = handle
+        self._launches = launches  # they keep their buffers alive
+
+
+class Workspace:
+    """Scratch that one operation after another may use. It grows to the largest request."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._buffer = Buffer(0, 0)
+
+    def take(self, *sizes: int) -> list[Buffer]:
+        """All of one operation's scratch at once: a later call hands the same memory out again."""
+        starts = [0]
+        for size in sizes[:-1]:
+            starts.append(starts[-1] + blocks_for(size, ALIGNMENT) * ALIGNMENT)
+        if starts[-1] + sizes[-1] > self._buffer.size:
+            self._buffer = self._gpu.allocate(starts[-1] + sizes[-1])
+        return [self._buffer.part(start, size) for start, size in zip(starts, sizes, strict=True)]
+
+
+@cache
+def open_driver() -> Driver:
+    return Driver()
+
+
+@cache
+def open_gpu(ordinal: int) -> Gpu:
+    return Gpu(open_driver(), ordinal)

@@ -1,0 +1,86 @@
+"""What both GPU backends produce: launches of kernels on device memory, to be run now or captured in a graph."""
+
+import ctypes
+import struct
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol, TypeAlias
+
+if TYPE_CHECKING:
+    from quantkit.kernels.cuda.gpu import Gpu
+
+ALIGNMENT = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    address: int
+    size: int
+    owner: object = None
+    """Keeps the memory alive."""
+
+    def part(self, start: int, size: int | None = None) -> "Buffer":
+        size = self.size - start if size is None else size
+        assert 0 <= start <= start + size <= self.size
+        return Buffer(self.address + start, size, self)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """float32 rows, `stride` values apart. With a stride of 0 they are all the same row."""
+
+    buffer: Buffer
+    stride: int
+
+
+@dataclass(frozen=True)
+class Binary:
+    image: bytes
+    """A cubin, or PTX."""
+    entry: str
+    threads: int
+    shared_bytes: int = 0
+    """Dynamic shared memory."""
+    hidden_parameters: int = 0
+    """Null pointers that the entry takes after its own parameters."""
+
+
+class Kernel(Hashable, Protocol):
+    def build(self, gpu: "Gpu") -> Binary:
+        """Compile for `gpu.architecture`, or load from the cache."""
+
+
+Argument: TypeAlias = Buffer | int | float | None
+
+
+class Launch:
+    """Grids have one dimension, since the other two end at 65,535.
+
+    Each argument fills an 8-byte slot, from which a kernel may read a 32-bit or a 64-bit integer. A float is
+    passed as float32, and None as a null pointer.
+    """
+
+    def __init__(self, kernel: Kernel, blocks: int, *arguments: Argument) -> None:
+        self.kernel = kernel
+        self.blocks = blocks
+        self.arguments = arguments
+
+    def parameters(self, hidden: int) -> "ctypes.Array[ctypes.c_void_p]":
+        """One array: pointers to the slots, a null to end them, then the slots."""
+        slots = [_slot(argument) for argument in self.arguments] + [0] * hidden
+        array = (ctypes.c_void_p * (2 * len(slots) + 1))()
+        first = ctypes.addressof(array) + 8 * (len(slots) + 1)
+        array[:] = [*range(first, first + 8 * len(slots), 8), 0, *slots]
+        return array
+
+
+def _slot(argument: Argument) -> int:
+    if isinstance(argument, Buffer):
+        return argument.address
+    if isinstance(argument, float):
+        return int.from_bytes(struct.pack("<f", argument), "little")
+    return int(argument or 0) % (1 << 64)
+
+
+def blocks_for(count: int, per_block: int) -> int:
+    return -(-count // per_block)

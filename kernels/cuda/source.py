@@ -1,0 +1,67 @@
+"""A CUDA kernel: one file of `src/`, specialised by constants that are written in front of it."""
+
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from quantkit.kernels.cuda.launch import Binary
+from quantkit.reference.codebooks import FP4_LEVELS, IQ4_LEVELS, grid
+from quantkit.reference.types import GGMLType
+
+if TYPE_CHECKING:
+    from quantkit.kernels.cuda.gpu import Gpu
+
+SOURCES = Path(__file__).parent / "src"
+
+_GRID_TYPES = ("IQ1", "IQ2", "IQ3")
+
+
+@dataclass(frozen=True)
+class CudaKernel:
+    name: str
+    """Of the file, less `.cu`, and of the `extern "C"` function in it."""
+    threads: int
+    ggml_type: GGMLType | None = None
+    constants: tuple[tuple[str, int], ...] = ()
+
+    @classmethod
+    def of(cls, name: str, threads: int, ggml_type: GGMLType | None = None, **constants: int) -> "CudaKernel":
+        return cls(name, threads, ggml_type, tuple(constants.items()))
+
+    def __str__(self) -> str:
+        parts = [self.ggml_type.name] if self.ggml_type else []
+        return f"{self.name}({', '.join(parts + [f'{name}={value}' for name, value in self.constants])})"
+
+    def text(self) -> str:
+        """The translation unit. What it includes is in SOURCES."""
+        lines = [
+            f"#define {name.upper()} {int(value)}"
+            for name, value in (("threads", self.threads), *self.constants)
+        ]
+        lines += _type_lines(self.ggml_type) if self.ggml_type else []
+        return "\n".join([*lines, f'#include "{self.name}.cu"', ""])
+
+    def build(self, gpu: "Gpu") -> Binary:
+        return Binary(gpu.compiler.image(self), self.name, self.threads)
+
+
+@cache
+def _type_lines(ggml_type: GGMLType) -> list[str]:
+    """Layouts and codebooks come from the one table of types, so the CUDA sources state none."""
+    lines = [
+        f"#define TYPE_{ggml_type.name} 1",
+        f"#define BLOCK_VALUES {ggml_type.block_size}",
+        f"#define BLOCK_BYTES {ggml_type.block_bytes}",
+    ]
+    lines += [
+        f"#define AT_{name.upper()} {field[1]}" for name, field in (ggml_type.layout.fields or {}).items()
+    ]
+    for name, levels in (("IQ4_LEVELS", IQ4_LEVELS), ("FP4_LEVELS", FP4_LEVELS)):
+        lines.append(f"#define {name} {', '.join(f'{word}u' for word in levels.view(np.uint32))}")
+    if ggml_type.name.startswith(_GRID_TYPES):
+        words = grid(ggml_type.name).view(np.uint32).ravel()
+        lines.append(f"#define GRID {', '.join(f'{word}u' for word in words)}")
+    return lines

@@ -1,0 +1,484 @@
+"""A stand-in for NVIDIA's driver library, which refuses what the documentation in cuda.h forbids.
+
+Work is done when it is queued. As on a GPU, a launch that faults succeeds, and later calls fail.
+"""
+
+import ctypes
+import itertools
+import sys
+import threading
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import cached_property, partial
+from types import SimpleNamespace
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantkit.kernels.cuda.driver import PROTOTYPES
+from tests.gpu.emulator.images import IMAGES, NativeKernel, PythonKernel
+from tests.gpu.emulator.memory import AddressError, Memory
+from tests.gpu.emulator.process import DeviceProcess, KernelFaultError
+
+_Out: TypeAlias = Any
+"""A ctypes pointer that receives a result."""
+_T = TypeVar("_T")
+
+
+class Result(IntEnum):
+    """Each is `CUDA_ERROR_` and this name in cuda.h."""
+
+    INVALID_VALUE = 1
+    OUT_OF_MEMORY = 2
+    NOT_INITIALIZED = 3
+    DEINITIALIZED = 4
+    NO_DEVICE = 100
+    INVALID_DEVICE = 101
+    INVALID_IMAGE = 200
+    INVALID_CONTEXT = 201
+    NO_BINARY_FOR_GPU = 209
+    INVALID_HANDLE = 400
+    ILLEGAL_STATE = 401
+    NOT_FOUND = 500
+    ILLEGAL_ADDRESS = 700
+    MISALIGNED_ADDRESS = 716
+    LAUNCH_FAILED = 719
+    STREAM_CAPTURE_UNSUPPORTED = 900
+    STREAM_CAPTURE_INVALIDATED = 901
+    STREAM_CAPTURE_WRONG_THREAD = 908
+    UNKNOWN = 999
+
+
+_NAMES = {int(result): f"CUDA_ERROR_{result.name}".encode() for result in Result} | {0: b"CUDA_SUCCESS"}
+_DEFAULT_SHARED_BYTES = 48 << 10
+# The most for one block, from the CUDA C++ Programming Guide's table of compute capabilities.
+_SHARED_KIB = {70: 96, 72: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99}
+_WITHOUT_INIT = ("cuInit", "cuDriverGetVersion", "cuGetErrorName")
+
+
+class _RefusedError(Exception):
+    def __init__(self, result: Result, reason: str) -> None:
+        super().__init__(reason)
+        self.result = result
+
+
+def _require(condition: object, reason: str, result: Result = Result.INVALID_VALUE) -> None:
+    if not condition:
+        raise _RefusedError(result, reason)
+
+
+@dataclass(frozen=True)
+class Launched:
+    entry: str
+    kernel: object
+    """The `CudaKernel`, or the function given to `register_kernel`."""
+    blocks: int
+    slots: tuple[int, ...]
+
+
+class Device:
+    """It is also its own primary context."""
+
+    def __init__(self, ordinal: int) -> None:
+        self.memory = Memory(ordinal)
+        self.fault: Result | None = None
+
+    @cached_property
+    def process(self) -> DeviceProcess:
+        return DeviceProcess(self.memory)
+
+    def close(self) -> None:
+        if "process" in vars(self):
+            self.process.close()
+        self.memory.close()
+
+
+@dataclass
+class _Owned:
+    device: Device
+
+
+@dataclass
+class _Module(_Owned):
+    code: NativeKernel | PythonKernel
+    number: int = 0
+    signature: str = ""
+
+
+@dataclass
+class _Function(_Owned):
+    module: _Module
+    entry: str
+    shared_limit: int = _DEFAULT_SHARED_BYTES
+
+
+@dataclass
+class _Graph(_Owned):
+    work: list[Callable[[], None]] = field(default_factory=list)
+
+
+@dataclass
+class _Executable(_Owned):
+    work: list[Callable[[], None]]
+
+
+@dataclass
+class _Stream(_Owned):
+    capture: _Graph | None = None
+    capturing_thread: int = 0
+    invalidated: bool = False
+
+
+_O = TypeVar("_O", bound=_Owned)
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.contexts: list[int] = []
+        self.escaped: BaseException | None = None
+
+
+class Emulation:
+    """Methods named as the driver's are its functions. Tests may read and change the public attributes."""
+
+    def __init__(
+        self,
+        capability: int,
+        memory: int,
+        processors: int,
+        devices: int,
+        driver_version: int,
+        reverse: bool,
+        fill_limit: int,
+    ) -> None:
+        self.capability, self.capacity, self.processors = capability, memory, processors
+        self.driver_version, self.reverse, self.fill_limit = driver_version, reverse, fill_limit
+        self.shared_limit = _SHARED_KIB.get(capability, 48) << 10
+        self.devices = [Device(ordinal) for ordinal in range(devices)]
+        self.calls: Counter[str] = Counter()
+        self.launches: list[Launched] = []
+        """Every kernel that has run, directly or from a graph."""
+        self.report = ""
+        """About the last fault or refused call."""
+        self.refusals: list[str] = []
+        """Every call that broke a rule, even if the caller ignored the error."""
+        self._initialized = self._closed = False
+        self._objects: dict[int, object] = {}
+        self._handles = itertools.count(0x7E0000000000, 0x100)  # truncating one to 32 bits makes it invalid
+        self._contexts: dict[int, int] = {}
+        self._streams: list[_Stream] = []
+        self._thread, self._lock = _ThreadState(), threading.RLock()
+        self.library = SimpleNamespace(**{name: self._export(name) for name in PROTOTYPES})
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for device in self.devices:
+                device.close()
+
+    def _export(self, name: str) -> Any:
+        function: Any = ctypes.CFUNCTYPE(ctypes.c_int, *PROTOTYPES[name])(partial(self._call, name))
+        function.errcheck, function.emulation = self._raise_escaped, self
+        return function
+
+    def _call(self, name: str, *arguments: object) -> int:
+        try:
+            with self._lock:
+                if self._closed and name != "cuGetErrorName":
+                    return Result.DEINITIALIZED  # buffers may be collected long after
+                self.calls[name] += 1
+                _require(
+                    self._initialized or name in _WITHOUT_INIT, "cuInit comes first", Result.NOT_INITIALIZED
+                )
+                getattr(self, name)(*arguments)
+                return 0
+        except (_RefusedError, AddressError) as error:
+            if str(error):
+                self.refusals.append(f"{name}: {error}")
+                self._publish(f"refused {name}: {error}")
+            return error.result if isinstance(error, _RefusedError) else Result.INVALID_VALUE
+        except BaseException as error:  # ctypes would print it and carry on
+            self._thread.escaped = error
+            return Result.UNKNOWN
+
+    def _raise_escaped(self, result: int, *_: object) -> int:
+        escaped, self._thread.escaped = self._thread.escaped, None
+        if escaped:
+            raise escaped
+        return result
+
+    def _publish(self, report: str) -> None:
+        self.report = report
+        print(f"Emulated GPU: {report}", file=sys.stderr)
+
+    # Handles and contexts
+
+    def _handle(self, target: object) -> int:
+        handle = next(self._handles)
+        self._objects[handle] = target
+        return handle
+
+    def _find(self, handle: int, kind: type[_T], result: Result = Result.INVALID_HANDLE) -> _T:
+        found = self._objects.get(handle)
+        if not isinstance(found, kind):
+            raise _RefusedError(result, f"{handle} is no live {kind.__name__.strip('_').lower()}")
+        return found
+
+    def _own(self, handle: int, kind: type[_O]) -> _O:
+        device, found = self._current(), self._find(handle, kind)
+        _require(found.device is device, "the handle is of another context", Result.INVALID_HANDLE)
+        return found
+
+    def _current(self) -> Device:
+        _require(self._thread.contexts, "this thread has no current context", Result.INVALID_CONTEXT)
+        device = self._find(self._thread.contexts[-1], Device)
+        if device.fault:
+            raise _RefusedError(device.fault, "")
+        return device
+
+    def _outside_capture(self, waits_for: _Stream | None = None) -> Device:
+        """A thread that captures may make no unsafe call on any device, and nobody may wait for its stream."""
+        device = self._current()
+        for stream in self._streams:
+            if stream.capture and (stream is waits_for or stream.capturing_thread == threading.get_ident()):
+                stream.invalidated = True
+                raise _RefusedError(Result.STREAM_CAPTURE_UNSUPPORTED, "it is forbidden during a capture")
+        return device
+
+    def _check_ordinal(self, ordinal: int) -> None:
+        _require(0 <= ordinal < len(self.devices), f"there is no device {ordinal}", Result.INVALID_DEVICE)
+
+    def cuInit(self, flags: int) -> None:
+        _require(flags == 0, "flags must be 0")
+        _require(self.devices, "", Result.NO_DEVICE)
+        self._initialized = True
+
+    def cuDriverGetVersion(self, version: _Out) -> None:
+        version[0] = self.driver_version
+
+    def cuGetErrorName(self, code: int, name: _Out) -> None:
+        name[0] = _NAMES.get(code)
+        _require(code in _NAMES, "")
+
+    def cuDeviceGetCount(self, count: _Out) -> None:
+        count[0] = len(self.devices)
+
+    def cuDeviceGet(self, device: _Out, ordinal: int) -> None:
+        self._check_ordinal(ordinal)
+        device[0] = ordinal
+
+    def cuDeviceGetName(self, name: int, size: int, device: int) -> None:
+        self._check_ordinal(device)
+        _require(name and size > 0, "there is no room for the name")
+        text = f"Emulated sm_{self.capability}".encode()[: size - 1] + b"\0"
+        ctypes.memmove(name, text, len(text))
+
+    def cuDeviceGetAttribute(self, value: _Out, attribute: int, device: int) -> None:
+        self._check_ordinal(device)
+        known = {
+            16: self.processors,
+            75: self.capability // 10,
+            76: self.capability % 10,
+            97: self.shared_limit,
+        }
+        _require(attribute in known, f"attribute {attribute} is not emulated")
+        value[0] = known[attribute]
+
+    def cuDevicePrimaryCtxRetain(self, context: _Out, device: int) -> None:
+        self._check_ordinal(device)
+        _require(self.capacity, "", Result.OUT_OF_MEMORY)
+        if device not in self._contexts:
+            self._contexts[device] = self._handle(self.devices[device])
+        context[0] = self._contexts[device]
+
+    def cuCtxPushCurrent_v2(self, context: int) -> None:
+        self._find(context, Device, Result.INVALID_CONTEXT)
+        self._thread.contexts.append(context)
+
+    def cuCtxPopCurrent_v2(self, context: _Out) -> None:
+        _require(self._thread.contexts, "this thread has no current context", Result.INVALID_CONTEXT)
+        popped = self._thread.contexts.pop()
+        if context:
+            context[0] = popped
+
+    # Memory
+
+    def cuMemGetInfo_v2(self, free: _Out, total: _Out) -> None:
+        free[0], total[0] = max(self.capacity - self._current().memory.used, 0), self.capacity
+
+    def cuMemAlloc_v2(self, address: _Out, size: int) -> None:
+        memory = self._outside_capture().memory
+        _require(size, "the size is 0")
+        _require(memory.used + size <= self.capacity, "", Result.OUT_OF_MEMORY)
+        address[0] = memory.allocate(size, fill=size <= self.fill_limit)
+
+    def cuMemFree_v2(self, address: int) -> None:
+        memory = self._outside_capture().memory
+        _require(address in memory.sizes, f"{address:#x} is not the start of a live allocation")
+        memory.free(address)
+
+    def cuMemsetD8Async(self, address: int, value: int, size: int, stream: int) -> None:
+        self._queue(stream, partial(self._view(address, size).fill, value))
+
+    def cuMemcpyHtoDAsync_v2(self, target: int, source: int, size: int, stream: int) -> None:
+        self._outside_capture(self._own(stream, _Stream))  # a copy of pageable memory may wait
+        self._view(target, size)[:] = _host(source, size)
+
+    def cuMemcpyDtoHAsync_v2(self, target: int, source: int, size: int, stream: int) -> None:
+        self._outside_capture(self._own(stream, _Stream))
+        _host(target, size)[:] = self._view(source, size)
+
+    def cuMemcpyDtoDAsync_v2(self, target: int, source: int, size: int, stream: int) -> None:
+        _require(abs(target - source) >= size, "the ranges overlap")
+        self._queue(stream, partial(np.copyto, self._view(target, size), self._view(source, size)))
+
+    def _view(self, address: int, size: int) -> NDArray[np.uint8]:
+        memory = self._current().memory
+        return memory.view(address, size) if size else np.empty(0, np.uint8)
+
+    # Kernels
+
+    def cuModuleLoadData(self, handle: _Out, image: int) -> None:
+        device = self._outside_capture()
+        _require(image, "the image is null")
+        name = ctypes.string_at(image)
+        _require(name in IMAGES, "the image was not built for the emulator", Result.INVALID_IMAGE)
+        module = _Module(device, IMAGES[name])
+        if isinstance(module.code, NativeKernel):
+            fits = module.code.architecture <= self.capability
+            _require(fits, "the image is for a newer GPU", Result.NO_BINARY_FOR_GPU)
+            module.number, module.signature = device.process.load(module.code.library)
+        handle[0] = self._handle(module)
+
+    def cuModuleGetFunction(self, function: _Out, handle: int, entry: bytes) -> None:
+        device, module = self._outside_capture(), self._own(handle, _Module)
+        if isinstance(module.code, NativeKernel):
+            _require(entry.decode() == module.code.kernel.name, f"{entry!r} is not in it", Result.NOT_FOUND)
+        function[0] = self._handle(_Function(device, module, entry.decode()))
+
+    def cuFuncSetAttribute(self, function: int, attribute: int, value: int) -> None:
+        _require(attribute == 8, f"attribute {attribute} is not emulated")
+        _require(0 <= value <= self.shared_limit, f"a block may have {self.shared_limit:,} shared bytes")
+        self._own(function, _Function).shared_limit = value
+
+    def cuLaunchKernel(self, handle: int, *rest: Any) -> None:
+        blocks, grid_y, grid_z, threads, block_y, block_z, shared_bytes, stream, parameters, extra = rest
+        function = self._own(handle, _Function)
+        _require(grid_y == grid_z == block_y == block_z == 1, "only one dimension is emulated")
+        _require(not extra, "`extra` is not emulated")
+        _require(1 <= blocks < 1 << 31, f"a grid cannot have {blocks:,} blocks")
+        _require(1 <= threads <= 1024, f"a block cannot have {threads:,} threads")
+        _require(shared_bytes <= function.shared_limit, f"{shared_bytes:,} shared bytes are over the limit")
+        pointers = itertools.takewhile(bool, (parameters[i] for i in itertools.count())) if parameters else ()
+        slots = [ctypes.c_uint64.from_address(pointer).value for pointer in pointers]
+        if isinstance(code := function.module.code, NativeKernel):
+            _require(threads == code.kernel.threads, f"{code.kernel} needs {code.kernel.threads} threads")
+            _check_arguments(str(code.kernel), function.module.signature, slots, function.device.memory)
+        self._queue(stream, partial(self._run, function, blocks, threads, slots))
+
+    def _run(self, function: _Function, blocks: int, threads: int, slots: list[int]) -> None:
+        device, code = function.device, function.module.code
+        if device.fault:
+            return
+        kernel = code.kernel if isinstance(code, NativeKernel) else code
+        self.launches.append(Launched(function.entry, kernel, blocks, tuple(slots)))
+        try:
+            if isinstance(code, NativeKernel):
+                device.process.launch(
+                    function.module.number, code.library, blocks, threads, slots, self.reverse
+                )
+            else:
+                code(blocks, list(slots), device.memory)
+        except KernelFaultError as error:
+            device.fault = _result_of(str(error))
+            self._publish(f"{kernel} faulted in a grid of {blocks:,}.\n{error}")
+        except Exception:
+            device.fault = Result.LAUNCH_FAILED
+            self._publish(f"{function.entry} faulted in a grid of {blocks:,}.\n{traceback.format_exc()}")
+
+    # Streams and graphs
+
+    def _queue(self, handle: int, work: Callable[[], None]) -> None:
+        stream = self._own(handle, _Stream)
+        _require(not stream.invalidated, "", Result.STREAM_CAPTURE_INVALIDATED)
+        if stream.capture:
+            stream.capture.work.append(work)
+        else:
+            work()
+
+    def cuStreamCreate(self, stream: _Out, flags: int) -> None:
+        _require(flags in (0, 1), f"{flags} is no stream flag")
+        self._streams.append(_Stream(self._current()))
+        stream[0] = self._handle(self._streams[-1])
+
+    def cuStreamSynchronize(self, stream: int) -> None:
+        self._outside_capture(self._own(stream, _Stream))
+
+    def cuStreamBeginCapture_v2(self, handle: int, mode: int) -> None:
+        stream = self._own(handle, _Stream)
+        _require(mode == 1, "only the thread-local mode is emulated")
+        _require(not stream.capture, "the stream is being captured already", Result.ILLEGAL_STATE)
+        stream.capture, stream.capturing_thread = _Graph(stream.device), threading.get_ident()
+
+    def cuStreamEndCapture(self, handle: int, graph: _Out) -> None:
+        stream = self._own(handle, _Stream)
+        _require(stream.capture, "the stream is not being captured", Result.ILLEGAL_STATE)
+        began_here = stream.capturing_thread == threading.get_ident()
+        _require(began_here, "another thread began the capture", Result.STREAM_CAPTURE_WRONG_THREAD)
+        captured, invalidated = stream.capture, stream.invalidated
+        stream.capture, stream.invalidated, graph[0] = None, False, None
+        _require(not invalidated, "", Result.STREAM_CAPTURE_INVALIDATED)
+        graph[0] = self._handle(captured)
+
+    def cuGraphInstantiateWithFlags(self, executable: _Out, graph: int, flags: int) -> None:
+        _require(flags == 0, "flags are not emulated")
+        executable[0] = self._handle(_Executable(self._outside_capture(), self._own(graph, _Graph).work))
+
+    def cuGraphLaunch(self, executable: int, stream: int) -> None:
+        self._outside_capture(self._own(stream, _Stream))
+        for work in self._own(executable, _Executable).work:
+            work()
+
+    def cuGraphDestroy(self, graph: int) -> None:
+        self._own(graph, _Graph)
+        del self._objects[graph]
+
+    def cuGraphExecDestroy(self, executable: int) -> None:
+        self._outside_capture()
+        self._own(executable, _Executable)
+        del self._objects[executable]
+
+
+def _host(address: int, size: int) -> NDArray[np.uint8]:
+    _require(address or not size, "the host pointer is null")
+    return np.frombuffer((ctypes.c_ubyte * size).from_address(address or 0), np.uint8)
+
+
+def _check_arguments(kernel: str, signature: str, slots: list[int], memory: Memory) -> None:
+    """A real driver would take any of these, and the kernel would read nonsense."""
+    _require(len(slots) == len(signature), f"{kernel} takes {len(signature)} arguments, not {len(slots)}")
+    for position, (kind, slot) in enumerate(zip(signature, slots, strict=True)):
+        argument = f"argument {position} of {kernel}"
+        if kind == "i":
+            _require((slot + (1 << 31)) % (1 << 64) < 1 << 32, f"{argument} is {slot:,}, too much for an int")
+        elif kind == "u":
+            _require(slot < 1 << 32, f"{argument} is {slot:,}, too much for a u32")
+        elif kind == "f":  # a small integer would be read as a subnormal number
+            _require(slot == 0 or 1 << 23 <= slot < 1 << 32, f"{argument} is {slot:,}, not a float")
+        elif kind == "p" and slot:
+            try:
+                memory.allocation(slot)
+            except AddressError as error:
+                raise AddressError(f"{argument}: {error}") from error
+
+
+def _result_of(report: str) -> Result:
+    if "misaligned address" in report:
+        return Result.MISALIGNED_ADDRESS
+    if "AddressSanitizer" in report or "out of bounds" in report:
+        return Result.ILLEGAL_ADDRESS
+    return Result.LAUNCH_FAILED

@@ -1,0 +1,50 @@
+// What a kernel's library and the device process know of each other. It includes no standard header, since
+// every kernel's build would pay for it.
+#pragma once
+
+#pragma GCC visibility push(default)
+
+namespace emulator {
+
+struct Index {
+  unsigned x;
+};
+
+struct Module {
+  void (*run)(const unsigned long long* slots);
+  const char* signature;  // one letter for each parameter: see `kind`
+  char *shared_begin, *shared_end;
+};
+
+// Forbidden memory on each side of the __shared__ variables.
+#define EMULATOR_SHARED_GUARD 65536
+
+struct Bytes16 {
+  unsigned words[4];
+};
+
+// `line` tells one call from another, and goes into reports.
+void barrier(int line);
+void join_warp(unsigned mask, int line);
+unsigned long long shuffle(unsigned mask, unsigned long long value, unsigned source_lane, int line);
+void copy_at_wait(void* shared, Bytes16 value);
+void land_copies();
+
+}  // namespace emulator
+
+extern emulator::Index threadIdx, blockIdx, blockDim, gridDim;
+
+#define EMULATOR_LINE int line = __builtin_LINE()
+
+void mma_m8n8k4_f16(float (&c)[8], unsigned a0, unsigned a1, unsigned b0, unsigned b1, EMULATOR_LINE);
+void mma_m8n8k16_s8(int& c0, int& c1, unsigned a, unsigned b, EMULATOR_LINE);
+void mma_m16n8k8_f16(float (&c)[4], unsigned a0, unsigned a1, unsigned b, EMULATOR_LINE);
+void mma_m16n8k16_s8(int (&c)[4], unsigned a0, unsigned a1, unsigned b, EMULATOR_LINE);
+void mma_m16n8k32_s8(int (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1,
+                     EMULATOR_LINE);
+void mma_m16n8k16_f16(float (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0,
+                      unsigned b1, EMULATOR_LINE);
+void mma_m16n8k16_bf16(float (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0,
+                       unsigned b1, EMULATOR_LINE);
+
+#pragma GCC visibility pop

@@ -18,7 +18,7 @@ def unique_name(name: str, identity: object) -> str:
 
 
 def cached_code(name: str, identity: object, hardware: str, build: Callable[[], bytes]) -> bytes:
-    """The repr of `identity` must cover all that the code depends on: sources, options, compiler and target."""
+    """The repr of `identity` must cover all that the code depends on: source, options, compiler, target."""
     path = cache_folder() / "kernels" / unique_name(name, identity)
     with suppress(OSError):
         stored = path.read_bytes()

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import os
-from typing import TYPE_CHECKING
-
-from quantkit.errors import ArgumentError
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import numpy as np
@@ -24,12 +21,14 @@ def open(model: str | os.PathLike[str]) -> GGUFFile:
     return open_gguf(resolve_model(model))
 
 
-def dequantize(data: NDArray[np.uint8], type_name: str, backend: str = "auto") -> NDArray[np.float32]:
-    """Decode uint8 [..., row_bytes] to float32 [..., columns]. Every backend gives the same values."""
-    from quantkit.kernels.backends import backend_named
-    from quantkit.reference.types import type_named
+def dequantize(data: Any, type_name: str, backend: str = "auto", device: str = "auto") -> Any:
+    """Decode uint8 [..., row_bytes] to float32 [..., columns]. Every backend gives the same values.
 
-    return backend_named(backend).dequantize(_packed(data), type_named(type_name))
+    Here and in `matmul`, arrays give an array and torch tensors a tensor. `auto` works where the data is.
+    """
+    from quantkit.kernels import dispatch
+
+    return dispatch.dequantize(data, type_name, backend, device)
 
 
 def quantize(values: ArrayLike, type_name: str, importance: ArrayLike | None = None) -> NDArray[np.uint8]:
@@ -39,30 +38,11 @@ def quantize(values: ArrayLike, type_name: str, importance: ArrayLike | None = N
     return quantizer.quantize(values, type_name, importance)
 
 
-def matmul(
-    x: ArrayLike, data: NDArray[np.uint8], type_name: str, backend: str = "auto"
-) -> NDArray[np.float32]:
-    """Give `x @ w.T` for x [..., columns] and packed weights [rows, row_bytes], without expanding them."""
-    import numpy as np
+def matmul(x: Any, data: Any, type_name: str, backend: str = "auto", device: str = "auto") -> Any:
+    """Give float32 `x @ w.T` for x [..., columns] and packed weights [rows, row_bytes], which stay packed."""
+    from quantkit.kernels import dispatch
 
-    from quantkit.kernels.backends import backend_named
-    from quantkit.reference.types import type_named
-
-    kernels, ggml_type, packed = backend_named(backend), type_named(type_name), _packed(data)
-    if packed.ndim != 2:
-        raise ArgumentError(f"data has shape {packed.shape}. Pass one matrix, as [rows, row_bytes].")
-    inputs, columns = _array(x, "x"), ggml_type.columns(packed.shape[1])
-    if inputs.dtype.kind not in "fiu" or inputs.shape[-1:] != (columns,):
-        raise ArgumentError(
-            f"x is {inputs.dtype} of shape {inputs.shape}, but the {ggml_type.name} rows have {columns} "
-            f"columns. Pass float32 [tokens, {columns}]."
-        )
-    shape = (*inputs.shape[:-1], len(packed))
-    if not math.prod(shape) * columns:
-        return np.zeros(shape, np.float32)
-    return kernels.matmul(
-        inputs.astype(np.float32, copy=False).reshape(-1, columns), packed, ggml_type
-    ).reshape(shape)
+    return dispatch.matmul(x, data, type_name, backend, device)
 
 
 def load(
@@ -90,24 +70,3 @@ def load(
     engine = Engine(open_gguf(resolve_model(model)), settings)
     engine.load()
     return Model(engine)
-
-
-def _array(given: ArrayLike, name: str) -> NDArray[np.generic]:
-    import numpy as np
-
-    try:
-        return np.asarray(given)
-    except (TypeError, ValueError) as error:
-        raise ArgumentError(f"{name} is not a rectangular array of numbers. Pass a NumPy array.") from error
-
-
-def _packed(data: ArrayLike) -> NDArray[np.uint8]:
-    import numpy as np
-
-    array = _array(memoryview(data) if isinstance(data, bytes) else data, "data")
-    if array.dtype != np.uint8 or array.ndim == 0:
-        raise ArgumentError(
-            f"Packed data must be uint8 [..., row_bytes], but this is {array.dtype} {list(array.shape)}. "
-            "Pass the raw bytes, for example with .view(numpy.uint8)."
-        )
-    return array.view(np.uint8)

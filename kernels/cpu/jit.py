@@ -2,11 +2,9 @@
 
 import hashlib
 import inspect
-import logging
 import struct
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -19,8 +17,7 @@ from llvmlite import ir
 from numpy.typing import NDArray
 
 from quantkit import reference
-from quantkit.errors import StorageError
-from quantkit.files import atomic_path, cache_folder
+from quantkit.kernels.cache import cached_code, unique_name
 from quantkit.kernels.cpu.target import Target, current_target
 from quantkit.kernels.cpu.values import Pointer, Rows, Value, tracing
 
@@ -28,7 +25,6 @@ Argument: TypeAlias = NDArray[Any] | int | float
 
 SCRATCH_BYTES = 1 << 16
 
-_LOG = logging.getLogger("quantkit")
 _LOCK = threading.Lock()
 
 
@@ -75,12 +71,13 @@ class Kernel:
 
     def _load(self, target: Target, kinds: Sequence[str], constants: Mapping[str, object]) -> int:
         identity = (_source_digest(), target.triple, target.cpu, target.feature_string, kinds, constants)
-        symbol = f"{self.name}_{hashlib.sha256(repr(identity).encode()).hexdigest()[:24]}"
-        path = cache_folder() / "kernels" / f"{symbol}.o"
-        if (code := _read_cached(path)) is None:
-            _announce(target, path.parent)
-            code = self.compile(target, symbol, kinds, constants)
-            _write_cached(path, code)
+        symbol = unique_name(self.name, identity)
+        code = cached_code(
+            self.name,
+            identity,
+            f"this CPU ({target})",
+            lambda: self.compile(target, symbol, kinds, constants),
+        )
         engine = _engine()
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
@@ -186,33 +183,3 @@ def _source_digest() -> str:
         for source in sorted(folder.rglob("*.py")):
             digest.update(source.read_bytes())
     return digest.hexdigest()
-
-
-def _read_cached(path: Path) -> bytes | None:
-    """A damaged object file would crash the process, so each starts with its checksum."""
-    with suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:32] == hashlib.sha256(stored[32:]).digest():
-            return stored[32:]
-    return None
-
-
-def _write_cached(path: Path, code: bytes) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_path(path) as partial:
-            partial.write_bytes(hashlib.sha256(code).digest() + code)
-    except (OSError, StorageError):
-        _warn_unwritable(path.parent)
-
-
-@cache
-def _announce(target: Target, folder: Path) -> None:
-    _LOG.info("Compiling kernels for this CPU (%s). Later runs load them from %s.", target, folder)
-
-
-@cache
-def _warn_unwritable(folder: Path) -> None:
-    _LOG.warning(
-        "Cannot write to %s, so each run compiles again. Set QUANTKIT_CACHE to a writable folder.", folder
-    )

@@ -1,4 +1,4 @@
-"""What both GPU backends produce: launches of kernels on device memory, to be run now or captured in a graph."""
+"""What both GPU backends produce: launches of kernels on device memory, to run now or capture in a graph."""
 
 import ctypes
 import struct

@@ -21,7 +21,7 @@ def chunk_values(ggml_type: GGMLType) -> int:
 
 @dataclass(frozen=True)
 class Shape:
-    """`experts` matrices of [rows, columns], one after another. `src/tiles.cuh` describes the tiled layout."""
+    """`experts` matrices of [rows, columns], one after another. `src/tiles.cuh` has the tiled layout."""
 
     ggml_type: GGMLType
     rows: int
@@ -68,7 +68,7 @@ class Input:
 
 
 class MatrixKernels(Protocol):
-    """A module that builds launches; it runs none, and reads nothing back. No size is 0. Indices are int32."""
+    """A module that builds launches; it runs none and reads nothing back. No size is 0. Indices are int32."""
 
     TILED: bool
 
@@ -76,7 +76,7 @@ class MatrixKernels(Protocol):
         """What `matmul` would like to find in `Input.prepared`. It converts the floats itself otherwise."""
 
     def dequantize(self, gpu: Gpu, matrix: Matrix, out: Buffer, dtype: str) -> list[Launch]:
-        """Write contiguous [rows, columns] of f32, f16 or bf16: the exact float32, rounded to nearest even."""
+        """Write contiguous [rows, columns] of f32, f16 or bf16: the float32, rounded to nearest even."""
 
     def gather(self, gpu: Gpu, matrix: Matrix, numbers: Buffer, count: int, out: Rows) -> list[Launch]:
         """out[i] = weights[numbers[i]]"""

@@ -34,7 +34,7 @@ class Compiled:
 
 
 class Nvrtc:
-    """Loaded by path: with two versions installed, NVIDIA's bindings take 13, which has no Pascal or Volta."""
+    """Loaded by path: given two versions, NVIDIA's bindings take 13, which has no Pascal or Volta."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -122,11 +122,11 @@ def compiler_for(capability: int, driver_version: int) -> Compiler:
     if not choices:
         found = ", ".join(map(str, installed())) or "no NVRTC"
         raise DeviceError(
-            f"Found {found}, which cannot compile for capability {capability / 10:.1f} under a driver for CUDA "
-            f"{driver_version // 1000}.{driver_version % 1000 // 10}. Run: {INSTALL}"
+            f"Found {found}, which cannot compile for capability {capability / 10:.1f} under a driver for "
+            f"CUDA {driver_version // 1000}.{driver_version % 1000 // 10}. Run: {INSTALL}"
         )
     return max(
-        choices, key=lambda choice: (choice.architecture, [-part for part in choice.nvrtc.version[:1]])
+        choices, key=lambda choice: (choice.architecture, -choice.nvrtc.version[0])
     )
 
 
@@ -137,9 +137,9 @@ def _choices(wanted: int, capability: int, driver_version: int) -> Iterator[Comp
         major, minor = nvrtc.version
         for architecture in nvrtc.architectures:
             only_ptx = architecture // 10 != capability // 10
-            if 12 <= major and OLDEST_CAPABILITY <= architecture <= wanted:
-                if 1000 * major + 10 * minor * only_ptx <= driver_version:
-                    yield Compiler(nvrtc, architecture, only_ptx)
+            driver_runs_it = 12000 <= 1000 * major + 10 * minor * only_ptx <= driver_version
+            if driver_runs_it and OLDEST_CAPABILITY <= architecture <= wanted:
+                yield Compiler(nvrtc, architecture, only_ptx)
 
 
 @cache

@@ -33,18 +33,21 @@ def command(
     from quantkit.format import open_gguf
     from quantkit.format.decoding import Decoding
     from quantkit.format.export import Target, export, select_tensors
-    from quantkit.kernels.backends import choose_backend
+    from quantkit.kernels.backends import asked_choice, best_choice
     from quantkit.reference.types import type_named
 
     target = Target(Path(os.path.expanduser(output)), type_named(dtype))
-    chosen = choose_backend(device, backend)
+    asked = asked_choice(device, backend)
     with progress_bar("Preparing") as advance:
         path = resolve_model(model, advance)
     with open_gguf(path) as file, progress_bar("Decoding") as advance:
         tensors = select_tensors(file, patterns)
-        decoding = Decoding(file.path, partial(quantkit.dequantize, backend=chosen), verify)
+        choice = asked or best_choice()
+        decoding = Decoding(
+            file.path, partial(quantkit.dequantize, backend=choice.backend, device=choice.device), verify
+        )
         export(file, tensors, target, decoding, advance)
     count = f"{len(tensors):,} tensor{'s' if len(tensors) > 1 else ''}"
     click.echo(printable(f"Wrote {count} to {target.path}"))
     if verify:
-        click.echo(f"Verified: the {chosen} backend's values equal the reference decoders'.")
+        click.echo(f"Verified: the {choice.backend} backend's values equal the reference decoders'.")

@@ -1,8 +1,8 @@
 """Lowers nodes to a program of CPU kernels, which a step then replays natively."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,8 @@ from quantkit.kernels.cpu.jit import Argument, Kernel
 from quantkit.kernels.cpu.memory import float_rows
 from quantkit.kernels.cpu.program import Program
 from quantkit.runtime import graph
-from quantkit.runtime.cpu_step import RowCount, StepArrays
+from quantkit.runtime.buffers import Buffers
+from quantkit.runtime.cpu_step import StepArrays
 from quantkit.runtime.device import Floats, Taps
 from quantkit.runtime.graph import Node
 from quantkit.runtime.step import MAX_ROWS, PAGE, Step
@@ -26,33 +27,16 @@ _ROWS_IN_ONE_CALL = 16
 _STAGES_PER_SLICE = 16
 
 
-class _Buffers:
-    """Hands out arrays, preferring the one given back last: it is still in cache."""
-
-    def __init__(self) -> None:
-        self._free: defaultdict[tuple[object, ...], list[NDArray[Any]]] = defaultdict(list)
-        self._kinds: dict[int, tuple[object, ...]] = {}
-
-    def take(self, make: Callable[[int, int], NDArray[Any]], rows: int, width: int) -> NDArray[Any]:
-        free = self._free[make, rows, width]
-        array = free.pop() if free else make(rows, width)
-        self._kinds[id(array)] = make, rows, width
-        return array
-
-    def give_back(self, array: NDArray[Any] | None) -> None:
-        if kind := self._kinds.pop(id(array), None):
-            self._free[kind].append(array)  # type: ignore[arg-type]
-
-
 class CpuSegment:
     def __init__(self, device: "CpuDevice", nodes: list[Node], taps: Taps) -> None:
         self._device = device
         self._program = Program(device.threads)
         self._step = StepArrays(device.page_count)
-        self._buffers = _Buffers()
+        self._buffers = Buffers()
         self._floats: dict[Node, Floats] = {}
         self._records: dict[Node, NDArray[np.int32]] = {}
-        self._counts: dict[Node, RowCount] = {}
+        kept = graph.logit_nodes(nodes)
+        self._counts = {node: self._step.kept_rows if node in kept else self._step.all_rows for node in nodes}
         self._taps: list[tuple[int, Callable[[Floats], None], Node]] = []
         self._first, self._last = nodes[0], nodes[-1]
         products = [node for node in nodes if isinstance(node, graph.Matmul)]
@@ -66,8 +50,7 @@ class CpuSegment:
             uses.subtract(node.inputs)
             for source in node.inputs:
                 if not uses[source]:
-                    self._buffers.give_back(self._floats[source])
-                    self._buffers.give_back(self._records.get(source))
+                    self._buffers.give_back(self._floats[source], self._records.get(source))
 
     def run(self, step: Step, hidden: Floats | None) -> Floats:
         self._step.fill(step)
@@ -90,11 +73,7 @@ class CpuSegment:
         return self._floats[node][: self._counts[node].rows[0], : node.width]
 
     def _lower(self, node: Node) -> None:
-        floats, step = self._floats, self._step
-        kept = isinstance(node, graph.LogitRows) or any(
-            self._counts[x] is step.kept_rows for x in node.inputs
-        )
-        count = self._counts[node] = step.kept_rows if kept else step.all_rows
+        floats, step, count = self._floats, self._step, self._counts[node]
         if isinstance(node, graph.Vector):
             row = self._device.vector(node.weight)
             floats[node] = np.broadcast_to(row, (MAX_ROWS, row.shape[1]))
@@ -148,5 +127,4 @@ class CpuSegment:
         attend = attention.attend(partial, *stored, *layout, kv_heads, heads=heads)
         self._program.add(attend, kv_heads, step.attention_jobs)
         self._add_rowwise(node, attention.merge, partial, step.positions, kv_heads, heads=heads)
-        self._buffers.give_back(queries)
-        self._buffers.give_back(partial)
+        self._buffers.give_back(queries, partial)

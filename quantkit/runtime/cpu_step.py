@@ -33,12 +33,7 @@ class StepArrays:
         self._turns: dict[tuple[Rope, int], Floats] = {}
 
     def turns(self, rope: Rope, head_size: int) -> Floats:
-        """Values past the rotated ones keep a cosine of 1 and a sine of 0."""
-        if (rope, head_size) not in self._turns:
-            self._turns[rope, head_size] = np.tile(
-                np.repeat(np.array([1, 0], np.float32), head_size), (MAX_ROWS, 1)
-            )
-        return self._turns[rope, head_size]
+        return self._turns.setdefault((rope, head_size), np.zeros((MAX_ROWS, 2 * head_size), np.float32))
 
     def fill(self, step: Step) -> None:
         rows, kept = len(step.tokens), len(step.logit_rows)
@@ -47,24 +42,8 @@ class StepArrays:
         self.tokens[:rows], self.positions[:rows], self.cells[:rows] = step.tokens, step.positions, step.cells
         self.logit_rows[:kept] = step.logit_rows
         self.pages[: len(step.pages), : step.pages.shape[1]] = step.pages
-        self._fill_blocks(step.sequences.tolist(), step.positions.tolist())
-        for (rope, size), table in self._turns.items():
-            turns = rope.turns(step.positions)
-            cosines, sines = (table[:rows, start : start + 2 * turns.shape[1]] for start in (0, size))
-            cosines[:, 0::2] = cosines[:, 1::2] = turns.real
-            sines[:, 0::2], sines[:, 1::2] = -turns.imag, turns.imag
-
-    def _fill_blocks(self, sequences: list[int], positions: list[int]) -> None:
-        blocks: list[list[int]] = []
-        for row, (sequence, position) in enumerate(zip(sequences, positions, strict=True)):
-            if (
-                row
-                and (sequence, position) == (sequences[row - 1], positions[row - 1] + 1)
-                and blocks[-1][1] < BLOCK_ROWS
-            ):
-                blocks[-1][1] += 1
-            else:
-                blocks.append([row, 1, sequence])
-        shares = min(max(positions) // SPAN + 1, SHARES)
+        blocks, shares = step.blocks(BLOCK_ROWS), min(step.positions.max() // SPAN + 1, SHARES)
         self.blocks[: len(blocks)] = blocks
         self.attention_jobs[:] = len(blocks) * shares, shares
+        for (rope, size), table in self._turns.items():
+            table[:rows] = rope.table(step.positions, size)

@@ -1,14 +1,15 @@
 """A model on its device, computing one sequence and reusing whatever prefix of it is cached."""
 
+import logging
 import threading
 from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
 
-from quantkit.errors import ArgumentError, ContextFullError, NumericError, UnsupportedError
+from quantkit.errors import ArgumentError, ContextFullError, DeviceMemoryError, NumericError, UnsupportedError
 from quantkit.format import GGUFFile
-from quantkit.kernels.backends import choose_backend
+from quantkit.kernels.backends import Choice, best_choice
 from quantkit.models import architecture_of
 from quantkit.models.config import Config
 from quantkit.runtime.device import Device, Floats
@@ -17,6 +18,7 @@ from quantkit.runtime.plan import Plan, record
 from quantkit.runtime.settings import Settings
 from quantkit.runtime.step import MAX_ROWS, PageTable, pages_for
 
+_LOG = logging.getLogger("quantkit")
 _SEQUENCE = 0
 
 
@@ -42,9 +44,13 @@ class Engine:
         self._cached: list[int] = []
         self._lock = threading.Lock()
 
-    def new_device(self) -> Device:
-        page_count = pages_for(self.context)
-        if choose_backend(self._settings.device, self._settings.backend) == "reference":
+    def new_device(self, choice: Choice | None = None) -> Device:
+        choice, page_count = choice or self._settings.choice or best_choice(), pages_for(self.context)
+        if choice.ordinal is not None:
+            from quantkit.runtime.gpu_device import GpuDevice
+
+            return GpuDevice(self.file, page_count, choice.open_gpu())
+        if choice.backend == "reference":
             from quantkit.runtime.reference_device import ReferenceDevice
 
             return ReferenceDevice(self.file, page_count)
@@ -55,15 +61,28 @@ class Engine:
 
     @cached_property
     def _plan(self) -> Plan:
+        choice = self._settings.choice or best_choice()
         try:
-            return Plan(
-                self.architecture, self.ops, [(self.new_device(), range(self.architecture.layer_count))]
+            return self._plan_on(choice)
+        except DeviceMemoryError as error:
+            if self._settings.choice:
+                raise
+            _LOG.warning("Using the CPU. %s", str(error))
+        return self._plan_on(Choice("cpu"))
+
+    def _plan_on(self, choice: Choice) -> Plan:
+        try:
+            plan = Plan(
+                self.architecture, self.ops, [(self.new_device(choice), range(self.architecture.layer_count))]
             )
         except MemoryError as error:
             raise ArgumentError(
                 f"There is not enough memory for {self.file.path} with a context of {self.context:,} tokens. "
                 "Use a smaller context (-c) or model."
             ) from error
+        if choice.ordinal is not None and self._settings.threads:
+            _LOG.warning("The whole model is on the GPU, so the thread count has no effect.")
+        return plan
 
     def load(self) -> None:
         with self._lock:

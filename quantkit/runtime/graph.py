@@ -116,6 +116,15 @@ def in_order(output: Node) -> list[Node]:
     return sorted(found, key=lambda node: node.serial)
 
 
+def logit_nodes(nodes: list[Node]) -> set[Node]:
+    """Those that run only on the rows that need logits."""
+    found: set[Node] = set()
+    for node in nodes:
+        if isinstance(node, LogitRows) or not found.isdisjoint(node.inputs):
+            found.add(node)
+    return found
+
+
 def matrices_of(nodes: list[Node]) -> Iterator[str]:
     return (node.weight for node in nodes if isinstance(node, Matmul))
 

@@ -47,3 +47,12 @@ class Rope:
         """The factor for each [position, pair], taking a pair as a complex number."""
         turns: NDArray[np.complex128] = np.exp(np.multiply.outer(positions, 1j * self.frequencies))
         return self.magnitude * turns
+
+    def table(self, positions: NDArray[np.int64], head_size: int) -> NDArray[np.float32]:
+        """For kernels, [position, 2 * head_size]: each value's factor, then its partner's."""
+        turns, table = self.turns(positions), np.zeros((len(positions), 2, head_size), np.float32)
+        count = 2 * turns.shape[1]
+        table[:, 0, 0:count:2] = table[:, 0, 1:count:2] = turns.real
+        table[:, 1, 0:count:2], table[:, 1, 1:count:2] = -turns.imag, turns.imag
+        table[:, 0, count:] = 1
+        return table.reshape(len(positions), -1)

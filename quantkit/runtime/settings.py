@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from quantkit.errors import ArgumentError
-from quantkit.kernels.backends import choose_backend
+from quantkit.kernels.backends import Choice, asked_choice
 from quantkit.runtime.checks import check_number
 from quantkit.runtime.rope import SCALINGS
 
@@ -23,12 +23,12 @@ class Settings:
     yarn_orig_ctx: int | None = None
 
     def __post_init__(self) -> None:
-        backend = choose_backend(self.device, self.backend)
+        choice = self.choice
         if self.context is not None:
             check_number("The context", self.context, 0, MAX_CONTEXT, whole=True)
         if self.threads is not None:
             check_number("The thread count", self.threads, 1, MAX_THREADS, whole=True)
-            if backend == "reference":
+            if choice == Choice("reference"):
                 raise ArgumentError(
                     "The reference backend has no threads of its own. Leave the thread count out."
                 )
@@ -40,6 +40,11 @@ class Settings:
             check_number("The RoPE scale", self.rope_scale, 0.001)
         if self.yarn_orig_ctx is not None:
             check_number("YaRN's original context", self.yarn_orig_ctx, 1, MAX_CONTEXT, whole=True)
+
+    @property
+    def choice(self) -> Choice | None:
+        """None if it is left to us."""
+        return asked_choice(self.device, self.backend)
 
     def context_for(self, trained: int) -> int:
         return min(DEFAULT_CONTEXT, trained) if self.context is None else int(self.context) or trained

@@ -31,6 +31,20 @@ class Step:
         """Each row's place in the cache, as `page * PAGE + offset`."""
         return self.pages[self.sequences, self.positions // PAGE] * PAGE + self.positions % PAGE
 
+    def blocks(self, most_rows: int) -> NDArray[np.int64]:
+        """(first row, rows, sequence) for each run of rows at consecutive positions of one sequence."""
+        blocks: list[list[int]] = []
+        expected = None
+        for row, (sequence, position) in enumerate(
+            zip(self.sequences.tolist(), self.positions.tolist(), strict=True)
+        ):
+            if (sequence, position) == expected and blocks[-1][1] < most_rows:
+                blocks[-1][1] += 1
+            else:
+                blocks.append([row, 1, sequence])
+            expected = sequence, position + 1
+        return np.array(blocks, np.int64)
+
 
 class PageTable:
     """Deals the cache's pages to sequences. Every device's cache has the same pages."""

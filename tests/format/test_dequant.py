@@ -205,8 +205,8 @@ def test_shards_become_one_file_and_none_is_overwritten(saved):
 def test_verify_catches_one_wrong_value_in_the_last_piece(saved, monkeypatch, error):
     honest = quantkit.dequantize
 
-    def faulty(data, type_name, backend):
-        values = honest(data, type_name, backend=backend)
+    def faulty(data, type_name, **where):
+        values = honest(data, type_name, **where)
         if values.size < PIECE_VALUES:
             values[-1, -1] = error(values[-1, -1])
         return values

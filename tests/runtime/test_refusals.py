@@ -13,7 +13,7 @@ from tests.tiny_models import write_llama
 
 @pytest.fixture(autouse=True)
 def nothing_loads(monkeypatch):
-    monkeypatch.setattr(Engine, "new_device", lambda engine: pytest.fail("weights were loaded"))
+    monkeypatch.setattr(Engine, "new_device", lambda *_: pytest.fail("weights were loaded"))
 
 
 def assert_refused(path, *words, options=("-p", "hi")):

@@ -3,7 +3,8 @@
 #pragma once
 
 #define DEVICE static __device__ __forceinline__
-#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
+// Told that two blocks to a processor will do, the assembler stops spilling registers to fit more.
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 2)
 
 typedef unsigned char u8;
 typedef unsigned short u16;

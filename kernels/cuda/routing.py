@@ -1,0 +1,69 @@
+"""Sends tokens to their experts and joins the results, without a word to the host."""
+
+from dataclasses import dataclass
+
+from quantkit.errors import UnsupportedError
+from quantkit.kernels.cuda import rowwise
+from quantkit.kernels.cuda.launch import Buffer, Launch, Rows, blocks_for
+from quantkit.kernels.cuda.source import CudaKernel
+
+MAX_EXPERTS = 2048  # what shared memory holds
+
+_ROUTE_THREADS = 32
+
+
+@dataclass(frozen=True)
+class Router:
+    experts: int
+    used: int
+    sigmoid: bool = False
+    """Else softmax."""
+    groups: int = 1
+    groups_used: int = 1
+    normalise: bool = False
+    scale: float = 1.0
+
+
+def _checked(experts: int) -> int:
+    if experts > MAX_EXPERTS:
+        raise UnsupportedError(f"The GPU kernels take {MAX_EXPERTS:,} experts, not {experts:,}. Use the CPU.")
+    return experts
+
+
+def route_kernel(router: Router) -> CudaKernel:
+    return CudaKernel.of("route", _ROUTE_THREADS, experts=_checked(router.experts), groups=router.groups)
+
+
+def grouping_kernel(experts: int) -> CudaKernel:
+    return CudaKernel.of("group_pairs", 512, experts=_checked(experts))
+
+
+def route(
+    router: Router, ids: Buffer, weights: Buffer, logits: Rows, bias: Buffer | None, tokens: int
+) -> Launch:
+    """Write int32 `ids` and float32 `weights`, both [tokens, used], best expert first."""
+    assert 0 < router.used <= router.experts
+    assert 0 < router.groups_used <= router.groups
+    options = (router.used, router.sigmoid, router.groups_used, router.normalise, float(router.scale))
+    blocks = blocks_for(tokens, _ROUTE_THREADS // 32)
+    return Launch(
+        route_kernel(router), blocks, ids, weights, *rowwise.strided(logits), bias, tokens, *options
+    )
+
+
+def batch_limit(pairs: int, expert_count: int, batch: int) -> int:
+    """The most batches that any routing can need."""
+    busy = min(pairs, expert_count)
+    return busy + (pairs - busy) // batch
+
+
+def group_pairs(
+    experts: Buffer, pairs: int, expert_count: int, batch: int, order: Buffer, batches: Buffer
+) -> Launch:
+    """Write `order` [pairs] and `batches` [batch_limit, 3] of (expert, first, count); spare ones are 0."""
+    limit = batch_limit(pairs, expert_count, batch)
+    return Launch(grouping_kernel(expert_count), 1, order, batches, limit, batch, experts, pairs)
+
+
+def combine(out: rowwise.Output, results: Rows, weights: Buffer, used: int, addend: Rows | None) -> Launch:
+    return out.written_by(rowwise.COMBINE, *rowwise.strided(results), weights, used, *rowwise.strided(addend))

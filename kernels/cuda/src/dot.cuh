@@ -1,0 +1,28 @@
+// One row's group times one token's record, in one thread: dp4a for quantized types, float32 for plain ones.
+#pragma once
+#include "records.cuh"
+#include "weights.cuh"
+
+constexpr int DOT_FORMAT = QUANTIZED ? INT8 : F32;
+
+DEVICE float add_dot(float sum, const Group& group, const u32* record) {
+  u32 x[value_words(DOT_FORMAT)];
+  load_words<value_words(DOT_FORMAT)>(x, record);
+  if constexpr (QUANTIZED) {
+    const float4 factors = *(const float4*)(record + 8);
+#pragma unroll
+    for (int part = 0; part < PARTS; part++) {
+      int dot = 0;
+#pragma unroll
+      for (int i = 8 / PARTS * part; i < 8 / PARTS * (part + 1); i++) dot = __dp4a((int)group.words[i], (int)x[i], dot);
+      sum = fmaf(dot, group.scale[part] * factors.x, sum);
+      if (HAS_OFFSET) sum = fmaf(group.offset[part], scaled_sum(factors, part, PARTS), sum);
+    }
+    return sum;
+  } else {
+    float dot = 0;
+#pragma unroll
+    for (int i = 0; i < value_words(DOT_FORMAT); i++) dot = fmaf(weight_of(group, i), __uint_as_float(x[i]), dot);
+    return sum + dot;
+  }
+}

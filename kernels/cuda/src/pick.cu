@@ -1,0 +1,6 @@
+// out[i] = x[numbers[i]], or x[i] without `numbers`. With records as its only output, it readies a matmul.
+#include "records.cuh"
+
+KERNEL pick(OUTPUT_PARAMETERS, i64 rows, const float* x, i64 x_stride, const int* numbers) {
+  OUTPUT.write_all(rows, [&](i64 row, int column) { return x[(numbers ? numbers[row] : row) * x_stride + column]; });
+}

@@ -1,0 +1,51 @@
+"""Puts packed rows on the GPU, in the layout that a backend wants."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantkit.kernels.cuda.gpu import Gpu, Workspace
+from quantkit.kernels.cuda.launch import Buffer, Launch, blocks_for
+from quantkit.kernels.cuda.matrix import TILE_ROWS, Shape
+from quantkit.kernels.cuda.source import CudaKernel
+
+Packed: TypeAlias = NDArray[np.uint8] | Buffer
+"""Rows in the file's layout: [all rows, row_bytes] on the host, or already on the GPU."""
+
+REPACK = CudaKernel("repack", 256)
+
+_PIECE_BYTES = 32 << 20
+
+
+def place(
+    gpu: Gpu,
+    into: Buffer,
+    data: Packed,
+    shape: Shape,
+    tiled: bool,
+    staging: Workspace,
+    consumed: Callable[[int], None] | None = None,
+) -> None:
+    """Work piece by piece, telling `consumed` how many bytes of the source are done with."""
+    if shape.rows % TILE_ROWS == 0 or not tiled:  # no padding lies between the experts
+        shape = Shape(shape.ggml_type, shape.experts * shape.rows, shape.columns)
+    step, done = blocks_for(_PIECE_BYTES, TILE_ROWS * shape.row_bytes) * TILE_ROWS, 0
+    for expert in range(shape.experts):
+        for first in range(expert * shape.rows, (expert + 1) * shape.rows, step):
+            piece = Shape(shape.ggml_type, min(step, (expert + 1) * shape.rows - first), shape.columns)
+            target = into.part(done, piece.bytes(tiled))
+            if isinstance(data, Buffer):
+                source = data.part(first * shape.row_bytes, piece.bytes(False))
+            else:
+                landing = staging.take(piece.bytes(False))[0] if tiled else target
+                source = gpu.upload(data[first : first + piece.rows], landing)
+            if tiled:
+                sizes = (piece.rows, piece.row_bytes, piece.chunks, piece.chunk_bytes)
+                gpu.run([Launch(REPACK, piece.tiles * piece.chunks, target, source, *sizes)])
+            elif isinstance(data, Buffer):
+                gpu.copy(target, source)
+            done += target.size
+            if consumed:
+                consumed((first + piece.rows) * shape.row_bytes)

@@ -6,7 +6,7 @@ from ctypes import POINTER, c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_uint64
 from enum import IntEnum
 from typing import Any
 
-from quantkit.errors import DeviceError
+from quantkit.errors import DeviceError, DeviceMemoryError
 
 _INT, _HANDLE, _SIZE = POINTER(c_int), POINTER(c_void_p), POINTER(c_size_t)
 
@@ -65,14 +65,18 @@ class DriverCallError(DeviceError):
         self.code = code
 
 
+class DriverMemoryError(DriverCallError, DeviceMemoryError):
+    """A context, a kernel's code and a graph all take memory too."""
+
+
 def load_library() -> Any:
     name = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
     try:
         return ctypes.CDLL(name)
     except OSError as error:
         raise NoDriverError(
-            f"No NVIDIA driver was found ({name} does not load). Install driver 525 or newer; in a container, "
-            "start it with --gpus all."
+            f"No NVIDIA driver was found ({name} does not load). Install driver 525 or newer; in a "
+            "container, start it with --gpus all."
         ) from error
 
 
@@ -101,9 +105,17 @@ class Driver:
         self.device_count: int = self.get(c_int, "cuDeviceGetCount")
 
     def call(self, name: str, *arguments: object) -> None:
-        if code := self._functions[name](*arguments):
+        code = self._functions[name](*arguments)
+        if code == Constant.CUDA_ERROR_OUT_OF_MEMORY:
+            raise DriverMemoryError(
+                f"The GPU ran out of memory in {name}. Use a smaller model or context, close other programs "
+                "that use it, or use --device cpu.",
+                code,
+            )
+        if code:
             raise DriverCallError(
-                f"The GPU failed with {self._name_of(code)} in {name}. Run `quantkit doctor`, or use --device cpu.",
+                f"The GPU failed with {self._name_of(code)} in {name}. Run `quantkit doctor`, or use "
+                "--device cpu.",
                 code,
             )
 

@@ -19,13 +19,14 @@ from quantkit.kernels.cuda.launch import ALIGNMENT, Binary, Buffer, Kernel, Laun
 
 _MAX_BLOCKS = (1 << 31) - 1
 _DEFAULT_SHARED_BYTES = 48 << 10
+_capturing_threads: set[int] = set()
 
 
 class Gpu:
     """Work is queued in order on one stream. `with gpu:` keeps other threads out, and may be nested."""
 
     def __init__(self, driver: Driver, ordinal: int) -> None:
-        if ordinal >= driver.device_count:
+        if not 0 <= ordinal < driver.device_count:
             raise DeviceError(
                 f"There is no GPU cuda:{ordinal}: the driver sees {driver.device_count}, numbered from 0. "
                 "`quantkit doctor` lists them."
@@ -38,7 +39,8 @@ class Gpu:
         major = self._attribute(Constant.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
         self.capability = 10 * major + self._attribute(Constant.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
         self.processors = self._attribute(Constant.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
-        self.shared_limit = self._attribute(Constant.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
+        opt_in = self._attribute(Constant.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
+        self.shared_limit = max(opt_in, _DEFAULT_SHARED_BYTES)  # cards before Volta have no opt-in
         self._lock, self._depth = threading.RLock(), 0
         self._garbage: list[tuple[str, int]] = []
         self._functions: dict[Kernel, tuple[int, Binary]] = {}
@@ -97,9 +99,9 @@ class Gpu:
         weakref.finalize(owner, self._discard, function, handle).atexit = False
 
     def _discard(self, function: str, handle: int) -> None:
-        """Python may collect an owner in the middle of a capture, where freeing is forbidden."""
+        """Python may collect an owner in the middle of a capture, when its thread may free on no GPU."""
         self._garbage.append((function, handle))
-        if self._lock.acquire(blocking=False):
+        if threading.get_ident() not in _capturing_threads and self._lock.acquire(blocking=False):
             try:
                 with suppress(DriverCallError), self:
                     pass
@@ -109,8 +111,8 @@ class Gpu:
     def _collect(self) -> None:
         if self._garbage:
             self.synchronize()
-        while self._garbage:
-            self.driver.call(*self._garbage.pop())
+            while self._garbage:
+                self.driver.call(*self._garbage.pop())
 
     def memory(self) -> tuple[int, int]:
         """Free and total bytes."""
@@ -123,9 +125,9 @@ class Gpu:
     def out_of_memory(self, purpose: str, needed: int) -> DeviceMemoryError:
         free, total = self.memory()
         return DeviceMemoryError(
-            f"{self} is out of memory: {needed / 1e6:,.0f} MB is needed for {purpose}, and {free / 1e6:,.0f} of "
-            f"{total / 1e6:,.0f} MB is free. Use a smaller model or context, close other programs that use it, "
-            "or use --device cpu."
+            f"{self} is out of memory: {needed / 1e6:,.0f} MB is needed for {purpose}, and "
+            f"{free / 1e6:,.0f} of {total / 1e6:,.0f} MB is free. Use a smaller model or context, close "
+            "other programs that use it, or use --device cpu."
         )
 
     def allocate(self, size: int, purpose: str = "working memory") -> Buffer:
@@ -133,10 +135,8 @@ class Gpu:
             self._collect()
             try:
                 buffer = Buffer(self.driver.get(c_uint64, "cuMemAlloc_v2", max(size, 1)), size)
-            except DriverCallError as error:
-                if error.code == Constant.CUDA_ERROR_OUT_OF_MEMORY:
-                    raise self.out_of_memory(purpose, size) from error
-                raise
+            except DeviceMemoryError as error:
+                raise self.out_of_memory(purpose, size) from error
         self._free_with(buffer, "cuMemFree_v2", buffer.address)
         return buffer
 
@@ -206,18 +206,29 @@ class Gpu:
             for launch in launches:
                 if launch.blocks:
                     self.load(launch.kernel)
-            self.driver.call(
-                "cuStreamBeginCapture_v2", self._stream, Constant.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-            )
-            recorded = c_void_p()
-            try:
-                self.run(launches)
-            finally:
-                self.driver.call("cuStreamEndCapture", self._stream, byref(recorded))
-                self._garbage.append(("cuGraphDestroy", recorded.value or 0))
+            recorded = self._record(launches)
             graph = Graph(self.driver.get(c_void_p, "cuGraphInstantiateWithFlags", recorded, 0), launches)
         self._free_with(graph, "cuGraphExecDestroy", graph.handle)
         return graph
+
+    def _record(self, launches: Sequence[Launch]) -> c_void_p:
+        """The recording is destroyed at the next collection."""
+        recorded, mode = c_void_p(), Constant.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        _capturing_threads.add(threading.get_ident())
+        try:
+            self.driver.call("cuStreamBeginCapture_v2", self._stream, mode)
+            self.run(launches)
+        except BaseException:
+            with suppress(DriverCallError):  # a spoiled capture ends with an error that would hide the cause
+                self.driver.call("cuStreamEndCapture", self._stream, byref(recorded))
+            raise
+        else:
+            self.driver.call("cuStreamEndCapture", self._stream, byref(recorded))
+        finally:
+            _capturing_threads.discard(threading.get_ident())
+            if recorded.value:
+                self._garbage.append(("cuGraphDestroy", recorded.value))
+        return recorded
 
     def replay(self, graph: "Graph") -> None:
         with self:
@@ -227,7 +238,7 @@ class Gpu:
 class Graph:
     def __init__(self, handle: int, launches: Sequence[Launch]) -> None:
         self.handle = handle
-        self._launches = launches  # they keep their buffers alive
+        self._launches = tuple(launches)  # they keep their buffers alive
 
 
 class Workspace:

@@ -278,7 +278,7 @@ def test_intrinsics_give_values_worked_by_hand(prepare):
             assert got[63] == want % 2**32, (text, arguments)
 
 
-# The emulator follows the PTX manual's formulas. These are CUTLASS's (cute/atom/mma_traits_sm70, 75 and 80.hpp):
+# The emulator follows the PTX manual's formulas. These are CUTLASS's (cute/atom/mma_traits_sm*.hpp):
 # for A, B and C, the (size, stride) pairs that take a thread and then a value to a column-major position.
 C_16X8 = [(4, 32), (8, 1)], [(2, 16), (2, 8)]
 PAIRS_8X8 = [(4, 16), (8, 1)], [(2, 8)]
@@ -346,7 +346,8 @@ def test_mma_multiplies_fragments_laid_out_as_in_cutlass(prepare, name, capabili
     sums = fragments(c, c_layout).astype(np.int32 if kind == "s8" else np.float32)
     operands = ", ".join(f"in[threadIdx.x][{i}]" for i in range(words.shape[1]))
     accumulator = "c[threadIdx.x][0], c[threadIdx.x][1]" if name == "m8n8k16_s8" else "c[threadIdx.x]"
-    code = f"""({"int" if kind == "s8" else "float"} (*c)[{sums.shape[1]}], const u32 (*in)[{words.shape[1]}]) {{
+    number = "int" if kind == "s8" else "float"
+    code = f"""({number} (*c)[{sums.shape[1]}], const u32 (*in)[{words.shape[1]}]) {{
       mma_{name}({accumulator}, {operands});
     }}"""
     want = np.vstack([fragments(a @ b.transpose(0, 2, 1) + c, c_layout)] * 2)

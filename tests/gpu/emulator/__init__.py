@@ -72,8 +72,8 @@ def emulated_gpu(
 ) -> Iterator[Gpu]:
     """Inside, `cuda:N` is emulated for all of quantkit.
 
-    `reverse` runs blocks, warps and lanes last to first. `sources` replaces kernels/cuda/src. New memory holds
-    0xFF bytes, except that allocations over `fill_limit` hold zeros and take RAM only where they are touched.
+    `reverse` runs blocks, warps and lanes last to first. `sources` replaces kernels/cuda/src. New memory
+    holds 0xFF bytes, but allocations over `fill_limit` hold zeros and take RAM only where they are touched.
     """
     with emulated_driver(
         capability,

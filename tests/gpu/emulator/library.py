@@ -241,7 +241,7 @@ class Emulation:
         return device
 
     def _outside_capture(self, waits_for: _Stream | None = None) -> Device:
-        """A thread that captures may make no unsafe call on any device, and nobody may wait for its stream."""
+        """A capturing thread may make no unsafe call on any device, and nobody may wait for its stream."""
         device = self._current()
         for stream in self._streams:
             if stream.capture and (stream is waits_for or stream.capturing_thread == threading.get_ident()):
@@ -455,7 +455,7 @@ class Emulation:
 
 def _host(address: int, size: int) -> NDArray[np.uint8]:
     _require(address or not size, "the host pointer is null")
-    return np.frombuffer((ctypes.c_ubyte * size).from_address(address or 0), np.uint8)
+    return np.frombuffer(memoryview((ctypes.c_ubyte * size).from_address(address or 0)), np.uint8)
 
 
 def _check_arguments(kernel: str, signature: str, slots: list[int], memory: Memory) -> None:

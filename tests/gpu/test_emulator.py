@@ -1,6 +1,7 @@
 """The emulator computes what a GPU would, and catches faults planted in small kernels."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import numpy as np
@@ -367,6 +368,15 @@ def test_capabilities_share_a_library_only_if_their_code_is_the_same(prepare, tm
     assert toolchain.kernel_library(kernel, 61, tmp_path) != toolchain.kernel_library(kernel, 90, tmp_path)
     prepare(PARAMETERS)
     assert toolchain.kernel_library(kernel, 61, tmp_path) == toolchain.kernel_library(kernel, 90, tmp_path)
+
+
+def test_builds_at_the_same_time_leave_one_working_library(prepare, monkeypatch, tmp_path):
+    gpu, kernel = prepare("(int* out) { *out = 7; }")
+    monkeypatch.setattr(toolchain, "BUILD", tmp_path / "new folder")
+    with ThreadPoolExecutor(3) as pool:
+        libraries = set(pool.map(lambda arch: toolchain.kernel_library(kernel, arch, tmp_path), (61, 70, 80)))
+    assert list(libraries) == list(toolchain.BUILD.glob("**/*.so"))
+    assert run(gpu, kernel, 1, np.zeros(1, np.int32)) == [7]
 
 
 def test_without_gxx_the_reason_is_given(prepare, monkeypatch, tmp_path):

@@ -1,0 +1,78 @@
+"""Compiles one CUDA kernel with the real NVRTC, and checks what came out. Needs no GPU."""
+
+import re
+
+from quantkit.errors import DeviceError
+from quantkit.kernels.cuda import nvrtc
+from quantkit.kernels.cuda.source import CudaKernel
+
+HOT = ("gemv", "gemm", "attend")
+
+_DP4A = r"\bdp4a\.s32\.s32"
+_WIDE_LOAD = r"\bld\.global(\.nc)?\.(v4\.[bfsu]32|v2\.[bfsu]64)"
+
+
+def check_compiled(kernel: CudaKernel, architecture: int) -> None:
+    """Raises AssertionError. Skip it where `nvrtc.installed()` is empty."""
+    where = f"{kernel} for sm_{architecture}"
+    able = [found for found in nvrtc.installed() if architecture in found.architectures]
+    assert able, f"no installed NVRTC compiles {where}"
+    try:
+        compiled = min(able, key=lambda found: found.version).compile(kernel, architecture)
+    except DeviceError as error:
+        raise AssertionError(str(error)) from error
+    faults = faults_in(compiled, kernel, architecture)
+    assert not faults, f"{where}: {'; '.join(faults)}"
+
+
+def faults_in(compiled: nvrtc.Compiled, kernel: CudaKernel, architecture: int) -> list[str]:
+    ptx = re.sub(r"//.*", "", compiled.ptx.decode())
+    faults = [
+        f"lacks {pattern}" for pattern in _expected(kernel, architecture) if not re.search(pattern, ptx)
+    ]
+    if not compiled.cubin.startswith(b"\x7fELF"):
+        faults.append("has no cubin")
+    if architecture < 80 and re.search(r"\.bf16", ptx):
+        faults.append("has a bf16 instruction")
+    frames = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill", compiled.log)
+    if not frames:
+        faults.append("has no report from the assembler")
+    if kernel.name in HOT:
+        faults += [
+            f"has {stack} bytes of stack, {stores} of spill stores and {loads} of spill loads"
+            for stack, stores, loads in frames
+            if int(stack) or int(stores) or int(loads)
+        ]
+    return faults
+
+
+def _expected(kernel: CudaKernel, architecture: int) -> list[str]:
+    """Stated apart from the host code's choice of formats, so that a wrong choice there fails."""
+    patterns = [rf"\.entry {kernel.name}\(", rf"\.target sm_{architecture}\b"]
+    if kernel.name in HOT:
+        patterns.append(_WIDE_LOAD)
+    if kernel.ggml_type is None:
+        return patterns
+    kind = "s8" if kernel.ggml_type.is_quantized else kernel.ggml_type.name.lower()
+    if kernel.name == "gemv":
+        patterns.append(_DP4A if kind == "s8" else r"\bfma\.rn\.f32")
+    if kernel.name == "gemm":
+        patterns.append(_product(kind, architecture))
+        if architecture >= 80:
+            patterns.append(r"\bcp\.async\.cg\.shared\.global .*, 16;")
+    return patterns
+
+
+def _product(kind: str, architecture: int) -> str:
+    def mma(shape: str, operands: str) -> str:
+        return (
+            rf"\bmma\.sync\.aligned\.{shape}\.row\.col\.{'s32' if operands == 's8' else 'f32'}\.{operands}\."
+        )
+
+    if architecture >= 80 and kind != "f32":
+        return mma("m16n8k(16|32)", kind)
+    if architecture >= 75 and kind in ("s8", "f16"):
+        return mma("m8n8k16" if kind == "s8" else "m16n8k8", kind)
+    if architecture >= 70 and kind in ("s8", "f16"):
+        return mma("m8n8k4", "f16")
+    return _DP4A if kind == "s8" else r"\bfma\.rn\.f32"

@@ -50,6 +50,6 @@ def check_usable(gpu: "Gpu") -> None:
     check_installed()
     if gpu.architecture < CAPABILITIES[0]:
         raise DeviceError(
-            f"QUANTKIT_CUDA_CAPABILITY asks for capability {gpu.architecture / 10:.1f}, and Triton needs 8.0. "
+            f"QUANTKIT_CUDA_CAPABILITY asks for {gpu.architecture / 10:.1f}, and Triton needs 8.0. "
             "Unset it, or use --backend cuda."
         )

@@ -44,7 +44,7 @@ def gemm(ggml_type: GGMLType, tokens: int) -> TritonKernel:
 
 
 def kernels_for(ggml_type: GGMLType, operation: str) -> list[TritonKernel]:
-    """`kernel.compile(capability)` compiles one with no GPU. Experts also use the CUDA kernel that groups pairs."""
+    """`kernel.compile(capability)` compiles one with no GPU. Experts also use CUDA's `group_pairs`."""
     gemvs = [gemv(ggml_type, tokens) for tokens in GEMV_TOKENS]
     gemms = [*(gemm(ggml_type, tokens) for tokens in gemm_batches(ggml_type)), stage(operand_kind(ggml_type))]
     kernels = {

@@ -8,7 +8,7 @@ from quantkit.kernels.triton.fields import flat, inner, outer, upto
 
 @triton.jit
 def choose_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
-    """Each of the selector's four lowest nibbles, from 0 to 7, picks one of the eight bytes. All are uint32."""
+    """Each of the selector's four lowest nibbles, from 0 to 7, picks one of eight bytes. All are uint32."""
     return tl.inline_asm_elementwise(
         "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selector], tl.uint32, is_pure=True, pack=1
     )
@@ -55,7 +55,7 @@ def per_value(per_group: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def scaled(scales: tl.tensor, codes: tl.tensor, ZERO: tl.constexpr) -> tl.tensor:
-    """scale * (code - ZERO). A byte placed in the last bits of 2**23 is a float, without the slow conversion."""
+    """scale * (code - ZERO). A byte placed in the last bits of 2**23 is a float without being converted."""
     selector = (0x3214 + upto(4)[None]).to(tl.uint32)
     raised = flat(choose_bytes(word(0x4B000000), inner(codes), selector)).to(tl.float32, bitcast=True)
     return per_value(scales) * (raised - (8388608.0 + ZERO))

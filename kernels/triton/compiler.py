@@ -57,12 +57,19 @@ def compile_kernel(kernel: TritonKernel, capability: int) -> Compiled:
             triton.knobs.cache.dir = folder
             result = triton.compile(source, GPUTarget("cuda", capability, 32), options)
     except (triton.TritonError, RuntimeError, OSError) as error:
-        cause = (str(error).strip() or repr(error)).splitlines()[-1]
         raise DeviceError(
-            f"Triton could not compile {kernel} for sm_{capability}: {cause}. Use --backend cuda, or try: {INSTALL}"
+            f"Triton could not compile {kernel} for sm_{capability}: {_cause(error)}. "
+            f"Use --backend cuda, or try: {INSTALL}"
         ) from error
     facts = result.metadata
     assert 32 * facts.num_warps == kernel.threads
     assert not facts.global_scratch_size
     assert not facts.profile_scratch_size
     return Compiled(facts.name, result.asm["cubin"], result.asm["ptx"], facts.shared)
+
+
+def _cause(error: BaseException) -> str:
+    """Triton wraps an error once for each function that it passes, in a listing of that function."""
+    while error.__cause__:
+        error = error.__cause__
+    return (str(error).strip() or repr(error)).splitlines()[-1].rstrip(".")

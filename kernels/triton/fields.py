@@ -1,9 +1,9 @@
 """Reads the fields of a block from the tiled layout, for the unpack functions.
 
-Layout   Tiles of 32 rows hold their chunks in order. A chunk's 16-byte pieces are interleaved over the rows, then
-         its remaining 4-byte words, then its last 2 bytes. So a warp that takes 32 rows loads 512 adjacent bytes.
-Threads  The last axis of every tensor is the thread. Triton spreads that axis over the threads first, so the other
-         axes are registers, and reshaping or broadcasting them costs nothing.
+Layout   Tiles of 32 rows hold their chunks in order. A chunk's 16-byte pieces are interleaved over the rows,
+         then its remaining 4-byte words, then its last 2 bytes. So a warp loads 512 adjacent bytes at once.
+Threads  The last axis of every tensor is the thread. Triton spreads that axis over the threads first, so the
+         other axes are registers, and reshaping or broadcasting them costs nothing.
 Place    A thread's place is (address of the chunk, row within the tile, part of the chunk, lookup table).
 """
 

@@ -147,7 +147,7 @@ class _Product:
         return self._padded_columns * catalog.KIND_BYTES[kind]
 
     def _split(self, blocks: int, step: int) -> tuple[int, int]:
-        """How many splits keep the card busy, and the chunks in each, which are whole steps of `step` columns."""
+        """How many splits keep the card busy, and the chunks in each: a multiple of `step` columns."""
         shape = self.matrix.shape
         wanted = max(1, min(2 * self.gpu.processors // blocks, shape.columns // _COLUMNS_PER_SPLIT))
         chunks = blocks_for(shape.columns, wanted * step) * step // chunk_values(shape.ggml_type)

@@ -1,6 +1,6 @@
 """The kernels, each a template over a type's unpack function. `products.py` works out their grids.
 
-Threads  A thread unpacks a part, which is 32 values of one row. A warp takes the same part of a tile's 32 rows.
+Threads  A thread unpacks a part, which is 32 values of one row. A warp takes the same part of 32 rows.
 Edges    Rows and columns past the end are clamped to the last ones, so loads need no masks. Stores have them.
 Split-K  Each split of the columns writes a [tokens, rows] of its own, and `total` adds them up in order.
 Oracle   `reference.decode`, then a float64 product.
@@ -137,7 +137,7 @@ def stage(
     token = tl.program_id(0)
     floats += token * floats_stride
     offsets = tl.arange(0, 8 * THREADS)
-    if KIND == tl.float16:
+    if KIND.is_fp16():
         largest = tl.zeros([8 * THREADS], tl.int32)
         for first in range(0, columns, 8 * THREADS):
             values = tl.load(floats + first + offsets, first + offsets < columns, 0.0)
@@ -147,7 +147,7 @@ def stage(
         factor = (254 - exponent << 23).to(tl.float32, bitcast=True)
     for first in range(0, padded, 8 * THREADS):
         values = tl.load(floats + first + offsets, first + offsets < columns, 0.0)
-        if KIND == tl.float16:
+        if KIND.is_fp16():
             values *= factor
         _store_as(packed + token * packed_bytes, first + offsets, values, first + offsets < padded, KIND)
 
@@ -247,6 +247,7 @@ def gemm(
 ) -> None:
     """A program multiplies THREADS / 2 rows by TOKENS tokens on tensor cores, 64 columns at a time.
 
+    Weights are the left operand, which wgmma takes from registers while the next ones are unpacked.
     With `batches`, a token is a pair, and each of the `groups` is a batch of one expert's pairs.
     """
     ROWS: tl.constexpr = THREADS // 2
@@ -277,7 +278,7 @@ def gemm(
                 _by_row(values.to(KIND), ROWS), tl.trans(activations), sums, input_precision="tf32x3"
             )
         sums = tl.trans(sums)
-        if KIND == tl.float16:
+        if KIND.is_fp16():
             sums *= tl.load(scales + token // pairs_per_input)
         out_row = first_row + tl.arange(0, ROWS)[None, :]
         mask = (upto(TOKENS) < count) & (out_row < rows)

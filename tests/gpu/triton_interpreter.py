@@ -1,14 +1,15 @@
 """Runs the Triton kernels' own source in Triton's interpreter, on the emulated GPU's memory.
 
 Each pointer argument gets an address space of its own, so an access that leaves its allocation is caught even
-where another allocation lies. The interpreter's bfloat16 is wrong and it has no inline PTX, so both are supplied.
-Triton is patched only during a launch: real compiles can go on between launches.
+where another allocation lies. The interpreter's bfloat16 is wrong and it has no inline PTX, so this file
+supplies both. Triton is patched only during a launch: real compiles can go on between launches.
 """
 
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
+from operator import index
 from typing import Any
 from unittest import mock
 
@@ -16,7 +17,7 @@ import numpy as np
 import triton.language as tl
 from numpy.typing import NDArray
 from triton.runtime import interpreter
-from triton.runtime.interpreter import TensorHandle, interpreter_builder
+from triton.runtime.interpreter import TensorHandle, _get_np_dtype, interpreter_builder
 from triton.runtime.jit import JITFunction
 
 from quantkit.kernels.cuda.gpu import Gpu
@@ -27,6 +28,7 @@ from tests.gpu.emulator import Memory, register_kernel
 
 _SPACE_BITS = 52
 _ORIGIN = 1 << _SPACE_BITS - 1
+_NUMPY_DTYPES: dict[str, np.dtype[Any]] = {}
 
 
 class KernelFault(AssertionError):
@@ -114,7 +116,9 @@ class _AddressSpaces:
 
 
 def _numpy_dtype(dtype: Any) -> np.dtype[Any]:
-    return np.dtype(interpreter._get_np_dtype(dtype))
+    if dtype.name not in _NUMPY_DTYPES:
+        _NUMPY_DTYPES[dtype.name] = _get_np_dtype(dtype)
+    return _NUMPY_DTYPES[dtype.name]
 
 
 def _widened(handle: Any) -> NDArray[np.float32]:
@@ -160,6 +164,28 @@ def _rewritten(function: Any) -> Callable[..., Any]:
     return rewritten
 
 
+def _remembering(initialise: Callable[..., None], key: Callable[..., object]) -> Callable[..., None]:
+    """Triton works out the same few shapes for every operation, which is half the interpreter's time."""
+    known: dict[object, dict[str, object]] = {}
+
+    def remembered(self: object, first: object, second: object) -> None:
+        if (attributes := known.get(name := key(first, second))) is None:
+            initialise(self, first, second)
+            attributes = known[name] = dict(vars(self))
+        vars(self).update(attributes)
+
+    return remembered
+
+
+_init_block_type = _remembering(tl.block_type.__init__, lambda dtype, shape: (dtype.name, *map(index, shape)))
+_init_from_type = _remembering(tl.tensor.__init__, lambda handle, dtype: dtype.name)
+
+
+def _init_tensor(self: Any, handle: object, dtype: object) -> None:
+    _init_from_type(self, None, dtype)
+    self.handle = handle
+
+
 def _sees_both_modules() -> None:
     """Triton patches the language modules that it finds among a function's globals."""
 
@@ -174,6 +200,9 @@ def _patched_triton(spaces: _AddressSpaces) -> Iterator[None]:
         for owner, name, replacement in (
             (JITFunction, "__call__", lambda self, *args, **kwargs: _rewritten(self.fn)(*args, **kwargs)),
             (tl.tensor, "__index__", lambda self: self.handle.data.item()),
+            (tl.tensor, "__init__", _init_tensor),
+            (tl.block_type, "__init__", _init_block_type),
+            (interpreter, "_get_np_dtype", _numpy_dtype),
             (tl, "inline_asm_elementwise", _inline_ptx),
             (interpreter_builder, "create_masked_load", spaces.load),
             (interpreter_builder, "create_masked_store", spaces.store),

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.cpus import CPUS, require_cpu
+from tests.gpu import ON_HARDWARE
 from tests.llama_cpp import CHECKOUT, LlamaCppMissingError, find_llama_cpp
 from tests.tiny_models import write_llama
 
@@ -27,6 +28,8 @@ def pytest_configure(config):
     config.add_cleanup(partial(shutil.rmtree, folder, ignore_errors=True))
     patch = pytest.MonkeyPatch()
     patch.setenv("QUANTKIT_CACHE", folder)
+    if not ON_HARDWARE:  # or `auto` would move the CPU's tests to a GPU
+        patch.setenv("CUDA_VISIBLE_DEVICES", "-1")
     config.add_cleanup(patch.undo)
 
 

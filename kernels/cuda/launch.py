@@ -6,6 +6,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
+import numpy as np
+
 if TYPE_CHECKING:
     from quantkit.kernels.cuda.gpu import Gpu
 
@@ -77,7 +79,7 @@ class Launch:
 def _slot(argument: Argument) -> int:
     if isinstance(argument, Buffer):
         return argument.address
-    if isinstance(argument, float):
+    if isinstance(argument, float | np.floating):
         return int.from_bytes(struct.pack("<f", argument), "little")
     return int(argument or 0) % (1 << 64)
 

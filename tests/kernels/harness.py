@@ -1,83 +1,124 @@
-"""The backends of the kernel matrix. A new one joins by adding a row to BACKENDS."""
+"""The backends of the kernel matrix, and how close each must come."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import quantkit
+from quantkit.kernels.backends import Choice
 from quantkit.kernels.cpu.matrix import Matrix
 from quantkit.kernels.cpu.memory import float_rows
 from quantkit.kernels.cpu.operations import multiply
 from quantkit.kernels.cpu.program import run_once
+from quantkit.kernels.cuda.matrix import FEW_TOKENS
+from quantkit.reference.types import GGMLType
+
+Array = NDArray[Any]
 
 # Rounding 32 normal values to int8 leaves about 3e-5 of their energy as error.
 INT8_NMSE = 1e-4
-FLOAT_NMSE = 1e-11
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """What a matmul rounds, and so how far each result may be from the exact one."""
+
+    int8: bool = False
+    """Activations, in steps of 1/127 of the largest in their group of 32."""
+    bits: tuple[int, ...] = ()
+    """The significant bits kept, for each operand that is rounded to a narrower float."""
+
+    def limit(self, x: Array, w: Array, *, independent: bool = True) -> Array:
+        """Rounding to a step s errs by s / 2 at most, with a deviation of s / sqrt(12).
+
+        Independent errors get six deviations of their sum; others, the worst case. Each float32 addition is
+        an independent rounding of a sum that is no larger than the terms' total size.
+        """
+        x, w = np.abs(x, dtype=np.float64), np.abs(w, dtype=np.float64)
+        steps = [x * 2.0 ** (1 - bits) for bits in self.bits]
+        if self.int8:
+            steps.append(np.repeat(x.reshape(len(x), -1, 32).max(axis=2) / 127, 32, axis=1))
+        step = np.array(steps).reshape(-1, *x.shape)
+        rounding = 6 * np.sqrt(np.sum(step**2, 0) @ w.T**2 / 12) if independent else np.sum(step, 0) @ w.T / 2
+        return np.asarray(rounding + 6 * np.sqrt((x.shape[1] + 4) / 12) * 2.0**-23 * x @ w.T)
 
 
 @dataclass(frozen=True)
 class Backend:
-    name: str
-    dequantize: Callable
-    matmul: Callable
-    gather: Callable
-    quantized_nmse: float
-    environment: dict = field(default_factory=dict)
-
-    def nmse_limit(self, ggml_type):
-        return self.quantized_nmse if ggml_type.is_quantized else FLOAT_NMSE
+    dequantize: Callable[[Array, GGMLType], Array]
+    matmul: Callable[[Array, Array, GGMLType], Array]
+    gather: Callable[[Array, Array, GGMLType], Array]
+    rounding: Callable[[GGMLType, int], Rounding]
+    """For a type and a number of tokens."""
+    dequantize_to: Callable[[Array, GGMLType, str], Array] | None = None
+    expert_matmul: Callable[[Array, Array, GGMLType, Array], Array] | None = None
 
 
-def nmse(got, want):
-    return np.sum((got - want) ** 2, dtype=np.float64) / np.sum(np.square(want, dtype=np.float64))
+def _cpu_rounding(ggml_type: GGMLType, tokens: int) -> Rounding:
+    return Rounding(int8=ggml_type.is_quantized)
 
 
-def _public_dequantize(backend, data, ggml_type):
-    return quantkit.dequantize(data, ggml_type.name, backend=backend)
+def _cuda_rounding(ggml_type: GGMLType, tokens: int) -> Rounding:
+    bits = {"F16": (11,), "BF16": (8,)}.get(ggml_type.name, ()) if tokens > FEW_TOKENS else ()
+    return Rounding(ggml_type.is_quantized, bits)
 
 
-def _public_matmul(backend, x, data, ggml_type):
-    return quantkit.matmul(x, data, ggml_type.name, backend=backend)
+def _triton_rounding(ggml_type: GGMLType, tokens: int) -> Rounding:
+    """Quantized weights and their activations both become bf16. F32 is multiplied as pairs of TF32."""
+    bits = {"F16": (11,), "BF16": (8,), "F32": (21, 21)}.get(ggml_type.name, (8, 8))
+    return Rounding(bits=bits if tokens > FEW_TOKENS else ())
 
 
-def _tiled_matmul(x, data, ggml_type):
-    return multiply(x, Matrix.of(data, ggml_type).repacked(threads=2))
+def nmse(got: Array, want: Array) -> float:
+    return float(np.sum(np.square(got - want, dtype=np.float64)) / np.sum(np.square(want, dtype=np.float64)))
 
 
-def _cpu_gather(tiled, numbers, data, ggml_type):
-    matrix = Matrix.of(data, ggml_type)
-    out = float_rows(len(numbers), matrix.columns)
-    run_once((matrix.repacked(threads=2) if tiled else matrix).gather(out, numbers), len(numbers), threads=2)
-    return out[:, : matrix.columns]
+def _dequantize(backend: str, data: Array, ggml_type: GGMLType) -> Array:
+    return np.asarray(quantkit.dequantize(data, ggml_type.name, backend=backend))
 
 
-def _reference_gather(numbers, data, ggml_type):
-    return _public_dequantize("reference", data[numbers], ggml_type)
+def _matmul(backend: str, x: Array, data: Array, ggml_type: GGMLType) -> Array:
+    return np.asarray(quantkit.matmul(x, data, ggml_type.name, backend=backend))
 
 
-def _cpu(name, *, tiled, cpu="native"):
+def reference_backend() -> Backend:
+    def gather(numbers: Array, data: Array, ggml_type: GGMLType) -> Array:
+        return _dequantize("reference", data[numbers], ggml_type)
+
     return Backend(
-        name,
-        partial(_public_dequantize, "cpu"),
-        _tiled_matmul if tiled else partial(_public_matmul, "cpu"),
-        partial(_cpu_gather, tiled),
-        INT8_NMSE,
-        {"QUANTKIT_CPU": cpu},
+        partial(_dequantize, "reference"), partial(_matmul, "reference"), gather, lambda *_: Rounding()
     )
 
 
-BACKENDS = [
-    Backend(
-        "reference",
-        partial(_public_dequantize, "reference"),
-        partial(_public_matmul, "reference"),
-        _reference_gather,
-        FLOAT_NMSE,
-    ),
-    _cpu("cpu", tiled=False),
-    _cpu("cpu-tiled", tiled=True),
-    _cpu("cpu-avx2", tiled=True, cpu="avx2"),
-    _cpu("cpu-portable", tiled=True, cpu="portable"),
-]
+def cpu_backend(*, tiled: bool) -> Backend:
+    def matrix_of(data: Array, ggml_type: GGMLType) -> Matrix:
+        return Matrix.of(data, ggml_type).repacked(threads=2) if tiled else Matrix.of(data, ggml_type)
+
+    def tiled_matmul(x: Array, data: Array, ggml_type: GGMLType) -> Array:
+        return multiply(x, matrix_of(data, ggml_type))
+
+    def gather(numbers: Array, data: Array, ggml_type: GGMLType) -> Array:
+        matrix = matrix_of(data, ggml_type)
+        out = float_rows(len(numbers), matrix.columns)
+        run_once(matrix.gather(out, numbers), len(numbers), threads=2)
+        return out[:, : matrix.columns]
+
+    matmul = tiled_matmul if tiled else partial(_matmul, "cpu")
+    return Backend(partial(_dequantize, "cpu"), matmul, gather, _cpu_rounding)
+
+
+def gpu_backend(name: str) -> Backend:
+    """On the first GPU, real or emulated."""
+    kernels = Choice(name, 0).open_gpu()
+    return Backend(
+        partial(_dequantize, name),
+        partial(_matmul, name),
+        kernels.gather,
+        {"cuda": _cuda_rounding, "triton": _triton_rounding}[name],
+        kernels.dequantize,
+        kernels.expert_matmul,
+    )

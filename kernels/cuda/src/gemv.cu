@@ -8,9 +8,10 @@
 // Why      Each weight is read once, so memory sets the speed: a thread has a whole chunk's loads in flight.
 #include "dot.cuh"
 
-KERNEL gemv(float* __restrict__ out, i64 stride, i64 split_stride, const float* __restrict__ addend, i64 addend_stride,
-            const u32* __restrict__ x, int tokens, const u8* __restrict__ weights, int rows, int chunks, int splits,
-            const int* __restrict__ experts, int pairs_per_input) {
+KERNEL_WITH_ROOM(TOKENS <= 2 ? 2 : 1)
+gemv(float* __restrict__ out, i64 stride, i64 split_stride, const float* __restrict__ addend, i64 addend_stride,
+     const u32* __restrict__ x, int tokens, const u8* __restrict__ weights, int rows, int chunks, int splits,
+     const int* __restrict__ experts, int pairs_per_input) {
   __shared__ float parts[TOKENS][WARPS][32];
   constexpr int CHUNK_RECORD_WORDS = CHUNK_GROUPS * record_words(DOT_FORMAT);
   constexpr int CHUNKS_IN_FLIGHT = CHUNK_BYTES <= 72 && CHUNK_GROUPS == 2 && TOKENS <= 2 ? 4 : 1;

@@ -3,8 +3,9 @@
 #pragma once
 
 #define DEVICE static __device__ __forceinline__
-// Told that two blocks to a processor will do, the assembler stops spilling registers to fit more.
-#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 2)
+// Told how few blocks to a processor will do, the assembler stops spilling registers to fit more.
+#define KERNEL_WITH_ROOM(blocks) extern "C" __global__ void __launch_bounds__(THREADS, blocks)
+#define KERNEL KERNEL_WITH_ROOM(2)
 
 typedef unsigned char u8;
 typedef unsigned short u16;

@@ -1,0 +1,35 @@
+"""Puts a GPU of some capability behind `cuda:0`, real or emulated."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+from quantkit.kernels.cuda.gpu import Gpu, open_gpu
+from tests.gpu.emulator import emulated_gpu
+
+
+class NoSuchCardError(Exception):
+    """The real GPU cannot stand in for that capability."""
+
+
+@contextmanager
+def card(backend: str, capability: int, *, real: bool, **emulation: Any) -> Iterator[Gpu]:
+    """A real card runs an older one's CUDA code through its PTX. Triton compiles only for the card itself."""
+    with ExitStack() as stack:
+        if not real:
+            gpu = stack.enter_context(emulated_gpu(capability, **emulation))
+            if backend == "triton":
+                from tests.gpu.triton_interpreter import interpreted_triton
+
+                stack.enter_context(interpreted_triton())
+            yield gpu
+            return
+        stack.enter_context(patch.dict(os.environ, QUANTKIT_CUDA_CAPABILITY=str(capability)))
+        stack.callback(open_gpu.cache_clear)
+        open_gpu.cache_clear()
+        gpu = open_gpu(0)
+        if gpu.capability < capability or (backend == "triton" and gpu.capability != capability):
+            raise NoSuchCardError(f"{gpu} cannot run the {backend} kernels of capability {capability}")
+        yield gpu

@@ -1,0 +1,52 @@
+"""One cell of the kernel matrix: a type, an operation, a backend and a capability."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from quantkit.kernels.cuda import catalog as cuda_catalog
+from quantkit.reference.types import type_named
+from tests.gpu.cards import card
+from tests.gpu.compiled import check_compiled
+from tests.kernels.checks import CHECKS
+from tests.kernels.harness import gpu_backend
+
+CAPABILITIES = {"cuda": cuda_catalog.CAPABILITIES, "triton": cuda_catalog.CAPABILITIES[3:]}
+NEWEST_CODE_PATH = 80
+"""No source of either backend tells later capabilities apart, so emulating this one serves them all."""
+
+_check_cuda_kernel = cache(check_compiled)
+
+
+@dataclass(frozen=True)
+class Cell:
+    backend: str
+    type_name: str
+    operation: str
+    capability: int
+
+    def compile(self) -> None:
+        """Compile every kernel that the operation can launch, and look for spills and missing instructions."""
+        ggml_type = type_named(self.type_name)
+        if self.backend == "cuda":
+            for kernel in cuda_catalog.kernels_for(ggml_type, self.operation, self.capability):
+                _check_cuda_kernel(kernel, self.capability)
+            return
+        from quantkit.kernels.triton.catalog import kernels_for
+
+        for triton_kernel in kernels_for(ggml_type, self.operation):
+            _check_triton_kernel(triton_kernel, self.capability)
+
+    def emulate(self) -> None:
+        _run(self.backend, self.type_name, self.operation, min(self.capability, NEWEST_CODE_PATH), real=False)
+
+    def run_on_hardware(self) -> None:
+        _run(self.backend, self.type_name, self.operation, self.capability, real=True)
+
+
+@cache
+def _run(backend: str, type_name: str, operation: str, capability: int, *, real: bool) -> None:
+    # The emulator runs CUDA threads first to last and then last to first, which shows a missing barrier.
+    for reverse in (False, True) if backend == "cuda" and not real else (False,):
+        with card(backend, capability, real=real, reverse=reverse):
+            for check in CHECKS[operation]:
+                check(gpu_backend(backend), type_named(type_name))

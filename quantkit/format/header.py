@@ -2,8 +2,11 @@
 
 import math
 import struct
+from array import array
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from quantkit.errors import FormatError, UnsupportedError
 from quantkit.format.mapping import MappedFile
@@ -150,19 +153,25 @@ class _Parser:
         self.limited(self.array_items[ValueType.ARRAY], MAX_INNER_ARRAYS, "arrays within arrays")
         if item_type is ValueType.ARRAY:
             return Array(item_type, length, [self.array(depth + 1) for _ in range(length)])
-        size = self.size_of_strings(length) if item_type is ValueType.STRING else None
-        start = self.skip(length * SCALARS[item_type].size if size is None else size)
+        if item_type is ValueType.STRING:
+            return self.strings(length)
+        start = self.skip(length * SCALARS[item_type].size)
         return Array(item_type, length, self.buffer[start : self.position])
 
-    def size_of_strings(self, count: int) -> int:
+    def strings(self, count: int) -> Array:
         """Most of the time to open a model goes here, so the bounds are left to `unpack_from`."""
         buffer, length_at, end = self.buffer, U64.unpack_from, self.position
+        starts = array("I")
         try:
             for _ in range(count):
+                starts.append(end)
                 end += 8 + length_at(buffer, end)[0]
         except (struct.error, OverflowError):
             end += 8  # past the end of the file, which `skip` reports
-        return end - self.position
+        start = self.skip(end - self.position)
+        places = np.frombuffer(starts, np.uintc)
+        places -= start
+        return Array(ValueType.STRING, count, self.buffer[start:end], starts)
 
     def tensor_entry(self, index: int, alignment: int) -> TensorEntry:
         self.place = f"tensor entry {index + 1}"

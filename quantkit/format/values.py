@@ -1,12 +1,14 @@
 """Metadata values with their stored types. Arrays stay packed until they are asked for."""
 
 import struct
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 if TYPE_CHECKING:
     import gguf
@@ -46,6 +48,9 @@ SCALARS: dict[int, struct.Struct] = {
 }
 U32, U64 = SCALARS[ValueType.UINT32], SCALARS[ValueType.UINT64]
 
+# As long as a length. It is ASCII and cannot overlap itself, so decoding and splitting find each one.
+_SEPARATOR = b"\0\1\2\3\4\5\6\7"
+
 
 @dataclass
 class Array:
@@ -53,6 +58,8 @@ class Array:
     length: int
     stored: "bytes | list[Array]"
     """The items as the file has them, already checked; for an array of arrays, the inner arrays."""
+    starts: Sequence[int] = field(default=(), compare=False, repr=False)
+    """For strings: where each one's length is in `stored`."""
 
     @cached_property
     def items(self) -> list[Any]:
@@ -63,8 +70,20 @@ class Array:
         if isinstance(self.stored, list):
             return [inner.items for inner in self.stored[:count]]
         if self.item_type is ValueType.STRING:
+            if count == self.length:
+                pieces = _split_at(self.stored, self.starts)
+                if len(pieces) == count:  # or a string holds the separator
+                    return pieces
             return list(islice(_strings(self.stored), count))
         return list(struct.unpack_from(f"<{count}{SCALARS[self.item_type].format[1]}", self.stored))
+
+
+def _split_at(stored: bytes, starts: Sequence[int]) -> list[str]:
+    """Decoding a vocabulary in one piece is several times as fast as token by token."""
+    text = bytearray(stored)
+    word_at_each_byte = np.ndarray(max(len(text) - 7, 0), "<u8", text, strides=(1,))
+    word_at_each_byte[np.asarray(starts, np.intp)] = int.from_bytes(_SEPARATOR, "little")
+    return text.decode("utf-8", "surrogateescape").split(_SEPARATOR.decode())[1:]
 
 
 def _strings(stored: bytes) -> Iterator[str]:

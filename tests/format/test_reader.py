@@ -4,6 +4,8 @@ import sys
 import gguf
 import numpy as np
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from quantkit.errors import ArgumentError, FormatError
 from quantkit.format import open_gguf
@@ -139,3 +141,15 @@ def test_a_tensor_beyond_int32(saved):
     )
     np.testing.assert_array_equal(decode(experts.data[-1, -2:], experts.ggml_type), want)
     assert tensors["after"].data.tobytes() == after.data
+
+
+@given(st.lists(st.binary(max_size=12), max_size=8))
+@example([])
+@example([b"", b"\0" * 7, b"x" * 256, b""])
+@example([b"\xe7\x8c", b"\xab"])  # one character, cut in two
+@example([b"a", bytes(range(8)), b"b" + bytes(range(4)), bytes(range(4, 8))])
+def test_strings_of_an_array_are_each_decoded_alone(tmp_path_factory, items):
+    path = tmp_path_factory.mktemp("strings") / "m.gguf"
+    path.write_bytes(pack(keys=[key("tokens", ARRAY, (STRING, items))]))
+    with open_gguf(path) as file:
+        assert file.metadata["tokens"] == [item.decode("utf-8", "surrogateescape") for item in items]

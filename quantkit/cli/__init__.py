@@ -4,14 +4,17 @@ import importlib
 import io
 import logging
 import os
+import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import click
 
 from quantkit.cli.terminal import printable
 from quantkit.errors import Error
 
-_COMMANDS = ("run", "inspect", "convert", "dequant", "tokenize", "bench")
+_COMMANDS = ("run", "inspect", "convert", "dequant", "tokenize", "bench", "doctor")
 
 
 class _LazyCommands(click.Group):
@@ -57,10 +60,32 @@ def cli() -> None:
     logger.addHandler(_NOTICES)
 
 
+@contextmanager
+def _cleaning_up_on_signals() -> Iterator[None]:
+    """Unwind as on Ctrl-C, which removes partial files, and only then die of the signal."""
+    received: list[int] = []
+
+    def unwind(number: int, frame: object) -> None:
+        signal.signal(number, signal.SIG_DFL)  # a second one ends the process at once
+        received.append(number)
+        raise SystemExit(128 + number)  # a chat would outlive KeyboardInterrupt
+
+    for name in ("SIGTERM", "SIGHUP", "SIGBREAK"):
+        number = getattr(signal, name, None)
+        if number and signal.getsignal(number) == signal.SIG_DFL:  # nohup ignores SIGHUP
+            signal.signal(number, unwind)
+    try:
+        yield
+    finally:
+        if received:
+            signal.raise_signal(received[0])
+
+
 def main() -> None:
     # No command multiplies through BLAS for speed, and its idle threads would spin beside ours.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
-    cli(prog_name="quantkit")
+    with _cleaning_up_on_signals():
+        cli(prog_name="quantkit")

@@ -3,9 +3,10 @@
 import codecs
 import io
 import os
+import re
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -25,20 +26,53 @@ def atomic_path(target: Path) -> Iterator[Path]:
     """Yield a temporary path beside `target`, which takes its place only if the block succeeds."""
     if target.is_dir():
         raise StorageError(f"{target} is a folder. Give the name of a file to write.")
-    partial = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.partial")
+    prefix = f".{target.name[:50]}."
+    _remove_abandoned(target.parent, prefix)
+    partial = target.with_name(f"{prefix}{secrets.token_hex(4)}.partial")
+    with ExitStack() as claim:
+        with suppress(OSError, NotImplementedError):  # where locks fail, so does `_remove_abandoned`
+            if target.parent.is_dir():  # or filelock would make it
+                claim.enter_context(_claimed(partial))
+        try:
+            yield partial
+            with partial.open("rb+") as written:
+                os.fsync(written.fileno())  # or a power cut could leave the new name on unwritten data
+            partial.replace(target)
+        except OSError as error:
+            raise StorageError(
+                f"Cannot write {target}: {error.strerror or error}. "
+                "Check that its folder exists, is writable and has room."
+            ) from error
+        finally:
+            with suppress(OSError):
+                partial.unlink()
+
+
+@contextmanager
+def _claimed(partial: Path) -> Iterator[None]:
+    """Raises OSError if its writer lives. The system releases a lock however the process ends.
+
+    The lock is a file of its own: on SMB and Windows, a lock on `partial` would keep its writer out.
+    """
+    from filelock import FileLock
+
+    lock = partial.with_suffix(".lock")
     try:
-        yield partial
-        with partial.open("rb+") as written:
-            os.fsync(written.fileno())  # or a power cut could leave the new name on unwritten data
-        partial.replace(target)
-    except OSError as error:
-        raise StorageError(
-            f"Cannot write {target}: {error.strerror or error}. "
-            "Check that its folder exists, is writable and has room."
-        ) from error
+        with FileLock(lock, blocking=False):
+            yield
     finally:
         with suppress(OSError):
-            partial.unlink()
+            if not partial.exists():
+                lock.unlink()
+
+
+def _remove_abandoned(folder: Path, prefix: str) -> None:
+    """Remove what killed writers of the same target left."""
+    is_partial = re.compile(re.escape(prefix) + r"[0-9a-f]{8}\.partial").fullmatch
+    with suppress(OSError):
+        for name in filter(is_partial, os.listdir(folder)):
+            with suppress(OSError, NotImplementedError), _claimed(folder / name):
+                (folder / name).unlink()
 
 
 def read_text(path: Path) -> str:

@@ -125,7 +125,7 @@ def main(
         print_backend(backend, marks)
     if others_compiled:
         click.echo(
-            f"\nThe other model kernels compiled for {sum(others_compiled)} of {len(others_compiled)} capabilities."
+            f"\nOther kernels compiled for {sum(others_compiled)} of {len(others_compiled)} capabilities."
         )
     if "X" in marks.values() or not all(others_compiled):
         raise SystemExit(1)

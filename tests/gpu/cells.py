@@ -1,9 +1,14 @@
 """One cell of the kernel matrix: a type, an operation, a backend and a capability."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
 from quantkit.kernels.cuda import catalog as cuda_catalog
+from quantkit.kernels.cuda.launch import Kernel
+from quantkit.kernels.cuda.source import CudaKernel
+from quantkit.kernels.triton import catalog as triton_catalog
+from quantkit.kernels.triton.kernel import TritonKernel
 from quantkit.reference.types import type_named
 from tests.gpu.cards import card
 from tests.gpu.compiled import check_compiled
@@ -14,8 +19,6 @@ CAPABILITIES = {"cuda": cuda_catalog.CAPABILITIES, "triton": cuda_catalog.CAPABI
 NEWEST_CODE_PATH = 80
 """No source of either backend tells later capabilities apart, so emulating this one serves them all."""
 
-_check_cuda_kernel = cache(check_compiled)
-
 
 @dataclass(frozen=True)
 class Cell:
@@ -25,22 +28,31 @@ class Cell:
     capability: int
 
     def compile(self) -> None:
-        """Compile every kernel that the operation can launch, and look for spills and missing instructions."""
+        """Compile every kernel that the operation can launch, and look for spills and missing opcodes."""
         ggml_type = type_named(self.type_name)
         if self.backend == "cuda":
-            for kernel in cuda_catalog.kernels_for(ggml_type, self.operation, self.capability):
-                _check_cuda_kernel(kernel, self.capability)
-            return
-        from quantkit.kernels.triton.catalog import kernels_for
-
-        for triton_kernel in kernels_for(ggml_type, self.operation):
-            _check_triton_kernel(triton_kernel, self.capability)
+            kernels: Sequence[Kernel] = cuda_catalog.kernels_for(ggml_type, self.operation, self.capability)
+        else:
+            kernels = triton_catalog.kernels_for(ggml_type, self.operation)
+        for kernel in kernels:
+            _compile(kernel, self.capability)
 
     def emulate(self) -> None:
         _run(self.backend, self.type_name, self.operation, min(self.capability, NEWEST_CODE_PATH), real=False)
 
     def run_on_hardware(self) -> None:
         _run(self.backend, self.type_name, self.operation, self.capability, real=True)
+
+
+@cache
+def _compile(kernel: Kernel, capability: int) -> None:
+    if isinstance(kernel, TritonKernel):
+        from tests.gpu import triton_compiled  # imports Triton
+
+        triton_compiled.check_compiled(kernel, capability)
+    else:
+        assert isinstance(kernel, CudaKernel)
+        check_compiled(kernel, capability)
 
 
 @cache

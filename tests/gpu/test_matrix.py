@@ -64,12 +64,12 @@ def test_1e5_on_both_sides_of_each_change_of_kernel(use_gpu, name, capability, t
 def test_more_pairs_than_a_grid_has_rows(use_gpu, name):
     use_gpu(name)
     backend, q8_0, rng = gpu_backend(name), type_named("Q8_0"), np.random.default_rng(1)
-    data, x = random_blocks(q8_0, 16 * 2, 32, rng), rng.standard_normal((8192, 32), dtype=np.float32)
+    data, x = random_blocks(q8_0, 16 * 4, 32, rng), rng.standard_normal((8192, 32), dtype=np.float32)
     experts, w = rng.integers(16, size=(8192, 8)), decode(data, q8_0)
-    got = backend.expert_matmul(x, data.reshape(16, 2, -1), q8_0, experts)
+    got = backend.expert_matmul(x, data.reshape(16, 4, -1), q8_0, experts)
     chosen = np.arange(8192)[:, None], experts
     want, limit = (
-        every.reshape(8192, 16, 2)[chosen] for every in (x @ w.T, backend.rounding(q8_0, 8192).limit(x, w))
+        every.reshape(8192, 16, 4)[chosen] for every in (x @ w.T, backend.rounding(q8_0, 8192).limit(x, w))
     )
     assert (np.abs(got - want) <= limit).all()
 

@@ -1,6 +1,5 @@
 """What a machine has, and which backends work on it. Whatever loads native code runs in its own process."""
 
-import logging
 import platform
 import sys
 from collections.abc import Callable
@@ -9,12 +8,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
 import numpy as np
 import psutil
 
-from quantkit.errors import DeviceError, Error
+from quantkit.errors import DeviceError, DeviceMemoryError, Error
 from quantkit.kernels.backends import GPU_BACKENDS, HOST_BACKENDS, Backend, Choice
 from quantkit.kernels.cpu.machine import available_memory, usable_cores
 from quantkit.kernels.cuda import nvrtc
@@ -24,9 +23,6 @@ from quantkit.kernels.isolation import CrashError, run_apart
 from quantkit.reference.decode import decode
 from quantkit.reference.samples import random_blocks
 from quantkit.reference.types import TYPES_BY_NAME
-
-_T = TypeVar("_T")
-_LOG = logging.getLogger("quantkit")
 
 _PACKAGES = ("quantkit", "numpy", "llvmlite", "triton", "torch")
 _FEATURES = ("avx", "avx2", "fma", "f16c", "avxvnni", "avx512f", "avx512bw", "avx512vnni", "neon", "dotprod")
@@ -38,7 +34,7 @@ _REMEDIES = {
     "reference": "Run: pip install --force-reinstall numpy gguf",
     "cpu": "Set QUANTKIT_CPU=portable. If that fails too, run: pip install --force-reinstall llvmlite",
     "triton": "Use --backend cuda.",
-    "cuda": "Check in nvidia-smi that the GPU is free and healthy, and update the driver. Or use --device cpu.",
+    "cuda": "Check in nvidia-smi that the GPU is free and healthy, update the driver, or use --device cpu.",
 }
 
 
@@ -80,18 +76,9 @@ class Diagnosis:
 
 
 def diagnose(advance: Callable[[int, int], None]) -> Diagnosis:
-    warned: set[str] = set()
-
-    def ask(work: Callable[[], _T]) -> _T:
-        result, warnings = run_apart(work)
-        for warning in sorted({*warnings} - warned):
-            _LOG.warning("%s", warning)
-        warned.update(warnings)
-        return result
-
     def check(choice: Choice) -> Check:
         try:
-            return ask(partial(_check, choice))
+            return run_apart(partial(_check, choice))
         except CrashError as error:
             return Check(choice.device, "failed", f"{error} {_REMEDIES[choice.backend]}")
         except Error as error:
@@ -99,15 +86,15 @@ def diagnose(advance: Callable[[int, int], None]) -> Diagnosis:
 
     cpu = _cpu()
     with suppress(Error):  # the cpu backend's check then says why
-        cpu.features, cpu.kernels = ask(_cpu_target)
+        cpu.features, cpu.kernels = run_apart(_cpu_target)
     versions = {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}}
     versions |= {"driver_cuda": None, "nvrtc": None}
     with suppress(Error):
-        versions["nvrtc"] = ask(_nvrtc_versions)
+        versions["nvrtc"] = run_apart(_nvrtc_versions)
     cards: list[Card] = []
     no_gpu = Check(None, "unavailable", "The driver sees no GPU. Check that nvidia-smi lists one.")
     try:
-        versions["driver_cuda"], cards = ask(_gpus)
+        versions["driver_cuda"], cards = run_apart(_gpus)
     except CrashError as error:
         no_gpu = Check(None, "failed", f"The NVIDIA driver did not start. {error} {_REMEDIES['cuda']}")
     except Error as error:
@@ -128,6 +115,8 @@ def _check(choice: Choice) -> Check:
     try:
         backend = choice.open()
         fault = _fault_of(backend, choice.backend == "reference")
+    except DeviceMemoryError as error:
+        return Check(choice.device, "failed", str(error))
     except DriverCallError as error:
         fault = _finding(error)
     except DeviceError as error:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from logging.handlers import BufferingHandler
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from quantkit.errors import DeviceError, Error
 
@@ -23,8 +23,8 @@ class CrashError(DeviceError):
     """The work raised what quantkit does not expect, died or hung. The message has no remedy."""
 
 
-def run_apart(work: Callable[[], _T], timeout: float = 300) -> tuple[_T, list[str]]:
-    """Give the result of `work`, which must pickle, and the warnings it logged. Its Error is raised here."""
+def run_apart(work: Callable[[], _T], timeout: float = 300) -> _T:
+    """Give the result of `work`, which must pickle. Its warnings are logged and its Error is raised here."""
     receiver, sender = CONTEXT.Pipe(duplex=False)
     child = CONTEXT.Process(target=_answer, args=(work, sender.send), daemon=True)
     with receiver:
@@ -40,9 +40,11 @@ def run_apart(work: Callable[[], _T], timeout: float = 300) -> tuple[_T, list[st
         finally:
             child.kill()
             child.join(10)  # a process stuck in the driver may outlast the signal
+    for warning in warnings:
+        _LOG.warning("%s", warning)
     if isinstance(result, Error):
         raise result
-    return result, warnings
+    return cast(_T, result)
 
 
 def serve_parent() -> None:

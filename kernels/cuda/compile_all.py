@@ -44,12 +44,13 @@ def compile_all(capabilities: Sequence[int], advance: Callable[[int, int], None]
     finally:
         pool.shutdown(cancel_futures=True)
     for (kernel, number), future in zip(jobs, futures, strict=True):
-        if isinstance(failure := future.result()[0], Error):
+        failure, warnings = future.result()
+        for warning in warnings:
+            _LOG.warning("%s", warning)
+        if isinstance(failure, Error):
             tallies[number].failures[str(kernel)] = str(failure)
         else:
             tallies[number].ok += 1
-    for warning in dict.fromkeys(warning for future in futures for warning in future.result()[1]):
-        _LOG.warning("%s", warning)
     return tallies
 
 

@@ -1,7 +1,9 @@
 """`quantkit doctor`"""
 
 import json
+import logging
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +39,7 @@ def command(lists: tuple[str, ...], as_json: bool) -> None:
     from quantkit.kernels.cuda.compile_all import compile_all
     from quantkit.kernels.diagnosis import diagnose
 
+    click.get_current_context().with_resource(_each_notice_once())
     capabilities = _capabilities(lists)
     with progress_bar("Checking") as advance:
         found = diagnose(advance)
@@ -62,6 +65,23 @@ def command(lists: tuple[str, ...], as_json: bool) -> None:
             failures.append(f"{first}{more} did not compile for sm_{number}")
     if failures:
         raise DeviceError(f"Not everything works: {'; '.join(failures)}. The report has the remedies.")
+
+
+@contextmanager
+def _each_notice_once() -> Iterator[None]:
+    """Every child process meets the same unwritable cache or damaged library."""
+    logger, seen = logging.getLogger("quantkit"), set[str]()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        count = len(seen)
+        seen.add(record.getMessage())
+        return len(seen) > count
+
+    logger.addFilter(is_new)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_new)
 
 
 def _capabilities(lists: tuple[str, ...]) -> list[int]:

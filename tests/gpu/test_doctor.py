@@ -27,10 +27,10 @@ def in_process(monkeypatch):
     """A child process would see no patch, and so no emulated GPU."""
 
     def run_here(work):
-        result, warnings = isolation.with_warnings(work)
+        result, _ = isolation.with_warnings(work)
         if isinstance(result, Error):
             raise result
-        return result, warnings
+        return result
 
     monkeypatch.setattr(diagnosis, "run_apart", run_here)
     monkeypatch.delenv("QUANTKIT_CUDA_CAPABILITY", raising=False)
@@ -231,7 +231,7 @@ def test_work_that_dies_or_hangs_is_survived(work, timeout, message):
 def test_work_apart_gives_its_own_error_and_keeps_off_stdout(capfd):
     with pytest.raises(DeviceError, match=r"^The GPU has capability 5\.2"):
         isolation.run_apart(partial(nvrtc.compiler_for, 52, 12090))
-    assert isolation.run_apart(partial(os.write, 1, b"noise")) == (5, [])
+    assert isolation.run_apart(partial(os.write, 1, b"noise")) == 5
     assert capfd.readouterr() == ("", "noise")
 
 
@@ -247,6 +247,13 @@ def test_compiling_leaves_the_cache_warm_for_the_card(few_kernels, monkeypatch):
 def test_all_means_every_capability_in_the_catalog(few_kernels):
     del few_kernels[1:]
     assert list(doctor("--compile-for", "All")["compiled"]) == list(map(str, catalog.CAPABILITIES))
+
+
+def test_an_unwritable_cache_is_warned_of_once(few_kernels, tmp_path):
+    (tmp_path / "file").touch()
+    result = run_cli("doctor", "--compile-for", "70,75", env={"QUANTKIT_CACHE": str(tmp_path / "file")})
+    assert result.exit_code == 0
+    assert result.stderr.count("Set QUANTKIT_CACHE to a writable folder") == 1
 
 
 def test_a_kernel_that_does_not_compile_is_named(few_kernels):

@@ -14,8 +14,9 @@ if TYPE_CHECKING:
 CAPABILITIES = (80, 86, 87, 89, 90, 100, 103, 120, 121)
 """Those that Triton compiles for."""
 
-_SERIES = "3.6"
-INSTALL = f'pip install "triton=={_SERIES}.*"'
+INSTALL = 'pip install "triton==3.6.*"'
+
+_TRIED = ("3.6.", "3.7.", "3.8.", "3.9.")
 
 
 @cache
@@ -27,15 +28,15 @@ def installed_version() -> str | None:
 
 
 def check_installed() -> None:
-    """Kernels are launched without Triton's runtime, so they rely on the calling convention of one series."""
+    """Kernels are launched without Triton's runtime, so they rely on its calling convention."""
     version = installed_version()
     if version is None and sys.platform != "linux":
         raise DeviceError("Triton is made for Linux only. Use --backend cuda.")
     if version is None:
         raise DeviceError(f"Triton is not installed. Use --backend cuda, or run: {INSTALL}")
-    if not version.startswith(f"{_SERIES}."):
+    if not version.startswith(_TRIED):
         raise DeviceError(
-            f"Triton {version} is installed, and the kernels are tested with {_SERIES} only. "
+            f"Triton {version} is installed, and the kernels need one from 3.6 to 3.9. "
             f"Use --backend cuda, or run: {INSTALL}"
         )
     if os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y"):
@@ -46,8 +47,17 @@ def check_usable(gpu: "Gpu") -> None:
     if gpu.capability < CAPABILITIES[0]:
         raise DeviceError(f"{gpu} is too old for Triton, which needs capability 8.0. Use --backend cuda.")
     if gpu.capability not in CAPABILITIES:
-        raise DeviceError(f"Triton {_SERIES} does not compile for {gpu}. Use --backend cuda.")
+        raise DeviceError(f"The Triton kernels are not made for {gpu}. Use --backend cuda.")
     check_installed()
+    if (
+        gpu.capability >= 100
+        and gpu.driver.cuda_version < 13000
+        and not str(installed_version()).startswith("3.6.")
+    ):
+        raise DeviceError(
+            f"Triton {installed_version()} compiles for {gpu} with CUDA 13. Install driver 580 or newer, "
+            f"use --backend cuda, or run: {INSTALL}"
+        )
     if gpu.architecture < CAPABILITIES[0]:
         raise DeviceError(
             f"QUANTKIT_CUDA_CAPABILITY asks for {gpu.architecture / 10:.1f}, and Triton needs 8.0. "

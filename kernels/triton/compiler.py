@@ -50,7 +50,12 @@ def compile_kernel(kernel: TritonKernel, capability: int) -> Compiled:
         if multiple > 1
     }
     source = triton.compiler.ASTSource(template_of(kernel), signature, constants, promises)
-    options = {"num_warps": kernel.threads // 32, "num_stages": 3, "sanitize_overflow": False}
+    options = {
+        "num_warps": kernel.threads // 32,
+        "num_stages": 3,
+        "enable_fp_fusion": True,
+        "sanitize_overflow": False,
+    }
     try:
         # Triton always writes to a cache of its own. Ours is the one that is kept.
         with _KNOBS_LOCK, tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():

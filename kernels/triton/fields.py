@@ -56,16 +56,16 @@ def outer(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load(pointers: tl.tensor) -> tl.tensor:
-    """[n, threads]. For a load alone, Triton spreads the first axis over the threads."""
-    return tl.trans(tl.load(tl.trans(pointers)))
+    """[n, threads]. Loaded as one axis, since Triton's versions disagree on how to spread a load's two."""
+    return tl.reshape(tl.load(tl.reshape(pointers, [pointers.numel])), pointers.shape)
 
 
 @triton.jit
 def load_vectors(pointers: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """WIDTH neighbours from each of [n, threads], with one instruction, as [n * WIDTH, threads]."""
-    return flat(
-        tl.permute(tl.load(tl.trans(pointers)[:, :, None] + tl.arange(0, WIDTH)[None, None, :]), [1, 2, 0])
-    )
+    """WIDTH aligned words from each of [n, threads], with one instruction, as [n * WIDTH, threads]."""
+    firsts = tl.multiple_of(tl.reshape(pointers, [pointers.numel]), 4 * WIDTH)
+    vectors = tl.load(firsts[:, None] + tl.arange(0, WIDTH)[None, :])
+    return flat(tl.permute(tl.reshape(vectors, [pointers.shape[0], pointers.shape[1], WIDTH]), [0, 2, 1]))
 
 
 @triton.jit

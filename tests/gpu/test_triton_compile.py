@@ -52,9 +52,12 @@ def test_the_checks_notice_faults():
     assert any("bytes of stack" in fault for fault in faults_in(too_large.compile(80), too_large, 80))
 
 
-def card(capability, architecture=None, shared_limit=99 << 10):
+def card(capability, architecture=None, shared_limit=99 << 10, cuda_version=13000):
     return SimpleNamespace(
-        capability=capability, architecture=architecture or capability, shared_limit=shared_limit
+        capability=capability,
+        architecture=architecture or capability,
+        shared_limit=shared_limit,
+        driver=SimpleNamespace(cuda_version=cuda_version),
     )
 
 
@@ -106,7 +109,8 @@ def test_a_failed_compile_is_one_line():
     ("gpu", "version", "message"),
     [
         (card(75), "3.6.0", r"needs capability 8\.0\. Use --backend cuda"),
-        (card(130), "3.6.0", "does not compile for"),
+        (card(130), "3.6.0", "not made for"),
+        (card(120, cuda_version=12080), "3.7.1", "driver 580"),
         (card(90, 70), "3.6.0", r"QUANTKIT_CUDA_CAPABILITY asks for 7\.0"),
         (card(80), None, r'not installed.*pip install "triton'),
         (card(80), "3.5.1", r'3\.5\.1 is installed.*pip install "triton'),

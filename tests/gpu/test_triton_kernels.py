@@ -17,6 +17,7 @@ from quantkit.reference.types import TYPES_BY_NAME
 
 pytest.importorskip("triton")
 
+from quantkit.kernels.triton import templates
 from tests.gpu.emulator import EmulatorMissingError, emulated_gpu
 from tests.gpu.triton_interpreter import interpreted_triton
 
@@ -80,6 +81,15 @@ def test_an_access_that_lands_in_another_allocation_is_caught(gpu, capfd):
     with pytest.raises(DeviceError):
         gpu.synchronize()
     assert "of partials, which has 40" in capfd.readouterr().err
+
+
+def test_a_misaligned_vector_load_is_caught(gpu, monkeypatch, capfd):
+    monkeypatch.setitem(templates.PARAMETERS, "weights", ("*u8", 4))
+    matrix = Matrix(Shape(F32, 1, 64), gpu.allocate(1 << 14).part(4))
+    gpu.run(products.dequantize(gpu, matrix, gpu.allocate(256), "f32"))
+    with pytest.raises(DeviceError):
+        gpu.synchronize()
+    assert "An address is misaligned" in capfd.readouterr().err
 
 
 def test_real_compiles_and_interpreted_launches_take_turns(backend, rng):

@@ -145,6 +145,12 @@ def _dot(left: Any, right: Any, sums: Any, precision: Any, *options: object) -> 
     return TensorHandle(_widened(left) @ _widened(right) + sums.data, tl.float32)
 
 
+def _multiple_of(values: Any, multiple: int) -> Any:
+    if (values.handle.data % multiple).any():
+        raise KernelFault(f"An address is misaligned: the compiler was promised a multiple of {multiple}.")
+    return values
+
+
 def _inline_ptx(text: str, constraints: str, arguments: Any, dtype: Any, **options: object) -> Any:
     """`prmt` in its default mode, from the PTX manual. No selector here uses the bit that copies a sign."""
     assert text == "prmt.b32 $0, $1, $2, $3;"
@@ -203,6 +209,7 @@ def _patched_triton(spaces: _AddressSpaces) -> Iterator[None]:
             (tl.tensor, "__init__", _init_tensor),
             (tl.block_type, "__init__", _init_block_type),
             (interpreter, "_get_np_dtype", _numpy_dtype),
+            (tl, "multiple_of", _multiple_of),
             (tl, "inline_asm_elementwise", _inline_ptx),
             (interpreter_builder, "create_masked_load", spaces.load),
             (interpreter_builder, "create_masked_store", spaces.store),

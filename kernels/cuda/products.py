@@ -182,7 +182,7 @@ class _Product:
                 )
             ]
             out, addend = (self._parts, shape.rows), (None, 0)
-        weights = (self._matrix.data, shape.rows, shape.chunks)
+        weights = (self._matrix.data, shape.rows, shape.columns)
         return [
             *before,
             Launch(

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from quantkit.kernels.cuda.attention import Places
 from quantkit.kernels.cuda.gpu import Gpu
@@ -69,6 +70,14 @@ class StepBuffer:
         turns = [rope.table(step.positions, size).view(np.int32) for rope, size in self._ropes]
         pages = np.zeros((len(step.pages), self._page_count), np.int32)
         pages[:, : step.pages.shape[1]] = step.pages
-        parts = (step.tokens, step.positions, step.cells, step.logit_rows, blocks, *turns, pages)
-        self._gpu.upload(np.concatenate(parts, axis=None, dtype=np.int32), self._buffer)
+        parts: list[ArrayLike] = [
+            step.tokens,
+            step.positions,
+            step.cells,
+            step.logit_rows,
+            blocks,
+            *turns,
+            pages,
+        ]
+        self._gpu.upload(np.concatenate([np.ravel(part) for part in parts], dtype=np.int32), self._buffer)
         return StepShape(len(step.tokens), len(step.logit_rows), len(blocks))

@@ -50,7 +50,8 @@ def _expected(kernel: CudaKernel, architecture: int) -> list[str]:
     """Stated apart from the host code's choice of formats, so that a wrong choice there fails."""
     patterns = [rf"\.entry {kernel.name}\(", rf"\.target sm_{architecture}\b"]
     if kernel.name in HOT:
-        patterns.append(_WIDE_LOAD)
+        # A step of the GEMM unpacks 64 values, which in the smallest types lie in half of a 16-byte piece.
+        patterns.append(r"\bld\.global(\.nc)?\.v[24]\." if kernel.name == "gemm" else _WIDE_LOAD)
     if kernel.ggml_type is None:
         return patterns
     kind = "s8" if kernel.ggml_type.is_quantized else kernel.ggml_type.name.lower()

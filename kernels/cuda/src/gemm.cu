@@ -38,7 +38,7 @@ DEVICE void stage(u32* to, const u32* __restrict__ x, const i64* starts, int ste
 }
 
 KERNEL gemm(float* __restrict__ out, i64 stride, i64 split_stride, const float* __restrict__ addend, i64 addend_stride,
-            const u32* __restrict__ x, int tokens, const u8* __restrict__ weights, int rows, int chunks, int splits,
+            const u32* __restrict__ x, int tokens, const u8* __restrict__ weights, int rows, int columns, int splits,
             int batch_count, const int* __restrict__ batches, const int* __restrict__ order, int pairs_per_input) {
   __shared__ __align__(16) u32 staged[2][TOKENS * X_STRIDE];
   __shared__ __align__(16) u32 scratch[WARPS][Sums::SCRATCH_WORDS];
@@ -46,6 +46,7 @@ KERNEL gemm(float* __restrict__ out, i64 stride, i64 split_stride, const float* 
   __shared__ int targets[TOKENS];
   constexpr int CHUNK_STEPS = CHUNK_GROUPS / 2;
 
+  const int chunks = (columns + CHUNK_VALUES - 1) / CHUNK_VALUES;
   // Batches vary fastest, so that blocks running together share their weights through the L2 cache.
   const int tiles = (rows + 31) / 32, bands = (tiles + WARPS - 1) / WARPS, steps = chunks * CHUNK_STEPS;
   const int batch = blockIdx.x % batch_count, split = blockIdx.x / batch_count / bands;
@@ -70,7 +71,8 @@ KERNEL gemm(float* __restrict__ out, i64 stride, i64 split_stride, const float* 
     Group groups[2];
 #pragma unroll
     for (int s = 0; s < CHUNK_STEPS; s++)
-      if (s == step % CHUNK_STEPS) {
+      // Branches that differ only in an index get merged, which puts a tiny chunk on the stack: so overwrite.
+      if (s == step % CHUNK_STEPS || (CHUNK_BYTES < 32 && s == 0)) {
         const Chunk chunk(weights, first_chunk + step / CHUNK_STEPS, lane_id());
         FOR_EACH_HALF(h) groups[h] = group_of(chunk, 2 * s + h);
       }

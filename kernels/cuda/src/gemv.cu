@@ -10,12 +10,14 @@
 
 KERNEL_WITH_ROOM(TOKENS <= 2 ? 2 : 1)
 gemv(float* __restrict__ out, i64 stride, i64 split_stride, const float* __restrict__ addend, i64 addend_stride,
-     const u32* __restrict__ x, int tokens, const u8* __restrict__ weights, int rows, int chunks, int splits,
+     const u32* __restrict__ x, int tokens, const u8* __restrict__ weights, int rows, int columns, int splits,
      const int* __restrict__ experts, int pairs_per_input) {
   __shared__ float parts[TOKENS][WARPS][32];
   constexpr int CHUNK_RECORD_WORDS = CHUNK_GROUPS * record_words(DOT_FORMAT);
-  constexpr int CHUNKS_IN_FLIGHT = CHUNK_BYTES <= 72 && CHUNK_GROUPS == 2 && TOKENS <= 2 ? 4 : 1;
-  const int tiles = (rows + 31) / 32, lane = lane_id();
+  constexpr int CHUNKS_IN_FLIGHT = TOKENS > 1 || CHUNK_GROUPS > 2 || !QUANTIZED ? 1 : CHUNK_BYTES <= 48 ? 4 : 2;
+  // The assembler loads all of a loop body's activations at once, and spills. It moves no load over a branch.
+  constexpr bool BRANCH_PER_GROUP = TOKENS > 1 || CHUNK_BYTES >= 256, BRANCH_PER_TOKEN = TOKENS > 1 && !QUANTIZED;
+  const int tiles = (rows + 31) / 32, chunks = (columns + CHUNK_VALUES - 1) / CHUNK_VALUES, lane = lane_id();
   const int tile = blockIdx.x % tiles, split = blockIdx.x / tiles % splits, pair = blockIdx.x / tiles / splits;
   const i64 first_chunk = ((experts ? (i64)experts[pair] * tiles : 0) + tile) * chunks;
   const int row_words = chunks * CHUNK_RECORD_WORDS, stop = (i64)chunks * (split + 1) / splits;
@@ -27,9 +29,11 @@ gemv(float* __restrict__ out, i64 stride, i64 split_stride, const float* __restr
     const Chunk chunk(weights, first_chunk + c, lane);
 #pragma unroll
     for (int g = 0; g < CHUNK_GROUPS; g++) {
+      if (BRANCH_PER_GROUP && g > 0 && c * CHUNK_VALUES + 32 * g >= columns) break;
       const Group group = group_of(chunk, g);
 #pragma unroll
       for (int t = 0; t < TOKENS; t++) {
+        if (BRANCH_PER_TOKEN && t >= tokens) break;
         const u32* records = x + (TOKENS == 1 ? 0 : min(t, tokens - 1) * row_words) + c * CHUNK_RECORD_WORDS;
         sums[t] = add_dot(sums[t], group, records + g * record_words(DOT_FORMAT));
       }

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.errors import ArgumentError, DeviceError
+from quantkit.kernels import BACKEND_NAMES, DEVICE_PATTERN
 from quantkit.reference.types import GGMLType
 
 if TYPE_CHECKING:
@@ -62,10 +63,10 @@ class Choice:
 def asked_choice(device: str, backend: str) -> Choice | None:
     """What the user asked for, checked to be usable; None if they left both to us."""
     device, backend = str(device).lower(), str(backend).lower()
-    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", device):
+    if not re.fullmatch(DEVICE_PATTERN, device):
         raise ArgumentError(f"There is no device {device!r}. Use auto, cpu or cuda[:N].")
-    if backend not in (names := ("auto", *HOST_BACKENDS, *GPU_BACKENDS)):
-        raise ArgumentError(f"There is no backend {backend!r}. Use one of: {', '.join(names)}.")
+    if backend not in BACKEND_NAMES:
+        raise ArgumentError(f"There is no backend {backend!r}. Use one of: {', '.join(BACKEND_NAMES)}.")
     if device == backend == "auto":
         return None
     on_gpu = backend in GPU_BACKENDS if device == "auto" else device != "cpu"

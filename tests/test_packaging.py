@@ -95,3 +95,12 @@ def test_imports_point_one_way():
         if DEPTH[part] < DEPTH[part_of(module)]
     }
     assert not upward
+
+
+def test_python_started_in_the_checkout_finds_every_subpackage():
+    """Without the editable install's mapping, as after a plain `pip install .`."""
+    script = (
+        "import sys; sys.meta_path[:] = [f for f in sys.meta_path if 'editable' not in repr(f).lower()]\n"
+        "import quantkit.kernels.backends as module; print(module.__file__)"
+    )
+    assert python("-c", script, cwd=CHECKOUT).stdout.strip() == str(CHECKOUT / "kernels" / "backends.py")

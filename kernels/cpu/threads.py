@@ -40,10 +40,14 @@ class ThreadPool:
     def replay(self, stages: NDArray[np.int64]) -> None:
         with self._lock:
             self._state[replay.TABLE], self._state[replay.STAGE_COUNT] = stages.ctypes.data, len(stages)
-            for alarm in self._alarms:
-                if not alarm.is_set():
-                    alarm.set()
+            self._wake()
             self._lead(*self._lead_arguments)
+
+    def _wake(self) -> None:
+        """Not inline: from Python 3.12 on, Ctrl-C in a loop directly inside `with` can skip its exit."""
+        for alarm in self._alarms:
+            if not alarm.is_set():
+                alarm.set()
 
     def _follow(self, index: int, alarm: threading.Event) -> None:
         call = self._calls[1]
@@ -55,8 +59,8 @@ class ThreadPool:
 
     def _stop(self) -> None:
         self._stopping = True
-        for alarm, follower in zip(self._alarms, self._followers, strict=True):
-            alarm.set()
+        self._wake()
+        for follower in self._followers:
             follower.join()
 
 

@@ -43,9 +43,7 @@ class GpuBackend:
         place(self.gpu, matrix.data, data, shape, tiled, Workspace(self.gpu))
         return matrix
 
-    def dequantize(
-        self, data: NDArray[np.uint8], ggml_type: GGMLType, dtype: str = "f32"
-    ) -> NDArray[Any]:
+    def dequantize(self, data: NDArray[np.uint8], ggml_type: GGMLType, dtype: str = "f32") -> NDArray[Any]:
         """f16 and bf16 come as their bits."""
         data, ggml_type = on_gpu_type(data, ggml_type)
         shape = (*data.shape[:-1], ggml_type.columns(data.shape[-1]))

@@ -192,20 +192,26 @@ class Gpu:
     def run(self, launches: Iterable[Launch]) -> None:
         """A launch that the driver refuses raises here; a fault inside a kernel, at the next wait."""
         with self:
-            for launch in launches:
-                if launch.blocks > _MAX_BLOCKS:
-                    raise DeviceError(f"A launch needs {launch.blocks:,} blocks. Pass fewer rows at a time.")
-                if launch.blocks:
-                    function, binary = self.load(launch.kernel)
-                    shape = (launch.blocks, 1, 1, binary.threads, 1, 1, binary.shared_bytes)
-                    parameters = launch.parameters(binary.hidden_parameters)
-                    self.driver.call("cuLaunchKernel", function, *shape, self._stream, parameters, None)
+            self._launch_all(launches)
+
+    def _launch_all(self, launches: Iterable[Launch]) -> None:
+        """Not inline: from Python 3.12 on, Ctrl-C in a loop directly inside `with` can skip its exit."""
+        for launch in launches:
+            if launch.blocks > _MAX_BLOCKS:
+                raise DeviceError(f"A launch needs {launch.blocks:,} blocks. Pass fewer rows at a time.")
+            if launch.blocks:
+                function, binary = self.load(launch.kernel)
+                shape = (launch.blocks, 1, 1, binary.threads, 1, 1, binary.shared_bytes)
+                parameters = launch.parameters(binary.hidden_parameters)
+                self.driver.call("cuLaunchKernel", function, *shape, self._stream, parameters, None)
+
+    def load_all(self, launches: Iterable[Launch]) -> None:
+        for launch in launches:
+            self.load(launch.kernel)
 
     def capture(self, launches: Sequence[Launch]) -> "Graph":
         with self:
-            for launch in launches:
-                if launch.blocks:
-                    self.load(launch.kernel)
+            self.load_all(launches)
             recorded = self._record(launches)
             graph = Graph(self.driver.get(c_void_p, "cuGraphInstantiateWithFlags", recorded, 0), launches)
         self._free_with(graph, "cuGraphExecDestroy", graph.handle)

@@ -34,6 +34,12 @@ class _LazyCommands(click.Group):
             raise click.ClickException(printable(str(error))) from error
         except MemoryError as error:
             raise click.ClickException("Out of memory. Use a smaller model or context.") from error
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except OSError as error:
+            where = f" on {error.filename}" if error.filename else ""
+            cause = f"Input or output failed{where}: {error.strerror or error}."
+            raise click.ClickException(printable(f"{cause} Check the path and the free space.")) from error
 
 
 class _Notices(logging.Handler):
@@ -41,7 +47,9 @@ class _Notices(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        click.echo(prefix + printable(record.getMessage()), err=True)
+        # A progress bar replaces sys.stderr to keep lines above itself, and click.echo would get around that.
+        if sys.stderr:
+            print(prefix + printable(record.getMessage()), file=sys.stderr)
 
 
 _NOTICES = _Notices()

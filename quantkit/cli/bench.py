@@ -7,15 +7,26 @@ import click
 
 from quantkit.cli.options import device_options, threads_option
 from quantkit.cli.progress import progress_bar
+from quantkit.runtime.checks import MAX_CONTEXT
 
 
 @click.command("bench", context_settings={"show_default": True})
 @click.argument("model")
 @click.option(
-    "-p", "--n-prompt", "prompt", type=click.IntRange(min=0), default=512, help="Prompt tokens; 0 skips it."
+    "-p",
+    "--n-prompt",
+    "prompt",
+    type=click.IntRange(0, MAX_CONTEXT),
+    default=512,
+    help="Prompt tokens; 0 skips it.",
 )
 @click.option(
-    "-n", "--n-gen", "decode", type=click.IntRange(min=0), default=128, help="Tokens to decode; 0 skips it."
+    "-n",
+    "--n-gen",
+    "decode",
+    type=click.IntRange(0, MAX_CONTEXT),
+    default=128,
+    help="Tokens to decode; 0 skips it.",
 )
 @click.option("-r", "--repetitions", type=click.IntRange(min=1), default=5, help="Timed runs of each.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")

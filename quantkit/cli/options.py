@@ -1,18 +1,31 @@
 """Options that several commands share."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
 
+from quantkit.kernels import BACKEND_NAMES, DEVICE_PATTERN
+from quantkit.runtime.checks import MAX_THREADS
+
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
 
+def _checked_device(context: click.Context, parameter: click.Parameter, value: str) -> str:
+    if not re.fullmatch(DEVICE_PATTERN, value.lower()):
+        raise click.BadParameter(f"{value!r} is not auto, cpu or cuda[:N].")
+    return value
+
+
 def device_options(command: _Command) -> _Command:
-    device = click.option("--device", default="auto", show_default=True, help="auto, cpu or cuda[:N].")
+    device = click.option(
+        "--device", default="auto", show_default=True, callback=_checked_device, help="auto, cpu or cuda[:N]."
+    )
+    names = click.Choice(BACKEND_NAMES, case_sensitive=False)
     backend = click.option(
-        "--backend", default="auto", show_default=True, help="auto, reference, cpu, triton or cuda."
+        "--backend", type=names, default="auto", show_default=True, help="The kernels to use."
     )
     return device(backend(command))
 
@@ -21,7 +34,7 @@ def threads_option(command: _Command) -> _Command:
     return click.option(
         "-t",
         "--threads",
-        type=click.IntRange(min=1),
+        type=click.IntRange(1, MAX_THREADS),
         help="CPU threads.  [default: the usable physical cores]",
     )(command)
 

@@ -1,5 +1,6 @@
 """`quantkit run`: one reply, or a chat."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +9,14 @@ import click
 from quantkit.cli.options import FiniteFloat, device_options, threads_option
 from quantkit.cli.progress import progress_bar
 from quantkit.files import read_text
+from quantkit.runtime.checks import MAX_CONTEXT
 
 _SHARE = FiniteFloat(0, 1)
 
 
 @click.command("run", context_settings={"show_default": True})
 @click.argument("model")
-@click.option("-p", "--prompt", metavar="TEXT", help="Give one reply to this, in place of a chat.")
+@click.option("-p", "--prompt", metavar="TEXT", help="Give one reply to this, and read no input.")
 @click.option(
     "-f", "--file", "prompt_file", type=click.Path(path_type=Path), help="Read that prompt from a file."
 )
@@ -33,7 +35,7 @@ _SHARE = FiniteFloat(0, 1)
     "-c",
     "--ctx-size",
     "context",
-    type=click.IntRange(min=0),
+    type=click.IntRange(0, MAX_CONTEXT),
     help="Context in tokens; 0 for the trained one.  [default: 4096 at most]",
 )
 @click.option(
@@ -53,9 +55,9 @@ _SHARE = FiniteFloat(0, 1)
     help="Override the file's RoPE scaling.",
 )
 @click.option(
-    "--rope-scale", type=FiniteFloat(min=0.001), help="The factor by which it stretches the context."
+    "--rope-scale", type=FiniteFloat(0.001, MAX_CONTEXT), help="The factor by which it stretches the context."
 )
-@click.option("--yarn-orig-ctx", type=click.IntRange(min=1), help="The context that YaRN stretches.")
+@click.option("--yarn-orig-ctx", type=click.IntRange(1, MAX_CONTEXT), help="The context that YaRN stretches.")
 @threads_option
 @device_options
 def command(
@@ -78,6 +80,8 @@ def command(
     prompt = read_text(prompt_file) if prompt_file else prompt
     if raw and prompt is None:
         raise click.UsageError("--raw continues a prompt. Give one with -p or -f.")
+    if prompt is None and sys.stdin is None:
+        raise click.UsageError("There is no standard input to chat through. Give a prompt with -p or -f.")
     if raw and system is not None:
         raise click.UsageError("--raw uses no chat template, so it has no system message. Drop one of them.")
 

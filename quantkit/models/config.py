@@ -9,9 +9,10 @@ import numpy as np
 from quantkit.errors import ArgumentError, FormatError, UnsupportedError
 from quantkit.format import GGUFFile
 from quantkit.reference.decode import decode
+from quantkit.runtime.checks import MAX_CONTEXT
 from quantkit.runtime.graph import Ops
 from quantkit.runtime.rope import SCALINGS, Rope, Scaling
-from quantkit.runtime.settings import MAX_CONTEXT, Settings
+from quantkit.runtime.settings import Settings
 
 _LOG = logging.getLogger("quantkit")
 

@@ -5,6 +5,9 @@ from numbers import Integral, Real
 
 from quantkit.errors import ArgumentError
 
+MAX_CONTEXT = 1 << 24
+MAX_THREADS = 1024
+
 
 def check_number(name: str, value: float, low: float, high: float = math.inf, *, whole: bool = False) -> None:
     is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)

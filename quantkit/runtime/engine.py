@@ -1,6 +1,7 @@
 """A model on its device, computing one sequence and reusing whatever prefix of it is cached."""
 
 import logging
+import os
 import threading
 from collections.abc import Iterator
 from functools import cached_property
@@ -12,6 +13,7 @@ from quantkit.format import GGUFFile
 from quantkit.kernels.backends import Choice, best_choice
 from quantkit.models import architecture_of
 from quantkit.models.config import Config
+from quantkit.runtime.checks import MAX_THREADS
 from quantkit.runtime.device import Device, Floats
 from quantkit.runtime.graph import Ops
 from quantkit.runtime.plan import Plan, record
@@ -40,7 +42,6 @@ class Engine:
                 f"{file.architecture} does not use, so its output would be wrong. Use a plain "
                 f"{file.architecture} model, or the tool that made this one."
             )
-        self._pages = PageTable(pages_for(self.context))
         self._cached: list[int] = []
         self._lock = threading.Lock()
 
@@ -57,6 +58,8 @@ class Engine:
         from quantkit.kernels.cpu.machine import usable_cores
         from quantkit.runtime.cpu_device import CpuDevice
 
+        if (self._settings.threads or 0) > (processors := os.cpu_count() or MAX_THREADS):
+            _LOG.warning("More threads than the machine's %d processors only slow it. Use fewer.", processors)
         return CpuDevice(self.file, page_count, int(self._settings.threads or usable_cores()))
 
     @cached_property
@@ -132,17 +135,17 @@ class Engine:
         return logits
 
     def _compute(self, tokens: list[int], kept: int, every_row: bool) -> Iterator[Floats]:
-        """`_cached` grows only after a step has finished, so an interrupted one is simply done again."""
+        """`_cached` is the only state, and grows after a step has finished, so an interrupt is safe."""
         if len(tokens) > self.context:
             self.check(tokens)
         self._check_ids(tokens[kept:])
         del self._cached[kept:]
-        self._pages.truncate(_SEQUENCE, kept)
+        pages = PageTable(pages_for(self.context), {_SEQUENCE: kept})
         for first in range(kept, len(tokens), MAX_ROWS):
             part = tokens[first : first + MAX_ROWS]
             last_row = [len(part) - 1] if first + MAX_ROWS >= len(tokens) else []
             logits = self._plan.run(
-                self._pages.extend({_SEQUENCE: part}, range(len(part)) if every_row else last_row)
+                pages.extend({_SEQUENCE: part}, range(len(part)) if every_row else last_row)
             )
             if not np.isfinite(logits).all():
                 raise NumericError(

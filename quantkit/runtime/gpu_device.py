@@ -1,12 +1,14 @@
 """A GPU's weights and KV cache, for either GPU backend."""
 
 from collections import defaultdict
+from collections.abc import Iterable
+from itertools import chain
 
 from quantkit.format import GGUFFile
 from quantkit.kernels.cuda.arrays import GpuBackend, on_gpu_type
 from quantkit.kernels.cuda.attention import Heads
 from quantkit.kernels.cuda.gpu import Workspace
-from quantkit.kernels.cuda.launch import Buffer
+from quantkit.kernels.cuda.launch import Buffer, blocks_for
 from quantkit.kernels.cuda.matrix import GPU_TYPES, TILE_ROWS, Matrix, Shape
 from quantkit.kernels.cuda.upload import place
 from quantkit.reference.types import TYPES_BY_NAME
@@ -18,7 +20,15 @@ from quantkit.runtime.graph import Node
 from quantkit.runtime.step import MAX_ROWS, PAGE
 
 _FIXED_WORK_BYTES = 64 << 20  # kernels, the staging of uploads, and split sums
+_PAGE_BYTES = 2 << 20
 _LIVE_ROW_SETS = 6  # about as many of the widest activations are alive at once
+
+
+def _room(sizes: Iterable[int]) -> int:
+    """The driver gives large allocations whole pages."""
+    return sum(
+        size if size < _PAGE_BYTES // 2 else blocks_for(size, _PAGE_BYTES) * _PAGE_BYTES for size in sizes
+    )
 
 
 class GpuDevice(Device):
@@ -45,7 +55,7 @@ class GpuDevice(Device):
             *(4 * w for w in vectors.values()),
         ]
         with self.gpu:
-            self._check_room(nodes, sum(weight_sizes), sum(map(sum, caches.values())))
+            self._check_room(nodes, _room(weight_sizes), _room(chain(*caches.values())))
             # Each has its own allocation: the driver packs small ones, and sanitizers can see their ends.
             staging = Workspace(self.gpu)
             self.matrices |= {stack: self._load(stack, shape, staging) for stack, shape in shapes.items()}

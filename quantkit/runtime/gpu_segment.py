@@ -9,7 +9,7 @@ from quantkit.runtime import graph
 from quantkit.runtime.buffers import Buffers
 from quantkit.runtime.device import Floats, Taps
 from quantkit.runtime.gpu_lowering import Lowering, Stack
-from quantkit.runtime.gpu_step import StepBuffer, StepShape
+from quantkit.runtime.gpu_step import BLOCK_ROWS, StepBuffer, StepShape
 from quantkit.runtime.graph import Node
 from quantkit.runtime.step import MAX_ROWS, Step
 
@@ -33,9 +33,9 @@ class GpuSegment:
         self._buffers, self._workspace = Buffers(), Workspace(device.gpu)
         self._lowerings: dict[StepShape, Lowering] = {}
         self._graphs: dict[StepShape, Graph] = {}
-        self._lowered(
-            StepShape(MAX_ROWS, 1, MAX_ROWS // 8)
-        )  # takes its memory now, not in the middle of a chat
+        # Memory for buffers and kernels is taken now, and not in the middle of a chat.
+        for shape in (StepShape(MAX_ROWS, 1, MAX_ROWS // BLOCK_ROWS), StepShape(1, 1, 1)):
+            self._gpu.load_all(self._lowered(shape).launches)
 
     def _lowered(self, shape: StepShape) -> Lowering:
         lowering = self._lowerings.pop(shape, None) or Lowering(

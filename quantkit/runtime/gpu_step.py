@@ -13,7 +13,7 @@ from quantkit.kernels.cuda.matrix import FEW_TOKENS
 from quantkit.runtime.rope import Rope
 from quantkit.runtime.step import MAX_ROWS, Step
 
-_BLOCK_ROWS = 8
+BLOCK_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class StepShape:
 
 def _block_rows(rows: int) -> int:
     """When decoding each row is its own block, so that one graph serves any mix of sequences."""
-    return 1 if rows <= FEW_TOKENS else _BLOCK_ROWS
+    return 1 if rows <= FEW_TOKENS else BLOCK_ROWS
 
 
 @dataclass(frozen=True)

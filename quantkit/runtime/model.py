@@ -52,11 +52,13 @@ class Model:
         Sampling takes temperature, top_k, top_p, min_p, repeat_penalty, repeat_last_n and seed.
         """
         prompt = self._template.encode(messages)
-        return Reply(self._engine, self.tokenizer, prompt, max_tokens, Sampling(**sampling), continuing=False)
+        return Reply(
+            self._engine, self.tokenizer, prompt, max_tokens, Sampling.of(sampling), continuing=False
+        )
 
     def complete(self, text: str, *, max_tokens: int | None = None, **sampling: Any) -> Reply:
         """Stream a continuation of `text`, with no chat template. Options are those of `chat`."""
         prompt = self.tokenizer.encode(text)
         return Reply(
-            self._engine, self.tokenizer, prompt, max_tokens, Sampling(**sampling), continuing=bool(text)
+            self._engine, self.tokenizer, prompt, max_tokens, Sampling.of(sampling), continuing=bool(text)
         )

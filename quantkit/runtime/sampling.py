@@ -1,11 +1,13 @@
 """Chooses the next token, in llama.cpp's order: repeat penalty, top-k, top-p, min-p, temperature."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
 
 import numpy as np
 
+from quantkit.errors import ArgumentError
 from quantkit.runtime.checks import check_number
 from quantkit.runtime.device import Floats
 
@@ -22,6 +24,13 @@ class Sampling:
     repeat_last_n: int = 64
     """How many of the latest tokens the penalty covers; -1 for all."""
     seed: int | None = None
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "Sampling":
+        names = [field.name for field in fields(cls)]
+        if strays := options.keys() - names:
+            raise ArgumentError(f"There is no option {min(strays)}. Use max_tokens, {', '.join(names)}.")
+        return cls(**options)
 
     def __post_init__(self) -> None:
         check_number("The temperature", self.temperature, 0)

@@ -4,12 +4,10 @@ from dataclasses import dataclass
 
 from quantkit.errors import ArgumentError
 from quantkit.kernels.backends import Choice, asked_choice
-from quantkit.runtime.checks import check_number
+from quantkit.runtime.checks import MAX_CONTEXT, MAX_THREADS, check_number
 from quantkit.runtime.rope import SCALINGS
 
 DEFAULT_CONTEXT = 4096
-MAX_CONTEXT = 1 << 24
-MAX_THREADS = 1024
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ class Settings:
                 f"There is no RoPE scaling {self.rope_scaling!r}. Use one of: {', '.join(SCALINGS)}."
             )
         if self.rope_scale is not None:
-            check_number("The RoPE scale", self.rope_scale, 0.001)
+            check_number("The RoPE scale", self.rope_scale, 0.001, MAX_CONTEXT)
         if self.yarn_orig_ctx is not None:
             check_number("YaRN's original context", self.yarn_orig_ctx, 1, MAX_CONTEXT, whole=True)
 

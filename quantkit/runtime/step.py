@@ -49,10 +49,14 @@ class Step:
 class PageTable:
     """Deals the cache's pages to sequences. Every device's cache has the same pages."""
 
-    def __init__(self, page_count: int) -> None:
+    def __init__(self, page_count: int, lengths: Mapping[Hashable, int] | None = None) -> None:
+        """Pages are dealt from the first on, beginning with the sequences that have `lengths` already."""
         self._free = list(reversed(range(page_count)))
-        self._pages: dict[Hashable, list[int]] = {}
-        self._lengths: dict[Hashable, int] = {}
+        self._lengths = dict(lengths or {})
+        self._pages = {name: self._take(pages_for(length)) for name, length in self._lengths.items()}
+
+    def _take(self, count: int) -> list[int]:
+        return [self._free.pop() for _ in range(count)]
 
     def extend(self, additions: Mapping[Hashable, Sequence[int]], logit_rows: Sequence[int]) -> Step:
         """Make room for tokens at the end of each sequence, and give the step that computes them."""
@@ -79,7 +83,7 @@ class PageTable:
         pages = np.zeros((len(lengths), pages_for(max(lengths.values()))), np.int64)
         for row, (name, count) in zip(pages, lacking.items(), strict=True):
             owned = self._pages.setdefault(name, [])
-            owned += [self._free.pop() for _ in range(count)]
+            owned += self._take(count)
             row[: len(owned)] = owned
         tokens, positions, sequences = np.array(rows, np.int64).T
         return Step(tokens, positions, sequences, pages, np.array(logit_rows, np.int64))

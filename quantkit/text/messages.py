@@ -27,6 +27,11 @@ def _normalize(given: Message, name: str) -> dict[str, Any]:
         # As in Transformers, a None counts as absent: templates would print it.
         present = {key: value for key, value in given.items() if value is not None}
         message: dict[str, Any] = json.loads(json.dumps(present, ensure_ascii=False).encode())
+    except UnicodeEncodeError as error:
+        stray = error.object[error.start]
+        raise ArgumentError(
+            f"The text is not valid Unicode: it holds {stray!a}. Give it as UTF-8."
+        ) from error
     except (TypeError, ValueError, RecursionError) as error:
         raise ArgumentError(f"{name} is not valid JSON data: {error}. {_EXAMPLE}") from error
 

@@ -1,7 +1,9 @@
+import logging
 import sys
 
 import pytest
 
+from quantkit.cli import _NOTICES
 from quantkit.cli.progress import progress_bar
 
 
@@ -28,3 +30,11 @@ def test_skipped_work_shows_no_bar(capsys, monkeypatch):
     with progress_bar("name"):
         pass
     assert capsys.readouterr().err == ""
+
+
+def test_a_notice_is_written_above_the_bar(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    with progress_bar("name") as advance:
+        advance(1, 2)
+        _NOTICES.emit(logging.makeLogRecord({"msg": "Cached", "levelno": logging.INFO}))
+    assert "\x1b[2KCached\n" in capsys.readouterr().err

@@ -6,12 +6,21 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
+from quantkit.errors import DeviceError
 from quantkit.kernels.cuda.gpu import Gpu, open_gpu
 from tests.gpu.emulator import emulated_gpu
 
 
 class NoSuchCardError(Exception):
     """The real GPU cannot stand in for that capability."""
+
+
+def _can_imitate(gpu: Gpu, capability: int) -> bool:
+    """That takes an NVRTC which knows the capability, and a driver new enough for its PTX."""
+    try:
+        return gpu.architecture == capability
+    except DeviceError:
+        return False
 
 
 @contextmanager
@@ -30,6 +39,6 @@ def card(backend: str, capability: int, *, real: bool, **emulation: Any) -> Iter
         stack.callback(open_gpu.cache_clear)
         open_gpu.cache_clear()
         gpu = open_gpu(0)
-        if gpu.capability < capability or (backend == "triton" and gpu.capability != capability):
-            raise NoSuchCardError(f"{gpu} cannot run the {backend} kernels of capability {capability}")
+        if gpu.capability != capability and (backend == "triton" or not _can_imitate(gpu, capability)):
+            raise NoSuchCardError(f"{gpu} cannot run the {backend} kernels of capability {capability} here")
         yield gpu

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -141,6 +142,15 @@ def test_a_full_context_keeps_the_chat(tiny, terminal):
     chat.read_until("reply: 8 tokens")
     chat.type("/exit\n")
     assert chat.process.wait() == 0
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+@pytest.mark.parametrize(("ending", "status"), [("-p hi -n 2 > /dev/full", 1), ("<&-", 2)])
+def test_unusable_streams_give_no_traceback(tiny, ending, status):
+    command = shlex.join([sys.executable, "-m", "quantkit", "run", str(tiny)])
+    done = subprocess.run(f"{command} {ending}", shell=True, stderr=subprocess.PIPE, text=True)
+    assert "Traceback" not in done.stderr
+    assert done.returncode == status
 
 
 def test_bench(tiny):

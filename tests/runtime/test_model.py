@@ -1,6 +1,7 @@
 """What quantkit.load returns."""
 
 import itertools
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -74,6 +75,44 @@ def test_an_interrupt_inside_a_step_leaves_the_cache_sound(model, tiny, monkeypa
     with pytest.raises(KeyboardInterrupt):
         reply(model, text)
     assert reply(model, text) == reply(quantkit.load(tiny), text)
+
+
+def test_an_interrupt_at_any_line_leaves_the_cache_sound(model):
+    tokens, engine = some_tokens(70), model._engine
+    want = model.logits(tokens)[-1]
+    for line in itertools.count():
+        engine.next_logits([*tokens[:66], 1, 2])
+        lines = itertools.count()
+
+        def interrupt(frame, event, argument, line=line, lines=lines):
+            if frame.f_code.co_name == "next_logits" or "runtime" not in frame.f_code.co_filename:
+                return None  # a traced line can lie outside its own `with`, where no real interrupt arrives
+            if event == "line" and next(lines) == line:
+                raise KeyboardInterrupt
+            return interrupt
+
+        tracer = sys.gettrace()
+        sys.settrace(interrupt)
+        try:
+            engine.next_logits(tokens)
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(tracer)
+        np.testing.assert_array_equal(engine.next_logits(tokens), want)
+    assert line > 50
+
+
+def test_an_unknown_option_is_named(model):
+    with pytest.raises(quantkit.Error, match=r"no option temp\..*temperature"):
+        reply(model, temp=0)
+
+
+def test_too_many_threads_get_a_warning(tiny, monkeypatch, caplog):
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    quantkit.load(tiny, threads=3)
+    assert "2 processors" in caplog.text
 
 
 def test_a_full_context_ends_the_reply_after_its_text(tiny, model):

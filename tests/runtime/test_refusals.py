@@ -90,9 +90,7 @@ def test_models_that_cannot_run(tmp_path, options, cause, mode):
     ("options", "cause"),
     [
         (["-c", 4], "the context holds 4"),
-        (["-c", 10**12], "context"),
-        (["-t", 5000], "thread count"),
-        (["--device", "tpu"], "no device 'tpu'"),
+        (["--system", "caf\udce9"], "not valid Unicode"),
         (["--backend", "reference", "-t", 2], "no threads"),
         (["--yarn-orig-ctx", 64], "only by YaRN"),
         (["--rope-scaling", "none", "--rope-scale", 2], "no effect"),
@@ -104,14 +102,25 @@ def test_options_that_cannot_be_honoured(tiny, options, cause):
 
 @pytest.mark.parametrize(
     "options",
-    [["--raw"], ["--raw", "-p", "a", "--system", "b"], ["-p", "a", "-f", "b"], ["--temp", "nan"], ["-n", -2]],
+    [
+        ["--raw"],
+        ["--raw", "-p", "a", "--system", "b"],
+        ["-p", "a", "-f", "b"],
+        ["--temp", "nan"],
+        ["-n", -2],
+        ["-c", 10**12],
+        ["-t", 5000],
+        ["--device", "tpu"],
+        ["--backend", "metal"],
+        ["--rope-scale", 1e308],
+    ],
 )
 def test_usage_errors(tiny, options):
     assert run_cli("run", tiny, *options).exit_code == 2
 
 
 @pytest.mark.parametrize(
-    "options", [{"context": -1}, {"threads": 0}, {"threads": "2"}, {"rope_scaling": "ntk"}]
+    "options", [{"context": -1}, {"threads": 0}, {"threads": "2"}, {"rope_scaling": "ntk"}, {"device": "tpu"}]
 )
 def test_load_checks_its_arguments_before_the_file(options):
     with pytest.raises(quantkit.errors.ArgumentError):

@@ -1,11 +1,12 @@
 """Every kernel that `products.py` can launch. They are few, because each is compiled for every capability."""
 
+from quantkit.kernels.cuda.matrix import FEW_TOKENS
 from quantkit.kernels.triton.kernel import TritonKernel
 from quantkit.kernels.triton.layout import PART_VALUES
 from quantkit.reference.types import GGMLType
 
 OPERATIONS = ("dequantize", "gather", "gemv", "gemm", "experts")
-GEMV_TOKENS = (1, 4)
+GEMV_TOKENS = (1, FEW_TOKENS)
 SMALL_BATCH, LARGE_BATCH = 32, 128
 KIND_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
 
@@ -35,7 +36,7 @@ def stage(kind: str) -> TritonKernel:
 
 
 def gemv(ggml_type: GGMLType, tokens: int) -> TritonKernel:
-    return TritonKernel.of("gemv", 256, ggml_type, tokens=tokens)
+    return TritonKernel("gemv", 256, ggml_type, (("tokens", tokens),), registers=64 if tokens == 1 else 128)
 
 
 def gemm(ggml_type: GGMLType, tokens: int) -> TritonKernel:

@@ -52,6 +52,7 @@ def compile_kernel(kernel: TritonKernel, capability: int) -> Compiled:
     source = triton.compiler.ASTSource(template_of(kernel), signature, constants, promises)
     options = {
         "num_warps": kernel.threads // 32,
+        "maxnreg": kernel.registers,
         "num_stages": 3,
         "enable_fp_fusion": True,
         "sanitize_overflow": False,

@@ -36,6 +36,8 @@ class TritonKernel:
     threads: int
     ggml_type: GGMLType | None = None
     constants: tuple[tuple[str, int | str], ...] = ()
+    registers: int | None = None
+    """Of a thread. Left to choose, the assembler may spill to fit one more block on a processor."""
 
     @classmethod
     def of(

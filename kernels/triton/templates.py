@@ -9,7 +9,7 @@ Oracle   `reference.decode`, then a float64 product.
 import triton
 import triton.language as tl
 
-from quantkit.kernels.triton.fields import load_vectors, outer, place_of, upto
+from quantkit.kernels.triton.fields import load_vectors, place_of, upto
 
 PARAMETERS = {
     "weights": ("*u8", 16),
@@ -192,28 +192,30 @@ def gemv(
 ) -> None:
     """A program multiplies 32 rows by TOKENS tokens, in float32. Each warp takes its own parts of the rows.
 
-    With `experts`, a token is a pair and TOKENS is 1. `x` has `parts` whole parts in a row.
+    Only with a TOKENS of 1 may there be more tokens than that, or `experts`, which makes each token a pair.
+    `x` has `parts` whole parts in a row.
     """
     WARPS: tl.constexpr = THREADS // 32
     groups, tiles = tl.cdiv(tokens, TOKENS), tl.cdiv(rows, 32)
-    first_token = tl.program_id(0) % groups * TOKENS
+    first_token = tl.program_id(0) % groups
     first_row = tl.program_id(0) // groups % tiles * 32
     split = tl.program_id(0) // groups // tiles
     expert = tl.load(experts + first_token, _given(experts), 0).to(tl.int64)
     thread = tl.arange(0, THREADS)
     row = expert * tiles * 32 + first_row + thread % 32
-    four = upto(8 * TOKENS)
-    inputs = x + tl.minimum(first_token + four // 8, tokens - 1) // pairs_per_input * x_bytes
-    inputs = inputs.to(tl.pointer_type(tl.float32)) + four % 8 * 4
+    x += first_token // pairs_per_input * x_bytes
     sums = tl.zeros([TOKENS, THREADS], tl.float32)
     for chunk in range(
         split * split_chunks, tl.minimum((split + 1) * split_chunks, chunks), WARPS // T.parts
     ):
         values = _unpacked(weights, table, row, chunk, thread // 32, chunks, T, UNPACK)
         part = chunk * T.parts + thread // 32
-        activations = load_vectors(inputs + 32 * tl.minimum(part, parts - 1)[None, :], 4)
-        products = tl.reshape(activations, [TOKENS, 32, THREADS]) * outer(values)
-        sums += tl.where(part[None, :] < parts, tl.sum(products, 1), 0.0)
+        fours = 32 * tl.minimum(part, parts - 1)[None, :] + 4 * upto(8)
+        # A real loop: unrolled, the assembler loads all tokens' activations at once, and spills.
+        for slot in range(1 if TOKENS == 1 else tokens):
+            activations = load_vectors((x + slot * x_bytes).to(tl.pointer_type(tl.float32)) + fours, 4)
+            product = tl.sum(activations * values, 0)[None, :]
+            sums = tl.where((upto(TOKENS) == slot) & (part[None, :] < parts), sums + product, sums)
     sums = tl.sum(tl.reshape(sums, [TOKENS, WARPS, 32]), 1)
     token, out_row = first_token + upto(TOKENS), first_row + tl.arange(0, 32)[None, :]
     out += split * out_stride * tokens

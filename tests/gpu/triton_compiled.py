@@ -75,7 +75,7 @@ def _expected(kernel: TritonKernel, capability: int) -> list[str]:
     if kernel.name == "dequantize" and kernel.ggml_type.is_quantized:
         patterns.append(_WIDE_STORE)
     if kernel.name == "gemv":
-        patterns += [_WIDE_LOAD, r"\bfma\.rn\.f32"]
+        patterns += [_WIDE_LOAD, r"\b(fma\.rn|mul)\.f32"]
     if kernel.name == "gemm":
         kind = {"F32": "tf32", "F16": "f16"}.get(kernel.ggml_type.name, "bf16")
         product = {

@@ -12,7 +12,8 @@ OPERATIONS = ("dequantize", "gather", "gemv", "gemm", "experts")
 
 def kernels_for(ggml_type: GGMLType, operation: str, architecture: int) -> list[CudaKernel]:
     gemvs = [products.gemv_kernel(ggml_type, tokens) for tokens in products.GEMV_TOKENS]
-    gemms = [products.gemm_kernel(ggml_type, batch, architecture) for batch in products.GEMM_TOKENS]
+    batches = products.gemm_batches(ggml_type, architecture)
+    gemms = [products.gemm_kernel(ggml_type, batch, architecture) for batch in batches]
     return {
         "dequantize": [products.dequantize_kernel(ggml_type)],
         "gather": [products.gather_kernel(ggml_type)],

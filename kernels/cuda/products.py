@@ -10,7 +10,6 @@ from quantkit.reference.types import GGMLType
 TILED = True
 
 GEMV_TOKENS = (1, 2, 4, FEW_TOKENS)
-GEMM_TOKENS = (16, 64)
 REDUCE = CudaKernel("reduce", 256)
 
 _THREADS = 128
@@ -51,8 +50,14 @@ def _gemm_format(ggml_type: GGMLType, architecture: int) -> str:
     )
 
 
-def _batch_for(tokens: int) -> int:
-    return GEMM_TOKENS[tokens > 2 * GEMM_TOKENS[0]]
+def gemm_batches(ggml_type: GGMLType, architecture: int) -> tuple[int, int]:
+    """The tokens that a block takes, for few and for many. Shared memory holds fewer in float32."""
+    return 16, 32 if _gemm_format(ggml_type, architecture) == "f32" else 64
+
+
+def _batch_for(gpu: Gpu, shape: Shape, tokens: int) -> int:
+    small, large = gemm_batches(shape.ggml_type, gpu.architecture)
+    return large if 2 * tokens > large else small
 
 
 def input_format(gpu: Gpu, shape: Shape, tokens: int) -> str:
@@ -88,7 +93,7 @@ def matmul(
     if tokens <= FEW_TOKENS:
         product.reserve(shape.tiles, gpu.processors)
         return product.launches(gemv_kernel(shape.ggml_type, tokens), tokens, None, 1)
-    batch = _batch_for(tokens)
+    batch = _batch_for(gpu, shape, tokens)
     batches = blocks_for(tokens, batch)
     product.reserve(batches * blocks_for(shape.tiles, _GEMM_TILES), 2 * gpu.processors)
     return product.launches(
@@ -111,7 +116,7 @@ def expert_matmul(
         product = _Product(matrix, x, inputs, _gemv_format(shape.ggml_type), out, pairs, None, workspace)
         product.reserve(pairs * shape.tiles, gpu.processors)
         return product.launches(gemv_kernel(shape.ggml_type, 1), 1, experts, pairs_per_input)
-    batch = _batch_for(pairs // shape.experts)
+    batch = _batch_for(gpu, shape, pairs // shape.experts)
     limit = routing.batch_limit(pairs, shape.experts, batch)
     product = _Product(
         matrix, x, inputs, _gemm_format(shape.ggml_type, gpu.architecture), out, pairs, None, workspace

@@ -70,8 +70,8 @@ def _product(kind: str, architecture: int) -> str:
             rf"\bmma\.sync\.aligned\.{shape}\.row\.col\.{'s32' if operands == 's8' else 'f32'}\.{operands}\."
         )
 
-    if architecture >= 80 and kind != "f32":
-        return mma("m16n8k(16|32)", kind)
+    if architecture >= 80:
+        return mma("m16n8k8", "tf32") if kind == "f32" else mma("m16n8k(16|32)", kind)
     if architecture >= 75 and kind in ("s8", "f16"):
         return mma("m8n8k16" if kind == "s8" else "m16n8k8", kind)
     if architecture >= 70 and kind in ("s8", "f16"):

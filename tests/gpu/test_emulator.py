@@ -300,6 +300,7 @@ LAYOUTS = {
         ([(4, 32), (8, 1)], [(4, 8), (2, 128)]),
         C_16X8,
     ),
+    "m16n8k8_tf32": (([(4, 16), (8, 1)], [(2, 8), (2, 64)]), ([(4, 8), (8, 1)], [(2, 32)]), C_16X8),
     "m16n8k16_f16": HALVES_16X8X16,
     "m16n8k16_bf16": HALVES_16X8X16,
 }
@@ -324,7 +325,7 @@ def fragments(matrices, layout):
 def registers(values, kind):
     if kind == "bf16":
         return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16).view(np.uint32)
-    return values.astype(np.int8 if kind == "s8" else np.float16).view(np.uint32)
+    return values.astype({"s8": np.int8, "f16": np.float16, "tf32": np.float32}[kind]).view(np.uint32)
 
 
 @pytest.mark.parametrize(
@@ -335,6 +336,7 @@ def registers(values, kind):
         ("m16n8k8_f16", 75, 16, 8),
         ("m16n8k16_s8", 80, 16, 16),
         ("m16n8k32_s8", 80, 16, 32),
+        ("m16n8k8_tf32", 80, 16, 8),
         ("m16n8k16_f16", 80, 16, 16),
         ("m16n8k16_bf16", 80, 16, 16),
     ],

@@ -63,7 +63,9 @@ def _cpu_rounding(ggml_type: GGMLType, tokens: int) -> Rounding:
 
 
 def _cuda_rounding(ggml_type: GGMLType, tokens: int) -> Rounding:
-    bits = {"F16": (11,), "BF16": (8,)}.get(ggml_type.name, ()) if tokens > FEW_TOKENS else ()
+    bits = (
+        {"F16": (11,), "BF16": (8,), "F32": (21, 21)}.get(ggml_type.name, ()) if tokens > FEW_TOKENS else ()
+    )
     return Rounding(ggml_type.is_quantized, bits)
 
 

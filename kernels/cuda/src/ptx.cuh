@@ -80,6 +80,10 @@ DEVICE void mma_m16n8k16_bf16(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32
   MMA_OF_8_WORDS("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
 }
 
+DEVICE void mma_m16n8k8_tf32(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  MMA_OF_8_WORDS("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
+}
+
 // Starts copying 16 aligned bytes from global to shared memory.
 DEVICE void copy_async(void* shared, const void* global) {
   const u32 address = (u32)__cvta_generic_to_shared(shared);

@@ -1,4 +1,4 @@
-// The GEMM's sums on the tensor cores of sm_75 and later: int8 for quantized types, fp16 or bf16 for those.
+// The GEMM's sums on the tensor cores of sm_75 and later: int8 for quantized types, and a plain type's own floats.
 //
 // Layout   Lanes write their rows to the warp's scratch and read them back as fragments. With g = lane / 4 and
 //          t = lane % 4, every shape takes words t, t + 4, ... of rows g and g + 8 and of token g, and sum i
@@ -9,6 +9,13 @@
 #include "weights.cuh"
 
 constexpr int PART_STEPS = GROUP_WORDS / PARTS / 4;  // a step is four words of each row
+
+// TF32 keeps 11 bits, which would change a router's choices. So a float is a rounded head and the rest, and
+// three products of those keep about 21.
+DEVICE u32 tf32_part(u32 bits, bool is_rest) {
+  const u32 head = (bits + 0x1000) & 0xffffe000u;
+  return is_rest ? __float_as_uint(__uint_as_float(bits) - __uint_as_float(head)) : head;
+}
 
 // The products of 16 rows and 8 tokens over one part of a group.
 DEVICE void multiply(float (&c)[4], const u32 (&a)[PART_STEPS][2], const u32 (&b)[PART_STEPS]) {
@@ -28,7 +35,12 @@ DEVICE void multiply(float (&c)[4], const u32 (&a)[PART_STEPS][2], const u32 (&b
   c[0] = c[1] = c[2] = c[3] = 0;
 #pragma unroll
   for (int k = 0; k < PART_STEPS; k += 2) {
-#if TYPE_BF16
+#if TYPE_F32
+#pragma unroll
+    for (int term = 0; term < 3; term++)
+      mma_m16n8k8_tf32(c, tf32_part(a[k][0], term == 0), tf32_part(a[k][1], term == 0), tf32_part(a[k + 1][0], term == 0),
+                       tf32_part(a[k + 1][1], term == 0), tf32_part(b[k], term == 1), tf32_part(b[k + 1], term == 1));
+#elif TYPE_BF16
     mma_m16n8k16_bf16(c, a[k][0], a[k][1], a[k + 1][0], a[k + 1][1], b[k], b[k + 1]);
 #elif __CUDA_ARCH__ >= 800
     mma_m16n8k16_f16(c, a[k][0], a[k][1], a[k + 1][0], a[k + 1][1], b[k], b[k + 1]);

@@ -44,6 +44,8 @@ void mma_m16n8k32_s8(int (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigne
                      EMULATOR_LINE);
 void mma_m16n8k16_f16(float (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0,
                       unsigned b1, EMULATOR_LINE);
+void mma_m16n8k8_tf32(float (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0,
+                      unsigned b1, EMULATOR_LINE);
 void mma_m16n8k16_bf16(float (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0,
                        unsigned b1, EMULATOR_LINE);
 

@@ -36,6 +36,12 @@ struct BF16 {
   }
 };
 
+struct TF32 {
+  using Number = float;
+  static constexpr int kPerRegister = 1;
+  static void unpack(unsigned word, Number* values) { values[0] = __builtin_bit_cast(float, word & 0xFFFFE000); }
+};
+
 template <class Number, int M, int K> struct Product {
   typedef Number Row __attribute__((vector_size(8 * sizeof(Number))));
   Number a[M][K], b_transposed[8][K];
@@ -128,6 +134,11 @@ void mma_m16n8k32_s8(int (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigne
 void mma_m16n8k16_f16(float (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0,
                       unsigned b1, int line) {
   mma(warp_product<F16, 16, 16>, {{a0, a1, a2, a3}, {b0, b1}, c}, line);
+}
+
+void mma_m16n8k8_tf32(float (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0,
+                      unsigned b1, int line) {
+  mma(warp_product<TF32, 16, 8>, {{a0, a1, a2, a3}, {b0, b1}, c}, line);
 }
 
 void mma_m16n8k16_bf16(float (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0,

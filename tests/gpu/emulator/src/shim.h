@@ -173,6 +173,7 @@ inline void wait_for_copies() { emulator::land_copies(); }
 #define mma_m16n8k32_s8 mma_m16n8k32_s8_needs_sm_80
 #define mma_m16n8k16_f16 mma_m16n8k16_f16_needs_sm_80
 #define mma_m16n8k16_bf16 mma_m16n8k16_bf16_needs_sm_80
+#define mma_m16n8k8_tf32 mma_m16n8k8_tf32_needs_sm_80
 #define copy_async copy_async_needs_sm_80
 #define wait_for_copies wait_for_copies_needs_sm_80
 #endif

@@ -81,7 +81,12 @@ KERNEL gemm(float* __restrict__ out, i64 stride, i64 split_stride, const float* 
 #endif
     __syncthreads();
     if (step + 1 < stop) stage(staged[(step + 1) % 2], x, starts, step + 1);
-    FOR_EACH_HALF(h) sums.add(groups[h], staged[step % 2] + h * RECORD_WORDS, scratch[warp_id()]);
+    // Unrolled, the two groups' loads would be mixed, and spill.
+#pragma unroll 1
+    for (int h = 0; h < 2; h++) {
+      sums.add(groups[0], staged[step % 2] + h * RECORD_WORDS, scratch[warp_id()]);
+      groups[0] = groups[1];
+    }
   }
 
   sums.each([&](int within, int token, float sum) {

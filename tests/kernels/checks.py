@@ -29,7 +29,7 @@ def _normal(*shape: int) -> NDArray[np.float32]:
 
 
 def _assert_same_bits(got: NDArray[Any], want: NDArray[Any]) -> None:
-    assert (got.dtype, got.shape) == (np.float32, want.shape)
+    assert (got.dtype, got.shape) == (np.dtype(np.float32), want.shape)
     np.testing.assert_array_equal(np.isnan(got), np.isnan(want))
     got_bits, want_bits = (np.where(np.isnan(x), 0, x.view(np.uint32)) for x in (got, want))
     np.testing.assert_array_equal(got_bits, want_bits)
@@ -38,7 +38,7 @@ def _assert_same_bits(got: NDArray[Any], want: NDArray[Any]) -> None:
 def _assert_product(
     got: NDArray[Any], x: NDArray[Any], w: NDArray[Any], rounding: Rounding, *, independent: bool = True
 ) -> None:
-    assert (got.dtype, got.shape) == (np.float32, (len(x), len(w)))
+    assert (got.dtype, got.shape) == (np.dtype(np.float32), (len(x), len(w)))
     error, limit = np.abs(got - x.astype(np.float64) @ w.T), rounding.limit(x, w, independent=independent)
     wrong = ~(error <= limit)
     assert not wrong.any(), (

@@ -1,5 +1,7 @@
 """Every kernel that `products.py` can launch. They are few, because each is compiled for every capability."""
 
+from dataclasses import replace
+
 from quantkit.kernels.cuda.matrix import FEW_TOKENS
 from quantkit.kernels.triton.kernel import TritonKernel
 from quantkit.kernels.triton.layout import PART_VALUES
@@ -41,7 +43,10 @@ def gemv(ggml_type: GGMLType, tokens: int) -> TritonKernel:
 
 def gemm(ggml_type: GGMLType, tokens: int) -> TritonKernel:
     threads = 128 if tokens == SMALL_BATCH else 256
-    return TritonKernel.of("gemm", threads, ggml_type, tokens=tokens, kind=operand_kind(ggml_type))
+    kernel = TritonKernel.of("gemm", threads, ggml_type, tokens=tokens, kind=operand_kind(ggml_type))
+    # IQ3 has the most lookups in flight, and lands just over the count that the assembler would pick.
+    is_tight = tokens == SMALL_BATCH and ggml_type.name.startswith("IQ3")
+    return replace(kernel, registers=128) if is_tight else kernel
 
 
 def kernels_for(ggml_type: GGMLType, operation: str) -> list[TritonKernel]:

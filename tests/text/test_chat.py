@@ -159,7 +159,7 @@ def test_messages_in_the_shapes_of_chat_apis(build):
         (said(3), 'needs a "content"'),
         (said([{"type": "image_url"}]), "image_url"),
         (said(b"Hi"), "not valid JSON"),
-        (said("\ud83d"), "not valid JSON"),
+        (said("\ud83d"), "not valid Unicode"),
     ],
 )
 def test_bad_messages_are_explained(chatml, messages, words):

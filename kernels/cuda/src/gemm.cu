@@ -12,7 +12,7 @@
 
 constexpr int RECORD_WORDS = record_words(FORMAT), X_STRIDE = 2 * RECORD_WORDS + 4;
 
-#if __CUDA_ARCH__ < (TYPE_F32 || TYPE_BF16 ? 800 : 700)
+#if __CUDA_ARCH__ < 700 || (__CUDA_ARCH__ < 800 && (TYPE_F32 || TYPE_BF16))
 #include "sums_plain.cuh"
 static_assert(FORMAT == DOT_FORMAT);
 #elif __CUDA_ARCH__ < 750

@@ -10,9 +10,6 @@ from quantkit.kernels.cpu.memory import GROUP
 from quantkit.kernels.cpu.values import Value
 from quantkit.reference.types import GGMLType
 
-_WINDOW = 16
-_PREFETCH_BYTES = 4096
-
 
 @dataclass(frozen=True)
 class Field:

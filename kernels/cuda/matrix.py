@@ -13,6 +13,7 @@ OUTPUT_BYTES = {"f32": 4, "f16": 2, "bf16": 2}
 TILE_ROWS = 32
 FEW_TOKENS = 8
 """Up to this many, a matmul is a GEMV."""
+COLUMNS_PER_SPLIT = 512  # with fewer, adding the splits up costs more than they save
 
 
 def chunk_values(ggml_type: GGMLType) -> int:

@@ -3,7 +3,15 @@
 from quantkit.kernels.cuda import routing, rowwise
 from quantkit.kernels.cuda.gpu import Gpu, Workspace
 from quantkit.kernels.cuda.launch import Argument, Buffer, Launch, Rows, blocks_for
-from quantkit.kernels.cuda.matrix import FEW_TOKENS, OUTPUT_BYTES, Input, Matrix, Shape, chunk_values
+from quantkit.kernels.cuda.matrix import (
+    COLUMNS_PER_SPLIT,
+    FEW_TOKENS,
+    OUTPUT_BYTES,
+    Input,
+    Matrix,
+    Shape,
+    chunk_values,
+)
 from quantkit.kernels.cuda.source import CudaKernel
 from quantkit.reference.types import GGMLType
 
@@ -14,8 +22,6 @@ REDUCE = CudaKernel("reduce", 256)
 
 _THREADS = 128
 _GEMM_TILES = _THREADS // 32
-_COLUMNS_PER_SPLIT = 512  # with fewer, adding the splits up costs more than they save
-_PAIRS_PER_EXPERT = 2  # up to this many, reading an expert again costs less than grouping
 
 
 def dequantize_kernel(ggml_type: GGMLType) -> CudaKernel:
@@ -112,7 +118,7 @@ def expert_matmul(
     workspace: Workspace,
 ) -> list[Launch]:
     shape, inputs = matrix.shape, blocks_for(pairs, pairs_per_input)
-    if pairs <= max(FEW_TOKENS, _PAIRS_PER_EXPERT * shape.experts):
+    if not routing.is_worth_grouping(pairs, shape.experts):
         product = _Product(matrix, x, inputs, _gemv_format(shape.ggml_type), out, pairs, None, workspace)
         product.reserve(pairs * shape.tiles, gpu.processors)
         return product.launches(gemv_kernel(shape.ggml_type, 1), 1, experts, pairs_per_input)
@@ -151,7 +157,7 @@ class _Product:
     def reserve(self, blocks: int, wanted_blocks: int, *extra_sizes: int) -> list[Buffer]:
         """Split the columns if `blocks` would leave the card idle, and take the scratch that is needed."""
         shape = self._matrix.shape
-        most = shape.columns // max(_COLUMNS_PER_SPLIT, chunk_values(shape.ggml_type))
+        most = shape.columns // max(COLUMNS_PER_SPLIT, chunk_values(shape.ggml_type))
         self._blocks, self._splits = blocks, max(1, min(wanted_blocks // blocks, most))
         part_bytes = 4 * self._splits * self._outputs * shape.rows if self._splits > 1 else 0
         record_bytes = (

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from quantkit.errors import UnsupportedError
 from quantkit.kernels.cuda import rowwise
 from quantkit.kernels.cuda.launch import Buffer, Launch, Rows, blocks_for
+from quantkit.kernels.cuda.matrix import FEW_TOKENS
 from quantkit.kernels.cuda.source import CudaKernel
 
 MAX_EXPERTS = 2048  # what shared memory holds
 
 _ROUTE_THREADS = 32
+_PAIRS_PER_EXPERT = 2  # up to this many, reading an expert again costs less than grouping
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,10 @@ def route(
     return Launch(
         route_kernel(router), blocks, ids, weights, *rowwise.strided(logits), bias, tokens, *options
     )
+
+
+def is_worth_grouping(pairs: int, expert_count: int) -> bool:
+    return pairs > max(FEW_TOKENS, _PAIRS_PER_EXPERT * expert_count)
 
 
 def batch_limit(pairs: int, expert_count: int, batch: int) -> int:

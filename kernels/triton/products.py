@@ -7,6 +7,7 @@ from quantkit.kernels.cuda import routing
 from quantkit.kernels.cuda.gpu import Gpu, Workspace
 from quantkit.kernels.cuda.launch import Argument, Buffer, Launch, Rows, blocks_for
 from quantkit.kernels.cuda.matrix import (
+    COLUMNS_PER_SPLIT,
     FEW_TOKENS,
     OUTPUT_BYTES,
     TILE_ROWS,
@@ -15,13 +16,12 @@ from quantkit.kernels.cuda.matrix import (
     Shape,
     chunk_values,
 )
+from quantkit.kernels.cuda.rowwise import strided
 from quantkit.kernels.triton import catalog
 from quantkit.kernels.triton.layout import PART_VALUES, lookup_table
 
 TILED = True
 
-_COLUMNS_PER_SPLIT = 512  # with fewer, adding the splits up costs more than they save
-_PAIRS_PER_EXPERT = 2  # up to this many, reading an expert again costs less than grouping
 
 _TABLES: WeakKeyDictionary[Matrix, Buffer] = WeakKeyDictionary()
 
@@ -40,7 +40,7 @@ def dequantize(gpu: Gpu, matrix: Matrix, out: Buffer, dtype: str) -> list[Launch
 def gather(gpu: Gpu, matrix: Matrix, numbers: Buffer, count: int, out: Rows) -> list[Launch]:
     shape, kernel = matrix.shape, catalog.gather(matrix.shape.ggml_type)
     blocks = count * blocks_for(shape.columns, PART_VALUES * kernel.threads)
-    arguments = (numbers, *_strided(out), shape.columns, shape.chunks)
+    arguments = (numbers, *strided(out), shape.columns, shape.chunks)
     return [Launch(kernel, blocks, *_weights(gpu, matrix), *arguments)]
 
 
@@ -62,8 +62,8 @@ def expert_matmul(
     workspace: Workspace,
 ) -> list[Launch]:
     product = _Product(gpu, matrix, x.floats, pairs, pairs_per_input, out, None, workspace)
-    few = pairs <= max(FEW_TOKENS, _PAIRS_PER_EXPERT * matrix.shape.experts)
-    return product.by_gemv(experts) if few else product.by_gemm(experts)
+    grouped = routing.is_worth_grouping(pairs, matrix.shape.experts)
+    return product.by_gemm(experts) if grouped else product.by_gemv(experts)
 
 
 @dataclass(frozen=True)
@@ -149,20 +149,20 @@ class _Product:
     def _split(self, blocks: int, step: int) -> tuple[int, int]:
         """How many splits keep the card busy, and the chunks in each: a multiple of `step` columns."""
         shape = self.matrix.shape
-        wanted = max(1, min(2 * self.gpu.processors // blocks, shape.columns // _COLUMNS_PER_SPLIT))
+        wanted = max(1, min(2 * self.gpu.processors // blocks, shape.columns // COLUMNS_PER_SPLIT))
         chunks = blocks_for(shape.columns, wanted * step) * step // chunk_values(shape.ggml_type)
         return blocks_for(shape.chunks, chunks), chunks
 
     def _stage(self, kind: str, staged: Buffer, scales: Buffer | None) -> Launch:
         target = (staged, self._row_bytes(kind), scales)
         sizes = (self.matrix.shape.columns, self._padded_columns)
-        return Launch(catalog.stage(kind), self._inputs, *_strided(self.x), *target, *sizes)
+        return Launch(catalog.stage(kind), self._inputs, *strided(self.x), *target, *sizes)
 
     def _outputs(
         self, partials: Buffer, stride: int, splits: int
     ) -> tuple[tuple[Argument, ...], list[Launch]]:
         """The product's `out` and `addend`, and the launch that finishes its work if it writes `partials`."""
-        final, rows = (*_strided(self.out), *_strided(self.addend)), self.matrix.shape.rows
+        final, rows = (*strided(self.out), *strided(self.addend)), self.matrix.shape.rows
         if not partials.size:
             return final, []
         blocks = self.tokens * blocks_for(rows, catalog.TOTAL.threads)
@@ -175,10 +175,6 @@ def _weights(gpu: Gpu, matrix: Matrix) -> tuple[Buffer, Buffer | None]:
     if matrix not in _TABLES and (table := lookup_table(matrix.shape.ggml_type)) is not None:
         _TABLES[matrix] = gpu.upload(table)
     return matrix.data, _TABLES.get(matrix)
-
-
-def _strided(rows: Rows | None) -> tuple[Buffer | None, int]:
-    return (rows.buffer, rows.stride) if rows else (None, 0)
 
 
 def _is_aligned(rows: Rows | None) -> bool:

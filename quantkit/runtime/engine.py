@@ -91,16 +91,14 @@ class Engine:
         with self._lock:
             _ = self._plan
 
-    def check(self, tokens: list[int]) -> None:
+    def check(self, tokens: list[int], known: int = 0) -> None:
+        """The first `known` ids have been checked before."""
         if len(tokens) > self.context:
             raise ContextFullError(
                 f"The input has {len(tokens):,} tokens, but the context holds {self.context:,}. "
                 "Shorten it, or use a larger context (-c)."
             )
-        self._check_ids(tokens)
-
-    def _check_ids(self, tokens: list[int]) -> None:
-        if strays := [token for token in tokens if not 0 <= token < self.architecture.vocabulary]:
+        if strays := [token for token in tokens[known:] if not 0 <= token < self.architecture.vocabulary]:
             raise ArgumentError(
                 f"Token {strays[0]} is not in the vocabulary of {self.file.path}. "
                 f"Use ids from 0 to {self.architecture.vocabulary - 1:,}."
@@ -136,9 +134,7 @@ class Engine:
 
     def _compute(self, tokens: list[int], kept: int, every_row: bool) -> Iterator[Floats]:
         """`_cached` is the only state, and grows after a step has finished, so an interrupt is safe."""
-        if len(tokens) > self.context:
-            self.check(tokens)
-        self._check_ids(tokens[kept:])
+        self.check(tokens, kept)
         del self._cached[kept:]
         pages = PageTable(pages_for(self.context), {_SEQUENCE: kept})
         for first in range(kept, len(tokens), MAX_ROWS):

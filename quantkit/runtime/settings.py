@@ -1,6 +1,7 @@
 """How a model is to be run. Checked before any file is opened or fetched."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from quantkit.errors import ArgumentError
 from quantkit.kernels.backends import Choice, asked_choice
@@ -39,7 +40,7 @@ class Settings:
         if self.yarn_orig_ctx is not None:
             check_number("YaRN's original context", self.yarn_orig_ctx, 1, MAX_CONTEXT, whole=True)
 
-    @property
+    @cached_property
     def choice(self) -> Choice | None:
         """None if it is left to us."""
         return asked_choice(self.device, self.backend)

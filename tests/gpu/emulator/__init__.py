@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 from quantkit.kernels.cuda import driver, nvrtc
@@ -39,7 +40,11 @@ def emulated_driver(
     sources: Path = SOURCES,
     fill_limit: int = 256 << 20,
 ) -> Iterator[Emulation]:
-    """Put the fake driver and compiler in place, and open nothing. `emulated_gpu` has the options."""
+    """Put the fake driver and compiler in place, and open nothing.
+
+    `reverse` runs blocks, warps and lanes last to first. `sources` replaces kernels/cuda/src. New memory
+    holds 0xFF bytes, but allocations over `fill_limit` hold zeros and take RAM only where they are touched.
+    """
     device_program()
 
     def compiler_for(capability: int, driver_version: int) -> EmulatedCompiler:
@@ -59,32 +64,9 @@ def emulated_driver(
 
 
 @contextmanager
-def emulated_gpu(
-    capability: int = 80,
-    *,
-    memory: int = 16 << 30,
-    processors: int = 4,
-    devices: int = 1,
-    driver_version: int = 12090,
-    reverse: bool = False,
-    sources: Path = SOURCES,
-    fill_limit: int = 256 << 20,
-) -> Iterator[Gpu]:
-    """Inside, `cuda:N` is emulated for all of quantkit.
-
-    `reverse` runs blocks, warps and lanes last to first. `sources` replaces kernels/cuda/src. New memory
-    holds 0xFF bytes, but allocations over `fill_limit` hold zeros and take RAM only where they are touched.
-    """
-    with emulated_driver(
-        capability,
-        memory=memory,
-        processors=processors,
-        devices=devices,
-        driver_version=driver_version,
-        reverse=reverse,
-        sources=sources,
-        fill_limit=fill_limit,
-    ):
+def emulated_gpu(capability: int = 80, **options: Any) -> Iterator[Gpu]:
+    """Inside, `cuda:N` is emulated for all of quantkit. `emulated_driver` has the options."""
+    with emulated_driver(capability, **options):
         yield open_gpu(0)
 
 

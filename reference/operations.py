@@ -4,8 +4,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.reference.decode import decode
-from quantkit.reference.types import GGMLType
+from quantkit.reference.types import GGMLType, type_named
 
+HALF_MAX = 65504
 _VALUES_PER_PASS = 1 << 22  # no more of a matrix than this is ever expanded
 
 
@@ -20,3 +21,14 @@ def matmul(x: NDArray[np.float32], data: NDArray[np.uint8], ggml_type: GGMLType)
         for first in range(0, len(data), step):
             out[:, first : first + step] = x @ decode(data[first : first + step], ggml_type).T
     return out
+
+
+def nearest_q8_0(values: NDArray[np.float32]) -> NDArray[np.uint8]:
+    """Round [..., columns] to Q8_0 rows, as a KV cache does: nothing is refused, and scales saturate."""
+    blocks = values.reshape(*values.shape[:-1], -1, 32)
+    out = np.empty(blocks.shape[:-1], type_named("Q8_0").layout)
+    with np.errstate(all="ignore"):
+        scales = np.abs(blocks).max(axis=-1) / np.float32(127)
+        out["d"] = np.minimum(scales, HALF_MAX)
+        out["qs"] = np.rint(blocks / np.maximum(scales, np.float32(1e-30))[..., None])
+    return out.view(np.uint8)

@@ -1,6 +1,7 @@
 """The operations of a step. An architecture records them once through `Ops`; each device runs them its way.
 
 A node stands for float32 [rows of the step, width]. Weights are named, never held, so a device owns them.
+Where a node has heads, they are equal runs of consecutive columns.
 """
 
 import itertools
@@ -14,6 +15,36 @@ from quantkit.runtime.rope import Rope
 _SERIALS = itertools.count()
 
 
+@dataclass(frozen=True)
+class CacheShape:
+    """What a layer keeps of each position: for each KV head, a key and a value."""
+
+    layer: int
+    kv_heads: int
+    key_size: int
+    value_size: int
+    """0 where the values are part of the keys."""
+
+
+@dataclass(frozen=True)
+class Router:
+    """How a row's logits choose its experts.
+
+    Chances are the softmax or sigmoid of the logits, and scores are the chances plus a bias. Groups are runs
+    of experts, ranked by the sum of their two best scores. The `used` best scores in the `groups_used` best
+    groups win; ties go to the lower index. An expert's weight is its chance, divided by the winners' sum (at
+    least 2^-14) if `normalise`, times `scale`.
+    """
+
+    experts: int
+    used: int
+    sigmoid: bool = False
+    groups: int = 1
+    groups_used: int = 1
+    normalise: bool = False
+    scale: float = 1.0
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
     width: int
@@ -23,12 +54,30 @@ class Node:
     def inputs(self) -> "list[Node]":
         return [value for value in vars(self).values() if isinstance(value, Node)]
 
+    @property
+    def weights(self) -> tuple[str, ...]:
+        """The weights that this node itself names. `derived.tensor_of` gives their shapes and types."""
+        return tuple(value for value in vars(self).values() if isinstance(value, str))
+
+    @property
+    def cache(self) -> CacheShape | None:
+        return None
+
     def __add__(self, other: "Node") -> "Node":
         assert self.width == other.width
         for product, addend in ((other, self), (self, other)):
-            if isinstance(product, Matmul) and product.addend is None:
+            if isinstance(product, Matmul | Experts) and product.addend is None:
                 return replace(product, addend=addend)
         return Add(self.width, self, other)
+
+    def __mul__(self, factor: float) -> "Node":
+        if factor == 1:
+            return self
+        if isinstance(self, Matmul) and self.addend is None:
+            return replace(self, scale=self.scale * factor)
+        if isinstance(self, Experts) and self.addend is None:
+            return replace(self, router=replace(self.router, scale=self.router.scale * factor))
+        return Scale(self.width, self, factor)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,42 +98,120 @@ class Vector(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Columns(Node):
+    """`x[:, first : first + width]`, as a view. It feeds only RmsNorm and Attention."""
+
+    x: Node
+    first: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Add(Node):
     left: Node
     right: Node
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Scale(Node):
+    """`y = factor * x`; with a cap, `cap * tanh(y / cap)`. A multiplier that no product could absorb."""
+
+    x: Node
+    factor: float
+    cap: float = 0.0
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class RmsNorm(Node):
+    """Each head of `gain.width` values is normed alone. The result of several heads feeds only Attention."""
+
     x: Node
     gain: Vector
     epsilon: float
 
+    @property
+    def heads(self) -> int:
+        return self.width // self.gain.width
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Matmul(Node):
+    """`scale * x @ weight.T + addend`."""
+
     x: Node
     weight: str
+    addend: Node | None = None
+    scale: float = 1.0
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class HeadMatmul(Node):
+    """Multiplies the first `columns` values of each head of x by that head's own matrix.
+
+    The weight is [heads, width / heads, columns], like experts that are all always chosen.
+    """
+
+    x: Node
+    weight: str
+    heads: int
+    columns: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Join(Node):
+    """Each head is that of `front`, filled up to `width / heads` with the last values of `back`'s."""
+
+    front: Node
+    back: Node
+    heads: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Gated(Node):
+    """`activation(gate) * up`, with SiLU or the tanh form of GELU."""
+
+    gate: Node
+    up: Node
+    gelu: bool = False
+
+
+SwiGLU = Gated
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Experts(Node):
+    """`addend` + the weighted sum over a row's chosen experts e of `down[e](silu(gate[e](x)) * up[e](x))`.
+
+    `gate` and `up` are [experts, inner_width, x.width] and `down` is [experts, width, inner_width], each of
+    its own type. On a device of its own, this node takes x and the logits and gives one row back.
+    """
+
+    x: Node
+    logits: Node
+    bias: Vector | None
+    router: Router
+    gate: str
+    up: str
+    down: str
+    inner_width: int
     addend: Node | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class SwiGLU(Node):
-    gate: Node
-    up: Node
-
-
-@dataclass(frozen=True, eq=False, repr=False)
 class Attention(Node):
-    """Rotates q and k, adds k and v to the layer's cache, and attends to each row's own sequence so far."""
+    """Rotates q and k, adds k and v to the layer's cache, and attends to each row's own sequence so far.
+
+    Without v (latent attention), a value is the first `value_size` of its cached key, and only keys are kept.
+    With a window, a row sees only that many positions, its own included.
+    """
 
     q: Node
     k: Node
-    v: Node
+    v: Node | None
     layer: int
     kv_heads: int
     rope: Rope
     scale: float
+    window: int | None = None
 
     @property
     def key_size(self) -> int:
@@ -92,11 +219,15 @@ class Attention(Node):
 
     @property
     def value_size(self) -> int:
-        return self.v.width // self.kv_heads
+        return self.width // (self.kv_heads * self.group)
 
     @property
     def group(self) -> int:
         return self.q.width // self.k.width
+
+    @property
+    def cache(self) -> CacheShape:
+        return CacheShape(self.layer, self.kv_heads, self.key_size, 0 if self.v is None else self.value_size)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -21,10 +21,17 @@ class Scaling:
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    """Turns values 2i and 2i + 1 of a head by `position * frequencies[i]`, and scales them by `magnitude`."""
+    """Turns pair i of a head by `position * frequencies[i]`, and scales it by `magnitude`.
+
+    R values turn, two for each frequency. The rest of the head stays as it is.
+    """
 
     frequencies: NDArray[np.float64]
     magnitude: float
+    neox: bool = False
+    """Pair i is values (i, i + R/2), not (2i, 2i + 1)."""
+    last: bool = False
+    """The last R values turn, not the first. Never together with `neox`."""
 
     @classmethod
     def scaled(cls, base: float, divisors: NDArray[np.float32], scaling: Scaling, magnitude: float) -> "Rope":
@@ -48,11 +55,28 @@ class Rope:
         turns: NDArray[np.complex128] = np.exp(np.multiply.outer(positions, 1j * self.frequencies))
         return self.magnitude * turns
 
+    def pairs(self, head_size: int) -> tuple[slice, slice]:
+        """Where in a head the pairs' first values are, and their second."""
+        count = len(self.frequencies)
+        start = head_size - 2 * count if self.last else 0
+        stop = start + 2 * count
+        if self.neox:
+            return slice(start, start + count), slice(start + count, stop)
+        return slice(start, stop, 2), slice(start + 1, stop, 2)
+
+    @property
+    def distance(self) -> int:
+        """Value i's partner is `i + distance` if `i // distance` is even, else `i - distance`.
+
+        A value that does not turn has a factor of 0 for its partner, which may then lie outside the head.
+        """
+        return len(self.frequencies) if self.neox else 1
+
     def table(self, positions: NDArray[np.int64], head_size: int) -> NDArray[np.float32]:
         """For kernels, [position, 2 * head_size]: each value's factor, then its partner's."""
         turns, table = self.turns(positions), np.zeros((len(positions), 2, head_size), np.float32)
-        count = 2 * turns.shape[1]
-        table[:, 0, 0:count:2] = table[:, 0, 1:count:2] = turns.real
-        table[:, 1, 0:count:2], table[:, 1, 1:count:2] = -turns.imag, turns.imag
-        table[:, 0, count:] = 1
+        first, second = self.pairs(head_size)
+        table[:, 0] = 1
+        table[:, 0, first] = table[:, 0, second] = turns.real
+        table[:, 1, first], table[:, 1, second] = -turns.imag, turns.imag
         return table.reshape(len(positions), -1)

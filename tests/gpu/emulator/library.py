@@ -1,10 +1,13 @@
 """A stand-in for NVIDIA's driver library, which refuses what the documentation in cuda.h forbids.
 
-Work is done when it is queued. As on a GPU, a launch that faults succeeds, and later calls fail.
+Work is done when it is queued, except that a copy from or to pinned memory, and all that follows it, is put
+off until the host waits. As on a GPU, a launch that faults succeeds, and later calls fail.
 """
 
 import ctypes
 import itertools
+import mmap
+import struct
 import sys
 import threading
 import traceback
@@ -22,7 +25,7 @@ from numpy.typing import NDArray
 from quantkit.kernels.cuda.driver import PROTOTYPES
 from tests.gpu.emulator.images import IMAGES, NativeKernel, PythonKernel
 from tests.gpu.emulator.memory import AddressError, Memory
-from tests.gpu.emulator.process import DeviceProcess, KernelFaultError
+from tests.gpu.emulator.process import DeviceProcess, Grid, KernelFaultError
 
 _Out: TypeAlias = Any
 """A ctypes pointer that receives a result."""
@@ -47,6 +50,7 @@ class Result(IntEnum):
     ILLEGAL_ADDRESS = 700
     MISALIGNED_ADDRESS = 716
     LAUNCH_FAILED = 719
+    NOT_SUPPORTED = 801
     STREAM_CAPTURE_UNSUPPORTED = 900
     STREAM_CAPTURE_INVALIDATED = 901
     STREAM_CAPTURE_WRONG_THREAD = 908
@@ -57,6 +61,7 @@ _NAMES = {int(result): f"CUDA_ERROR_{result.name}".encode() for result in Result
 _DEFAULT_SHARED_BYTES = 48 << 10
 # The most for one block, from the CUDA C++ Programming Guide's table of compute capabilities.
 _SHARED_KIB = {70: 96, 72: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99}
+_PROGRAMMATIC_STREAM_SERIALIZATION = 6
 _WITHOUT_INIT = ("cuInit", "cuDriverGetVersion", "cuGetErrorName")
 
 
@@ -78,6 +83,7 @@ class Launched:
     """The `CudaKernel`, or the function given to `register_kernel`."""
     blocks: int
     slots: tuple[int, ...]
+    overlaps: bool = False
 
 
 class Device:
@@ -106,6 +112,7 @@ class _Owned:
 class _Module(_Owned):
     code: NativeKernel | PythonKernel
     number: int = 0
+    static_bytes: int = 0
     signature: str = ""
 
 
@@ -113,7 +120,18 @@ class _Module(_Owned):
 class _Function(_Owned):
     module: _Module
     entry: str
-    shared_limit: int = _DEFAULT_SHARED_BYTES
+    shared_limit: int
+    """Of dynamic bytes."""
+
+
+@dataclass
+class _PinnedCopy:
+    target: NDArray[np.uint8]
+    source: NDArray[np.uint8]
+    from_host: bool
+
+    def __call__(self) -> None:
+        self.target[:] = self.source
 
 
 @dataclass
@@ -131,6 +149,9 @@ class _Stream(_Owned):
     capture: _Graph | None = None
     capturing_thread: int = 0
     invalidated: bool = False
+    put_off: list[Callable[[], None]] = field(default_factory=list)
+    promised: list[tuple[NDArray[np.uint8], bytes]] = field(default_factory=list)
+    """Pinned memory that `put_off` will read, and what it held when the copy was queued."""
 
 
 _O = TypeVar("_O", bound=_Owned)
@@ -171,6 +192,8 @@ class Emulation:
         self._handles = itertools.count(0x7E0000000000, 0x100)  # truncating one to 32 bits makes it invalid
         self._contexts: dict[int, int] = {}
         self._streams: list[_Stream] = []
+        self._pinned: dict[int, NDArray[np.uint8]] = {}
+        self._unpinned: list[NDArray[np.uint8]] = []
         self._thread, self._lock = _ThreadState(), threading.RLock()
         self.library = SimpleNamespace(**{name: self._export(name) for name in PROTOTYPES})
 
@@ -319,18 +342,47 @@ class Emulation:
     def cuMemFree_v2(self, address: int) -> None:
         memory = self._outside_capture().memory
         _require(address in memory.sizes, f"{address:#x} is not the start of a live allocation")
+        self._finish_all()
         memory.free(address)
+
+    def cuMemAllocHost_v2(self, address: _Out, size: int) -> None:
+        self._outside_capture()
+        _require(size, "the size is 0")
+        content = np.frombuffer(mmap.mmap(-1, size), np.uint8)
+        content[:] = 0xFF
+        address[0] = content.ctypes.data
+        self._pinned[content.ctypes.data] = content
+
+    def cuMemFreeHost(self, address: int) -> None:
+        self._outside_capture()
+        _require(address in self._pinned, f"{address or 0:#x} is not the start of live pinned memory")
+        self._finish_all()
+        self._unpinned.append(self._pinned.pop(address))  # a stale view reads NaN, and does not crash pytest
+        self._unpinned[-1][:] = 0xFF
 
     def cuMemsetD8Async(self, address: int, value: int, size: int, stream: int) -> None:
         self._queue(stream, partial(self._view(address, size).fill, value))
 
     def cuMemcpyHtoDAsync_v2(self, target: int, source: int, size: int, stream: int) -> None:
-        self._outside_capture(self._own(stream, _Stream))  # a copy of pageable memory may wait
-        self._view(target, size)[:] = _host(source, size)
+        if self._is_pinned(source, size):
+            self._queue(stream, _PinnedCopy(self._view(target, size), _host(source, size), from_host=True))
+        else:
+            self.cuStreamSynchronize(stream)  # a copy of pageable memory may wait
+            self._view(target, size)[:] = _host(source, size)
 
     def cuMemcpyDtoHAsync_v2(self, target: int, source: int, size: int, stream: int) -> None:
-        self._outside_capture(self._own(stream, _Stream))
-        _host(target, size)[:] = self._view(source, size)
+        if self._is_pinned(target, size):
+            self._queue(stream, _PinnedCopy(_host(target, size), self._view(source, size), from_host=False))
+        else:
+            self.cuStreamSynchronize(stream)
+            _host(target, size)[:] = self._view(source, size)
+
+    def _is_pinned(self, address: int | None, size: int) -> bool:
+        for start, content in self._pinned.items():
+            if address and start <= address < start + content.size:
+                _require(address + size <= start + content.size, f"{size:,} bytes overrun the pinned memory")
+                return True
+        return False
 
     def cuMemcpyDtoDAsync_v2(self, target: int, source: int, size: int, stream: int) -> None:
         _require(abs(target - source) >= size, "the ranges overlap")
@@ -351,21 +403,41 @@ class Emulation:
         if isinstance(module.code, NativeKernel):
             fits = module.code.architecture <= self.capability
             _require(fits, "the image is for a newer GPU", Result.NO_BINARY_FOR_GPU)
-            module.number, module.signature = device.process.load(module.code.library)
+            module.number, module.static_bytes, module.signature = device.process.load(module.code.library)
         handle[0] = self._handle(module)
 
     def cuModuleGetFunction(self, function: _Out, handle: int, entry: bytes) -> None:
         device, module = self._outside_capture(), self._own(handle, _Module)
         if isinstance(module.code, NativeKernel):
             _require(entry.decode() == module.code.kernel.name, f"{entry!r} is not in it", Result.NOT_FOUND)
-        function[0] = self._handle(_Function(device, module, entry.decode()))
+        function[0] = self._handle(
+            _Function(device, module, entry.decode(), max(_DEFAULT_SHARED_BYTES - module.static_bytes, 0))
+        )
 
     def cuFuncSetAttribute(self, function: int, attribute: int, value: int) -> None:
         _require(attribute == 8, f"attribute {attribute} is not emulated")
-        _require(0 <= value <= self.shared_limit, f"a block may have {self.shared_limit:,} shared bytes")
-        self._own(function, _Function).shared_limit = value
+        found = self._own(function, _Function)
+        limit = self.shared_limit - found.module.static_bytes
+        _require(0 <= value <= limit, f"a block of this kernel may have {limit:,} dynamic shared bytes")
+        found.shared_limit = value
 
-    def cuLaunchKernel(self, handle: int, *rest: Any) -> None:
+    def cuLaunchKernelEx(self, config: Any, handle: int, parameters: Any, extra: Any) -> None:
+        _require(config, "the configuration is null")
+        *shape, stream, attributes, count = struct.unpack("7IPPI", ctypes.string_at(config, 52))
+        _require(count <= 1, "only one attribute is emulated")
+        overlaps = 0
+        if count:
+            _require(attributes, "the attributes are null")
+            attribute, overlaps = struct.unpack("i4xi", ctypes.string_at(attributes, 12))
+            _require(
+                attribute == _PROGRAMMATIC_STREAM_SERIALIZATION, f"attribute {attribute} is not emulated"
+            )
+            _require(
+                self.capability >= 90, "launches overlap only from capability 9.0 on", Result.NOT_SUPPORTED
+            )
+        self.cuLaunchKernel(handle, *shape, stream, parameters, extra, overlaps=bool(overlaps))
+
+    def cuLaunchKernel(self, handle: int, *rest: Any, overlaps: bool = False) -> None:
         blocks, grid_y, grid_z, threads, block_y, block_z, shared_bytes, stream, parameters, extra = rest
         function = self._own(handle, _Function)
         _require(grid_y == grid_z == block_y == block_z == 1, "only one dimension is emulated")
@@ -377,20 +449,25 @@ class Emulation:
         slots = [ctypes.c_uint64.from_address(pointer).value for pointer in pointers]
         if isinstance(code := function.module.code, NativeKernel):
             _require(threads == code.kernel.threads, f"{code.kernel} needs {code.kernel.threads} threads")
+            waits = code.architecture >= 90 or not overlaps
+            _require(
+                waits,
+                f"{code.kernel} is built for sm_{code.architecture}, and cannot wait for earlier kernels",
+            )
             _check_arguments(str(code.kernel), function.module.signature, slots, function.device.memory)
-        self._queue(stream, partial(self._run, function, blocks, threads, slots))
+        self._queue(
+            stream, partial(self._run, function, Grid(blocks, threads, shared_bytes, overlaps), slots)
+        )
 
-    def _run(self, function: _Function, blocks: int, threads: int, slots: list[int]) -> None:
-        device, code = function.device, function.module.code
+    def _run(self, function: _Function, grid: Grid, slots: list[int]) -> None:
+        device, code, blocks = function.device, function.module.code, grid.blocks
         if device.fault:
             return
         kernel = code.kernel if isinstance(code, NativeKernel) else code
-        self.launches.append(Launched(function.entry, kernel, blocks, tuple(slots)))
+        self.launches.append(Launched(function.entry, kernel, blocks, tuple(slots), grid.overlaps))
         try:
             if isinstance(code, NativeKernel):
-                device.process.launch(
-                    function.module.number, code.library, blocks, threads, slots, self.reverse
-                )
+                device.process.launch(function.module.number, code.library, grid, slots, self.reverse)
             else:
                 code(blocks, list(slots), device.memory)
         except KernelFaultError as error:
@@ -407,16 +484,38 @@ class Emulation:
         _require(not stream.invalidated, "", Result.STREAM_CAPTURE_INVALIDATED)
         if stream.capture:
             stream.capture.work.append(work)
+        elif isinstance(work, _PinnedCopy):
+            stream.put_off.append(work)
+            if work.from_host:
+                stream.promised.append((work.source, work.source.tobytes()))
+        elif stream.put_off:
+            stream.put_off.append(work)
         else:
             work()
+
+    def _finish(self, stream: _Stream) -> None:
+        put_off, promised, stream.put_off, stream.promised = stream.put_off, stream.promised, [], []
+        if any(source.tobytes() != content for source, content in promised):
+            stream.device.fault = Result.LAUNCH_FAILED
+            self._publish("the host changed pinned memory before it had waited for the copy that reads it.")
+        for work in put_off:
+            work()
+
+    def _finish_all(self) -> None:
+        for stream in self._streams:
+            if stream.device is self._find(self._thread.contexts[-1], Device):
+                self._finish(stream)
 
     def cuStreamCreate(self, stream: _Out, flags: int) -> None:
         _require(flags in (0, 1), f"{flags} is no stream flag")
         self._streams.append(_Stream(self._current()))
         stream[0] = self._handle(self._streams[-1])
 
-    def cuStreamSynchronize(self, stream: int) -> None:
-        self._outside_capture(self._own(stream, _Stream))
+    def cuStreamSynchronize(self, handle: int) -> None:
+        stream = self._own(handle, _Stream)
+        self._outside_capture(stream)
+        self._finish(stream)
+        self._current()  # which reports a fault
 
     def cuStreamBeginCapture_v2(self, handle: int, mode: int) -> None:
         stream = self._own(handle, _Stream)
@@ -441,7 +540,7 @@ class Emulation:
     def cuGraphLaunch(self, executable: int, stream: int) -> None:
         self._outside_capture(self._own(stream, _Stream))
         for work in self._own(executable, _Executable).work:
-            work()
+            self._queue(stream, work)
 
     def cuGraphDestroy(self, graph: int) -> None:
         self._own(graph, _Graph)

@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from tests.gpu.emulator.memory import SPAN, Memory
@@ -19,6 +20,15 @@ _SANITIZER_OPTIONS = {
 
 class KernelFaultError(Exception):
     """A kernel has faulted. The message is the report."""
+
+
+@dataclass(frozen=True)
+class Grid:
+    blocks: int
+    threads: int
+    shared_bytes: int
+    overlaps: bool
+    """It may start while earlier kernels run."""
 
 
 class DeviceProcess:
@@ -37,20 +47,20 @@ class DeviceProcess:
         )
         self._resources.enter_context(self._process)
 
-    def load(self, library: Path) -> tuple[int, str]:
-        """The module's number, and a letter for each parameter of its kernel."""
-        number, _, signature = self._ask(f"load {library}", library).partition(" ")
-        return int(number), signature
+    def load(self, library: Path) -> tuple[int, int, str]:
+        """The module's number, its static shared bytes, and a letter for each parameter of its kernel."""
+        number, static_bytes, signature = self._ask(f"load {library}", library).split(" ")
+        return int(number), int(static_bytes), signature
 
-    def launch(
-        self, module: int, library: Path, blocks: int, threads: int, slots: Sequence[int], reverse: bool
-    ) -> None:
+    def launch(self, module: int, library: Path, grid: Grid, slots: Sequence[int], reverse: bool) -> None:
         live, commands = self._memory.sizes, []
         if live != self._mapped:
             commands += [f"unmap {start} {size}" for start, size in self._mapped.items() - live.items()]
             commands += [f"map {start} {size}" for start, size in live.items() - self._mapped.items()]
             self._mapped = dict(live)
-        commands.append(f"launch {module} {blocks} {threads} {int(reverse)} {' '.join(map(str, slots))}")
+        commands.append(
+            "launch " + " ".join(f"{number:d}" for number in (module, *astuple(grid), reverse, *slots))
+        )
         self._ask("\n".join(commands), library)
 
     def _ask(self, commands: str, library: Path) -> str:
@@ -69,7 +79,7 @@ class DeviceProcess:
     def _explained(self, report: str, source: Path) -> str:
         """Drop the dump of shadow bytes, and add the allocation and the source lines that are meant."""
         lines = [line for line in report.splitlines() if not re.match(r"(  |=>)0x\w+:|Shadow bytes", line)]
-        for address in re.findall(r"ERROR: AddressSanitizer: .* address (0x\w+)", report):
+        for address in re.findall(r"ERROR: (?:AddressSanitizer: .*|.* global) address (0x\w+)", report):
             if 0 <= int(address, 16) - self._memory.base < SPAN:
                 lines.append(f"Out of bounds: {self._memory.describe(int(address, 16))}.")
         text = source.read_text(encoding="utf-8").split("\n")

@@ -4,8 +4,8 @@
 // Commands, one to a line on stdin, and their answers on stdout:
 //   map ADDRESS SIZE
 //   unmap ADDRESS SIZE
-//   load PATH                                        MODULE SIGNATURE
-//   launch MODULE BLOCKS THREADS REVERSE SLOT...     done
+//   load PATH                                                              MODULE STATIC_BYTES SIGNATURE
+//   launch MODULE BLOCKS THREADS DYNAMIC_BYTES OVERLAPS REVERSE SLOT...    done
 // A fault ends the process, with a report on stderr.
 #include <dlfcn.h>
 #include <sanitizer/asan_interface.h>
@@ -14,6 +14,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "memory.h"
 #include "scheduler.h"
 
 using namespace emulator;
@@ -37,6 +38,7 @@ void map(char* address, size_t size, int file, size_t offset) {
   if (mmap(address, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, offset) != address)
     fail("cannot map %zu bytes: %m", size);
   __asan_poison_memory_region(address + size, -size % kPage);
+  add_allocation(address, size);
 }
 
 void load(const char* path) {
@@ -47,15 +49,16 @@ void load(const char* path) {
   const Module& module = modules[module_count] = ((Module(*)())describe)();
   __asan_poison_memory_region(module.shared_begin - EMULATOR_SHARED_GUARD, EMULATOR_SHARED_GUARD);
   __asan_poison_memory_region(module.shared_end, EMULATOR_SHARED_GUARD);
-  printf("%zu %s\n", module_count++, module.signature);
+  printf("%zu %zu %s\n", module_count++, static_shared_bytes(module), module.signature);
 }
 
 void launch(char* text) {
   const Module& module = modules[number(text)];
-  const unsigned blocks = number(text), threads = number(text), reverse = number(text);
+  const auto next = [&text] { return (unsigned)number(text); };
+  const Grid grid{next(), next(), next(), next() != 0, next() != 0};
   unsigned long long slots[kMaxSlots];
   for (size_t i = 0; module.signature[i]; i++) slots[i] = number(text);
-  launch(module, blocks, threads, reverse, slots);
+  launch(module, grid, slots);
   puts("done");
 }
 
@@ -78,7 +81,7 @@ int main(int count, char** arguments) {
       char* const address = (char*)number(rest);
       const size_t size = number(rest);
       if (!strcmp(command, "map")) map(address, size, file, address - base);
-      else forbid(address, size, MAP_FIXED);
+      else forbid(address, size, MAP_FIXED), remove_allocation(address);
     }
   }
 }

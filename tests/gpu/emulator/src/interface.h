@@ -29,6 +29,16 @@ void join_warp(unsigned mask, int line);
 unsigned long long shuffle(unsigned mask, unsigned long long value, unsigned source_lane, int line);
 void copy_at_wait(void* shared, Bytes16 value);
 void land_copies();
+void wait_for_earlier();
+void load_matrices(unsigned* words, Bytes16 row, bool transposed, int line);
+unsigned char* dynamic_bytes();
+
+// `what` names the operand in reports.
+unsigned address_in_shared(const void* pointer, const char* what);
+void require_global(const void* begin, long long size, const char* what);  // both are multiples of 16
+
+// Prints the cause and the calling thread's stack, and ends the process.
+[[noreturn]] void fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
 
 }  // namespace emulator
 

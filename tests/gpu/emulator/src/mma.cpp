@@ -103,7 +103,30 @@ void quad_pair_products(void* const* lanes) {
 
 void mma(Operation operation, Fragments own, int line) { collective(operation, &own, line); }
 
+struct MatrixRow {
+  Bytes16 row;
+  unsigned* words;
+};
+
+template <bool kTransposed> void deal_matrices(void* const* lanes) {
+  const auto row = [lanes](int lane) { return ((MatrixRow*)lanes[lane])->row.words; };
+  for (unsigned lane = 0; lane < kLanes; lane++) {
+    const auto column = [&](int of_lane) { return ((unsigned short*)row(of_lane))[lane / 4]; };
+    for (int i = 0; i < 4; i++) {
+      const int upper = 8 * i + lane % 4 * 2;
+      ((MatrixRow*)lanes[lane])->words[i] =
+          kTransposed ? column(upper) | (unsigned)column(upper + 1) << 16 : row(8 * i + lane / 4)[lane % 4];
+    }
+  }
+}
+
 }  // namespace
+
+void load_matrices(unsigned* words, Bytes16 row, bool transposed, int line) {
+  MatrixRow own{row, words};
+  collective(transposed ? deal_matrices<true> : deal_matrices<false>, &own, line);
+}
+
 }  // namespace emulator
 
 using namespace emulator;

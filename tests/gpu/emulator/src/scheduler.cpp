@@ -2,7 +2,7 @@
 //
 // A thread runs until it must wait, and a warp until all its lanes have reached a barrier or exited. Code that
 // counts on any other thread having kept up therefore fails in one of the two orders.
-// Built without sanitizers: it changes stacks, and fills shared memory across ASan's red zones.
+// Built without sanitizers, since it changes stacks.
 #include "scheduler.h"
 
 #include <sanitizer/asan_interface.h>
@@ -12,6 +12,8 @@
 #include <sys/mman.h>
 #include <sys/time.h>
 #include <unistd.h>
+
+#include "memory.h"
 
 emulator::Index threadIdx, blockIdx, blockDim, gridDim;
 
@@ -42,6 +44,7 @@ struct Thread {
   State state;
   int line;
   unsigned copy_count;
+  bool must_wait;  // for earlier kernels
 };
 
 struct Copy {
@@ -130,6 +133,8 @@ void stop(State state, int line) {
 void fiber() {
   for (;;) {
     module.run(slots);
+    if (threads[threadIdx.x].must_wait)
+      fail("the launch overlaps earlier ones, but a thread has ended without wait_for_earlier_kernels()");
     stop(kExited, 0);
   }
 }
@@ -152,11 +157,6 @@ void start_watchdog() {
   signal(SIGVTALRM, watch);
   const itimerval period{{kWatchdogSeconds, 0}, {kWatchdogSeconds, 0}};
   setitimer(ITIMER_VIRTUAL, &period, nullptr);
-}
-
-// ASan intercepts memset.
-void fill_with_nan(char* begin, size_t size) {
-  asm volatile("rep stosb" : "+D"(begin), "+c"(size) : "a"(0xFF) : "memory");
 }
 
 void require_full(unsigned mask, int line) {
@@ -189,18 +189,20 @@ void fail(const char* format, ...) {
   _exit(1);
 }
 
-void launch(const Module& launched, unsigned blocks, unsigned count, bool reversed,
-            const unsigned long long* arguments) {
+void launch(const Module& launched, const Grid& grid, const unsigned long long* arguments) {
   [[maybe_unused]] static const bool started =
       (start_watchdog(), __sanitizer_set_death_callback(print_position), true);
-  module = launched, slots = arguments, reverse = reversed, gridDim.x = blocks, blockDim.x = count;
+  const unsigned blocks = gridDim.x = grid.blocks, count = blockDim.x = grid.threads;
+  module = launched, slots = arguments, reverse = grid.reverse;
+  lay_out_shared(module, grid.dynamic_bytes);
   for (unsigned t = 0; t < count; t++)
     if (!threads[t].stack) threads[t].stack = new_stack(t);
   for (unsigned t = count; t % kLanes; t++) threads[t].state = kExited;
   for (unsigned turn = 0; turn < blocks; turn++) {
     blockIdx.x = in_order(turn, blocks), progressed = true;
-    fill_with_nan(module.shared_begin, module.shared_end - module.shared_begin);
-    for (unsigned t = 0; t < count; t++) threads[t].state = kReady, threads[t].copy_count = 0;
+    clear_shared();
+    for (unsigned t = 0; t < count; t++)
+      threads[t].state = kReady, threads[t].copy_count = 0, threads[t].must_wait = grid.overlaps;
     pass_on(&main_stack);
   }
 }
@@ -211,6 +213,8 @@ void collective(Operation operation, void* own, int line) {
 }
 
 void barrier(int line) { stop(kAtBarrier, line); }
+
+void wait_for_earlier() { threads[threadIdx.x].must_wait = false; }
 
 void join_warp(unsigned mask, int line) {
   require_full(mask, line);
@@ -226,7 +230,7 @@ unsigned long long shuffle(unsigned mask, unsigned long long value, unsigned sou
 
 void copy_at_wait(void* shared, Bytes16 value) {
   unsigned& count = threads[threadIdx.x].copy_count;
-  if (shared < module.shared_begin || shared >= module.shared_end) fail("copy_async's target is not shared memory");
+  address_in_shared(shared, "copy_async's target");
   if (count == kMaxCopies) fail("a thread has started more than %u copies without waiting", kMaxCopies);
   copies[threadIdx.x][count++] = {(Bytes16*)shared, value};
 }

@@ -6,11 +6,13 @@ namespace emulator {
 
 constexpr unsigned kLanes = 32;
 
-// Prints the cause and the calling thread's stack, and ends the process.
-[[noreturn]] void fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
+struct Grid {
+  unsigned blocks, threads, dynamic_bytes;
+  bool overlaps;  // it may start while earlier kernels run
+  bool reverse;
+};
 
-void launch(const Module& module, unsigned blocks, unsigned threads, bool reverse,
-            const unsigned long long* slots);
+void launch(const Module& module, const Grid& grid, const unsigned long long* slots);
 
 // Waits for the whole warp. Then `operation` runs once, on what each lane passed as `operands`.
 using Operation = void (*)(void* const* operands);

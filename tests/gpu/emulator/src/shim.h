@@ -61,11 +61,22 @@ template <class T> auto __shfl_xor_sync(unsigned mask, T value, int flip, int wi
 }
 
 inline int atomicAdd(int* address, int value) { return __atomic_fetch_add(address, value, __ATOMIC_RELAXED); }
+inline unsigned atomicAdd(unsigned* address, unsigned value) { return (*address += value) - value; }
+
+inline unsigned atomicInc(unsigned* address, unsigned limit) {
+  const unsigned old = *address;
+  *address = old >= limit ? 0 : old + 1;
+  return old;
+}
+
+inline void __threadfence() {}
 
 template <class T> T __ldg(const T* address) {
   if (sizeof(T) > 4) ((const volatile char*)address)[sizeof(T) - 1];  // a GPU loads the parts that go unused too
   return *address;
 }
+
+template <class T> T __ldcg(const T* address) { return __ldg(address); }
 
 // Integers
 
@@ -126,11 +137,53 @@ float fminf(float, float) noexcept;
 float fabsf(float) noexcept;
 float sqrtf(float) noexcept;
 float expf(float) noexcept;
+float exp2f(float) noexcept;
 float tanhf(float) noexcept;
 }
 inline float rsqrtf(float value) { return 1.0f / sqrtf(value); }
+inline float __frcp_rn(float value) { return 1.0f / value; }
+
+// A GPU's reciprocal of a divisor beyond 2^126 is zero.
+inline float __fdividef(float a, float b) { return a * (fabsf(b) > 0x1p126f ? 0.0f / b : 1.0f / b); }
+
+#define __expf emulator_expf  // libm has the name too
+inline float __expf(float value) { return exp2f(value * 1.442695041f); }
 
 // ptx.cuh. Its mma functions are in interface.h.
+
+inline void let_next_kernel_start() {}
+inline void wait_for_earlier_kernels() { emulator::wait_for_earlier(); }
+inline unsigned char* dynamic_shared() { return emulator::dynamic_bytes(); }
+inline unsigned shared_address(const void* shared) { return emulator::address_in_shared(shared, "shared_address"); }
+
+inline uint4 load_once(const uint4* global) {
+  emulator::require_global(global, 16, "load_once");
+  return __ldg(global);
+}
+
+inline void prefetch(const unsigned char* global, int bytes) { emulator::require_global(global, bytes, "prefetch"); }
+
+inline unsigned pick_bytes(unsigned low, unsigned high, unsigned selectors) {
+  if (selectors & 0x8888) emulator::fail("pick_bytes has selectors %#x, and bit 3 of one is set", selectors & 0xFFFF);
+  return __byte_perm(low, high, selectors);
+}
+
+namespace emulator {
+// A lane reads its row as it arrives: ldmatrix does not order the other lanes' stores.
+__attribute__((noinline)) inline void load_rows(unsigned* words, const void* shared, bool transposed, int line) {
+  const uint4 row = *(const uint4*)shared;
+  address_in_shared(shared, "a row of fragments");
+  load_matrices(words, {row.x, row.y, row.z, row.w}, transposed, line);
+}
+}  // namespace emulator
+
+inline void load_fragments(unsigned (&words)[4], const void* shared, EMULATOR_LINE) {
+  emulator::load_rows(words, shared, false, line);
+}
+
+inline void load_fragments_transposed(unsigned (&words)[4], const void* shared, EMULATOR_LINE) {
+  emulator::load_rows(words, shared, true, line);
+}
 
 inline float half_to_float(unsigned short bits) {
   float value;
@@ -143,6 +196,18 @@ inline unsigned short float_to_half(float value) {
   if (value != value) return 0x7FFF;
   asm("vcvtps2ph $0, %1, %1; vmovd %1, %0" : "=r"(bits), "+x"(value));
   return bits;
+}
+
+EMULATOR_PURE unsigned floats_to_halves(float low, float high) {
+  return float_to_half(low) | (unsigned)float_to_half(high) << 16;
+}
+
+EMULATOR_PURE unsigned floats_to_bf16s(float low, float high) {
+  const auto rounded = [](float value) {
+    const unsigned bits = __float_as_uint(value);
+    return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  };
+  return rounded(low) | rounded(high) << 16;
 }
 
 // float32 has enough bits that rounding twice gives the same as rounding once.
@@ -165,10 +230,14 @@ inline void wait_for_copies() { emulator::land_copies(); }
 #define mma_m8n8k4_f16 mma_m8n8k4_f16_needs_volta
 #endif
 #if __CUDA_ARCH__ < 750
+#define load_fragments load_fragments_needs_sm_75
+#define load_fragments_transposed load_fragments_transposed_needs_sm_75
 #define mma_m8n8k16_s8 mma_m8n8k16_s8_needs_sm_75
 #define mma_m16n8k8_f16 mma_m16n8k8_f16_needs_sm_75
 #endif
 #if __CUDA_ARCH__ < 800
+#define floats_to_halves floats_to_halves_needs_sm_80
+#define floats_to_bf16s floats_to_bf16s_needs_sm_80
 #define mma_m16n8k16_s8 mma_m16n8k16_s8_needs_sm_80
 #define mma_m16n8k32_s8 mma_m16n8k32_s8_needs_sm_80
 #define mma_m16n8k16_f16 mma_m16n8k16_f16_needs_sm_80
@@ -186,6 +255,7 @@ template <class T> struct Parameter;
 template <> struct Parameter<int> { static constexpr char kind = 'i'; };
 template <> struct Parameter<unsigned> { static constexpr char kind = 'u'; };
 template <> struct Parameter<long long> { static constexpr char kind = 'l'; };
+template <> struct Parameter<unsigned long long> { static constexpr char kind = 'l'; };
 template <> struct Parameter<float> { static constexpr char kind = 'f'; };
 template <class T> struct Parameter<T*> { static constexpr char kind = 'p'; };
 

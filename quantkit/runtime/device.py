@@ -1,72 +1,125 @@
-"""What a place that runs layers must offer: it owns their weights and KV cache, and compiles their nodes."""
+"""What a place that runs nodes must offer: it owns their weights and KV cache, and records how to run them."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.errors import ArgumentError
-from quantkit.format import GGUFFile
-from quantkit.reference.decode import decode
-from quantkit.reference.types import GGMLType
 from quantkit.runtime.graph import Node
-from quantkit.runtime.step import Step
+from quantkit.runtime.step import CPU_ROWS, Step
+from quantkit.runtime.weights import Weight as Weight
+from quantkit.runtime.weights import Weights
 
 Floats: TypeAlias = NDArray[np.float32]
-Taps: TypeAlias = Mapping[str, Callable[[Floats], None]]
-"""By weight name, functions that are shown that matmul's input. They must copy what they keep."""
+Taps: TypeAlias = Mapping[str | tuple[str, int], Callable[[Floats], None]]
+"""By weight name, or by (weight name, expert), functions that are shown that matmul's input: for an expert,
+the rows routed to it, if there are any. They must copy what they keep."""
+
+CACHE_TYPES = ("f16", "q8_0")
 
 
 @dataclass(frozen=True)
-class Weight:
-    data: NDArray[np.uint8]
-    """[rows, row_bytes]"""
-    ggml_type: GGMLType
-    release: Callable[[int], None] | None = None
-    """Lets that many leading bytes leave memory; they can still be read."""
+class Room:
+    """What a device sets memory aside for. It is the same for all devices of a plan."""
+
+    page_count: int
+    rows: int = CPU_ROWS
+    """The most rows in a step."""
+    key_type: str = "f16"
+    """One of CACHE_TYPES. A latent cache has keys only."""
+    value_type: str = "f16"
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Nodes that run one after another on one device, with no transfer between them.
+
+    They read each other, `inputs`, and the nodes and inputs of the device's earlier segments, which stay
+    where they are. A node that is the same for every row (a Vector) is never transferred: each device that
+    reads it has it among its own nodes.
+    """
+
+    inputs: tuple[Node, ...]
+    """Nodes of any kind that ran elsewhere, or the caller's hidden states. A device only makes room for them."""
+    nodes: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    """Those of `nodes`, or of `inputs` if it has none, that another device or the caller reads."""
+    kept: frozenset[Node] = frozenset()
+    """The plan's nodes that have only the rows that need logits, which may be none."""
+
+
+class Program(Protocol):
+    """A device's part of a plan. Its segments share one copy of the step and one set of work buffers.
+
+    A step is `begin`, then for each segment in order `run` and, if it has outputs, `fetch`. Other devices may
+    be called in between, and an interrupt may end a step anywhere. A node travels as float32 [its rows, width].
+    """
+
+    def begin(self, step: Step) -> None: ...
+
+    def run(self, index: int, inputs: Sequence[Floats]) -> None:
+        """Start a segment. It may still be running when this returns, but has read `inputs`."""
+
+    def fetch(self, index: int) -> list[Floats]:
+        """Wait for the segment that was started last, and give its outputs in arrays that the caller owns."""
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The bytes that a device takes for its segments, which `footprint(weights, segments, room)` gives in the
+    modules cpu_memory and gpu_memory. They read only the headers, and import no compiler or driver."""
+
+    weight_bytes: int
+    kv_cache_bytes: int
+    work_bytes: int
+    """All the rest, at its peak."""
+    mapped_bytes: int = 0
+    """The part of `weight_bytes` that stays in the file's memory map, even when memory is ample."""
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.data), self.ggml_type.columns(self.data.shape[1])
-
-    def decoded(self) -> Floats:
-        return decode(self.data, self.ggml_type)
+    def total(self) -> int:
+        return self.weight_bytes + self.kv_cache_bytes + self.work_bytes
 
 
-class Segment(Protocol):
-    def run(self, step: Step, hidden: Floats | None) -> Floats:
-        """Give the last node's rows, in an array that the caller owns."""
-
-
-class Device(ABC):
-    def __init__(self, file: GGUFFile, page_count: int) -> None:
-        self.page_count = page_count
+class Device:
+    def __init__(self, weights: Weights, room: Room) -> None:
+        self.weights, self.room = weights, room
+        self.page_count = room.page_count
         self.revision = 0
-        """Rises when a weight is replaced, which outdates the segments compiled before."""
-        self._file = file
-        self._replaced: dict[str, Weight] = {}
+        """Rises when a weight is replaced, which outdates the programs loaded before."""
 
-    @abstractmethod
-    def compile(self, nodes: list[Node], taps: Taps) -> Segment:
-        """Load the weights that `nodes` name, unless they are loaded already, and record how to run them."""
+    def load(self, segments: Sequence[Segment], taps: Taps) -> Program:
+        """Load the weights that the nodes name, unless they are loaded already, and record how to run them."""
+        (segment,) = segments
+        return _Whole(self.compile([*segment.inputs, *segment.nodes], taps))
+
+    def compile(self, nodes: list[Node], taps: Any) -> Any:
+        """Superseded by `load`."""
+        raise NotImplementedError
 
     def weight(self, name: str) -> Weight:
-        if name in self._replaced:
-            return self._replaced[name]
-        tensor = self._file.tensors[name]
-        data = tensor.data
-        return Weight(
-            data.reshape(-1, data.shape[-1]), tensor.ggml_type, lambda stop: tensor.release(0, stop)
-        )
+        return self.weights.read(name)
 
     def replace_weight(self, name: str, weight: Weight) -> None:
-        """Use other values, of any type, from the next step on. The file does not change."""
-        if name not in self._file.tensors or weight.shape != self.weight(name).shape:
-            raise ArgumentError(
-                f"The model has no tensor {name} of shape {weight.shape}. Check name and shape."
-            )
-        self._replaced[name] = weight
+        """Use other values, of any type, from the next step on. The file does not change.
+
+        A device must then drop what it loaded of every weight whose `derived.source_of` is `name`.
+        """
+        self.weights.replace(name, weight)
         self.revision += 1
+
+
+class _Whole:
+    def __init__(self, compiled: Any) -> None:
+        self._compiled = compiled
+
+    def begin(self, step: Step) -> None:
+        self._step = step
+
+    def run(self, index: int, inputs: Sequence[Floats]) -> None:
+        self._output = self._compiled.run(self._step, inputs[0] if inputs else None)
+
+    def fetch(self, index: int) -> list[Floats]:
+        return [self._output]

@@ -14,11 +14,12 @@ from quantkit.kernels.backends import Choice, best_choice
 from quantkit.models import architecture_of
 from quantkit.models.config import Config
 from quantkit.runtime.checks import MAX_THREADS
-from quantkit.runtime.device import Device, Floats
+from quantkit.runtime.device import Device, Floats, Room
 from quantkit.runtime.graph import Ops
 from quantkit.runtime.plan import Plan, record
 from quantkit.runtime.settings import Settings
-from quantkit.runtime.step import MAX_ROWS, PageTable, pages_for
+from quantkit.runtime.step import CPU_ROWS, GPU_ROWS, PageTable, pages_for
+from quantkit.runtime.weights import Weights
 
 _LOG = logging.getLogger("quantkit")
 _SEQUENCE = 0
@@ -46,21 +47,22 @@ class Engine:
         self._lock = threading.Lock()
 
     def new_device(self, choice: Choice | None = None) -> Device:
-        choice, page_count = choice or self._settings.choice or best_choice(), pages_for(self.context)
+        choice, room = choice or self._settings.choice or best_choice(), Room(pages_for(self.context))
         if choice.ordinal is not None:
             from quantkit.runtime.gpu_device import GpuDevice
 
-            return GpuDevice(self.file, page_count, choice.open_gpu())
+            room = Room(room.page_count, CPU_ROWS if GpuDevice.load is Device.load else GPU_ROWS)
+            return GpuDevice(Weights(self.file), room, choice.open_gpu())
         if choice.backend == "reference":
             from quantkit.runtime.reference_device import ReferenceDevice
 
-            return ReferenceDevice(self.file, page_count)
+            return ReferenceDevice(Weights(self.file), room)
         from quantkit.kernels.cpu.machine import usable_cores
         from quantkit.runtime.cpu_device import CpuDevice
 
         if (self._settings.threads or 0) > (processors := os.cpu_count() or MAX_THREADS):
             _LOG.warning("More threads than the machine's %d processors only slow it. Use fewer.", processors)
-        return CpuDevice(self.file, page_count, int(self._settings.threads or usable_cores()))
+        return CpuDevice(Weights(self.file), room, int(self._settings.threads or usable_cores()))
 
     @cached_property
     def _plan(self) -> Plan:
@@ -129,7 +131,7 @@ class Engine:
         logits = np.empty((len(tokens), self.architecture.vocabulary), np.float32)
         with self._lock:
             for index, part in enumerate(self._compute(tokens, 0, every_row=True)):
-                logits[index * MAX_ROWS : (index + 1) * MAX_ROWS] = part
+                logits[index * self._plan.rows : (index + 1) * self._plan.rows] = part
         return logits
 
     def _compute(self, tokens: list[int], kept: int, every_row: bool) -> Iterator[Floats]:
@@ -137,9 +139,9 @@ class Engine:
         self.check(tokens, kept)
         del self._cached[kept:]
         pages = PageTable(pages_for(self.context), {_SEQUENCE: kept})
-        for first in range(kept, len(tokens), MAX_ROWS):
-            part = tokens[first : first + MAX_ROWS]
-            last_row = [len(part) - 1] if first + MAX_ROWS >= len(tokens) else []
+        for first in range(kept, len(tokens), self._plan.rows):
+            part = tokens[first : first + self._plan.rows]
+            last_row = [len(part) - 1] if first + self._plan.rows >= len(tokens) else []
             logits = self._plan.run(
                 pages.extend({_SEQUENCE: part}, range(len(part)) if every_row else last_row)
             )

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from quantkit.errors import ArgumentError
-from quantkit.runtime.device import Device, Floats, Taps
-from quantkit.runtime.graph import Hidden, Node, Ops, in_order, matrices_of
+from quantkit.runtime.device import Device, Floats, Segment, Taps
+from quantkit.runtime.graph import Hidden, Node, Ops, in_order, logit_nodes, matrices_of
 from quantkit.runtime.step import Step
 
 
@@ -28,6 +28,12 @@ def record(architecture: Architecture, ops: Ops, layers: range, *, embed: bool, 
     return in_order(architecture.head(ops, x) if head else x)
 
 
+def _whole(nodes: list[Node]) -> Segment:
+    inputs = tuple(node for node in nodes if isinstance(node, Hidden))
+    own = tuple(node for node in nodes if not isinstance(node, Hidden))
+    return Segment(inputs, own, (nodes[-1],), frozenset(logit_nodes(nodes)))
+
+
 class Plan:
     """Runs consecutive ranges of layers, each on its device.
 
@@ -47,6 +53,7 @@ class Plan:
         self._taps = taps or {}
         self._hidden_width = None if embed else architecture.width
         self._devices = [device for device, _ in placement]
+        self.rows = min(device.room.rows for device in self._devices)
         self._nodes = [
             record(
                 architecture,
@@ -62,8 +69,8 @@ class Plan:
         self._compile()
 
     def _compile(self) -> None:
-        self._segments = [
-            device.compile(nodes, self._taps)
+        self._programs = [
+            device.load([_whole(nodes)], self._taps)
             for device, nodes in zip(self._devices, self._nodes, strict=True)
         ]
         self._revisions = [device.revision for device in self._devices]
@@ -76,7 +83,11 @@ class Plan:
             )
         if self._revisions != [device.revision for device in self._devices]:
             self._compile()
-        for segment in self._segments:
-            hidden = segment.run(step, hidden)
+        if len(step.tokens) > self.rows:
+            raise ArgumentError(f"A step has {len(step.tokens)} rows. Give 1 to {self.rows}.")
+        for program in self._programs:
+            program.begin(step)
+            program.run(0, [] if hidden is None else [hidden])
+            (hidden,) = program.fetch(0)
         assert hidden is not None
         return hidden

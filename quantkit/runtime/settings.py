@@ -20,6 +20,7 @@ class Settings:
     rope_scaling: str | None = None
     rope_scale: float | None = None
     yarn_orig_ctx: int | None = None
+    rope_freq_base: float | None = None
 
     def __post_init__(self) -> None:
         choice = self.choice
@@ -37,6 +38,8 @@ class Settings:
             )
         if self.rope_scale is not None:
             check_number("The RoPE scale", self.rope_scale, 0.001, MAX_CONTEXT)
+        if self.rope_freq_base is not None:
+            check_number("The RoPE base", self.rope_freq_base, 1.001, 10**15)
         if self.yarn_orig_ctx is not None:
             check_number("YaRN's original context", self.yarn_orig_ctx, 1, MAX_CONTEXT, whole=True)
 

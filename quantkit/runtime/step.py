@@ -10,8 +10,11 @@ from quantkit.errors import ArgumentError, ContextFullError
 
 PAGE = 64
 """Positions in a page of the KV cache."""
-MAX_ROWS = 256
+CPU_ROWS = 256
 """Enough to make a prompt bound by arithmetic, and few enough to keep its activations in cache."""
+GPU_ROWS = 1024
+"""The most rows in a step of a plan that has only GPUs."""
+MAX_ROWS = CPU_ROWS
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class Step:
 
     def blocks(self, most_rows: int) -> NDArray[np.int64]:
         """(first row, rows, sequence) for each run of rows at consecutive positions of one sequence."""
+        if len(self.tokens) == 1:
+            return np.array([[0, 1, self.sequences[0]]], np.int64)
         blocks: list[list[int]] = []
         expected = None
         for row, (sequence, position) in enumerate(
@@ -65,10 +70,8 @@ class PageTable:
             for number, (name, tokens) in enumerate(additions.items())
             for offset, token in enumerate(tokens)
         ]
-        if not 0 < len(rows) <= MAX_ROWS or not all(additions.values()):
-            raise ArgumentError(
-                f"A step has {len(rows)} rows. Give 1 to {MAX_ROWS}, and some for each sequence."
-            )
+        if not rows or not all(additions.values()):
+            raise ArgumentError(f"A step has {len(rows)} rows. Give some for each sequence.")
         if len(logit_rows) > len(rows) or not all(0 <= row < len(rows) for row in logit_rows):
             raise ArgumentError(
                 f"Logits are asked of rows that a step of {len(rows)} lacks. Name its own rows."

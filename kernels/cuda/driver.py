@@ -10,6 +10,23 @@ from quantkit.errors import DeviceError, DeviceMemoryError
 
 _INT, _HANDLE, _SIZE = POINTER(c_int), POINTER(c_void_p), POINTER(c_size_t)
 
+
+class LaunchAttribute(ctypes.Structure):
+    """`value` is a union, of which we set the first int."""
+
+    _fields_ = (("id", c_int), ("pad", c_int), ("value", c_int * 16))
+
+
+class LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        *((f"{part}Dim{axis}", c_uint) for part in ("grid", "block") for axis in "XYZ"),
+        ("sharedMemBytes", c_uint),
+        ("hStream", c_void_p),
+        ("attrs", POINTER(LaunchAttribute)),
+        ("numAttrs", c_uint),
+    )
+
+
 PROTOTYPES: dict[str, list[Any]] = {
     "cuInit": [c_uint],
     "cuDriverGetVersion": [_INT],
@@ -24,6 +41,8 @@ PROTOTYPES: dict[str, list[Any]] = {
     "cuMemGetInfo_v2": [_SIZE, _SIZE],
     "cuMemAlloc_v2": [POINTER(c_uint64), c_size_t],
     "cuMemFree_v2": [c_uint64],
+    "cuMemAllocHost_v2": [_HANDLE, c_size_t],
+    "cuMemFreeHost": [c_void_p],
     "cuMemsetD8Async": [c_uint64, c_ubyte, c_size_t, c_void_p],
     "cuMemcpyHtoDAsync_v2": [c_uint64, c_void_p, c_size_t, c_void_p],
     "cuMemcpyDtoHAsync_v2": [c_void_p, c_uint64, c_size_t, c_void_p],
@@ -32,6 +51,7 @@ PROTOTYPES: dict[str, list[Any]] = {
     "cuModuleGetFunction": [_HANDLE, c_void_p, c_char_p],
     "cuFuncSetAttribute": [c_void_p, c_int, c_int],
     "cuLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, _HANDLE, _HANDLE],
+    "cuLaunchKernelEx": [POINTER(LaunchConfig), c_void_p, _HANDLE, _HANDLE],
     "cuStreamCreate": [_HANDLE, c_uint],
     "cuStreamSynchronize": [c_void_p],
     "cuStreamBeginCapture_v2": [c_void_p, c_int],
@@ -51,6 +71,7 @@ class Constant(IntEnum):
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76
     CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
     CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+    CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6
     CU_STREAM_NON_BLOCKING = 1
     CU_STREAM_CAPTURE_MODE_THREAD_LOCAL = 1
 

@@ -14,11 +14,14 @@ from numpy.typing import NDArray
 
 from quantkit.errors import DeviceError, DeviceMemoryError
 from quantkit.kernels.cuda import nvrtc
-from quantkit.kernels.cuda.driver import Constant, Driver, DriverCallError
+from quantkit.kernels.cuda.driver import Constant, Driver, DriverCallError, LaunchAttribute, LaunchConfig
 from quantkit.kernels.cuda.launch import ALIGNMENT, Binary, Buffer, Kernel, Launch, blocks_for
 
 _MAX_BLOCKS = (1 << 31) - 1
 _DEFAULT_SHARED_BYTES = 48 << 10
+_PINNED_BYTES = 4 << 20
+_FIRST_DRIVER_TO_CAPTURE_OVERLAP = 12030
+_START_EARLY = LaunchAttribute(Constant.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,))
 _capturing_threads: set[int] = set()
 
 
@@ -44,6 +47,8 @@ class Gpu:
         self._lock, self._depth = threading.RLock(), 0
         self._garbage: list[tuple[str, int]] = []
         self._functions: dict[Kernel, tuple[int, Binary]] = {}
+        self._pinned_in_use = 0
+        self.overlaps_kernels = driver.cuda_version >= _FIRST_DRIVER_TO_CAPTURE_OVERLAP
 
     def __str__(self) -> str:
         return f"cuda:{self.ordinal} ({self.name}, capability {self.capability / 10:.1f})"
@@ -71,6 +76,21 @@ class Gpu:
     def _stream(self) -> int:
         stream: int = self.driver.get(c_void_p, "cuStreamCreate", Constant.CU_STREAM_NON_BLOCKING)
         return stream
+
+    @cached_property
+    def _pinned(self) -> tuple[int, NDArray[np.uint8]]:
+        """Small copies pass through here: the GPU reaches it directly, so the host need not wait."""
+        address = self.driver.get(c_void_p, "cuMemAllocHost_v2", _PINNED_BYTES)
+        view = np.frombuffer((ctypes.c_ubyte * _PINNED_BYTES).from_address(address), np.uint8)
+        return address, view
+
+    def _take_pinned(self, size: int) -> tuple[int, NDArray[np.uint8]]:
+        """It is free again after the next wait."""
+        if self._pinned_in_use + size > _PINNED_BYTES:
+            self.synchronize()
+        (address, view), start = self._pinned, self._pinned_in_use
+        self._pinned_in_use += blocks_for(size, ALIGNMENT) * ALIGNMENT
+        return address + start, view[start : start + size]
 
     def __enter__(self) -> "Gpu":
         self._lock.acquire()
@@ -145,25 +165,32 @@ class Gpu:
             self.driver.call("cuMemsetD8Async", buffer.address, 0, buffer.size, self._stream)
 
     def upload(self, array: NDArray[Any], into: Buffer | None = None) -> Buffer:
-        """The driver has read the array when this returns, since it is in pageable memory."""
+        """The array has been read when this returns."""
         array = np.ascontiguousarray(array)
         buffer = self.allocate(array.nbytes) if into is None else into.part(0, array.nbytes)
         with self:
-            self.driver.call(
-                "cuMemcpyHtoDAsync_v2", buffer.address, array.ctypes.data, array.nbytes, self._stream
-            )
-            self.synchronize()  # unless it belongs to a pinned tensor
+            is_small = 0 < array.nbytes <= _PINNED_BYTES // 4
+            if is_small:
+                address, view = self._take_pinned(array.nbytes)
+                view[:] = array.reshape(-1).view(np.uint8)
+            else:
+                address = array.ctypes.data
+            self.driver.call("cuMemcpyHtoDAsync_v2", buffer.address, address, array.nbytes, self._stream)
+            if not is_small:
+                self.synchronize()  # it may belong to a pinned tensor
         return buffer
 
     def download(self, buffer: Buffer, shape: Sequence[int], dtype: Any) -> NDArray[Any]:
         array = np.empty(shape, dtype)
         assert array.nbytes <= buffer.size
         with self:
+            is_small = 0 < array.nbytes <= _PINNED_BYTES // 2
+            address, view = self._take_pinned(array.nbytes) if is_small else (array.ctypes.data, None)
             if array.size:
-                self.driver.call(
-                    "cuMemcpyDtoHAsync_v2", array.ctypes.data, buffer.address, array.nbytes, self._stream
-                )
+                self.driver.call("cuMemcpyDtoHAsync_v2", address, buffer.address, array.nbytes, self._stream)
             self.synchronize()
+            if view is not None:
+                array.reshape(-1).view(np.uint8)[:] = view
         return array
 
     def copy(self, target: Buffer, source: Buffer) -> None:
@@ -176,6 +203,7 @@ class Gpu:
     def synchronize(self) -> None:
         with self:
             self.driver.call("cuStreamSynchronize", self._stream)
+            self._pinned_in_use = 0
 
     def load(self, kernel: Kernel) -> tuple[int, Binary]:
         if kernel not in self._functions:
@@ -183,27 +211,36 @@ class Gpu:
             with self:
                 module = self.driver.get(c_void_p, "cuModuleLoadData", binary.image)
                 function = self.driver.get(c_void_p, "cuModuleGetFunction", module, binary.entry.encode())
-                if binary.shared_bytes > _DEFAULT_SHARED_BYTES:
+                if binary.shared_bytes:  # with the static part, it may pass the default limit
                     limit = Constant.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                     self.driver.call("cuFuncSetAttribute", function, limit, binary.shared_bytes)
             self._functions[kernel] = function, binary
         return self._functions[kernel]
 
     def run(self, launches: Iterable[Launch]) -> None:
-        """A launch that the driver refuses raises here; a fault inside a kernel, at the next wait."""
+        """A launch that the driver refuses raises here; a fault inside a kernel, at the next wait.
+
+        The first launch never starts early, so all may read at once whatever earlier calls have written.
+        """
         with self:
             self._launch_all(launches)
 
     def _launch_all(self, launches: Iterable[Launch]) -> None:
         """Not inline: from Python 3.12 on, Ctrl-C in a loop directly inside `with` can skip its exit."""
+        may_overlap = False
         for launch in launches:
             if launch.blocks > _MAX_BLOCKS:
                 raise DeviceError(f"A launch needs {launch.blocks:,} blocks. Pass fewer rows at a time.")
             if launch.blocks:
                 function, binary = self.load(launch.kernel)
-                shape = (launch.blocks, 1, 1, binary.threads, 1, 1, binary.shared_bytes)
+                shape = (launch.blocks, 1, 1, launch.threads or binary.threads, 1, 1, binary.shared_bytes)
                 parameters = launch.parameters(binary.hidden_parameters)
-                self.driver.call("cuLaunchKernel", function, *shape, self._stream, parameters, None)
+                if may_overlap and binary.may_start_early:
+                    config = LaunchConfig(*shape, self._stream, ctypes.pointer(_START_EARLY), 1)
+                    self.driver.call("cuLaunchKernelEx", byref(config), function, parameters, None)
+                else:
+                    self.driver.call("cuLaunchKernel", function, *shape, self._stream, parameters, None)
+                may_overlap = self.overlaps_kernels
 
     def load_all(self, launches: Iterable[Launch]) -> None:
         for launch in launches:

@@ -45,6 +45,8 @@ class Binary:
     """Dynamic shared memory."""
     hidden_parameters: int = 0
     """Null pointers that the entry takes after its own parameters."""
+    may_start_early: bool = False
+    """It waits for the kernels before it by itself, as `src/ptx.cuh` describes."""
 
 
 class Kernel(Hashable, Protocol):
@@ -59,21 +61,26 @@ class Launch:
     """Grids have one dimension, since the other two end at 65,535.
 
     Each argument fills an 8-byte slot, from which a kernel may read a 32-bit or a 64-bit integer. A float is
-    passed as float32, and None as a null pointer.
+    passed as float32, and None as a null pointer. `threads` is for a kernel that can do with fewer than it
+    was compiled for.
     """
 
-    def __init__(self, kernel: Kernel, blocks: int, *arguments: Argument) -> None:
+    def __init__(self, kernel: Kernel, blocks: int, *arguments: Argument, threads: int | None = None) -> None:
         self.kernel = kernel
         self.blocks = blocks
         self.arguments = arguments
+        self.threads = threads
+        self._parameters: ctypes.Array[ctypes.c_void_p] | None = None
 
     def parameters(self, hidden: int) -> "ctypes.Array[ctypes.c_void_p]":
         """One array: pointers to the slots, a null to end them, then the slots."""
-        slots = [_slot(argument) for argument in self.arguments] + [0] * hidden
-        array = (ctypes.c_void_p * (2 * len(slots) + 1))()
-        first = ctypes.addressof(array) + 8 * (len(slots) + 1)
-        array[:] = [*range(first, first + 8 * len(slots), 8), 0, *slots]
-        return array
+        if self._parameters is None:
+            slots = [_slot(argument) for argument in self.arguments] + [0] * hidden
+            array = (ctypes.c_void_p * (2 * len(slots) + 1))()
+            first = ctypes.addressof(array) + 8 * (len(slots) + 1)
+            array[:] = [*range(first, first + 8 * len(slots), 8), 0, *slots]
+            self._parameters = array
+        return self._parameters
 
 
 def _slot(argument: Argument) -> int:
@@ -82,6 +89,10 @@ def _slot(argument: Argument) -> int:
     if isinstance(argument, float | np.floating):
         return int.from_bytes(struct.pack("<f", argument), "little")
     return int(argument or 0) % (1 << 64)
+
+
+def strided(rows: Rows | None) -> tuple[Buffer | None, int]:
+    return (rows.buffer, rows.stride) if rows else (None, 0)
 
 
 def blocks_for(count: int, per_block: int) -> int:

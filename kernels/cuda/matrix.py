@@ -60,18 +60,42 @@ class Matrix:
 
 
 @dataclass(frozen=True)
+class Norm:
+    """An RMS norm over the whole row."""
+
+    gain: Buffer
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Gate:
+    """Each value is multiplied by the SiLU, or the GELU, of its partner in `floats`."""
+
+    floats: Rows
+    gelu: bool = False
+
+
+@dataclass(frozen=True)
 class Input:
     """A matmul's activations. Only `columns` values of a row may be read, and rows are 4-byte aligned."""
 
-    floats: Rows
+    floats: Rows | None
+    """None will do if `prepared` has the format that `input_format` names."""
     prepared: Mapping[str, Buffer] = field(default_factory=dict)
     """By format, what the kernel that wrote the floats has already converted."""
+    norm: Norm | None = None
+    gate: Gate | None = None
+    scale: float = 1.0
+    """Where `fuses` says so, the matmul applies a norm or a gate to the floats, and then this factor."""
 
 
 class MatrixKernels(Protocol):
     """A module that builds launches; it runs none and reads nothing back. No size is 0. Indices are int32."""
 
     TILED: bool
+
+    def fuses(self, gpu: Gpu, shape: Shape, tokens: int) -> bool:
+        """Whether `matmul` takes a norm, gate or scale in its input. For `expert_matmul`, count the pairs."""
 
     def input_format(self, gpu: Gpu, shape: Shape, tokens: int) -> str | None:
         """What `matmul` would like to find in `Input.prepared`. It converts the floats itself otherwise."""

@@ -66,6 +66,10 @@ def _batch_for(gpu: Gpu, shape: Shape, tokens: int) -> int:
     return large if 2 * tokens > large else small
 
 
+def fuses(gpu: Gpu, shape: Shape, tokens: int) -> bool:
+    return False
+
+
 def input_format(gpu: Gpu, shape: Shape, tokens: int) -> str:
     return (
         _gemv_format(shape.ggml_type)

@@ -26,6 +26,7 @@ class CudaKernel:
     threads: int
     ggml_type: GGMLType | None = None
     constants: tuple[tuple[str, int], ...] = ()
+    """Each launch gets as many bytes of shared memory as the one named `dynamic_shared` says."""
 
     @classmethod
     def of(cls, name: str, threads: int, ggml_type: GGMLType | None = None, **constants: int) -> "CudaKernel":
@@ -45,7 +46,9 @@ class CudaKernel:
         return "\n".join([*lines, f'#include "{self.name}.cu"', ""])
 
     def build(self, gpu: "Gpu") -> Binary:
-        return Binary(gpu.compiler.image(self), self.name, self.threads)
+        shared_bytes = dict(self.constants).get("dynamic_shared", 0)
+        image = gpu.compiler.image(self)
+        return Binary(image, self.name, self.threads, shared_bytes, may_start_early=gpu.architecture >= 90)
 
 
 @cache

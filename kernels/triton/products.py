@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 
 from quantkit.kernels.cuda import routing
 from quantkit.kernels.cuda.gpu import Gpu, Workspace
-from quantkit.kernels.cuda.launch import Argument, Buffer, Launch, Rows, blocks_for
+from quantkit.kernels.cuda.launch import Argument, Buffer, Launch, Rows, blocks_for, strided
 from quantkit.kernels.cuda.matrix import (
     COLUMNS_PER_SPLIT,
     FEW_TOKENS,
@@ -16,14 +16,16 @@ from quantkit.kernels.cuda.matrix import (
     Shape,
     chunk_values,
 )
-from quantkit.kernels.cuda.rowwise import strided
 from quantkit.kernels.triton import catalog
 from quantkit.kernels.triton.layout import PART_VALUES, lookup_table
 
 TILED = True
 
-
 _TABLES: WeakKeyDictionary[Matrix, Buffer] = WeakKeyDictionary()
+
+
+def fuses(gpu: Gpu, shape: Shape, tokens: int) -> bool:
+    return False
 
 
 def input_format(gpu: Gpu, shape: Shape, tokens: int) -> None:

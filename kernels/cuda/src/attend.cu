@@ -16,6 +16,7 @@ KERNEL attend(float* __restrict__ partial, const float* __restrict__ q, i64 q_st
               float scale, const u16* __restrict__ keys, const u16* __restrict__ values,
               const int* __restrict__ positions, const int* __restrict__ blocks, int block_count,
               const int* __restrict__ pages, int page_count, int kv_heads, int group, int parts, int splits) {
+  start_kernel();
   __shared__ __align__(16) float all_queries[WARPS][QUERIES][KEY_ROOM];
   __shared__ __align__(16) float all_weights[WARPS][32][QUERIES];
   auto& queries = all_queries[warp_id()];

@@ -5,6 +5,7 @@
 #include "weights.cuh"
 
 KERNEL dequantize(void* __restrict__ out, int kind, const u8* __restrict__ weights, i64 rows, i64 columns, i64 chunks) {
+  start_kernel();
   __shared__ float squares[WARPS][32][33];
   const int lane = lane_id();
   const i64 first_row = warp_in_grid() / chunks * 32, first_column = warp_in_grid() % chunks * CHUNK_VALUES;

@@ -16,7 +16,7 @@ DEVICE float add_dot(float sum, const Group& group, const u32* record) {
 #pragma unroll
       for (int i = 8 / PARTS * part; i < 8 / PARTS * (part + 1); i++) dot = __dp4a((int)group.words[i], (int)x[i], dot);
       sum = fmaf(dot, group.scale[part] * factors.x, sum);
-      if (HAS_OFFSET) sum = fmaf(group.offset[part], scaled_sum(factors, part, PARTS), sum);
+      if (HAS_OFFSET) sum = fmaf(group.offset[part], factors.x * code_sum(factors, part, PARTS), sum);
     }
     return sum;
   } else {

@@ -5,6 +5,7 @@
 
 KERNEL gather(float* __restrict__ out, i64 stride, const int* __restrict__ numbers, i64 count,
               const u8* __restrict__ weights, i64 columns, i64 chunks) {
+  start_kernel();
   const i64 index = thread_in_grid() / chunks, place = thread_in_grid() % chunks;
   if (index >= count) return;
   const Chunk chunk(weights, numbers[index] / 32 * chunks + place, numbers[index] % 32);

@@ -40,6 +40,7 @@ DEVICE void stage(u32* to, const u32* __restrict__ x, const i64* starts, int ste
 KERNEL gemm(float* __restrict__ out, i64 stride, i64 split_stride, const float* __restrict__ addend, i64 addend_stride,
             const u32* __restrict__ x, int tokens, const u8* __restrict__ weights, int rows, int columns, int splits,
             int batch_count, const int* __restrict__ batches, const int* __restrict__ order, int pairs_per_input) {
+  start_kernel();
   __shared__ __align__(16) u32 staged[2][TOKENS * X_STRIDE];
   __shared__ __align__(16) u32 scratch[WARPS][Sums::SCRATCH_WORDS];
   __shared__ i64 starts[TOKENS];
@@ -59,7 +60,7 @@ KERNEL gemm(float* __restrict__ out, i64 stride, i64 split_stride, const float* 
   if (threadIdx.x < TOKENS) {
     const int place = first + min((int)threadIdx.x, count - 1), target = batches ? order[place] : place;
     targets[threadIdx.x] = target;
-    starts[threadIdx.x] = (i64)(target / pairs_per_input) * steps * (2 * RECORD_WORDS);
+    starts[threadIdx.x] = (i64)(target / pairs_per_input) * (padded_width(columns) / 64) * (2 * RECORD_WORDS);
   }
   __syncthreads();
 

@@ -12,6 +12,7 @@ KERNEL_WITH_ROOM(TOKENS <= 2 ? 2 : 1)
 gemv(float* __restrict__ out, i64 stride, i64 split_stride, const float* __restrict__ addend, i64 addend_stride,
      const u32* __restrict__ x, int tokens, const u8* __restrict__ weights, int rows, int columns, int splits,
      const int* __restrict__ experts, int pairs_per_input) {
+  start_kernel();
   __shared__ float parts[TOKENS][WARPS][32];
   constexpr int CHUNK_RECORD_WORDS = CHUNK_GROUPS * record_words(DOT_FORMAT);
   constexpr int CHUNKS_IN_FLIGHT = TOKENS > 1 || CHUNK_GROUPS > 2 || !QUANTIZED ? 1 : CHUNK_BYTES <= 48 ? 4 : 2;
@@ -20,7 +21,7 @@ gemv(float* __restrict__ out, i64 stride, i64 split_stride, const float* __restr
   const int tiles = (rows + 31) / 32, chunks = (columns + CHUNK_VALUES - 1) / CHUNK_VALUES, lane = lane_id();
   const int tile = blockIdx.x % tiles, split = blockIdx.x / tiles % splits, pair = blockIdx.x / tiles / splits;
   const i64 first_chunk = ((experts ? (i64)experts[pair] * tiles : 0) + tile) * chunks;
-  const int row_words = chunks * CHUNK_RECORD_WORDS, stop = (i64)chunks * (split + 1) / splits;
+  const int row_words = padded_width(columns) / 32 * record_words(DOT_FORMAT), stop = (i64)chunks * (split + 1) / splits;
   x += (i64)(pair / pairs_per_input) * row_words;
 
   float sums[TOKENS] = {};

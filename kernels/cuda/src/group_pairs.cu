@@ -5,6 +5,7 @@
 
 KERNEL group_pairs(int* __restrict__ order, int* __restrict__ batches, int batch_limit, int batch_size,
                    const int* __restrict__ experts, int pairs) {
+  start_kernel();
   __shared__ int counts[EXPERTS], starts[EXPERTS], first_batches[EXPERTS + 1];
   for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS) counts[expert] = 0;
   __syncthreads();

@@ -3,6 +3,7 @@
 
 KERNEL merge(OUTPUT_PARAMETERS, i64 rows, const float* __restrict__ partial, const int* __restrict__ positions,
              int value_size, int splits) {
+  start_kernel();
   OUTPUT.write_all(rows, [&](i64 row, int column) {
     const int used = min(positions[row] / 32 + 1, splits), size = value_size + 2;
     const float* results = partial + (row * (width / value_size) + column / value_size) * splits * size;

@@ -2,5 +2,8 @@
 #include "records.cuh"
 
 KERNEL pick(OUTPUT_PARAMETERS, i64 rows, const float* x, i64 x_stride, const int* numbers) {
-  OUTPUT.write_all(rows, [&](i64 row, int column) { return x[(numbers ? numbers[row] : row) * x_stride + column]; });
+  start_kernel();
+  OUTPUT.write_fours(rows, [&](i64 row, int column, float (&values)[4]) {
+    read_floats(x + (numbers ? numbers[row] : row) * x_stride, column, width, values);
+  });
 }

@@ -3,6 +3,7 @@
 
 KERNEL reduce(float* __restrict__ out, i64 stride, const float* __restrict__ addend, i64 addend_stride,
               const float* __restrict__ parts, i64 rows, int width, int splits) {
+  start_kernel();
   const i64 row = thread_in_grid() / width, column = thread_in_grid() % width;
   if (row >= rows) return;
   float sum = 0;

@@ -4,6 +4,7 @@
 #include "common.cuh"
 
 KERNEL repack(u16* __restrict__ tiles, const u8* __restrict__ source, i64 rows, i64 row_bytes, int chunks, int chunk_bytes) {
+  start_kernel();
   const i64 tile = blockIdx.x / chunks, chunk = blockIdx.x % chunks;
   for (int at = 2 * threadIdx.x; at < 32 * chunk_bytes; at += 2 * THREADS) {
     const int unit = at < chunk_bytes / 16 * 512 ? 16 : at < chunk_bytes / 4 * 128 ? 4 : 2;

@@ -23,6 +23,7 @@ DEVICE float or_lowest(float score) { return score == score ? score : minus_infi
 
 KERNEL route(int* __restrict__ ids, float* __restrict__ weights, const float* __restrict__ logits, i64 stride,
              const float* __restrict__ bias, i64 tokens, int used, int sigmoid, int groups_used, int normalise, float scale) {
+  start_kernel();
   __shared__ float all_chances[WARPS][EXPERTS], all_scores[WARPS][EXPERTS], all_group_scores[WARPS][GROUPS];
   float *chances = all_chances[warp_id()], *scores = all_scores[warp_id()], *group_scores = all_group_scores[warp_id()];
   const i64 token = warp_in_grid();

@@ -6,6 +6,7 @@ DEVICE u16 saturated_half(float x) { return float_to_half(x > 65504 ? 65504 : x 
 KERNEL store_kv(u16* __restrict__ keys, u16* __restrict__ values, const float* __restrict__ k, i64 k_stride,
                 const float* __restrict__ v, i64 v_stride, const float* __restrict__ turns,
                 const int* __restrict__ cells, int rows, int kv_heads) {
+  start_kernel();
   constexpr int ROOM = KEY_ROOM > VALUE_ROOM ? KEY_ROOM : VALUE_ROOM;
   const int i = thread_in_grid() % ROOM, head = thread_in_grid() / ROOM % kv_heads;
   const i64 row = thread_in_grid() / ROOM / kv_heads;

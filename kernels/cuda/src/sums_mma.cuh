@@ -87,7 +87,7 @@ struct Sums {
           for (int i = 0; i < 4; i++) {
             float& sum = sums[n][m][i];
             sum = fmaf(c[i], row_factors[m][i / 2].x * factors[i % 2].x, sum);
-            if (HAS_OFFSET) sum = fmaf(row_factors[m][i / 2].y, scaled_sum(factors[i % 2], part, PARTS), sum);
+            if (HAS_OFFSET) sum = fmaf(row_factors[m][i / 2].y, factors[i % 2].x * code_sum(factors[i % 2], part, PARTS), sum);
           }
         }
       }

@@ -43,7 +43,7 @@ struct Sums {
         for (int i = 0; i < 8; i++) {
           const float4 factors = *(const float4*)(x + token_of(n, i) * X_STRIDE + 16);
           sums[n][i] = fmaf(c[i], scale[i / 2 % 2] * factors.x, sums[n][i]);
-          if (HAS_OFFSET) sums[n][i] = fmaf(offset[i / 2 % 2], scaled_sum(factors, part, PARTS), sums[n][i]);
+          if (HAS_OFFSET) sums[n][i] = fmaf(offset[i / 2 % 2], factors.x * code_sum(factors, part, PARTS), sums[n][i]);
         }
       }
     }

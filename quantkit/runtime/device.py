@@ -1,13 +1,13 @@
 """What a place that runs nodes must offer: it owns their weights and KV cache, and records how to run them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.runtime.graph import Node
+from quantkit.runtime.graph import Hidden, Node
 from quantkit.runtime.step import CPU_ROWS, Step
 from quantkit.runtime.weights import Weight as Weight
 from quantkit.runtime.weights import Weights
@@ -45,7 +45,7 @@ class Segment:
     """Nodes of any kind that ran elsewhere, or the caller's hidden states. A device only makes room for them."""
     nodes: tuple[Node, ...]
     outputs: tuple[Node, ...]
-    """Those of `nodes`, or of `inputs` if it has none, that another device or the caller reads."""
+    """Those of `nodes` that another device or the caller reads."""
     kept: frozenset[Node] = frozenset()
     """The plan's nodes that have only the rows that need logits, which may be none."""
 
@@ -93,7 +93,10 @@ class Device:
     def load(self, segments: Sequence[Segment], taps: Taps) -> Program:
         """Load the weights that the nodes name, unless they are loaded already, and record how to run them."""
         (segment,) = segments
-        return _Whole(self.compile([*segment.inputs, *segment.nodes], taps))
+        twins: dict[Node, Node] = {node: Hidden(node.width) for node in segment.inputs}
+        for node in segment.nodes:
+            twins[node] = replace(node, **{k: twins[v] for k, v in vars(node).items() if isinstance(v, Node)})
+        return _Whole(self.compile(list(twins.values()), taps))
 
     def compile(self, nodes: list[Node], taps: Any) -> Any:
         """Superseded by `load`."""

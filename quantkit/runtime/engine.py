@@ -3,7 +3,6 @@
 import logging
 import os
 import threading
-from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
@@ -16,13 +15,14 @@ from quantkit.models.config import Config
 from quantkit.runtime.checks import MAX_THREADS
 from quantkit.runtime.device import Device, Floats, Room
 from quantkit.runtime.graph import Ops
-from quantkit.runtime.plan import Plan, record
+from quantkit.runtime.plan import Plan
+from quantkit.runtime.recording import Recording
 from quantkit.runtime.settings import Settings
-from quantkit.runtime.step import CPU_ROWS, GPU_ROWS, PageTable, pages_for
+from quantkit.runtime.step import CPU_ROWS, GPU_ROWS, OneSequence, pages_for
 from quantkit.runtime.weights import Weights
 
 _LOG = logging.getLogger("quantkit")
-_SEQUENCE = 0
+_NO_ROWS, _LAST_ROW, _EVERY_ROW = slice(0), slice(-1, None), slice(None)
 
 
 class Engine:
@@ -36,7 +36,7 @@ class Engine:
         self.context = config.context
         self.ops = Ops(file)
         self.architecture = build(config, self.ops)
-        record(self.architecture, self.ops, range(self.architecture.layer_count), embed=True, head=True)
+        self.recording = Recording(self.architecture, self.ops, range(self.architecture.layer_count))
         if unused := sorted(file.tensors.keys() - self.ops.used):
             raise UnsupportedError(
                 f"{file.path} has {len(unused)} tensor(s), such as {unused[0]}, that quantkit's "
@@ -44,6 +44,9 @@ class Engine:
                 f"{file.architecture} model, or the tool that made this one."
             )
         self._cached: list[int] = []
+        self._growing: list[int] | None = None
+        """If set, `_cached` is a prefix of it."""
+        self._steps = OneSequence(pages_for(self.context))
         self._lock = threading.Lock()
 
     def new_device(self, choice: Choice | None = None) -> Device:
@@ -112,43 +115,49 @@ class Engine:
 
     def reusable(self, tokens: list[int]) -> int:
         """How many leading tokens need no computing. The last always does, for its logits."""
-        if tokens[:-1] == self._cached:
-            return len(self._cached)
-        pairs = enumerate(zip(tokens[:-1], self._cached, strict=False))
-        return next(
-            (index for index, (new, old) in pairs if new != old), min(len(tokens) - 1, len(self._cached))
-        )
+        count = min(len(tokens) - 1, len(self._cached))
+        if tokens[:count] == self._cached[:count]:
+            return count
+        return next(index for index in range(count) if tokens[index] != self._cached[index])
 
-    def next_logits(self, tokens: list[int]) -> Floats:
-        """The logits that follow `tokens`."""
+    def next_logits(self, tokens: list[int], *, growing: bool = False) -> Floats:
+        """The logits that follow `tokens`. A `growing` list is only ever appended to, and compared once."""
         with self._lock:
-            *_, last = self._compute(tokens, self.reusable(tokens), every_row=False)
-        logits: Floats = last[0]
+            if tokens is self._growing:
+                kept = min(len(tokens) - 1, len(self._cached))
+            else:
+                kept = self.reusable(tokens)
+                self._forget(kept)
+                self._growing = tokens if growing else None
+            self.check(tokens, kept)
+            del self._cached[kept:]
+            while len(tokens) - len(self._cached) > self._plan.rows:
+                self._advance(tokens, _NO_ROWS)
+            logits: Floats = self._advance(tokens, _LAST_ROW)[0]
         return logits
 
     def all_logits(self, tokens: list[int]) -> Floats:
         self.check(tokens)
         logits = np.empty((len(tokens), self.architecture.vocabulary), np.float32)
         with self._lock:
-            for index, part in enumerate(self._compute(tokens, 0, every_row=True)):
-                logits[index * self._plan.rows : (index + 1) * self._plan.rows] = part
+            self._forget(0)
+            for first in range(0, len(tokens), self._plan.rows):
+                logits[first : first + self._plan.rows] = self._advance(tokens, _EVERY_ROW)
         return logits
 
-    def _compute(self, tokens: list[int], kept: int, every_row: bool) -> Iterator[Floats]:
-        """`_cached` is the only state, and grows after a step has finished, so an interrupt is safe."""
-        self.check(tokens, kept)
+    def _forget(self, kept: int) -> None:
+        self._growing = None
         del self._cached[kept:]
-        pages = PageTable(pages_for(self.context), {_SEQUENCE: kept})
-        for first in range(kept, len(tokens), self._plan.rows):
-            part = tokens[first : first + self._plan.rows]
-            last_row = [len(part) - 1] if first + self._plan.rows >= len(tokens) else []
-            logits = self._plan.run(
-                pages.extend({_SEQUENCE: part}, range(len(part)) if every_row else last_row)
+
+    def _advance(self, tokens: list[int], wanted: slice) -> Floats:
+        """Run the next step. `_cached` grows only after it has finished, so an interrupt is safe."""
+        plan, first = self._plan, len(self._cached)
+        part = tokens[first : first + plan.rows]
+        logits = plan.run(self._steps.step(part, first, wanted))
+        if not np.isfinite(logits).all():
+            raise NumericError(
+                f"{self.file.path} gave logits that are NaN or infinite. Its weights are probably "
+                "damaged: scan them with `quantkit inspect --check`."
             )
-            if not np.isfinite(logits).all():
-                raise NumericError(
-                    f"{self.file.path} gave logits that are NaN or infinite. Its weights are probably "
-                    "damaged: scan them with `quantkit inspect --check`."
-                )
-            self._cached += part
-            yield logits
+        self._cached += part
+        return logits

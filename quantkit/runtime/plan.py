@@ -1,43 +1,42 @@
 """A step's route through the devices."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from quantkit.errors import ArgumentError
+from quantkit.runtime import graph
 from quantkit.runtime.device import Device, Floats, Segment, Taps
-from quantkit.runtime.graph import Hidden, Node, Ops, in_order, logit_nodes, matrices_of
+from quantkit.runtime.graph import Node, Ops
+from quantkit.runtime.recording import Architecture as Architecture
+from quantkit.runtime.recording import Recording
 from quantkit.runtime.step import Step
+from quantkit.runtime.weights import Weight
 
 
-class Architecture(Protocol):
-    layer_count: int
-    width: int
-    vocabulary: int
+@dataclass(frozen=True, eq=False)
+class Run:
+    """Starts one of a device's segments, and hands it `inputs` from the host."""
 
-    def embed(self, ops: Ops) -> Node: ...
-
-    def layer(self, ops: Ops, x: Node, index: int) -> Node: ...
-
-    def head(self, ops: Ops, x: Node) -> Node: ...
+    device: Device
+    index: int
+    inputs: tuple[Node, ...]
 
 
-def record(architecture: Architecture, ops: Ops, layers: range, *, embed: bool, head: bool) -> list[Node]:
-    x = architecture.embed(ops) if embed else Hidden(architecture.width)
-    for index in layers:
-        x = architecture.layer(ops, x, index)
-    return in_order(architecture.head(ops, x) if head else x)
+@dataclass(frozen=True, eq=False)
+class Transfer:
+    """Waits for that segment, and brings `nodes` to the host, for other devices or the caller."""
 
-
-def _whole(nodes: list[Node]) -> Segment:
-    inputs = tuple(node for node in nodes if isinstance(node, Hidden))
-    own = tuple(node for node in nodes if not isinstance(node, Hidden))
-    return Segment(inputs, own, (nodes[-1],), frozenset(logit_nodes(nodes)))
+    device: Device
+    index: int
+    nodes: tuple[Node, ...]
 
 
 class Plan:
-    """Runs consecutive ranges of layers, each on its device.
+    """Runs consecutive ranges of layers, each on its device, and the tensors named in `elsewhere` on theirs.
 
-    Without `embed` it starts from hidden states, and without `head` it gives them in place of logits.
+    The embedding goes with the first layer, and the head with the last range, which may be empty. Without
+    `embed` it starts from hidden states, and without `head` it gives them in place of logits.
     """
 
     def __init__(
@@ -45,49 +44,83 @@ class Plan:
         architecture: Architecture,
         ops: Ops,
         placement: Sequence[tuple[Device, range]],
+        elsewhere: Mapping[str, Device] | None = None,
         *,
         embed: bool = True,
         head: bool = True,
         taps: Taps | None = None,
     ) -> None:
+        layers = range(placement[0][1].start, placement[-1][1].stop)
+        homes = {layer: device for device, owned in placement for layer in owned}
+        if list(layers) != [layer for _, owned in placement for layer in owned]:
+            raise ArgumentError("The ranges of layers have a gap or an overlap. Give consecutive ones.")
+        homes[architecture.layer_count] = placement[-1][0]
+        self._recording = Recording(architecture, ops, layers, embed=embed, head=head)
         self._taps = taps or {}
-        self._hidden_width = None if embed else architecture.width
-        self._devices = [device for device, _ in placement]
-        self.rows = min(device.room.rows for device in self._devices)
-        self._nodes = [
-            record(
-                architecture,
-                ops,
-                layers,
-                embed=embed and index == 0,
-                head=head and index == len(placement) - 1,
-            )
-            for index, (_, layers) in enumerate(placement)
-        ]
-        if strays := set(self._taps).difference(*(matrices_of(nodes) for nodes in self._nodes)):
-            raise ArgumentError(f"No matmul in these layers uses {min(strays)}. Tap one that does.")
-        self._compile()
+        _check_taps(self._taps, self._recording.nodes)
+        self._segments: defaultdict[Device, list[Segment]] = defaultdict(list)
+        self.actions: list[Run | Transfer] = []
+        for device, segment in self._recording.cut(homes, elsewhere or {}):
+            index = len(self._segments[device])
+            self._segments[device].append(segment)
+            self.actions.append(Run(device, index, segment.inputs))
+            if segment.outputs:
+                self.actions.append(Transfer(device, index, segment.outputs))
+        last_readers = {node: run for run in self.actions if isinstance(run, Run) for node in run.inputs}
+        self._spent: defaultdict[Run, list[Node]] = defaultdict(list)
+        for node, run in last_readers.items():
+            self._spent[run].append(node)
+        self.rows = min(device.room.rows for device in self._segments or homes.values())
+        """The most rows in a step."""
+        self._load()
 
-    def _compile(self) -> None:
-        self._programs = [
-            device.load([_whole(nodes)], self._taps)
-            for device, nodes in zip(self._devices, self._nodes, strict=True)
-        ]
-        self._revisions = [device.revision for device in self._devices]
+    def _load(self) -> None:
+        self._programs = {device: device.load(own, self._taps) for device, own in self._segments.items()}
+        self._revision = self._latest_revision()
+
+    def _latest_revision(self) -> int:
+        return sum([device.revision for device in self._programs])
+
+    def replace_weight(self, name: str, weight: Weight) -> None:
+        """`Device.replace_weight`, wherever the tensor is."""
+        for device in self._programs:
+            device.replace_weight(name, weight)
 
     def run(self, step: Step, hidden: Floats | None = None) -> Floats:
-        expected = None if self._hidden_width is None else (len(step.tokens), self._hidden_width)
+        rows, first = len(step.tokens), self._recording.hidden
+        expected = first and (rows, first.width)
         if (None if hidden is None else hidden.shape) != expected:
             raise ArgumentError(
                 f"This plan takes {f'hidden states of shape {expected}' if expected else 'tokens alone'}."
             )
-        if self._revisions != [device.revision for device in self._devices]:
-            self._compile()
-        if len(step.tokens) > self.rows:
-            raise ArgumentError(f"A step has {len(step.tokens)} rows. Give 1 to {self.rows}.")
-        for program in self._programs:
+        if rows > self.rows:
+            raise ArgumentError(f"A step has {rows} rows. Give 1 to {self.rows}.")
+        if self._revision != self._latest_revision():
+            self._load()
+        for program in self._programs.values():
             program.begin(step)
-            program.run(0, [] if hidden is None else [hidden])
-            (hidden,) = program.fetch(0)
-        assert hidden is not None
-        return hidden
+        return self._act({} if first is None or hidden is None else {first: hidden.astype("float32")})
+
+    def _act(self, on_host: dict[Node, Floats]) -> Floats:
+        programs, spent = self._programs, self._spent
+        for action in self.actions:
+            if isinstance(action, Run):
+                programs[action.device].run(action.index, [on_host[node] for node in action.inputs])
+                for node in spent[action]:
+                    del on_host[node]
+            else:
+                on_host.update(zip(action.nodes, programs[action.device].fetch(action.index), strict=True))
+        return on_host[self._recording.output]
+
+
+def _check_taps(taps: Taps, nodes: list[Node]) -> None:
+    if not taps:
+        return
+    known: set[str | tuple[str, int]] = set()
+    for node in nodes:
+        if isinstance(node, graph.Matmul | graph.HeadMatmul | graph.Experts):
+            known.update(node.weights)
+        if isinstance(node, graph.Experts):
+            known.update((name, expert) for name in node.weights for expert in range(node.router.experts))
+    if strays := taps.keys() - known:
+        raise ArgumentError(f"No matmul in these layers uses {min(strays, key=str)}. Tap one that does.")

@@ -64,7 +64,8 @@ class Reply:
                     "Use a larger context (-c)."
                 )
             # The head may have rows of padding, past the tokenizer's last token.
-            token = self._sampler.choose(engine.next_logits(tokens)[: tokenizer.vocab_size], tokens)
+            logits = engine.next_logits(tokens, growing=True)[: tokenizer.vocab_size]
+            token = self._sampler.choose(logits, tokens)
             self._times.append(time.perf_counter())
             if token in self._stop_ids:
                 break

@@ -6,10 +6,13 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from quantkit.errors import ArgumentError
 from quantkit.runtime.checks import check_number
 from quantkit.runtime.device import Floats
+
+_COLUMNS = 2048
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,17 @@ class Sampling:
             check_number("The seed", self.seed, 0, whole=True)
 
 
+def _best(logits: Floats, count: int) -> NDArray[np.intp]:
+    """The ids of the `count` largest and of their ties, in order."""
+    # Partitioning a whole vocabulary is slow. Each column's maximum is a logit, so `count` reach the floor.
+    columns = min(len(logits), max(_COLUMNS, 4 * count))
+    maxima = logits[: len(logits) // columns * columns].reshape(-1, columns).max(axis=0)
+    ids = np.flatnonzero(logits >= np.partition(maxima, -count)[-count])
+    values = logits[ids]
+    best: NDArray[np.intp] = ids[values >= np.partition(values, -count)[-count]]
+    return best
+
+
 class Sampler:
     def __init__(self, sampling: Sampling) -> None:
         self._options = sampling
@@ -54,10 +68,11 @@ class Sampler:
         if options.temperature == 0:
             return int(logits.argmax())
         if 0 < options.top_k < len(logits):
-            candidates = np.flatnonzero(logits >= np.partition(logits, -options.top_k)[-options.top_k])
+            candidates = _best(logits, options.top_k)
         else:
             candidates = np.arange(len(logits))
-        gaps = logits[candidates].astype(np.float64) - logits.max()
+        gaps = logits[candidates].astype(np.float64)
+        gaps -= gaps.max()
         mass = np.exp(gaps).sum()
         # min-p drops only a tail, so applying it early changes nothing and leaves less to sort.
         likely = np.flatnonzero(gaps >= (math.log(options.min_p) if options.min_p else -math.inf))

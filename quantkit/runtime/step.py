@@ -51,14 +51,26 @@ class Step:
         return np.array(blocks, np.int64)
 
 
+class OneSequence:
+    """Makes the steps of a sequence that has all the pages, in a time that its length does not change."""
+
+    def __init__(self, page_count: int) -> None:
+        self._pages = np.arange(page_count, dtype=np.int64)[None]
+        self._rows, self._zeros = np.arange(GPU_ROWS, dtype=np.int64), np.zeros(GPU_ROWS, np.int64)
+
+    def step(self, tokens: Sequence[int], first_position: int, logit_rows: slice) -> Step:
+        rows, pages = self._rows[: len(tokens)], self._pages[:, : pages_for(first_position + len(tokens))]
+        ids = np.array(tokens, np.int64)
+        return Step(ids, rows + first_position, self._zeros[: len(tokens)], pages, rows[logit_rows])
+
+
 class PageTable:
     """Deals the cache's pages to sequences. Every device's cache has the same pages."""
 
-    def __init__(self, page_count: int, lengths: Mapping[Hashable, int] | None = None) -> None:
-        """Pages are dealt from the first on, beginning with the sequences that have `lengths` already."""
+    def __init__(self, page_count: int) -> None:
         self._free = list(reversed(range(page_count)))
-        self._lengths = dict(lengths or {})
-        self._pages = {name: self._take(pages_for(length)) for name, length in self._lengths.items()}
+        self._lengths: dict[Hashable, int] = {}
+        self._pages: dict[Hashable, list[int]] = {}
 
     def _take(self, count: int) -> list[int]:
         return [self._free.pop() for _ in range(count)]

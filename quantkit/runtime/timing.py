@@ -14,8 +14,10 @@ def prompt_speeds(engine: Engine, count: int, repetitions: int) -> list[float]:
 
 def decode_speeds(engine: Engine, count: int, repetitions: int) -> list[float]:
     def decode(tokens: list[int]) -> None:
-        for length in range(1, len(tokens) + 1):
-            engine.next_logits(tokens[:length])
+        so_far = []
+        for token in tokens:
+            so_far.append(token)
+            engine.next_logits(so_far, growing=True)
 
     return _speeds(engine, count, repetitions, decode, warm_up=1)
 

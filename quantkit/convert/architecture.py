@@ -1,33 +1,82 @@
 """What an architecture's file gives the converter."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from itertools import chain
 
 import numpy as np
-from gguf import MODEL_ARCH, MODEL_TENSOR, GGUFWriter
+from gguf import MODEL_ARCH, MODEL_TENSOR, TENSOR_NAMES, GGUFWriter
 from numpy.typing import NDArray
 
 from quantkit.convert.settings import Settings
 
+EXPERT = "{expert}"
+
+
+class Presence(Enum):
+    """Whether a checkpoint has a tensor. Without the weights at hand, a likely one is counted."""
+
+    REQUIRED = auto()
+    LIKELY = auto()
+    UNLIKELY = auto()
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some rows of each matrix in a checkpoint's tensor that holds several weights."""
+
+    name: str
+    shape: tuple[int, ...]
+    """Of the whole tensor."""
+    first_row: int
+    transposed: bool = False
+
 
 @dataclass(frozen=True)
 class Slot:
-    """The place of one weight, and of its bias if it may have one."""
+    """One tensor of the GGUF file, and where a checkpoint has it."""
 
     shape: tuple[int, ...]
-    may_have_bias: bool = False
+    source: str | Part | tuple[str | Part, ...]
+    """A name, without `model.` or `layers.N.`; or several, of which a checkpoint uses one.
+
+    A name with EXPERT in it stands for one tensor for each expert, to be stacked.
+    """
+    suffix: str = "weight"
+    presence: Presence = Presence.REQUIRED
+    bias: Presence | None = None
+    keeps_f32: bool = False
     rotary_head_size: int | None = None
     """If set, each head's rows go from two halves to the adjacent pairs that ggml rotates."""
+    adjust: Callable[[NDArray[np.float32]], NDArray[np.float32]] | None = None
+
+
+Slots = dict[MODEL_TENSOR, Slot]
 
 
 @dataclass(frozen=True)
 class Layout:
     block_count: int
     vocab_size: int
-    outer: Mapping[MODEL_TENSOR, Slot]
-    block: Mapping[MODEL_TENSOR, Slot]
+    outer: Slots
+    block: Callable[[int], Slots]
     computed: Mapping[MODEL_TENSOR, NDArray[np.float32]] = field(default_factory=dict)
     """Tensors that come from the configuration, not from the weights."""
+    unused: tuple[str, ...] = ()
+    """How the names of tensors start that take no part in generating text."""
+
+    def slots(self) -> Iterator[tuple[str, str, Slot]]:
+        """In the order of use, each with its GGUF name and the start of its name in a checkpoint."""
+        for block in chain([None], range(self.block_count)):
+            prefix, slots = ("", self.outer) if block is None else (f"layers.{block}.", self.block(block))
+            for kind, slot in slots.items():
+                stem = TENSOR_NAMES[kind].format(bid=block)
+                yield f"{stem}.{slot.suffix}", prefix, slot
+                if slot.bias:
+                    source = str(slot.source).removesuffix("weight") + "bias"
+                    bias = replace(slot, shape=slot.shape[:1], source=source, presence=slot.bias)
+                    yield f"{stem}.bias", prefix, bias
 
 
 @dataclass(frozen=True)
@@ -35,3 +84,9 @@ class Architecture:
     id: MODEL_ARCH
     describe: Callable[[Settings, GGUFWriter], Layout]
     """Adds the hyperparameters of config.json to the writer's metadata, and lays out the tensors."""
+    defaults: Mapping[str, object] = field(default_factory=dict)
+    """What the model's own code assumes for keys that config.json leaves out."""
+    tokenizer_family: str | None = None
+    """The name that llama.cpp gives its splitting rule, if other families have the same rule."""
+    ships_code: bool = False
+    """Whether the publisher's checkpoints come with model code. Elsewhere, code means a changed model."""

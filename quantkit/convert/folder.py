@@ -13,7 +13,8 @@ SPECIAL_TOKENS = "special_tokens_map.json"
 TEMPLATE = "chat_template.jinja"
 TEMPLATE_JSON = "chat_template.json"
 INDEX = "model.safetensors.index.json"
-# All that conversion reads, other than weights.
+QUANT_CONFIG = "hf_quant_config.json"  # only ever a reason to refuse
+# All that a conversion is made from, other than weights. A cached one is named after these files.
 SMALL_FILES = (
     CONFIG,
     GENERATION_CONFIG,

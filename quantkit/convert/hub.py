@@ -12,7 +12,7 @@ from pathlib import Path
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
 
 from quantkit.convert.checkpoint import Checkpoint
-from quantkit.convert.folder import CONFIG, SMALL_FILES, TOKENIZER_CONFIG, file_names
+from quantkit.convert.folder import CONFIG, QUANT_CONFIG, SMALL_FILES, TOKENIZER_CONFIG, file_names
 from quantkit.convert.room import require_room
 from quantkit.convert.weights import weight_files
 from quantkit.errors import Error, StorageError
@@ -68,7 +68,9 @@ class Repository:
             )
         with _explained(self.id):
             hf_hub_download(self.id, CONFIG)  # unpinned, which records the commit for use offline
-        folder = self.download([name for name in SMALL_FILES if name in self.sizes])[0].parent
+        folder = self.download([name for name in (*SMALL_FILES, QUANT_CONFIG) if name in self.sizes])[
+            0
+        ].parent
         checkpoint = Checkpoint(folder, self.id)
         self.download(weight_files(folder, sorted(self.sizes), self.id))
         return checkpoint

@@ -10,7 +10,7 @@ from quantkit.convert.settings import Settings
 
 _ORIGINAL_CONTEXT = "original_max_position_embeddings"
 _COMMON_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor", _ORIGINAL_CONTEXT}
-# llama.cpp reads none of these from a llama file, and always computes with these values.
+# llama.cpp reads none of these from these files, and always computes with these values.
 _YARN_NEUTRAL: dict[str, tuple[object, ...]] = {
     "beta_fast": (32,),
     "beta_slow": (1,),
@@ -27,43 +27,83 @@ _KEYS_OF_KIND = {
 }
 
 
-def add_rope(config: Settings, writer: GGUFWriter, head_size: int) -> NDArray[np.float32] | None:
-    """Add the metadata, and return the divisors of the frequencies if the scaling needs them."""
+def add_rope(
+    config: Settings,
+    writer: GGUFWriter,
+    head_size: int,
+    *,
+    also: tuple[str, ...] = (),
+    may_be_partial: bool = False,
+    scales_scores: bool = False,
+) -> Settings:
+    """Add the metadata, and return the settings in one spelling.
+
+    `also` names kinds of scaling that the caller deals with. `scales_scores` is for DeepSeek's YaRN.
+    """
+    rope = _read_rope(config)
+    kind = rope.get("rope_type", str)
+    if kind not in ("default", "linear", "yarn", *also):
+        raise rope.unsupported(f"RoPE scaling of type {kind[:40]!r}")
+    known = _COMMON_KEYS | _KEYS_OF_KIND[kind] | ({"mscale", "mscale_all_dim"} if scales_scores else set())
+    rope.require_neutral(dict.fromkeys(sorted(rope.values.keys() - known), ()))
+    if not may_be_partial:
+        rope.require_neutral({"partial_rotary_factor": (1,)})
+    rotated = int(head_size * rope.get("partial_rotary_factor", float, 1.0))
+    if rotated % 2 or not 0 < rotated <= head_size <= 1 << 16:
+        raise config.damaged(f"{rotated} values of a head of {head_size} cannot be rotated in pairs")
+
+    writer.add_rope_freq_base(rope.get("rope_theta", float))
+    writer.add_rope_dimension_count(rotated)
+    if kind in ("linear", "yarn"):
+        writer.add_rope_scaling_type(RopeScalingType(kind))
+        writer.add_rope_scaling_factor(rope.get("factor", float))
+    if kind == "yarn":
+        _add_yarn(rope, writer, scales_scores)
+    elif scales_scores and kind != "default":  # readers would scale the scores as for YaRN
+        raise rope.unsupported(f"RoPE scaling of type {kind!r}")
+    return rope
+
+
+def _read_rope(config: Settings) -> Settings:
     shared = {key: config.values.get(key) for key in _COMMON_KEYS - {"type", "rope_type"}}
     newer, older = config.section("rope_parameters").values, config.section("rope_scaling").values
     # As in transformers, rope_scaling wins: it is what model cards tell users to add.
     given = older or newer
     rope = Settings(config.path, shared | {key: newer[key] for key in shared if key in newer} | given)
-    kind = rope.get("rope_type", str, rope.get("type", str, "default")).lower()
-    if kind not in _KEYS_OF_KIND:
-        raise rope.unsupported(f"RoPE scaling of type {kind[:40]!r}")
-    unknown = sorted(set(rope.values) - _COMMON_KEYS - _KEYS_OF_KIND[kind])
-    rope.require_neutral({"partial_rotary_factor": (1,), **dict.fromkeys(unknown, ())})
-
-    base = rope.get("rope_theta", float, 10000.0)
-    writer.add_rope_freq_base(base)
-    writer.add_rope_dimension_count(head_size)
-    if kind == "default":
-        return None
-    factor = rope.get("factor", float)
-    original_context = rope.get(_ORIGINAL_CONTEXT, int, config.get("max_position_embeddings", int, 2048))
-    if kind == "llama3":
-        return _llama3_divisors(rope, base, factor, original_context, head_size)
-    writer.add_rope_scaling_type(RopeScalingType(kind))
-    writer.add_rope_scaling_factor(factor)
-    if kind == "yarn":
-        rope.require_neutral(_YARN_NEUTRAL)
-        usual = 1 + 0.1 * math.log(factor)
-        if not math.isclose(rope.get("attention_factor", float, usual), usual, rel_tol=1e-4):
-            rope.require_neutral({"attention_factor": ()})
-        writer.add_rope_scaling_orig_ctx_len(original_context)
-    return None
+    context = config.get("max_position_embeddings", int, 2048)
+    return rope.changed(
+        {
+            "rope_type": rope.get("rope_type", str, rope.get("type", str, "default")).lower(),
+            "rope_theta": rope.get("rope_theta", float, 10000.0),
+            _ORIGINAL_CONTEXT: rope.get(_ORIGINAL_CONTEXT, int, context),
+        }
+    )
 
 
-def _llama3_divisors(
-    rope: Settings, base: float, factor: float, original_context: int, head_size: int
-) -> NDArray[np.float32]:
+def _add_yarn(rope: Settings, writer: GGUFWriter, scales_scores: bool) -> None:
+    rope.require_neutral(_YARN_NEUTRAL)
+    writer.add_rope_scaling_orig_ctx_len(rope.get(_ORIGINAL_CONTEXT, int))
+    if "beta_fast" in rope.values:
+        writer.add_rope_scaling_yarn_beta_fast(rope.get("beta_fast", float))
+    if "beta_slow" in rope.values:
+        writer.add_rope_scaling_yarn_beta_slow(rope.get("beta_slow", float))
+    magnitude = 1 + 0.1 * math.log(rope.get("factor", float))
+    if scales_scores:
+        # One key scales the whole score and leaves the rotation's magnitude at 1, as two equal values do.
+        if not rope.values.get("mscale") or rope.values["mscale"] != rope.values.get("mscale_all_dim"):
+            raise rope.unsupported("YaRN without equal values of mscale and mscale_all_dim")
+        writer.add_rope_scaling_yarn_log_mul(0.1 * rope.get("mscale_all_dim", float))
+        magnitude = 1
+    if not math.isclose(rope.get("attention_factor", float, magnitude), magnitude, rel_tol=1e-4):
+        rope.require_neutral({"attention_factor": ()})
+
+
+def llama3_divisors(rope: Settings, head_size: int) -> NDArray[np.float32] | None:
     """Pairs that turn often within the original context keep their speed; slow ones get all of `factor`."""
+    if rope.get("rope_type", str) != "llama3":
+        return None
+    base, factor = rope.get("rope_theta", float), rope.get("factor", float)
+    original_context = rope.get(_ORIGINAL_CONTEXT, int)
     low, high = rope.get("low_freq_factor", float, 1.0), rope.get("high_freq_factor", float, 4.0)
     if high < low:
         raise rope.damaged("high_freq_factor is below low_freq_factor")

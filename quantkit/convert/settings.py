@@ -4,6 +4,7 @@ import json
 import math
 import os
 import reprlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
@@ -52,6 +53,18 @@ class Settings:
         elif type(value) is kind:
             return value
         raise self.damaged(f"{key!r} should be {_KIND_NAMES[kind]}, but is {reprlib.repr(value)}")
+
+    def count(self, key: str) -> int:
+        """A whole number that may be zero, which is also what its absence means."""
+        return 0 if self.values.get(key) == 0 else self.get(key, int, 0)
+
+    def changed(self, changes: Mapping[str, object]) -> "Settings":
+        return Settings(self.path, {**dict.fromkeys(self.nulls), **self.values, **changes})
+
+    def with_defaults(self, defaults: Mapping[str, object]) -> "Settings":
+        """A null stays a null: it is how a file turns off what is on by default."""
+        absent = defaults.keys() - self.values.keys() - self.nulls
+        return self.changed({key: defaults[key] for key in absent})
 
     def section(self, key: str) -> "Settings":
         return Settings(self.path, self.get(key, dict, {}))

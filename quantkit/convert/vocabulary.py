@@ -8,7 +8,7 @@ from gguf import GGUFWriter, TokenType
 
 from quantkit.convert.settings import Settings
 from quantkit.errors import UnsupportedError
-from quantkit.text.pretokenizers import identify_pre_tokenizer
+from quantkit.text.pretokenizers import PRE_TOKENIZERS, identify_pre_tokenizer
 
 _MAX_TOKENS = 1 << 21
 _SPACE = "\u2581"
@@ -22,10 +22,12 @@ _MATCHING_FLAGS = ("lstrip", "rstrip", "single_word")
 _log = logging.getLogger("quantkit")
 
 
-def add_vocabulary(tokenizer: Settings, config: Settings, writer: GGUFWriter, size: int) -> dict[str, int]:
+def add_vocabulary(
+    tokenizer: Settings, config: Settings, writer: GGUFWriter, size: int, family: str | None
+) -> dict[str, int]:
     """Add `size` tokens, padding if there are fewer, and return the ids of the real ones.
 
-    `config` is tokenizer_config.json.
+    `config` is tokenizer_config.json. `family` names the splitting rule, if it has the one that is found.
     """
     if size > _MAX_TOKENS:
         raise tokenizer.unsupported(f"a vocabulary of {size:,} tokens")
@@ -62,7 +64,10 @@ def add_vocabulary(tokenizer: Settings, config: Settings, writer: GGUFWriter, si
         if not merges:
             raise tokenizer.unsupported("a BPE vocabulary without merges")
         writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(_pre_tokenizer_name(tokenizer))
+        found = _pre_tokenizer_name(tokenizer)
+        writer.add_tokenizer_pre(
+            family if family and PRE_TOKENIZERS[family] == PRE_TOKENIZERS[found] else found
+        )
         writer.add_token_merges([" ".join(pair) for pair in merges])
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
@@ -154,13 +159,15 @@ def _steps(component: object) -> list[dict[str, Any]]:
 
 
 def _prefixes_a_space(tokenizer: Settings, steps: list[dict[str, Any]], tokens: list[str]) -> bool:
-    prefixes = splits = False
+    prefixes = splits = respelled = False
     for step in steps:
         match step:
             case {"type": "Prepend", "prepend": "\u2581"}:
                 prefixes = True
             case {"type": "Replace", "pattern": {"String": " "}, "content": "\u2581"}:
-                pass
+                respelled = True
+            case {"type": "Split", "pattern": {"String": " "}} if respelled and not step.get("invert"):
+                pass  # Gemma's, which finds no space left to split at
             case {"type": "Metaspace", "replacement": "\u2581", "whitespace_match": "only_space"}:
                 prefixes |= step.get("prepend") != "never"
             case {"type": "Metaspace", "replacement": "\u2581"} if "whitespace_match" not in step:

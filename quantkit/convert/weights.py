@@ -7,7 +7,6 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -23,14 +22,30 @@ from quantkit.reference.decode import decode
 from quantkit.reference.types import type_named
 
 _FLOAT_TYPES = ("F32", "F16", "BF16")
+FP8, FP8_EXPONENT = "F8_E4M3", "F8_E8M0"
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _SINGLE_FILE = "model.safetensors"
 _SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{1,5})-of-(?P<count>\d{1,5})\.safetensors", re.I)
 _PLAIN_NAME = re.compile(r"[^/\\:\x00]+\.safetensors", re.I)
 
 
+def _byte_values() -> dict[str, NDArray[np.float32]]:
+    """What each byte stands for in the 8-bit types. Neither has an infinity."""
+    exponent, mantissa = np.divmod(np.arange(127), 8)
+    positive = np.append(np.ldexp(mantissa / 8 + (exponent > 0), np.maximum(exponent, 1) - 7), np.nan)
+    return {
+        FP8: np.concatenate([positive, -positive]).astype(np.float32),
+        FP8_EXPONENT: np.append(np.ldexp(1.0, np.arange(255) - 127), np.nan).astype(np.float32),
+    }
+
+
+_BYTE_VALUES = _byte_values()
+
+
 @dataclass(frozen=True)
 class Weight:
+    """Its rows run along the last axis, counted through all the others. A vector's rows are its values."""
+
     path: Path
     name: str
     dtype: str
@@ -38,8 +53,20 @@ class Weight:
     start: int
     stop: int
 
-    def check(self, shape: tuple[int, ...]) -> None:
-        if self.dtype not in _FLOAT_TYPES:
+    @property
+    def row_size(self) -> int:
+        return self.shape[-1] if len(self.shape) > 1 else 1
+
+    @property
+    def row_count(self) -> int:
+        return math.prod(self.shape) // self.row_size
+
+    def _bytes(self, values: int) -> int:
+        return values if self.dtype in _BYTE_VALUES else type_named(self.dtype).row_bytes(values)
+
+    def check(self, shape: tuple[int, ...], also: str | None = None) -> None:
+        """`also` is an 8-bit type that the caller knows how to scale."""
+        if self.dtype not in (*_FLOAT_TYPES, also):
             raise UnsupportedError(
                 f"{self.path}: tensor {self.name!r} has type {self.dtype[:20]!r}. "
                 f"Use the unquantized checkpoint, in one of: {', '.join(_FLOAT_TYPES)}."
@@ -49,23 +76,22 @@ class Weight:
                 f"{self.path}: tensor {self.name!r} has shape {list(self.shape)}, but config.json implies "
                 f"{list(shape)}. Check that both come from the same model."
             )
-        if self.stop - self.start != type_named(self.dtype).row_bytes(math.prod(shape)):
+        if self.stop - self.start != self._bytes(math.prod(shape)):
             raise _damaged(self.path, f"the size of tensor {self.name!r} does not match its shape")
 
-    def rows(self, count: int) -> Iterator[NDArray[np.float32]]:
-        """Yield the tensor in runs of `count` along its first axis."""
-        stored = type_named(self.dtype)
-        step = count * stored.row_bytes(math.prod(self.shape[1:]))
+    def read(self, start: int, stop: int) -> NDArray[np.float32]:
+        """Those rows."""
+        piece = np.empty(self._bytes((stop - start) * self.row_size), np.uint8)
         try:
             with self.path.open("rb") as file:
-                file.seek(self.start)
-                for start in range(self.start, self.stop, step):
-                    piece = np.empty(min(step, self.stop - start), np.uint8)
-                    if file.readinto(piece.data) != piece.size:
-                        raise _damaged(self.path, "it was cut short while being read")
-                    yield decode(piece, stored).reshape(-1, *self.shape[1:])
+                file.seek(self.start + self._bytes(start * self.row_size))
+                if file.readinto(piece.data) != piece.size:
+                    raise _damaged(self.path, "it was cut short while being read")
         except OSError as error:
             raise _unreadable(self.path, error) from error
+        table = _BYTE_VALUES.get(self.dtype)
+        values = decode(piece, type_named(self.dtype)) if table is None else table.take(piece)
+        return values.reshape(-1, *self.shape[1:][-1:])
 
 
 def find_weights(folder: Path) -> dict[str, Weight]:

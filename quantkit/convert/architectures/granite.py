@@ -1,0 +1,40 @@
+"""Granite MoE: Mixtral with four multipliers, fused matrices and perhaps a shared expert."""
+
+from gguf import MODEL_ARCH, MODEL_TENSOR, GGUFWriter
+
+from quantkit.convert.architecture import Architecture, Layout, Part, Slot
+from quantkit.convert.architectures.llama import llama_layout
+from quantkit.convert.decoder import read_decoder
+from quantkit.convert.experts import add_experts
+from quantkit.convert.settings import Settings
+
+
+def _describe(config: Settings, writer: GGUFWriter) -> Layout:
+    multipliers = {
+        "attention_multiplier": writer.add_attention_scale,
+        "embedding_multiplier": writer.add_embedding_scale,
+        "residual_multiplier": writer.add_residual_scale,
+        "logits_scaling": writer.add_logit_scale,
+    }
+    model = read_decoder(config, handles=(*multipliers, "num_local_experts"))
+    for key, add in multipliers.items():
+        add(config.get(key, float, 1.0))
+
+    moe = "block_sparse_moe"
+    slots = add_experts(config, writer, "num_local_experts", "intermediate_size").stacked(
+        router=(f"{moe}.router.layer.weight", f"{moe}.router.weight"),
+        gate_and_up=(f"{moe}.input_linear.weight", f"{moe}.experts.gate_up_proj"),
+        down=(f"{moe}.output_linear.weight", f"{moe}.experts.down_proj"),
+    )
+    if shared := config.count("shared_intermediate_size"):
+        writer.add_expert_shared_feed_forward_length(shared)
+        inward, both = (shared, model.width), ("shared_mlp.input_linear.weight", (2 * shared, model.width))
+        slots[MODEL_TENSOR.FFN_GATE_SHEXP] = Slot(inward, Part(*both, 0))
+        slots[MODEL_TENSOR.FFN_UP_SHEXP] = Slot(inward, Part(*both, shared))
+        slots[MODEL_TENSOR.FFN_DOWN_SHEXP] = Slot(inward[::-1], "shared_mlp.output_linear.weight")
+    return llama_layout(config, writer, model, slots)
+
+
+GRANITE_MOE = Architecture(
+    MODEL_ARCH.GRANITE_MOE, _describe, {"num_experts_per_tok": 2}, tokenizer_family="refact"
+)

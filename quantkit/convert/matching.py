@@ -1,0 +1,104 @@
+"""Finds each tensor of an architecture's layout among a checkpoint's weights."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from quantkit.convert.architecture import EXPERT, Layout, Part, Presence, Slot
+from quantkit.convert.settings import Settings
+from quantkit.convert.weights import Weight
+from quantkit.errors import FormatError, UnsupportedError
+
+_MOST_BLOCKS = 4096
+# The modules around the language model, which differ with the class that saved it.
+_WRAPPERS = re.compile(r"(?:model\.|language_model\.)*")
+# Older checkpoints saved these, which follow from the configuration.
+_DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+
+
+@dataclass(frozen=True)
+class Run:
+    """Consecutive rows of a weight."""
+
+    weight: Weight
+    rows: range
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
+class Match:
+    slot: Slot
+    runs: list[Run]
+    """End to end, they are the tensor."""
+
+
+def match_weights(weights: dict[str, Weight], layout: Layout, config: Settings) -> dict[str, Match]:
+    """Every tensor under its GGUF name, in the order of use. None may be missing, misshapen or left over."""
+    if layout.block_count > len(weights):
+        raise config.damaged(f"it claims {layout.block_count:,} layers for {len(weights):,} tensors")
+    named: dict[str, Weight] = {}
+    for weight in weights.values():
+        name = _WRAPPERS.sub("", weight.name, count=1)
+        is_needed = not name.endswith(_DERIVED) and not name.startswith(layout.unused)
+        if is_needed and named.setdefault(name, weight) is not weight:
+            raise _left_over(weight)
+
+    matches: dict[str, Match] = {}
+    placed: set[str] = set()
+    for name, prefix, slot in layout.slots():
+        sources = slot.source if isinstance(slot.source, tuple) else (slot.source,)
+        source = next((one for one in sources if prefix + _first_name(one) in named), None)
+        # A tied output that has served as the embedding is not stored again.
+        is_absent = source is None or named[prefix + _first_name(source)].name in placed
+        if is_absent and slot.presence is not Presence.REQUIRED:
+            continue
+        try:
+            runs = list(_runs(named, prefix, source or sources[0], slot.shape))
+        except KeyError as error:
+            raise FormatError(
+                f"{config.path.parent} lacks the tensor for {name} ({error.args[0]}), which its config.json "
+                "calls for. Check that all of the model's files are there and come from one source."
+            ) from None
+        matches[name] = Match(slot, runs)
+        placed.update(run.weight.name for run in runs)
+    for weight in named.values():
+        if weight.name not in placed:
+            raise _left_over(weight)
+    return matches
+
+
+def expected_tensors(layout: Layout, config: Settings) -> dict[str, Match]:
+    """What `match_weights` will find, judged without the weights. There are no runs."""
+    if layout.block_count > _MOST_BLOCKS:
+        raise config.damaged(f"it claims {layout.block_count:,} layers")
+    return {
+        name: Match(slot, []) for name, _, slot in layout.slots() if slot.presence is not Presence.UNLIKELY
+    }
+
+
+def _first_name(source: str | Part) -> str:
+    return source.name if isinstance(source, Part) else source.replace(EXPERT, "0")
+
+
+def _runs(named: dict[str, Weight], prefix: str, source: str | Part, shape: tuple[int, ...]) -> Iterator[Run]:
+    if isinstance(source, Part):
+        weight = named[prefix + source.name]
+        weight.check(source.shape)
+        stride = weight.row_count // math.prod(shape[:-2])
+        count = shape[-1] if source.transposed else shape[-2]
+        for start in range(source.first_row, weight.row_count, stride):
+            yield Run(weight, range(start, start + count), source.transposed)
+        return
+    is_stack = EXPERT in source
+    for expert in range(shape[0] if is_stack else 1):
+        weight = named[prefix + source.replace(EXPERT, str(expert))]
+        weight.check(shape[1:] if is_stack else shape)
+        yield Run(weight, range(weight.row_count))
+
+
+def _left_over(weight: Weight) -> UnsupportedError:
+    return UnsupportedError(
+        f"{weight.path}: tensor {weight.name[:100]!r} has no place in the model that config.json describes, "
+        "and leaving it out could change the results. Use a GGUF file of this model from its publisher."
+    )

@@ -9,27 +9,25 @@ Nothing is kept in float16, so large activations stay finite. A NaN or infinity 
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
 from quantkit.kernels.cpu import simd
-from quantkit.kernels.cpu.memory import GROUP, aligned_zeros, round_up
+from quantkit.kernels.cpu.memory import GROUP
 from quantkit.kernels.cpu.values import Pointer, Value, maximum, select
 
-RECORD_WORDS = 16
 _SCALE, _MINUS_SUMS, _SCALED_SUMS = 8, 9, 12
 _SMALLEST = 1e-36  # under this, 127 / largest would overflow
 
 
-def record_rows(rows: int, width: int) -> NDArray[np.int32]:
-    """An odd number of records to a row keeps the rows out of each other's cache sets."""
-    return aligned_zeros((rows, (round_up(width, GROUP) // GROUP | 1) * RECORD_WORDS), np.int32)
+def to_codes(values: Value) -> tuple[Value, Value]:
+    """A group as int32 codes from -127 to 127, and their scale."""
+    # Compared as integers, magnitudes keep their order and NaN is the largest.
+    largest = simd.reduce(values.view(np.int32) & 0x7FFFFFFF, maximum).view(np.float32)
+    codes = simd.nearest_integers(values * select(largest > _SMALLEST, 127.0 / largest, 0.0))
+    return codes, largest * (1 / 127)
 
 
 def write_record(record: Pointer, values: Value) -> None:
-    # Compared as integers, magnitudes keep their order and NaN is the largest.
-    largest = simd.reduce(values.view(np.int32) & 0x7FFFFFFF, maximum).view(np.float32)
-    scale = largest * (1 / 127)
-    codes = simd.nearest_integers(values * select(largest > _SMALLEST, 127.0 / largest, 0.0))
+    codes, scale = to_codes(values)
     record[0] = codes.astype(np.int8).view(np.int32)
     record[_SCALE] = scale.view(np.int32)
     first, second = _sum_halves(codes)

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from quantkit.kernels.cpu.values import Index, Operand, Value, as_index, builder, matched
+from llvmlite import ir
+
+from quantkit.kernels.cpu.values import Index, Operand, Pointer, Value, as_index, builder, matched
 
 
 class Variable:
@@ -67,3 +69,9 @@ def in_batches(start: Index, stop: Index, sizes: Sequence[int]) -> Iterator[tupl
 def when(condition: Value) -> Iterator[None]:
     with builder().if_then(condition.raw):
         yield
+
+
+def call(address: Value, *arguments: Value | Pointer) -> None:
+    """Call native code, and ignore its result."""
+    signature = ir.FunctionType(ir.VoidType(), [argument.raw.type for argument in arguments])
+    builder().call(builder().inttoptr(address.raw, signature.as_pointer()), [a.raw for a in arguments])

@@ -1,4 +1,4 @@
-"""A weight matrix as the kernels take it: in the file's layout, or reordered into tiles."""
+"""A stack of weight matrices as the kernels take it: in the file's layout, or reordered into tiles."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,33 +11,32 @@ from quantkit.kernels.cpu import matmul, tiles
 from quantkit.kernels.cpu.blocks import block_values
 from quantkit.kernels.cpu.dequantize import gather_rows
 from quantkit.kernels.cpu.jit import Call
-from quantkit.kernels.cpu.memory import GROUP, aligned_zeros, round_up
+from quantkit.kernels.cpu.memory import GROUP, aligned_zeros, round_up, tiled_bytes, zero_rows
 from quantkit.kernels.cpu.program import run_once
+from quantkit.kernels.cpu.shapes import Batches
 from quantkit.kernels.cpu.target import current_target
 from quantkit.reference.types import GGMLType
 
 _REPACK_BYTES = 32 << 20  # the most that is in memory twice
 
 
-def tiled_bytes(ggml_type: GGMLType, rows: int, columns: int) -> int:
-    return round_up(round_up(rows, GROUP) * ggml_type.row_bytes(round_up(columns, GROUP)), 128)
-
-
 @dataclass(frozen=True)
 class Matrix:
     data: NDArray[np.uint8]
+    """One row for each matrix of the stack: an expert, a head, or the only one."""
     ggml_type: GGMLType
     rows: int
+    """Of each matrix."""
     columns: int
     tiled: bool = False
 
     @classmethod
-    def of(cls, data: NDArray[np.uint8], ggml_type: GGMLType) -> "Matrix":
+    def of(cls, data: NDArray[np.uint8], ggml_type: GGMLType, count: int = 1) -> "Matrix":
         """Use [rows, row_bytes] in place. Only plain rows that end inside a group are copied, to pad them."""
         columns = ggml_type.columns(data.shape[1])
         if padding := ggml_type.row_bytes(round_up(columns, GROUP)) - data.shape[1]:
             data = np.pad(data, ((0, 0), (0, padding)))
-        return cls(np.ascontiguousarray(data).reshape(-1), ggml_type, len(data), columns)
+        return cls(np.ascontiguousarray(data).reshape(count, -1), ggml_type, len(data) // count, columns)
 
     @property
     def _blocks(self) -> int:
@@ -45,7 +44,7 @@ class Matrix:
 
     @property
     def jobs(self) -> int:
-        """Of a matmul, for each block of tokens."""
+        """Of a matmul, for each batch."""
         return -(-self.rows // (matmul.TILES_PER_JOB * current_target().lanes))
 
     def repacked(
@@ -55,31 +54,43 @@ class Matrix:
         consumed: Callable[[int], None] | None = None,
     ) -> "Matrix":
         """Reorder into tiles, telling `consumed` how many bytes of the source are done with."""
-        if into is None:
-            into = aligned_zeros((tiled_bytes(self.ggml_type, self.rows, self.columns),), np.uint8)
-        row_bytes = len(self.data) // self.rows
+        shape = len(self.data), tiled_bytes(self.ggml_type, self.rows, self.columns)
+        into = aligned_zeros(shape, np.uint8) if into is None else into.reshape(shape)
+        row_bytes = self.data.shape[1] // self.rows
         step = round_up(_REPACK_BYTES // row_bytes + 1, GROUP)
-        for first in range(0, self.rows, step):
-            start, rows = first * row_bytes, min(step, self.rows - first)
-            call = tiles.repack(into[start:], self.data[start:], rows, self._blocks, ggml_type=self.ggml_type)
-            run_once(call, round_up(rows, GROUP) // current_target().lanes, threads)
-            if consumed:
-                consumed(start + rows * row_bytes)
+        runs = (
+            len(self.data) if self.rows % GROUP else 1
+        )  # with no padding between them, a stack is one matrix
+        for run, (out, data) in enumerate(
+            zip(into.reshape(runs, -1), self.data.reshape(runs, -1), strict=True)
+        ):
+            for start in range(0, len(data), step * row_bytes):
+                rows = min(step, (len(data) - start) // row_bytes)
+                call = tiles.repack(out[start:], data[start:], rows, self._blocks, ggml_type=self.ggml_type)
+                run_once(call, round_up(rows, GROUP) // current_target().lanes, threads)
+                if consumed:
+                    consumed(run * len(data) + start + rows * row_bytes)
         return replace(self, data=into, tiled=True)
 
     def multiply(
         self,
         out: NDArray[np.float32],
-        addend: NDArray[np.float32] | None,
         x: NDArray[Any],
-        tokens: NDArray[np.int64],
+        batches: Batches,
+        *,
+        addend: NDArray[np.float32] | None = None,
+        scale: float = 1.0,
+        head_stride: int = 0,
     ) -> Call:
+        """With `head_stride`, each matrix reads that much further into x, and writes beside the last."""
         if addend is None:
-            addend = np.broadcast_to(np.zeros(out.shape[1], np.float32), out.shape)
-        shape = (self.rows, self._blocks, self.jobs)
-        return matmul.matmul(
-            out, addend, x, tokens, self.data, *shape, ggml_type=self.ggml_type, tiled=self.tiled
-        )
+            addend = zero_rows(out)
+        shape = self.rows, self._blocks, self.jobs
+        steps = head_stride // GROUP, round_up(self.rows, GROUP) if head_stride else 0
+        inputs = addend, float(scale), x, batches.sources, batches.table, self.data
+        return matmul.matmul(out, *inputs, *shape, *steps, ggml_type=self.ggml_type, tiled=self.tiled)
 
     def gather(self, out: NDArray[np.float32], numbers: NDArray[np.int64]) -> Call:
-        return gather_rows(out, numbers, self.data, self._blocks, ggml_type=self.ggml_type, tiled=self.tiled)
+        return gather_rows(
+            out, numbers, self.data[0], self._blocks, ggml_type=self.ggml_type, tiled=self.tiled
+        )

@@ -1,11 +1,15 @@
 """Records kernel calls once, to be replayed any number of times."""
 
+from typing import Any, TypeAlias
+
 import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.kernels.cpu.jit import Call
 from quantkit.kernels.cpu.replay import STAGE_FIELDS
 from quantkit.kernels.cpu.threads import thread_pool
+
+_Extent: TypeAlias = tuple[int, int]
 
 _ONE = np.ones(1, np.int64)
 
@@ -16,8 +20,8 @@ class Program:
         self._rows: list[tuple[int, ...]] = []
         self._table = np.empty((0, STAGE_FIELDS), np.int64)
         self._alive: list[object] = []  # the table holds bare addresses
-        self._touched: set[int] = set()
-        self._written: set[int] = set()
+        self._touched: set[_Extent] = set()
+        self._written: set[_Extent] = set()
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -25,12 +29,11 @@ class Program:
     def add(self, call: Call, jobs: int = 1, times: NDArray[np.int64] = _ONE) -> None:
         """Run `jobs * times[0]` jobs, reading `times` at each replay.
 
-        A barrier comes first if the call shares an array with an earlier one, and either writes it. Arrays
-        are told apart by their first address, so they must be the same or not overlap.
+        A barrier comes first if the call shares memory with an earlier one, and either writes it.
         """
-        touched = {array.ctypes.data for array in call.arrays}
-        written = {array.ctypes.data for array in call.outputs}
-        if waits := bool(touched & self._written or written & self._touched):
+        touched = {_extent(array) for array in (*call.arrays, times)}
+        written = {_extent(array) for array in call.outputs}
+        if waits := _overlap(touched, self._written) or _overlap(written, self._touched):
             self._touched, self._written = set(), set()
         self._touched |= touched
         self._written |= written
@@ -41,6 +44,15 @@ class Program:
         if len(self._table) != len(self._rows):
             self._table = np.array(self._rows, np.int64)
         thread_pool(self._threads).replay(self._table[start:stop])
+
+
+def _extent(array: NDArray[Any]) -> _Extent:
+    start = array.ctypes.data
+    return start, start + (len(array) - 1) * array.strides[0] + array.nbytes // max(len(array), 1)
+
+
+def _overlap(some: set[_Extent], others: set[_Extent]) -> bool:
+    return any(start < other_stop and other < stop for start, stop in some for other, other_stop in others)
 
 
 def run_once(call: Call, jobs: int, threads: int) -> None:

@@ -1,7 +1,8 @@
 """The native loop that runs a table of stages on many threads, with no Python in between.
 
 Stage    A kernel call and a number of jobs, `count * multiplier`. The count is read at run time, so one table
-         serves any number of rows, and a count of zero skips the stage.
+         serves any number of rows, and a count of zero skips the stage. An earlier stage may write the
+         count, but only once in a table: a thread that lags must find the same number as the others.
 Jobs     are numbered through the whole table. Each thread owns an equal run of every stage and a cursor into
          it. It finishes its own run and then takes from the others, so a slow or absent thread delays little.
 Barrier  A stage that waits starts when the number of finished jobs reaches the number of its first job.
@@ -13,7 +14,7 @@ from collections.abc import Callable
 import numpy as np
 from llvmlite import ir
 
-from quantkit.kernels.cpu.flow import Repeat, Variable, loop, when
+from quantkit.kernels.cpu.flow import Repeat, Variable, call, loop, when
 from quantkit.kernels.cpu.jit import Job, kernel
 from quantkit.kernels.cpu.values import (
     Index,
@@ -79,10 +80,10 @@ def _run_stages(thread: Job, state: Pointer, threads: Value, yield_address: Valu
     stages, numbered = Pointer.at(state[TABLE], np.int64), Variable(0)
     for index in loop(0, state[STAGE_COUNT]):
         stage, first = stages + index * STAGE_FIELDS, numbered.get()
-        jobs = Pointer.at(stage[_COUNT], np.int64)[0] * stage[_MULTIPLIER]
-        numbered.set(first + jobs)
         with when(stage[_WAITS].differs(0)):
             _wait_for_jobs(state, first, yield_address)
+        jobs = Pointer.at(stage[_COUNT], np.int64)[0] * stage[_MULTIPLIER]
+        numbered.set(first + jobs)
         with when(jobs > 0):
             _take_jobs(thread, state, threads, stage, first, jobs)
     return numbered.get()
@@ -105,7 +106,7 @@ def _take_jobs(
             number = maximum(seen, start)
             again.only_if(number < stop)
             with when(_swap(cursor, seen, number + 1)):
-                _call(stage[_KERNEL], Pointer.at(stage[_SLOTS], np.int64), number - first, thread.scratch)
+                call(stage[_KERNEL], Pointer.at(stage[_SLOTS], np.int64), number - first, thread.scratch)
                 finished.set(finished.get() + 1)
     with when(finished.get() > 0):
         _add(state + _FINISHED, finished.get())
@@ -121,16 +122,11 @@ def _wait(is_pending: Callable[[], Value], yield_address: Value) -> None:
 def _relax(spins: Variable, yield_address: Value) -> None:
     spins.set(spins.get() + 1)
     with when(spins.get() > _SPINS_BEFORE_YIELDING):
-        _call(yield_address)
+        call(yield_address)
     if target().is_x86:
         intrinsic("llvm.x86.sse2.pause", ir.VoidType())
     elif target().is_arm:
         intrinsic("llvm.aarch64.hint", ir.VoidType(), constant(1, np.int32))
-
-
-def _call(address: Value, *arguments: Value | Pointer) -> None:
-    signature = ir.FunctionType(ir.VoidType(), [argument.raw.type for argument in arguments])
-    builder().call(builder().inttoptr(address.raw, signature.as_pointer()), [a.raw for a in arguments])
 
 
 def _load(counter: Pointer) -> Value:

@@ -177,6 +177,13 @@ class Value:
     def lane(self, index: int) -> "Value":
         return Value(builder().extract_element(self.raw, _i32(index)), self.dtype)
 
+    def padded(self, lanes: int) -> "Value":
+        """With zeros after the last lane."""
+        if self.lanes == 1:
+            return Value.from_lanes([self, *[constant(0, self.dtype)] * (lanes - 1)]) if lanes > 1 else self
+        zeros = constant(0, self.dtype).broadcast(self.lanes)
+        return self.shuffle([min(lane, self.lanes) for lane in range(lanes)], zeros)
+
     def split(self, lanes: int) -> "list[Value]":
         return [self.shuffle(range(start, start + lanes)) for start in range(0, self.lanes, lanes)]
 
@@ -191,6 +198,9 @@ class Pointer:
     @classmethod
     def at(cls, address: Value, dtype: DTypeLike) -> "Pointer":
         return cls(builder().inttoptr(address.raw, ir.PointerType()), dtype)
+
+    def address(self) -> Value:
+        return Value(builder().ptrtoint(self.raw, ir.IntType(64)), np.int64)
 
     def __add__(self, index: Index) -> "Pointer":
         offset = as_index(index).raw

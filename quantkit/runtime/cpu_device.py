@@ -1,61 +1,56 @@
 """The CPU's weights and KV cache."""
 
-import logging
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.format import GGUFFile
-from quantkit.kernels.cpu.attention import Heads
-from quantkit.kernels.cpu.machine import available_memory
-from quantkit.kernels.cpu.matrix import Matrix, tiled_bytes
+from quantkit.kernels.cpu.matrix import Matrix
 from quantkit.kernels.cpu.memory import aligned_zeros, float_rows
-from quantkit.runtime.cpu_segment import CpuSegment
-from quantkit.runtime.device import Device, Floats, Segment, Taps, Weight
-from quantkit.runtime.graph import Attention, Node, matrices_of
-from quantkit.runtime.step import PAGE
-
-_LOG = logging.getLogger("quantkit")
-_SPARE_BYTES = 512 << 20
+from quantkit.runtime.cpu_memory import stack_bytes
+from quantkit.runtime.cpu_program import CpuProgram
+from quantkit.runtime.cpu_workspace import heads_of, stacks_of
+from quantkit.runtime.derived import source_of
+from quantkit.runtime.device import Device, Floats, Program, Room, Segment, Taps
+from quantkit.runtime.graph import Attention
+from quantkit.runtime.weights import Weight, Weights
 
 
 class CpuDevice(Device):
-    def __init__(self, file: GGUFFile, page_count: int, threads: int) -> None:
-        super().__init__(file, page_count)
+    def __init__(self, weights: Weights, room: Room, threads: int, mapped: Collection[str] = ()) -> None:
+        """Matrices are reordered into tiles, but for those in `mapped`, which are read from the file."""
+        super().__init__(weights, room)
         self.threads = threads
+        self._mapped = frozenset(mapped)
         self._matrices: dict[str, Matrix] = {}
-        self._caches: dict[int, tuple[NDArray[np.uint16], NDArray[np.uint16]]] = {}
+        self._caches: dict[int, tuple[NDArray[np.uint8], NDArray[np.uint8]]] = {}
 
-    def compile(self, nodes: list[Node], taps: Taps) -> Segment:
-        caches = [self.cache(node) for node in nodes if isinstance(node, Attention)]
-        fresh = {name: self.weight(name) for name in matrices_of(nodes) if name not in self._matrices}
-        self._load(fresh, sum(half.nbytes for cache in caches for half in cache))
-        return CpuSegment(self, nodes, taps)
+    def load(self, segments: Sequence[Segment], taps: Taps) -> Program:
+        nodes = [node for segment in segments for node in segment.nodes]
+        for node in nodes:
+            if isinstance(node, Attention):  # first, so that a context too large fails at once
+                self.cache(node)
+        stacks = {name: count for node in nodes for name, count in stacks_of(node).items()}
+        self._load({name: count for name, count in stacks.items() if name not in self._matrices})
+        return CpuProgram(self, segments, taps)
 
-    def _load(self, weights: dict[str, Weight], cache_bytes: int) -> None:
-        """Reorder the matrices into tiles if memory can hold them; else multiply straight from the file."""
-        sizes = [tiled_bytes(weight.ggml_type, *weight.shape) for weight in weights.values()]
-        if not sizes:
-            return
-        if (needed := sum(sizes) + cache_bytes + _SPARE_BYTES) > (available := available_memory()):
-            _LOG.warning(
-                "The model and its context need %.1f GB of memory and %.1f GB is free, so weights are read "
-                "from the file as they are used, which is slower. A smaller type or context would avoid it.",
-                needed / 1e9,
-                available / 1e9,
-            )
-            self._matrices |= {name: Matrix.of(w.data, w.ggml_type) for name, w in weights.items()}
-            return
+    def _load(self, stacks: dict[str, int]) -> None:
+        sizes = [
+            0 if name in self._mapped else stack_bytes(self.weights.form(name), count)
+            for name, count in stacks.items()
+        ]
         # One allocation, in the order of use: it gets huge pages, and prefetching runs into the next matrix.
-        slabs = np.split(aligned_zeros((sum(sizes),), np.uint8), np.cumsum(sizes[:-1], dtype=np.int64))
-        for (name, weight), slab in zip(weights.items(), slabs, strict=True):
-            self._matrices[name] = Matrix.of(weight.data, weight.ggml_type).repacked(
-                self.threads, slab, weight.release
+        slabs = np.split(aligned_zeros((sum(sizes),), np.uint8), np.cumsum(sizes, dtype=np.int64))
+        for (name, count), slab in zip(stacks.items(), slabs[:-1], strict=True):
+            weight = self.weight(name)
+            matrix = Matrix.of(weight.data, weight.ggml_type, count)
+            self._matrices[name] = (
+                matrix.repacked(self.threads, slab, weight.release) if slab.size else matrix
             )
 
     def replace_weight(self, name: str, weight: Weight) -> None:
         super().replace_weight(name, weight)
-        self._matrices.pop(name, None)
+        self._matrices = {kept: matrix for kept, matrix in self._matrices.items() if source_of(kept) != name}
 
     def matrix(self, name: str) -> Matrix:
         """An embedding that no matmul uses stays in the file: only its tokens' rows are ever read."""
@@ -72,14 +67,16 @@ class CpuDevice(Device):
             weight.release(weight.data.size)
         return padded
 
-    def cache(self, node: Attention) -> tuple[NDArray[np.uint16], NDArray[np.uint16]]:
+    def cache(self, node: Attention) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+        """Keys and values, which are the same array for latent attention."""
         if node.layer not in self._caches:
-            heads, rows = (
-                Heads(node.group, node.key_size, node.value_size, PAGE),
-                self.page_count * node.kv_heads,
+            rows, (key_bytes, value_bytes) = (
+                self.room.page_count * node.kv_heads,
+                heads_of(node, self.room).page_bytes,
             )
-            keys, values = (
-                aligned_zeros((rows, PAGE * size), np.uint16) for size in (heads.key_size, heads.value_stride)
+            keys = aligned_zeros((rows, key_bytes), np.uint8)
+            self._caches[node.layer] = (
+                keys,
+                aligned_zeros((rows, value_bytes), np.uint8) if value_bytes else keys,
             )
-            self._caches[node.layer] = keys, values
         return self._caches[node.layer]

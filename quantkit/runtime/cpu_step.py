@@ -1,49 +1,71 @@
 """A step in the fixed arrays that a recorded CPU program reads."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-from quantkit.kernels.cpu.attention import BLOCK_ROWS, SHARES, SPAN
-from quantkit.kernels.cpu.matmul import token_blocks
-from quantkit.runtime.device import Floats
+from quantkit.kernels.cpu.shapes import BLOCK_ROWS, SHARES, SPAN, Batches, partial_rows
+from quantkit.runtime.cpu_workspace import Integers
+from quantkit.runtime.device import Floats, Room
 from quantkit.runtime.rope import Rope
-from quantkit.runtime.step import MAX_ROWS, Step
+from quantkit.runtime.step import Step
 
 
-def _integers(*shape: int) -> NDArray[np.int64]:
+def _integers(*shape: int) -> Integers:
     return np.zeros(shape, np.int64)
 
 
 class RowCount:
-    """How many rows some stages have, and how many blocks of tokens that makes for a matmul."""
+    """How many rows some stages have, and what follows from that."""
 
-    def __init__(self) -> None:
-        self.rows, self.blocks = _integers(1), _integers(1)
+    def __init__(self, most: int) -> None:
+        self.rows = _integers(1)
+        self.not_one = _integers(1)
+        """1, or 0 if there is exactly one row."""
+        self._most = most
+        self._batches: dict[int, Batches] = {}
+        self._settled: int | None = None
+
+    def batches(self, matrices: int = 1) -> Batches:
+        """In which each matrix of a stack multiplies every row."""
+        if matrices not in self._batches:
+            self._batches[matrices] = Batches.empty(self._most, matrices)
+        return self._batches[matrices]
 
     def set(self, rows: int) -> None:
-        self.rows[0], self.blocks[0] = rows, token_blocks(rows)
+        if rows == self._settled:
+            return
+        self._settled = None  # an interrupt may come before all is written
+        self.rows[0], self.not_one[0] = rows, rows != 1
+        for matrices, batches in self._batches.items():
+            batches.cover(rows, matrices)
+        self._settled = rows
 
 
 class StepArrays:
-    def __init__(self, page_count: int) -> None:
-        self.all_rows, self.kept_rows = RowCount(), RowCount()
-        self.tokens, self.positions, self.cells, self.logit_rows = _integers(4, MAX_ROWS)
-        self.pages = _integers(MAX_ROWS, page_count)
-        self.blocks, self.attention_jobs = _integers(MAX_ROWS, 3), _integers(2)
+    def __init__(self, room: Room) -> None:
+        self.all_rows, self.kept_rows = RowCount(room.rows), RowCount(room.rows)
+        self.tokens, self.positions, self.cells, self.logit_rows = _integers(4, room.rows)
+        self.pages = _integers(room.rows, room.page_count)
+        self.blocks, self.attention_counts = _integers(room.rows, 3), _integers(4)
+        self._most = room.rows
         self._turns: dict[tuple[Rope, int], Floats] = {}
 
     def turns(self, rope: Rope, head_size: int) -> Floats:
-        return self._turns.setdefault((rope, head_size), np.zeros((MAX_ROWS, 2 * head_size), np.float32))
+        if (rope, head_size) not in self._turns:
+            self._turns[rope, head_size] = np.zeros((self._most, 2 * head_size), np.float32)
+        return self._turns[rope, head_size]
 
     def fill(self, step: Step) -> None:
         rows, kept = len(step.tokens), len(step.logit_rows)
         self.all_rows.set(rows)
         self.kept_rows.set(kept)
-        self.tokens[:rows], self.positions[:rows], self.cells[:rows] = step.tokens, step.positions, step.cells
-        self.logit_rows[:kept] = step.logit_rows
+        self.tokens[:rows], self.logit_rows[:kept] = step.tokens, step.logit_rows
+        if not self._turns:  # no attention runs here
+            return
+        self.positions[:rows], self.cells[:rows] = step.positions, step.cells
         self.pages[: len(step.pages), : step.pages.shape[1]] = step.pages
-        blocks, shares = step.blocks(BLOCK_ROWS), min(step.positions.max() // SPAN + 1, SHARES)
+        blocks, shares = step.blocks(BLOCK_ROWS), min(int(step.positions.max()) // SPAN + 1, SHARES)
+        ways = shares if rows * shares <= partial_rows(self._most) else 1
         self.blocks[: len(blocks)] = blocks
-        self.attention_jobs[:] = len(blocks) * shares, shares
+        self.attention_counts[:] = len(blocks) * ways, ways, shares, rows
         for (rope, size), table in self._turns.items():
             table[:rows] = rope.table(step.positions, size)

@@ -7,7 +7,8 @@ import sys
 import pytest
 
 import quantkit
-from quantkit.kernels.cpu import attention, matmul, replay
+from quantkit.kernels.cpu import attention, experts, matmul, replay
+from quantkit.kernels.cpu.shapes import Heads
 from quantkit.kernels.cpu.target import Target, current_target
 from quantkit.reference.types import type_named
 
@@ -72,15 +73,17 @@ FOREIGN = {
 
 @pytest.mark.parametrize("target", FOREIGN.values(), ids=FOREIGN)
 def test_other_cpus_compile(target):
-    floats, words, numbers, number = "<f4**", "<i4**", "<i8*", "<i8"
-    product = [floats, floats, words, numbers, "|u1*", number, number, number]
-    attend = [floats, floats, "<u2**", "<u2**", numbers, "<i8**", "<i8**", numbers, number]
+    floats, words, octets, table, numbers, number = "<f4**", "<i4**", "|u1**", "<i8**", "<i8*", "<i8"
+    product = [floats, floats, "<f4", words, numbers, table, octets, *[number] * 5]
+    attend = [floats, floats, octets, octets, numbers, table, table, numbers, number, number]
+    route = [floats, floats, floats, "<f4*", "<f4", table, table, *[numbers] * 4]
     cases = [
         *(
             (matmul.matmul, product, {"ggml_type": type_named(n), "tiled": True})
             for n in ("IQ4_NL", "IQ3_XXS")
         ),
-        (attention.attend, attend, {"heads": attention.Heads(4, 64, 64, 64)}),
+        (attention.attend, attend, {"heads": Heads(6, 64, 64, 64, quantized_values=True)}),
+        (experts.route, route, {"routing": experts.Routing(12, 3, True, 4, 2, True)}),
         (replay.lead, [numbers, number, number], {}),
     ]
     for kernel, kinds, constants in cases:

@@ -1,0 +1,235 @@
+"""The stages around the experts' matmuls: `route`, `group`, `read_ahead` and `combine`.
+
+Pairs    A pair is one token sent to one expert. Pairs are sorted by expert, so each expert multiplies one run
+         of them and its weights are read once in a step. Inputs are not copied: a pair names its token's row.
+Batches  (expert, first pair, pairs), for the chosen experts alone. Their count sets the matmuls' number of
+         jobs.
+Choices  [token][rank]: first the expert, and once grouped, the pair. Results are summed by rank, so they do
+         not depend on the other tokens of the step.
+"""
+
+import ctypes
+import mmap
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantkit.kernels.cpu import simd
+from quantkit.kernels.cpu.flow import Variable, call, loop, when
+from quantkit.kernels.cpu.jit import Job, kernel
+from quantkit.kernels.cpu.memory import GROUP, round_up
+from quantkit.kernels.cpu.rowwise import write_row
+from quantkit.kernels.cpu.shapes import BATCH_TOKENS
+from quantkit.kernels.cpu.values import (
+    Index,
+    Pointer,
+    Rows,
+    Value,
+    as_index,
+    constant,
+    maximum,
+    minimum,
+    select,
+)
+
+_SMALLEST_SUM = 2.0**-14
+_ADVICE_BYTES = 128 << 10  # Linux reads no more than a disk's readahead for one call, and this is the default
+
+
+@dataclass(frozen=True)
+class Routing:
+    experts: int
+    used: int
+    sigmoid: bool
+    groups: int
+    groups_used: int
+    normalise: bool
+
+
+@kernel("choices", "weights", "work", "batches", "batch_count", "sources", "starts")
+def route(
+    job: Job,
+    weights: Rows,
+    work: Rows,
+    logits: Rows,
+    bias: Pointer,
+    scale: Value,
+    choices: Rows,
+    batches: Rows,
+    batch_count: Pointer,
+    sources: Pointer,
+    starts: Pointer,
+    tokens: Pointer,
+    *,
+    routing: Routing,
+) -> None:
+    """One job routes one token. A lone token is also grouped, which saves decoding a barrier.
+
+    A row of `work` has room for four arrays of the experts, each padded to whole groups.
+    """
+    row, experts = job.index, routing.experts
+    chances, scores, *spare = (work[row] + index * round_up(experts, GROUP) for index in range(4))
+    _write_chances(chances, logits[row], routing)
+    for first in loop(0, experts, GROUP):
+        score = chances.load(first, GROUP) + bias.load(first, GROUP)
+        # NaN wins, so that it reaches the logits and is reported.
+        scores[first] = _real(select(score.equals(score), score, np.inf), first, experts)
+    if routing.groups > 1:
+        scores = _in_best_groups(scores, spare[0], spare[1], routing)
+    total = Variable(simd.zeros(1))
+    for rank in loop(0, routing.used):
+        expert = choices[row][rank] = _take_best(scores, experts)
+        weights[row][rank] = chances[expert]
+        total.set(total.get() + chances[expert])
+    factor = scale / maximum(total.get(), _SMALLEST_SUM) if routing.normalise else scale
+    for rank in loop(0, routing.used):
+        weights[row][rank] = weights[row][rank] * factor
+    with when(tokens[0].equals(1)):
+        _group(choices, batches, batch_count, sources, starts, 1, routing)
+
+
+def _real(values: Value, first: Value, count: int) -> Value:
+    return select(simd.below(count - first, GROUP), values, -np.inf)
+
+
+def _largest(values: Pointer, count: int) -> Value:
+    best = Variable(constant(-np.inf, np.float32).broadcast(GROUP))
+    for first in loop(0, count, GROUP):
+        best.set(maximum(best.get(), _real(values.load(first, GROUP), first, count)))
+    return simd.reduce(best.get(), maximum)
+
+
+def _take_best(scores: Pointer, count: int) -> Value:
+    """Give the first index of the largest score, and strike that out."""
+    largest, found = _largest(scores, count), Variable(constant(count - 1, np.int32).broadcast(GROUP))
+    for first in loop(0, count, GROUP):
+        indices = constant(range(GROUP), np.int32) + first.astype(np.int32)
+        found.set(minimum(found.get(), select(scores.load(first, GROUP).equals(largest), indices, count)))
+    index = as_index(simd.reduce(found.get(), minimum))
+    scores[index] = -np.inf
+    return index
+
+
+def _write_chances(chances: Pointer, logits: Pointer, routing: Routing) -> None:
+    experts = routing.experts
+    if routing.sigmoid:
+        for first in loop(0, experts, GROUP):
+            chances[first] = 1.0 / (simd.exp(-_real(logits.load(first, GROUP), first, experts)) + 1.0)
+        return
+    largest, sums = _largest(logits, experts), Variable(simd.zeros(GROUP))
+    for first in loop(0, experts, GROUP):
+        powers = chances[first] = simd.exp(_real(logits.load(first, GROUP), first, experts) - largest)
+        sums.set(sums.get() + powers)
+    total = simd.total(sums.get())
+    for first in loop(0, experts, GROUP):
+        chances[first] = chances.load(first, GROUP) / total
+
+
+def _in_best_groups(scores: Pointer, allowed: Pointer, merits: Pointer, routing: Routing) -> Pointer:
+    """Give the scores with minus infinity outside the groups whose two best have the largest sums."""
+    size, nothing = routing.experts // routing.groups, constant(-np.inf, np.float32)
+    for number in loop(0, routing.groups):
+        best, second = Variable(nothing), Variable(nothing)
+        for expert in loop(number * size, (number + 1) * size):
+            second.set(maximum(second.get(), minimum(best.get(), scores[expert])))
+            best.set(maximum(best.get(), scores[expert]))
+        merits[number] = best.get() + second.get() if size > 1 else best.get()
+    for first in loop(0, routing.experts, GROUP):
+        allowed[first] = nothing.broadcast(GROUP)
+    for _ in loop(0, routing.groups_used):
+        first = _take_best(merits, routing.groups) * size
+        allowed[first] = scores.load(first, size)
+    return allowed
+
+
+@kernel("choices", "batches", "batch_count", "sources", "starts")
+def group(
+    job: Job,
+    choices: Rows,
+    batches: Rows,
+    batch_count: Pointer,
+    sources: Pointer,
+    starts: Pointer,
+    tokens: Pointer,
+    *,
+    routing: Routing,
+) -> None:
+    """One job sorts all pairs, unless `route` has."""
+    _group(choices, batches, batch_count, sources, starts, tokens[0], routing)
+
+
+def _group(
+    choices: Rows,
+    batches: Rows,
+    batch_count: Pointer,
+    sources: Pointer,
+    starts: Pointer,
+    tokens: Index,
+    routing: Routing,
+) -> None:
+    for expert in loop(0, routing.experts):
+        starts[expert] = 0
+    for token in loop(0, tokens):
+        for rank in loop(0, routing.used):
+            starts[choices[token][rank]] += 1
+    pairs, count = Variable(0), Variable(0)
+    for expert in loop(0, routing.experts):
+        start, stop = pairs.get(), pairs.get() + starts[expert]
+        for first in loop(start, stop, BATCH_TOKENS):
+            batch = batches[count.get()]
+            batch[0], batch[1], batch[2] = expert, first, minimum(stop - first, BATCH_TOKENS)
+            count.set(count.get() + 1)
+        starts[expert] = start
+        pairs.set(stop)
+    batch_count[0] = count.get()
+    for token in loop(0, tokens):
+        for rank in loop(0, routing.used):
+            expert = choices[token][rank]
+            pair = choices[token][rank] = starts[expert]
+            sources[pair], starts[expert] = token, pair + 1
+
+
+def advice_address() -> int | None:
+    """Of the system's `madvise`, if it has one."""
+    return None if sys.platform == "win32" else ctypes.cast(ctypes.CDLL(None).madvise, ctypes.c_void_p).value
+
+
+@kernel("batches")  # not written, but the matmuls must wait
+def read_ahead(job: Job, batches: Rows, gate: Rows, up: Rows, down: Rows, madvise: Value) -> None:
+    """One job has the system start reading one chosen expert from the file, and nothing else.
+
+    Left to page faults, it would read one small piece at a time, along with the unchosen experts around it.
+    """
+    expert = batches[job.index][0]
+    for stack in (gate, up, down):
+        start, stop = stack[expert].address(), stack[expert + 1].address()
+        for first in loop(start & -mmap.PAGESIZE, stop, _ADVICE_BYTES):
+            call(madvise, first, minimum(stop - first, _ADVICE_BYTES), constant(mmap.MADV_WILLNEED, np.int32))
+
+
+@kernel("out", "records")
+def combine(
+    job: Job,
+    out: Rows,
+    records: Rows,
+    width: Value,
+    addend: Rows,
+    results: Rows,
+    choices: Rows,
+    weights: Rows,
+    used: Value,
+    *,
+    quantize: bool,
+) -> None:
+    """One job adds up one token's weighted results."""
+    row = job.index
+
+    def combined(column: Value) -> Value:
+        total = Variable(addend[row].load(column, GROUP))
+        for rank in loop(0, used):
+            result = results[choices[row][rank]].load(column, GROUP)
+            total.set(simd.multiply_add(result, weights[row][rank], total.get()))
+        return total.get()
+
+    write_row(out[row], records[row] if quantize else None, width, combined)

@@ -1,0 +1,92 @@
+"""How the kernels cut up their work, which sets the sizes of their arrays."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantkit.kernels.cpu.memory import GROUP, integer_rows, round_up
+
+BATCH_TOKENS = 132  # a multiple of every count of tokens that registers hold, and half of a full step
+
+# See `attention.py`.
+SPAN = 256
+SHARES = 8
+BLOCK_ROWS = 12
+
+_PADDING = 16
+_HEADS_PER_PART = 12
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Which tokens each matrix of a stack multiplies."""
+
+    table: NDArray[np.int64]
+    """(matrix, first token, tokens)"""
+    count: NDArray[np.int64]
+    """How many rows of the table are in use."""
+    sources: NDArray[np.int64]
+    """For each token, its row of the input."""
+
+    @classmethod
+    def empty(cls, tokens: int, matrices: int = 1) -> "Batches":
+        """With room for each matrix to multiply every token."""
+        table = integer_rows(matrices * -(-tokens // BATCH_TOKENS), 3)
+        return cls(table, np.zeros(1, np.int64), np.arange(tokens, dtype=np.int64))
+
+    def cover(self, tokens: int, matrices: int = 1) -> None:
+        """Have each matrix multiply that many tokens."""
+        runs = [(first, min(tokens - first, BATCH_TOKENS)) for first in range(0, tokens, BATCH_TOKENS)]
+        self.count[0] = matrices * len(runs)
+        if runs:
+            self.table[: self.count[0]] = [(matrix, *run) for matrix in range(matrices) for run in runs]
+
+
+@dataclass(frozen=True)
+class Heads:
+    group: int
+    """Query heads to one KV head."""
+    key_size: int
+    value_size: int
+    page: int
+    """Positions in a page: a multiple of 64 that divides SPAN."""
+    quantized_keys: bool = False
+    """As q8_0, not f16."""
+    quantized_values: bool = False
+    latent: bool = False
+    """A value is the start of its key, and only keys are kept."""
+
+    @property
+    def key_stride(self) -> int:
+        """Of a query, and of a latent key."""
+        return round_up(self.key_size, _PADDING)
+
+    @property
+    def value_stride(self) -> int:
+        return round_up(self.value_size, _PADDING)
+
+    @property
+    def partial_stride(self) -> int:
+        return self.value_stride + _PADDING
+
+    @property
+    def parts(self) -> int:
+        """A large group is cut into several jobs: one KV head may serve every query head."""
+        return -(-self.group // _HEADS_PER_PART)
+
+    @property
+    def page_bytes(self) -> tuple[int, int]:
+        """Of one KV head's keys, and of its values."""
+
+        def stored(size: int, quantized: bool) -> int:
+            return self.page * (size + 2 * size // GROUP if quantized else 2 * size)
+
+        if self.latent:
+            return stored(self.key_stride, self.quantized_keys), 0
+        return stored(self.key_size, self.quantized_keys), stored(self.value_stride, self.quantized_values)
+
+
+def partial_rows(most_rows: int) -> int:
+    """The room in attention's partial results: two slots for a full step, and every share for a small one."""
+    return max(2 * most_rows, SHARES)

@@ -1,7 +1,7 @@
 """Every CUDA kernel, for compiling them all without a GPU."""
 
 from quantkit.kernels.cuda import products, routing, rowwise, upload
-from quantkit.kernels.cuda.attention import Heads
+from quantkit.kernels.cuda.attention import attention_kernels
 from quantkit.kernels.cuda.matrix import GPU_TYPES
 from quantkit.kernels.cuda.source import CudaKernel
 from quantkit.reference.types import GGMLType
@@ -23,22 +23,15 @@ def kernels_for(ggml_type: GGMLType, operation: str, architecture: int) -> list[
     }[operation]
 
 
-def model_kernels() -> list[CudaKernel]:
+def model_kernels(architecture: int = 80) -> list[CudaKernel]:
     """Those that depend on a model's sizes are listed at common ones."""
-    kernels = [upload.REPACK, products.REDUCE, rowwise.PICK, rowwise.ADD, rowwise.GATED, rowwise.RMS_NORM]
-    kernels += [rowwise.MERGE, rowwise.COMBINE, routing.grouping_kernel(256)]
+    kernels = [upload.REPACK, products.REDUCE, *rowwise.KERNELS, routing.grouping_kernel(256)]
     kernels += [routing.route_kernel(routing.Router(256, 8, groups=groups)) for groups in (1, 8)]
-    for size in (64, 128, 256):
-        heads = Heads(8, 4, size, size, page=64)
-        kernels.append(heads.kernel("store_kv"))
-        kernels += [
-            heads.kernel("attend", queries=count) for count in sorted({1, 4, heads.queries_per_warp(8)})
-        ]
-    return kernels
+    return [*kernels, *attention_kernels(architecture)]
 
 
 def all_kernels(architecture: int) -> list[CudaKernel]:
     typed = (
         k for t in GPU_TYPES for operation in OPERATIONS for k in kernels_for(t, operation, architecture)
     )
-    return list(dict.fromkeys([*model_kernels(), *typed]))
+    return list(dict.fromkeys([*model_kernels(architecture), *typed]))

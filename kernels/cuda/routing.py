@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from quantkit.errors import UnsupportedError
 from quantkit.kernels.cuda import rowwise
-from quantkit.kernels.cuda.launch import Buffer, Launch, Rows, blocks_for
+from quantkit.kernels.cuda.launch import Buffer, Launch, Rows, blocks_for, strided
 from quantkit.kernels.cuda.matrix import FEW_TOKENS
+from quantkit.kernels.cuda.records import Output
 from quantkit.kernels.cuda.source import CudaKernel
 
 MAX_EXPERTS = 2048  # what shared memory holds
@@ -48,9 +49,7 @@ def route(
     assert 0 < router.groups_used <= router.groups
     options = (router.used, router.sigmoid, router.groups_used, router.normalise, float(router.scale))
     blocks = blocks_for(tokens, _ROUTE_THREADS // 32)
-    return Launch(
-        route_kernel(router), blocks, ids, weights, *rowwise.strided(logits), bias, tokens, *options
-    )
+    return Launch(route_kernel(router), blocks, ids, weights, *strided(logits), bias, tokens, *options)
 
 
 def is_worth_grouping(pairs: int, expert_count: int) -> bool:
@@ -71,5 +70,5 @@ def group_pairs(
     return Launch(grouping_kernel(expert_count), 1, order, batches, limit, batch, experts, pairs)
 
 
-def combine(out: rowwise.Output, results: Rows, weights: Buffer, used: int, addend: Rows | None) -> Launch:
-    return out.written_by(rowwise.COMBINE, *rowwise.strided(results), weights, used, *rowwise.strided(addend))
+def combine(out: Output, results: Rows, weights: Buffer, used: int, addend: Rows | None) -> Launch:
+    return out.written_by(rowwise.COMBINE, *strided(results), weights, used, *strided(addend))

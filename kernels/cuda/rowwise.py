@@ -4,23 +4,28 @@ from quantkit.kernels.cuda.launch import Buffer, Launch, Rows, strided
 from quantkit.kernels.cuda.records import Output, format_number, record_bytes  # noqa: F401
 from quantkit.kernels.cuda.source import CudaKernel
 
-_THREADS = 128
-PICK, ADD, GATED, MERGE, COMBINE = (
-    CudaKernel(name, _THREADS) for name in ("pick", "add", "gated", "merge", "combine")
+PICK, ADD, GATED, JOIN, MERGE, COMBINE, RMS_NORM = KERNELS = tuple(
+    CudaKernel(name, 256) for name in ("pick", "add", "gated", "join", "merge", "combine", "rms_norm")
 )
-RMS_NORM = CudaKernel("rms_norm", 512)
 
 
 def pick(out: Output, x: Rows, numbers: Buffer | None = None) -> Launch:
     return out.written_by(PICK, *strided(x), numbers)
 
 
-def add(out: Output, left: Rows, right: Rows) -> Launch:
-    return out.written_by(ADD, *strided(left), *strided(right))
+def add(out: Output, x: Rows, addend: Rows | None, factor: float = 1.0, cap: float = 0.0) -> Launch:
+    """`y = factor * x + addend`; with a cap, `cap * tanh(y / cap)`."""
+    return out.written_by(ADD, *strided(x), *strided(addend), float(factor), float(cap))
 
 
 def gated(out: Output, gate: Rows, up: Rows, *, gelu: bool = False) -> Launch:
     return out.written_by(GATED, *strided(gate), *strided(up), gelu)
+
+
+def join(out: Output, heads: int, front: Rows, front_width: int, back: Rows, back_width: int) -> Launch:
+    """Each head is that of `front`, filled up with the last values of `back`'s."""
+    sources = (*strided(front), front_width // heads, *strided(back), back_width // heads)
+    return out.written_by(JOIN, *sources, out.width // heads)
 
 
 def rms_norm(out: Output, x: Rows, gain: Buffer, epsilon: float) -> Launch:

@@ -1,83 +1,100 @@
 """A step in GPU memory, sent in one copy to the addresses that recorded launches read."""
 
-from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from quantkit.kernels.cuda.attention import Places
+from quantkit.kernels.cuda.attention import SHORT_CONTEXT, Places
 from quantkit.kernels.cuda.gpu import Gpu
 from quantkit.kernels.cuda.launch import Buffer
 from quantkit.kernels.cuda.matrix import FEW_TOKENS
-from quantkit.runtime.rope import Rope
-from quantkit.runtime.step import MAX_ROWS, Step
+from quantkit.runtime.device import Room
+from quantkit.runtime.step import PAGE, Step
 
-BLOCK_ROWS = 8
+BLOCK_ROWS = 64
 
 
-@dataclass(frozen=True)
-class StepShape:
+class StepShape(NamedTuple):
     """All that the launches of a step depend on. The rest is data."""
 
     rows: int
     kept: int
     block_count: int
+    block_rows: int
+    """1 if each row is of another sequence."""
+    reach: int
+    """The longest sequence, rounded far up, since each reach has its own graph."""
 
     @property
     def is_decoding(self) -> bool:
         return self.rows <= FEW_TOKENS
 
 
-def _block_rows(rows: int) -> int:
-    """When decoding each row is its own block, so that one graph serves any mix of sequences."""
-    return 1 if rows <= FEW_TOKENS else BLOCK_ROWS
-
-
-@dataclass(frozen=True)
-class StepParts:
+class StepParts(NamedTuple):
     tokens: Buffer
     logit_rows: Buffer
     places: Places
-    turns: dict[tuple[Rope, int], Buffer]
+
+
+def reach_of(length: int) -> int:
+    reach = SHORT_CONTEXT
+    while reach < length:
+        reach *= 4
+    return reach
+
+
+def _sizes(rows: int, block_count: int, page_count: int) -> list[int]:
+    """Tokens, positions, cells, rows of logits, blocks; and last the pages, since only those in use are sent."""
+    return [4 * count for count in (rows, rows, rows, rows, 3 * block_count, rows * page_count)]
+
+
+def step_bytes(room: Room) -> int:
+    return sum(_sizes(room.rows, room.rows, room.page_count))
 
 
 class StepBuffer:
-    def __init__(self, gpu: Gpu, page_count: int, ropes: list[tuple[Rope, int]]) -> None:
-        """`ropes` has the head size for each rotation in use."""
-        self._gpu, self._page_count, self._ropes = gpu, page_count, ropes
-        self._buffer = gpu.allocate(sum(self._sizes(StepShape(MAX_ROWS, MAX_ROWS, MAX_ROWS))))
-
-    def _sizes(self, shape: StepShape) -> list[int]:
-        """Pages come last, since only the sequences in the step are sent."""
-        turns = [2 * size * shape.rows for _, size in self._ropes]
-        words = [*[shape.rows] * 3, shape.kept, 3 * shape.block_count, *turns, shape.rows * self._page_count]
-        return [4 * count for count in words]
+    def __init__(self, gpu: Gpu, room: Room) -> None:
+        self._gpu, self._page_count = gpu, room.page_count
+        self._buffer, self._arrivals = gpu.allocate(step_bytes(room)), gpu.allocate(4 * gpu.processors)
+        gpu.zero(self._buffer)
+        gpu.zero(self._arrivals)
+        self._one_row = np.array([0, 0, 0, 0, 0, 1, 0, *[0] * room.page_count], np.int32)
 
     def parts(self, shape: StepShape) -> StepParts:
-        sizes = self._sizes(shape)
-        tokens, positions, cells, logit_rows, blocks, *turns, pages = (
+        sizes = _sizes(shape.rows, shape.block_count, self._page_count)
+        tokens, positions, cells, logit_rows, blocks, pages = (
             self._buffer.part(start, size)
             for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False)
         )
-        places = Places(
-            positions, cells, blocks, shape.block_count, _block_rows(shape.rows), pages, self._page_count
-        )
-        return StepParts(tokens, logit_rows, places, dict(zip(self._ropes, turns, strict=True)))
+        blocking = (blocks, shape.block_count, shape.block_rows)
+        places = Places(positions, cells, *blocking, pages, self._page_count, shape.reach, self._arrivals)
+        return StepParts(tokens, logit_rows, places)
 
     def send(self, step: Step) -> StepShape:
-        blocks = step.blocks(_block_rows(len(step.tokens)))
-        turns = [rope.table(step.positions, size).view(np.int32) for rope, size in self._ropes]
-        pages = np.zeros((len(step.pages), self._page_count), np.int32)
-        pages[:, : step.pages.shape[1]] = step.pages
-        parts: list[ArrayLike] = [
-            step.tokens,
-            step.positions,
-            step.cells,
-            step.logit_rows,
-            blocks,
-            *turns,
-            pages,
-        ]
-        self._gpu.upload(np.concatenate([np.ravel(part) for part in parts], dtype=np.int32), self._buffer)
-        return StepShape(len(step.tokens), len(step.logit_rows), len(blocks))
+        rows = len(step.tokens)
+        if rows == 1:
+            return self._send_one(step)
+        if len(np.unique(step.sequences)) == rows:
+            numbers, block_rows, owned = np.arange(rows), 1, step.pages[step.sequences]
+            blocks = np.stack([numbers, np.ones_like(numbers), numbers], axis=1)
+        else:
+            blocks, block_rows, owned = step.blocks(BLOCK_ROWS), min(rows, BLOCK_ROWS), step.pages
+        pages = np.zeros((len(owned), self._page_count), np.int32)
+        pages[:, : owned.shape[1]] = owned
+        logit_rows = np.zeros(rows, np.int32)
+        logit_rows[: len(step.logit_rows)] = step.logit_rows
+        parts = (step.tokens, step.positions, step.cells, logit_rows, blocks.ravel(), pages.ravel())
+        self._gpu.upload(np.concatenate(parts, dtype=np.int32), self._buffer)
+        reach = reach_of(int(step.positions.max()) + 1)
+        return StepShape(rows, len(step.logit_rows), len(blocks), block_rows, reach)
+
+    def _send_one(self, step: Step) -> StepShape:
+        """The same words in a tenth of the time, all of which the GPU spends idle."""
+        position, pages = step.positions.item(), step.pages[step.sequences.item()]
+        words = self._one_row[: 7 + len(pages)]
+        words[0], words[1] = step.tokens.item(), position
+        words[2] = pages.item(position // PAGE) * PAGE + position % PAGE
+        words[7:] = pages
+        self._gpu.upload(words, self._buffer)
+        return StepShape(1, len(step.logit_rows), 1, 1, reach_of(position + 1))

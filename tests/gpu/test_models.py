@@ -149,8 +149,8 @@ def test_decoding_is_one_graph_and_two_copies(use_gpu, small):
         }
 
     assert "cuMemcpyDtoHAsync_v2" not in calls_of(tokens_of(20), [])
-    # The embedding, ten for each layer (Q, K and V share one, as do gate and up), and three for the head.
-    assert calls_of([1], [0])["cuLaunchKernel"] == 1 + 2 * 10 + 3
+    # The embedding, nine for each layer (Q, K and V share one, as do gate and up), and two for the head.
+    assert calls_of([1], [0])["cuLaunchKernel"] == 1 + 2 * 9 + 2
     assert calls_of([2], [0]) == {"cuMemcpyHtoDAsync_v2": 1, "cuGraphLaunch": 1, "cuMemcpyDtoHAsync_v2": 1}
 
 

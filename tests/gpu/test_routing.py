@@ -5,6 +5,7 @@ import pytest
 
 from quantkit.kernels.cuda import routing, rowwise
 from quantkit.kernels.cuda.launch import Rows
+from quantkit.kernels.cuda.records import Output
 from quantkit.kernels.cuda.routing import Router
 
 RNG = np.random.default_rng
@@ -79,7 +80,7 @@ def test_every_pair_lands_in_one_batch_of_its_expert(gpu, counts):
 
 def test_combine(gpu):
     results, weights, addend = (RNG(3).standard_normal(shape) for shape in [(5, 3, 70), (5, 3), (5, 70)])
-    out = rowwise.Output(5, 70, Rows(gpu.allocate(4 * 5 * 70), 70))
+    out = Output(5, 70, Rows(gpu.allocate(4 * 5 * 70), 70))
     gpu.run(
         [routing.combine(out, rows_of(gpu, results), rows_of(gpu, weights).buffer, 3, rows_of(gpu, addend))]
     )
@@ -90,7 +91,7 @@ def test_combine(gpu):
 @pytest.mark.parametrize("gelu", [False, True])
 def test_gated_activations(gpu, gelu):
     gate = np.concatenate([np.linspace(-12, 12, 98), [-500, 1e5]]).reshape(2, 50)
-    out, up = rowwise.Output(2, 50, Rows(gpu.allocate(400), 50)), RNG(4).standard_normal((2, 50))
+    out, up = Output(2, 50, Rows(gpu.allocate(400), 50)), RNG(4).standard_normal((2, 50))
     gpu.run([rowwise.gated(out, rows_of(gpu, gate), rows_of(gpu, up), gelu=gelu)])
     tanh_gelu = gate / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3)))
     want = (tanh_gelu if gelu else gate / (1 + np.exp(-gate))) * up

@@ -1,20 +1,33 @@
-// Rotates each row's keys, and adds them and its values to the cache. One thread takes one value of each.
-#include "kv_cache.cuh"
+// Before attend.cu or attend_prompt.cu: adds the step's keys and values to the cache, and readies its queries.
+//
+// Threads  One warp to each head of each row: the queries, then the keys, then the values.
+// Queries  [row][head][Keys::ROOM] halves, and a factor for each [row][head].
+#include "heads.cuh"
 
-DEVICE u16 saturated_half(float x) { return float_to_half(x > 65504 ? 65504 : x < -65504 ? -65504 : x); }
-
-KERNEL store_kv(u16* __restrict__ keys, u16* __restrict__ values, const float* __restrict__ k, i64 k_stride,
-                const float* __restrict__ v, i64 v_stride, const float* __restrict__ turns,
-                const int* __restrict__ cells, int rows, int kv_heads) {
+KERNEL store_kv(u16* queries, float* factors, HEAD_PARAMETERS, u8* keys, u8* values, const int* positions,
+                const int* cells, int rows, int kv_heads, int group) {
   start_kernel();
-  constexpr int ROOM = KEY_ROOM > VALUE_ROOM ? KEY_ROOM : VALUE_ROOM;
-  const int i = thread_in_grid() % ROOM, head = thread_in_grid() / ROOM % kv_heads;
-  const i64 row = thread_in_grid() / ROOM / kv_heads;
+  const int heads = kv_heads * group, per_row = heads + (LATENT ? 1 : 2) * kv_heads;
+  const int unit = warp_in_grid(), row = unit / per_row, head = unit % per_row;
   if (row >= rows) return;
-  const i64 slab = (i64)(cells[row] / PAGE) * kv_heads + head;
-  const int position = cells[row] % PAGE;
-  if (i < KEY_ROOM)
-    keys[key_index(slab, position, i)] = saturated_half(rotated(k + row * k_stride + head * KEY_SIZE, turns, row, i));
-  if (i < VALUE_ROOM)
-    values[value_index(slab, position, i)] = i < VALUE_SIZE ? saturated_half(v[row * v_stride + head * VALUE_SIZE + i]) : 0;
+  const int cell = cells[row], position = positions[row];
+  const i64 slab = (i64)(cell / PAGE) * kv_heads;
+  if (head < heads + kv_heads) {
+    const bool is_query = head < heads;
+    TurnedHead turned;
+    turned.load(is_query ? q + row * q_stride + head * KEY_SIZE : k + row * k_stride + (head - heads) * KEY_SIZE);
+    turned.find_factors(is_query ? q_gain : k_gain, speeds, position, magnitude);
+    turned.turn(is_query ? q_epsilon : k_epsilon);
+    if (is_query) {
+      const i64 number = (i64)row * heads + head;
+      const float factor = turned.store_query(queries + number * Keys::ROOM, scale);
+      if (lane_id() == 0) factors[number] = factor;
+    } else {
+      Keys(keys, slab + head - heads).round_and_store(turned.values, cell % PAGE, true);
+    }
+  } else if constexpr (!LATENT) {
+    float value[Values::PER_LANE];
+    load_head<LATENT ? KEY_SIZE : VALUE_SIZE>(value, v + row * v_stride + (head - heads - kv_heads) * VALUE_SIZE);
+    Values(values, slab + head - heads - kv_heads).round_and_store(value, cell % PAGE, true);
+  }
 }

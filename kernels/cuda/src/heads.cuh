@@ -1,0 +1,70 @@
+// A warp readies one head of the step's queries, keys or values. Lane l has values l, l + 32, ..., or zeros.
+//
+// RoPE     turns ROPE_PAIRS pairs from value ROPE_FIRST on. A pair's speed is in 2^-32 turns for each position,
+//          so that the product wraps around exactly, however far the position is.
+#pragma once
+#include "activation.cuh"
+#include "kv_cache.cuh"
+
+template <int SIZE> DEVICE void load_head(float (&head)[(SIZE + 31) / 32], const float* from) {
+#pragma unroll
+  for (int c = 0; c < (SIZE + 31) / 32; c++) head[c] = 32 * c + lane_id() < SIZE ? from[32 * c + lane_id()] : 0;
+}
+
+// A query or a key. If it has a gain, which takes NORMED, it first goes through an RMS norm.
+struct TurnedHead {
+  float values[Keys::PER_LANE], partners[Keys::PER_LANE];
+  float own_factors[Keys::PER_LANE], partner_factors[Keys::PER_LANE];
+  bool normed;
+
+  static METHOD bool turns(int i) { return i >= ROPE_FIRST && i < ROPE_FIRST + 2 * ROPE_PAIRS; }
+  static METHOD bool is_second(int i) { return NEOX ? i - ROPE_FIRST >= ROPE_PAIRS : (i - ROPE_FIRST) & 1; }
+  static METHOD int partner(int i) { return i + (is_second(i) ? -1 : 1) * (NEOX ? ROPE_PAIRS : 1); }
+
+  METHOD void load(const float* from) {
+    load_head<KEY_SIZE>(values, from);
+#pragma unroll
+    for (int c = 0; c < Keys::PER_LANE; c++) partners[c] = turns(32 * c + lane_id()) ? from[partner(32 * c + lane_id())] : 0;
+  }
+
+  // Needs nothing that an earlier kernel of the step writes.
+  METHOD void find_factors(const float* gain, const u32* speeds, int position, float magnitude) {
+    normed = NORMED && gain;
+#pragma unroll
+    for (int c = 0; c < Keys::PER_LANE; c++) {
+      const int i = 32 * c + lane_id(), n = i - ROPE_FIRST;
+      const u32 speed = turns(i) ? speeds[NEOX ? n - is_second(i) * ROPE_PAIRS : n / 2] : 0;
+      const float angle = (int)(speed * (u32)position) * (6.283185307f / 4294967296.0f);
+      own_factors[c] = turns(i) ? magnitude * fast_cos(angle) : 1;
+      partner_factors[c] = (is_second(i) ? magnitude : -magnitude) * fast_sin(angle);
+      if (normed) own_factors[c] *= i < KEY_SIZE ? gain[i] : 0, partner_factors[c] *= turns(i) ? gain[partner(i)] : 0;
+    }
+  }
+
+  METHOD void turn(float epsilon) {
+    float squares = 0;
+#pragma unroll
+    for (int c = 0; c < Keys::PER_LANE; c++) squares = fmaf(values[c], values[c], squares);
+    const float norm = normed ? rms_scale(warp_sum(squares) / KEY_SIZE, epsilon) : 1;
+#pragma unroll
+    for (int c = 0; c < Keys::PER_LANE; c++) values[c] = norm * fmaf(partners[c], partner_factors[c], values[c] * own_factors[c]);
+  }
+
+  // Stores a query as halves, over a power of two that keeps it in their range. Gives what its scores must be
+  // multiplied by to make them powers of 2 of the softmax.
+  METHOD float store_query(u16* halves, float scale) const {
+    u32 largest = 0;
+#pragma unroll
+    for (int c = 0; c < Keys::PER_LANE; c++) largest = max(largest, __float_as_uint(values[c]) & 0x7fffffffu);
+    const int exponent = min(max((int)(warp_max(largest) >> 23), 1), 253);
+#pragma unroll
+    for (int c = 0; c < Keys::PER_LANE; c++)
+      if (32 * c + lane_id() < Keys::ROOM)
+        halves[32 * c + lane_id()] = float_to_half(values[c] * __uint_as_float((254 - exponent) << 23));
+    return __uint_as_float(exponent << 23) * (scale * 1.442695041f);
+  }
+};
+
+#define HEAD_PARAMETERS                                                                                        \
+  const float *q, i64 q_stride, const float *k, i64 k_stride, const float *v, i64 v_stride, const float *q_gain, \
+      float q_epsilon, const float *k_gain, float k_epsilon, const u32 *speeds, float magnitude, float scale

@@ -1,0 +1,84 @@
+"""Runs a GPU's segments: decoding as one CUDA graph each, prompts launch by launch."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from quantkit.kernels.cuda.gpu import Workspace
+from quantkit.kernels.cuda.launch import blocks_for
+from quantkit.runtime.buffers import Buffers
+from quantkit.runtime.device import Floats, Taps
+from quantkit.runtime.gpu_layout import Layout
+from quantkit.runtime.gpu_lowering import Lowering
+from quantkit.runtime.gpu_memory import scratch_bytes
+from quantkit.runtime.gpu_step import BLOCK_ROWS, StepBuffer, StepShape, reach_of
+from quantkit.runtime.gpu_taps import fetch
+from quantkit.runtime.step import PAGE, Step
+
+if TYPE_CHECKING:
+    from quantkit.runtime.gpu_device import GpuDevice
+
+_SHAPES_KEPT = 64
+
+
+class GpuProgram:
+    def __init__(self, device: "GpuDevice", layout: Layout, taps: Taps) -> None:
+        self._device, self._gpu, self._layout, self._taps = device, device.gpu, layout, taps
+        self._step = StepBuffer(device.gpu, device.room)
+        self._buffers, self._workspace = Buffers(), Workspace(device.gpu)
+        self._lowerings: dict[StepShape, Lowering] = {}
+        self._unsent: Step | None = None
+        # Memory for buffers and kernels is taken now, and not in the middle of a chat.
+        self._workspace.take(scratch_bytes(layout))
+        rows, reach = device.room.rows, reach_of(device.room.page_count * PAGE)
+        prompt = StepShape(rows, 1, blocks_for(rows, BLOCK_ROWS), min(rows, BLOCK_ROWS), reach)
+        for shape in (prompt, StepShape(1, 1, 1, 1, reach)):
+            self._lowering = self._lowered(shape)
+            for part in self._lowering.parts:
+                self._gpu.load_all(part.launches)
+
+    def _lowered(self, shape: StepShape) -> Lowering:
+        lowering = self._lowerings.pop(shape, None) or Lowering(
+            self._device,
+            self._layout,
+            self._taps,
+            shape,
+            self._step.parts(shape),
+            self._buffers,
+            self._workspace,
+        )
+        self._lowerings[shape] = lowering
+        if len(self._lowerings) > _SHAPES_KEPT:
+            del self._lowerings[next(iter(self._lowerings))]
+        return lowering
+
+    def begin(self, step: Step) -> None:
+        self._unsent = step
+
+    def run(self, index: int, inputs: Sequence[Floats]) -> None:
+        with self._gpu as gpu:
+            if self._unsent is not None:
+                self._lowering, self._unsent = self._lowered(self._step.send(self._unsent)), None
+            lowering, part = self._lowering, self._lowering.parts[index]
+            for node, values in zip(self._layout.segments[index].inputs, inputs, strict=True):
+                if lowering.rows[node]:
+                    gpu.upload(values.astype(np.float32, copy=False), lowering.floats[node].buffer)
+            if lowering.shape.is_decoding and not part.taps and part.launches:
+                part.graph = part.graph or gpu.capture(part.launches)
+                gpu.replay(part.graph)
+                return
+            start = 0
+            for stop, tap in part.taps:
+                gpu.run(part.launches[start:stop])
+                tap()
+                start = stop
+            gpu.run(part.launches[start:])
+
+    def fetch(self, index: int) -> list[Floats]:
+        """Always waits for the GPU, so that a fault is raised by the step that caused it."""
+        lowering = self._lowering
+        return [
+            fetch(self._gpu, lowering.floats.get(node), lowering.rows[node], node.width)
+            for node in self._layout.segments[index].outputs
+        ]

@@ -1,0 +1,175 @@
+"""The attention kernels alone, against float64."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from quantkit.kernels.cuda import attention
+from quantkit.kernels.cuda.attention import Heads, Layer
+from quantkit.kernels.cuda.gpu import Workspace
+from quantkit.kernels.cuda.launch import Rows
+from quantkit.kernels.cuda.matrix import Norm
+from quantkit.kernels.cuda.records import Output
+from quantkit.reference.decode import decode
+from quantkit.reference.operations import nearest_q8_0
+from quantkit.reference.types import type_named
+from quantkit.runtime.device import Room
+from quantkit.runtime.gpu_step import StepBuffer
+from quantkit.runtime.step import PAGE, PageTable, pages_for
+from tests.gpu import ON_HARDWARE
+
+MAGNITUDE, EPSILON = 1.1, 1e-3
+# Halves have 11 bits. A q8_0 code that lies on a tie may round the other way, which moves a value by 1 / 127.
+F16_ERROR, Q8_0_ERROR = 4e-3, 4e-2
+
+LLAMA = Heads(2, 1, 128, 128, PAGE, range(128))
+QWEN = Heads(1, 11, 64, 96, PAGE, range(32), neox=True, normed=True, key_q8=True, value_q8=True)
+GEMMA = Heads(1, 2, 256, 256, PAGE, range(256), neox=True, window=70, value_q8=True)
+LATENT = Heads(1, 3, 576, 512, PAGE, range(512, 576), latent=True, key_q8=True)
+ODD = Heads(2, 3, 22, 10, PAGE, range(12), neox=True, window=9)
+REAL = {
+    "llama-2-7b": replace(LLAMA, kv_heads=32),
+    "llama-3-70b": replace(LLAMA, kv_heads=8, group=8),
+    "ling": Heads(4, 4, 128, 128, PAGE, range(64), neox=True, normed=True, key_q8=True, value_q8=True),
+    "granite": Heads(8, 2, 64, 64, PAGE, range(64)),
+    "gemma-3": Heads(4, 2, 256, 256, PAGE, range(256), neox=True, normed=True, window=1024),
+    "deepseek": replace(LATENT, group=128, key_q8=False),
+}
+
+
+class Bench:
+    """One layer on the GPU, and the same in NumPy."""
+
+    def __init__(self, gpu, heads, context, query_size=2.0, key_size=1.0):
+        self.gpu, self.heads, self.rng = gpu, heads, np.random.default_rng(0)
+        self.sizes, page_count = (query_size, key_size, 1.0), pages_for(context) + 3
+        self.steps, self.pages = StepBuffer(gpu, Room(page_count, 1024)), PageTable(page_count)
+        self.workspace, self.kept = Workspace(gpu), {}
+        pairs = len(heads.turned) // 2
+        self.frequencies = 1000.0 ** (-np.arange(pairs) / pairs)
+        self.gains = self.rng.uniform(0.5, 1.5, (2, heads.key_size)).astype(np.float32)
+        norms = [Norm(gpu.upload(gain), EPSILON) for gain in self.gains] if heads.normed else []
+        cache = [gpu.upload(np.full(size, 0xFF, np.uint8)) for size in heads.cache_bytes(page_count)]  # NaN
+        speeds = gpu.upload(attention.rope_speeds(self.frequencies))
+        self.layer = Layer(heads, cache, speeds, MAGNITUDE, heads.key_size**-0.5, *norms)
+
+    def turned(self, x, gain, positions):
+        x, span = x.astype(np.float64), self.heads.turned
+        if self.heads.normed:
+            x = x / np.sqrt(np.mean(x * x, -1, keepdims=True) + EPSILON) * gain
+        first, second = np.split(np.array(span), 2) if self.heads.neox else (span[::2], span[1::2])
+        turns = MAGNITUDE * np.exp(1j * positions[:, None, None] * self.frequencies)
+        pairs = (x[..., first] + 1j * x[..., second]) * turns
+        x[..., first], x[..., second] = pairs.real, pairs.imag
+        return x
+
+    def check(self, **lengths):
+        heads, gpu = self.heads, self.gpu
+        step = self.pages.extend({name: [0] * length for name, length in lengths.items()}, [])
+        rows, width = len(step.tokens), heads.count * heads.value_size
+        shapes = (
+            (rows, heads.count, heads.key_size),
+            (rows, heads.kv_heads, heads.key_size),
+            (rows, heads.kv_heads, heads.value_size),
+        )
+        q, k, v = (
+            size * self.rng.standard_normal(shape, np.float32)
+            for size, shape in zip(self.sizes, shapes, strict=True)
+        )
+        inputs = [Rows(gpu.upload(x), x[0].size) for x in (q, k, v)]
+        out = Output(rows, width, Rows(gpu.allocate(4 * rows * width), width))
+        places = self.steps.parts(self.steps.send(step)).places
+        launches = attention.attend(gpu, out, inputs, self.layer, places, self.workspace)
+        gpu.run(launches)
+        got = gpu.download(
+            out.floats.buffer, (rows, heads.kv_heads, heads.group, heads.value_size), np.float32
+        )
+
+        q = self.turned(q, self.gains[0], step.positions).reshape(rows, heads.kv_heads, heads.group, -1)
+        k = cached(self.turned(k, self.gains[1], step.positions), heads.key_q8)
+        v = k[..., : heads.value_size] if heads.latent else cached(v, heads.value_q8)
+        for number, name in enumerate(lengths):
+            (own,) = np.nonzero(step.sequences == number)
+            old = self.kept.get(name, (k[:0], v[:0]))
+            keys, values = self.kept[name] = (
+                np.concatenate([old[0], k[own]]),
+                np.concatenate([old[1], v[own]]),
+            )
+            for row in own if len(own) <= 300 else own[np.linspace(0, len(own) - 1, 12).astype(int)]:
+                stop = step.positions[row] + 1
+                seen = slice(max(0, stop - (heads.window or stop)), stop)
+                scores = self.layer.scale * q[row] @ keys[seen].transpose(1, 2, 0)
+                weights = np.exp(scores - scores.max(-1, keepdims=True))
+                want = weights @ values[seen].transpose(1, 0, 2) / weights.sum(-1, keepdims=True)
+                error = Q8_0_ERROR if heads.key_q8 or heads.value_q8 else F16_ERROR
+                np.testing.assert_allclose(
+                    got[row], want, rtol=0, atol=error, err_msg=f"{name} at {stop - 1}"
+                )
+                assert np.sqrt(np.mean((got[row] - want) ** 2)) < F16_ERROR
+        return [launch.kernel.name for launch in launches]
+
+
+def cached(x, is_q8):
+    x = x.astype(np.float32)
+    return (decode(nearest_q8_0(x), type_named("Q8_0")) if is_q8 else x.astype(np.float16)).astype(np.float64)
+
+
+@pytest.mark.parametrize(
+    ("heads", "capability", "reverse"),
+    [
+        pytest.param(LLAMA, 90, False, id="llama"),
+        pytest.param(QWEN, 75, True, id="qwen-on-turing"),
+        pytest.param(QWEN, 70, False, id="qwen-on-volta"),
+        pytest.param(GEMMA, 80, True, id="gemma"),
+        pytest.param(LATENT, 75, False, id="latent-on-turing"),
+        pytest.param(LATENT, 61, True, id="latent-on-pascal"),
+        pytest.param(ODD, 80, False, id="odd-sizes"),
+    ],
+)
+def test_prompts_and_tokens_of_two_sequences(use_gpu, heads, capability, reverse):
+    bench = Bench(use_gpu("cuda", capability, processors=12, reverse=reverse), heads, 300)
+    bench.check(a=1)
+    bench.check(b=5, a=62)
+    bench.check(a=1, b=1)  # the last of a page
+    bench.check(a=1)
+    if heads.latent and not ON_HARDWARE:
+        return
+    bench.check(a=191)
+    bench.check(b=1, a=1)  # past the short contexts, so that the positions are split
+    bench.check(a=1)
+    bench.check(a=3)
+
+
+def test_the_kernels_that_serve_a_step(use_gpu):
+    bench = Bench(use_gpu("cuda", 90, processors=12), LLAMA, 300)
+    assert bench.check(a=256) == ["store_kv", "attend_prompt"]
+    assert bench.check(a=1) == ["attend_token"]
+    assert bench.check(a=2) == ["store_kv", "attend_prompt", "merge"]
+
+
+def test_queries_beyond_the_range_of_halves(use_gpu):
+    bench = Bench(use_gpu("cuda", 90), LLAMA, 64, query_size=1e5, key_size=1e-2)
+    bench.layer = replace(bench.layer, scale=bench.layer.scale * 2e-3)
+    bench.check(a=20)
+    bench.check(a=1)
+
+
+def test_rotation_is_exact_a_million_positions_on():
+    frequencies = np.array([1.0, 0.01, 1e-6, 7.0])
+    turns = attention.rope_speeds(frequencies).astype(np.uint64) * 10**6 % 2**32 / 2**32
+    np.testing.assert_allclose(np.exp(2j * np.pi * turns), np.exp(1j * frequencies * 10**6), atol=1e-3)
+
+
+@pytest.mark.skipif(not ON_HARDWARE, reason="too slow to emulate")
+@pytest.mark.parametrize(
+    ("name", "capability"), [*((name, None) for name in REAL), ("ling", 75), ("ling", 70), ("deepseek", 70)]
+)
+def test_real_heads_at_long_contexts(use_gpu, name, capability):
+    many_heads = REAL[name].count * REAL[name].key_size > 4000
+    bench = Bench(use_gpu("cuda", capability), REAL[name], 9000)
+    for length in [512, 1000] if many_heads else [512, 1000, *[1024] * 6]:
+        bench.check(a=length)
+        bench.check(a=1)
+    bench.check(b=17, a=5)
+    bench.check(a=1, b=1)

@@ -62,6 +62,14 @@ class Choice:
 
 def asked_choice(device: str, backend: str) -> Choice | None:
     """What the user asked for, checked to be usable; None if they left both to us."""
+    choice = named_choice(device, backend)
+    if choice and choice.ordinal is not None:
+        choice.open_gpu()
+    return choice
+
+
+def named_choice(device: str, backend: str) -> Choice | None:
+    """The same, with no GPU opened."""
     device, backend = str(device).lower(), str(backend).lower()
     if not re.fullmatch(DEVICE_PATTERN, device):
         raise ArgumentError(f"There is no device {device!r}. Use auto, cpu or cuda[:N].")
@@ -74,9 +82,7 @@ def asked_choice(device: str, backend: str) -> Choice | None:
         raise ArgumentError(f"The {backend} backend does not run on device {device}. Leave one of them out.")
     if not on_gpu:
         return Choice("cpu" if backend == "auto" else backend)
-    choice = Choice("cuda" if backend == "auto" else backend, int(device.partition(":")[2] or 0))
-    choice.open_gpu()
-    return choice
+    return Choice("cuda" if backend == "auto" else backend, int(device.partition(":")[2] or 0))
 
 
 def best_choice() -> Choice:

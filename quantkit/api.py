@@ -6,6 +6,8 @@ import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+
     import numpy as np
     from numpy.typing import ArrayLike, NDArray
 
@@ -54,11 +56,23 @@ def load(
     rope_scaling: str | None = None,
     rope_scale: float | None = None,
     yarn_orig_ctx: int | None = None,
+    *,
+    rope_freq_base: float | None = None,
+    cache_type_k: str | None = None,
+    cache_type_v: str | None = None,
+    gpu_layers: int | str | None = None,
+    cpu_moe: bool = False,
+    n_cpu_moe: int | None = None,
+    tensor_split: str | Sequence[float] | None = None,
+    override_tensor: str | Sequence[str] | Mapping[str, str] | None = None,
+    placement: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Load any form of MODEL for inference.
 
     `context` is in tokens: by default 4096, or the trained context if that is less; 0 asks for the trained
-    one. `threads` defaults to the usable physical cores. The last three override the file's RoPE scaling.
+    one. `threads` defaults to the usable physical cores. The RoPE arguments override the file's.
+    The KV cache's types are f16, the default, or q8_0. Placement is automatic but for what the last six say,
+    which mean what `quantkit run`'s -ngl, --cpu-moe, --n-cpu-moe, -ts, -ot and --placement do.
     """
     from quantkit.convert.resolve import resolve_model
     from quantkit.format import open_gguf
@@ -66,7 +80,24 @@ def load(
     from quantkit.runtime.model import Model
     from quantkit.runtime.settings import Settings
 
-    settings = Settings(device, backend, context, threads, rope_scaling, rope_scale, yarn_orig_ctx)
+    settings = Settings(
+        device,
+        backend,
+        context,
+        threads,
+        rope_scaling,
+        rope_scale,
+        yarn_orig_ctx,
+        rope_freq_base,
+        cache_type_k,
+        cache_type_v,
+        gpu_layers,
+        cpu_moe,
+        n_cpu_moe,
+        tensor_split,
+        override_tensor,
+        placement,
+    )
     engine = Engine(open_gguf(resolve_model(model)), settings)
     engine.load()
     return Model(engine)

@@ -2,10 +2,11 @@
 
 import json
 import statistics
+from typing import Any
 
 import click
 
-from quantkit.cli.options import device_options, threads_option
+from quantkit.cli.options import cache_options, device_options, placement_options, threads_option
 from quantkit.cli.progress import progress_bar
 from quantkit.runtime.checks import MAX_CONTEXT
 
@@ -30,17 +31,17 @@ from quantkit.runtime.checks import MAX_CONTEXT
 )
 @click.option("-r", "--repetitions", type=click.IntRange(min=1), default=5, help="Timed runs of each.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@cache_options
 @threads_option
 @device_options
+@placement_options
 def command(
     model: str,
     prompt: int,
     decode: int,
     repetitions: int,
     as_json: bool,
-    threads: int | None,
-    device: str,
-    backend: str,
+    **options: Any,
 ) -> None:
     """Measure prompt and decode speed, as llama-bench does."""
     if not prompt and not decode:
@@ -52,7 +53,7 @@ def command(
     from quantkit.runtime.settings import Settings
     from quantkit.runtime.timing import decode_speeds, prompt_speeds
 
-    settings = Settings(device, backend, max(prompt, decode), threads)
+    settings = Settings(context=max(prompt, decode), **options)
     with progress_bar("Preparing") as advance:
         path = resolve_model(model, advance)
     engine = Engine(open_gguf(path), settings)

@@ -3,14 +3,20 @@
 import math
 import re
 from collections.abc import Callable
+from fractions import Fraction
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
+from quantkit.cli.terminal import printable
+from quantkit.errors import ArgumentError
 from quantkit.kernels import BACKEND_NAMES, DEVICE_PATTERN
-from quantkit.runtime.checks import MAX_THREADS
+from quantkit.runtime import rules
+from quantkit.runtime.checks import CACHE_TYPES, MAX_CONTEXT, MAX_THREADS
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
+_SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?) ?(?:([kmgt])(i?))?b?", re.I)
 
 
 def _checked_device(context: click.Context, parameter: click.Parameter, value: str) -> str:
@@ -47,3 +53,102 @@ class FiniteFloat(click.FloatRange):
         if not math.isfinite(number):
             self.fail(f"{value} is not a finite number.", param, ctx)
         return number
+
+
+def parse_size(text: str) -> int:
+    """24GiB counts in powers of 1024. 24GB and 24G count in powers of 1000, as llama.cpp does."""
+    if not (match := _SIZE.fullmatch(text.strip())):
+        raise click.BadParameter(f"{text!r} is not a size. Write it like 24GiB, 24GB, 800M or in bytes.")
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    base: int = 1024 if binary else 1000
+    return int(Fraction(number) * base**power)
+
+
+def _together(*options: Callable[[Any], Any]) -> Callable[[_Command], _Command]:
+    def decorate(command: _Command) -> _Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def _checked_by(parse: Callable[[Any], object]) -> Callable[[click.Context, click.Parameter, Any], Any]:
+    def check(context: click.Context, parameter: click.Parameter, value: Any) -> Any:
+        try:
+            if value is not None:
+                parse(value)
+        except ArgumentError as error:
+            raise click.UsageError(printable(str(error)), context) from error
+        return value
+
+    return check
+
+
+context_options = _together(
+    click.option(
+        "-c",
+        "--ctx-size",
+        "context",
+        type=click.IntRange(0, MAX_CONTEXT),
+        help="Context in tokens; 0 for the trained one.  [default: 4096 at most]",
+    ),
+    click.option(
+        "--rope-scaling",
+        type=click.Choice(["none", "linear", "yarn"], case_sensitive=False),
+        help="Override the file's RoPE scaling.",
+    ),
+    click.option(
+        "--rope-scale",
+        type=FiniteFloat(0.001, MAX_CONTEXT),
+        help="The factor by which it stretches the context.",
+    ),
+    click.option(
+        "--yarn-orig-ctx", type=click.IntRange(1, MAX_CONTEXT), help="The context that YaRN stretches."
+    ),
+    click.option("--rope-freq-base", type=FiniteFloat(1.001, 1e15), help="Override the file's RoPE base."),
+)
+
+_CACHE_TYPE = click.Choice(CACHE_TYPES, case_sensitive=False)
+cache_options = _together(
+    click.option("-ctk", "--cache-type-k", type=_CACHE_TYPE, help="Type of the cached keys.  [default: f16]"),
+    click.option(
+        "-ctv", "--cache-type-v", type=_CACHE_TYPE, help="Type of the cached values.  [default: f16]"
+    ),
+)
+
+placement_options = _together(
+    click.option(
+        "-ngl",
+        "--gpu-layers",
+        "--n-gpu-layers",
+        metavar="N|all|auto",
+        callback=_checked_by(rules.parse_gpu_layers),
+        help="Put the last N layers on GPUs; the head counts as one.  [default: auto]",
+    ),
+    click.option("-cmoe", "--cpu-moe", is_flag=True, help="Keep all routed experts on the CPU."),
+    click.option(
+        "-ncmoe",
+        "--n-cpu-moe",
+        type=click.IntRange(min=0),
+        metavar="N",
+        help="Keep the routed experts of the first N layers on the CPU.",
+    ),
+    click.option(
+        "-ts",
+        "--tensor-split",
+        metavar="N0,N1,...",
+        callback=_checked_by(rules.parse_tensor_split),
+        help="Each GPU's share of the layers.",
+    ),
+    click.option(
+        "-ot",
+        "--override-tensor",
+        metavar="REGEX=DEVICE",
+        multiple=True,
+        callback=_checked_by(rules.parse_overrides),
+        help="Put the tensors that match on CPU, CUDA0, CUDA1 and so on. The first rule that matches wins.",
+    ),
+    click.option("--placement", type=click.Path(path_type=Path), help="A YAML file of such rules."),
+)

@@ -6,10 +6,16 @@ from typing import Any
 
 import click
 
-from quantkit.cli.options import FiniteFloat, device_options, threads_option
+from quantkit.cli.options import (
+    FiniteFloat,
+    cache_options,
+    context_options,
+    device_options,
+    placement_options,
+    threads_option,
+)
 from quantkit.cli.progress import progress_bar
 from quantkit.files import read_text
-from quantkit.runtime.checks import MAX_CONTEXT
 
 _SHARE = FiniteFloat(0, 1)
 
@@ -32,13 +38,6 @@ _SHARE = FiniteFloat(0, 1)
     help="Most tokens in a reply; -1 for no limit.",
 )
 @click.option(
-    "-c",
-    "--ctx-size",
-    "context",
-    type=click.IntRange(0, MAX_CONTEXT),
-    help="Context in tokens; 0 for the trained one.  [default: 4096 at most]",
-)
-@click.option(
     "--temp", "temperature", type=FiniteFloat(min=0), default=0.8, help="0 takes the likeliest token."
 )
 @click.option("--top-k", type=click.IntRange(min=0), default=40, help="0 for no limit.")
@@ -49,17 +48,11 @@ _SHARE = FiniteFloat(0, 1)
     "--repeat-last-n", type=click.IntRange(min=-1), default=64, help="Tokens it covers; -1 for all."
 )
 @click.option("-s", "--seed", type=click.IntRange(min=-1), default=-1, help="-1 for a random one.")
-@click.option(
-    "--rope-scaling",
-    type=click.Choice(["none", "linear", "yarn"], case_sensitive=False),
-    help="Override the file's RoPE scaling.",
-)
-@click.option(
-    "--rope-scale", type=FiniteFloat(0.001, MAX_CONTEXT), help="The factor by which it stretches the context."
-)
-@click.option("--yarn-orig-ctx", type=click.IntRange(1, MAX_CONTEXT), help="The context that YaRN stretches.")
+@context_options
+@cache_options
 @threads_option
 @device_options
+@placement_options
 def command(
     model: str,
     prompt: str | None,
@@ -94,7 +87,7 @@ def command(
     from quantkit.runtime.model import Model
     from quantkit.runtime.settings import Settings
 
-    settings = Settings(**{field.name: options.pop(field.name) for field in fields(Settings)})
+    settings = Settings(**{f.name: options.pop(f.name) for f in fields(Settings) if f.name in options})
     options |= {"max_tokens": None if max_tokens < 0 else max_tokens, "seed": None if seed < 0 else seed}
     with progress_bar("Preparing") as advance:
         path = resolve_model(model, advance)

@@ -7,6 +7,7 @@ from quantkit.errors import ArgumentError
 
 MAX_CONTEXT = 1 << 24
 MAX_THREADS = 1024
+CACHE_TYPES = ("f16", "q8_0")
 
 
 def check_number(name: str, value: float, low: float, high: float = math.inf, *, whole: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""What a place that runs nodes must offer: it owns their weights and KV cache, and records how to run them."""
+"""What a place that runs nodes must offer. It owns their weights and KV cache."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,8 +17,6 @@ Taps: TypeAlias = Mapping[str | tuple[str, int], Callable[[Floats], None]]
 """By weight name, or by (weight name, expert), functions that are shown that matmul's input: for an expert,
 the rows routed to it, if there are any. They must copy what they keep."""
 
-CACHE_TYPES = ("f16", "q8_0")
-
 
 @dataclass(frozen=True)
 class Room:
@@ -28,7 +26,7 @@ class Room:
     rows: int = CPU_ROWS
     """The most rows in a step."""
     key_type: str = "f16"
-    """One of CACHE_TYPES. A latent cache has keys only."""
+    """f16 or q8_0. A latent cache has keys only."""
     value_type: str = "f16"
 
 
@@ -42,7 +40,7 @@ class Segment:
     """
 
     inputs: tuple[Node, ...]
-    """Nodes of any kind that ran elsewhere, or the caller's hidden states. A device only makes room for them."""
+    """Nodes of any kind that ran elsewhere, or the caller's hidden states. They need only room."""
     nodes: tuple[Node, ...]
     outputs: tuple[Node, ...]
     """Those of `nodes` that another device or the caller reads."""
@@ -54,7 +52,7 @@ class Program(Protocol):
     """A device's part of a plan. Its segments share one copy of the step and one set of work buffers.
 
     A step is `begin`, then for each segment in order `run` and, if it has outputs, `fetch`. Other devices may
-    be called in between, and an interrupt may end a step anywhere. A node travels as float32 [its rows, width].
+    be called in between, and an interrupt may end a step anywhere. A node travels as float32 rows.
     """
 
     def begin(self, step: Step) -> None: ...
@@ -91,7 +89,7 @@ class Device:
         """Rises when a weight is replaced, which outdates the programs loaded before."""
 
     def load(self, segments: Sequence[Segment], taps: Taps) -> Program:
-        """Load the weights that the nodes name, unless they are loaded already, and record how to run them."""
+        """Load the weights that the nodes name, unless they are loaded, and record how to run them."""
         (segment,) = segments
         twins: dict[Node, Node] = {node: Hidden(node.width) for node in segment.inputs}
         for node in segment.nodes:

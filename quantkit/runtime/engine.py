@@ -1,8 +1,9 @@
-"""A model on its device, computing one sequence and reusing whatever prefix of it is cached."""
+"""A model on its devices, computing one sequence and reusing whatever prefix of it is cached."""
 
 import logging
-import os
 import threading
+from collections.abc import Collection, Iterable
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -12,9 +13,12 @@ from quantkit.format import GGUFFile
 from quantkit.kernels.backends import Choice, best_choice
 from quantkit.models import architecture_of
 from quantkit.models.config import Config
-from quantkit.runtime.checks import MAX_THREADS
+from quantkit.reference.types import type_named
 from quantkit.runtime.device import Device, Floats, Room
 from quantkit.runtime.graph import Ops
+from quantkit.runtime.hardware import Memory, gpus_for, host_memory
+from quantkit.runtime.loading import announce, check_room, new_device
+from quantkit.runtime.placement import Placer
 from quantkit.runtime.plan import Plan
 from quantkit.runtime.recording import Recording
 from quantkit.runtime.settings import Settings
@@ -34,6 +38,7 @@ class Engine:
         build = architecture_of(file)
         config = Config(file, settings)
         self.context = config.context
+        self.trained_context = config.count("context_length")
         self.ops = Ops(file)
         self.architecture = build(config, self.ops)
         self.recording = Recording(self.architecture, self.ops, range(self.architecture.layer_count))
@@ -43,54 +48,73 @@ class Engine:
                 f"{file.architecture} does not use, so its output would be wrong. Use a plain "
                 f"{file.architecture} model, or the tool that made this one."
             )
+        self._check_cache_types()
         self._cached: list[int] = []
         self._growing: list[int] | None = None
         """If set, `_cached` is a prefix of it."""
         self._steps = OneSequence(pages_for(self.context))
         self._lock = threading.Lock()
 
-    def new_device(self, choice: Choice | None = None) -> Device:
-        choice, room = choice or self._settings.choice or best_choice(), Room(pages_for(self.context))
-        if choice.ordinal is not None:
-            from quantkit.runtime.gpu_device import GpuDevice
+    def _check_cache_types(self) -> None:
+        room, caches = self._settings.room(1), [node.cache for node in self.recording.nodes if node.cache]
+        for cache in caches:
+            for flag, name, size in (
+                ("-ctk", room.key_type, cache.key_size),
+                ("-ctv", room.value_type, cache.value_size),
+            ):
+                if size % (block := type_named(name).block_size):
+                    raise ArgumentError(
+                        f"{flag} {name} needs heads of a multiple of {block} values, and those of "
+                        f"{self.file.path} have {size}. Use f16."
+                    )
+        is_latent = caches and not any(cache.value_size for cache in caches)
+        if is_latent and self._settings.cache_type_v and room.value_type != room.key_type:
+            raise ArgumentError(
+                f"{self.file.path} keeps keys and values in one latent cache, whose type -ctk sets. "
+                "Give -ctv the same type, or leave it out."
+            )
 
-            room = Room(room.page_count, CPU_ROWS if GpuDevice.load is Device.load else GPU_ROWS)
-            return GpuDevice(Weights(self.file), room, choice.open_gpu())
-        if choice.backend == "reference":
-            from quantkit.runtime.reference_device import ReferenceDevice
+    def placer(self, gpus: Iterable[Memory] | None = None) -> Placer:
+        """For the memory that is free now, or that the settings describe."""
+        gpus = gpus_for(self._settings) if gpus is None else gpus
+        return Placer(self.file, self.recording, self._settings, host_memory(self._settings.ram), gpus)
 
-            return ReferenceDevice(Weights(self.file), room)
-        from quantkit.kernels.cpu.machine import usable_cores
-        from quantkit.runtime.cpu_device import CpuDevice
-
-        if (self._settings.threads or 0) > (processors := os.cpu_count() or MAX_THREADS):
-            _LOG.warning("More threads than the machine's %d processors only slow it. Use fewer.", processors)
-        return CpuDevice(Weights(self.file), room, int(self._settings.threads or usable_cores()))
+    def new_device(
+        self, choice: Choice | None = None, room: Room | None = None, mapped: Collection[str] = ()
+    ) -> Device:
+        choice = choice or self._settings.choice or best_choice()
+        rows = CPU_ROWS if choice.ordinal is None else GPU_ROWS
+        room = room or replace(self._settings.room(pages_for(self.context)), rows=rows)
+        return new_device(choice, Weights(self.file), room, self._settings.threads, mapped)
 
     @cached_property
     def _plan(self) -> Plan:
-        choice = self._settings.choice or best_choice()
         try:
-            return self._plan_on(choice)
-        except DeviceMemoryError as error:
-            if self._settings.choice:
+            return self._plan_from(self.placer())
+        except DeviceMemoryError as error:  # another program took the memory meanwhile
+            if self._settings.insists_on_gpu or self._settings.wishes.needs_gpu:
                 raise
             _LOG.warning("Using the CPU. %s", str(error))
-        return self._plan_on(Choice("cpu"))
+        return self._plan_from(self.placer(gpus=()))
 
-    def _plan_on(self, choice: Choice) -> Plan:
+    def _plan_from(self, placer: Placer) -> Plan:
+        layout = placer.place(self.context)
+        check_room(self.file, layout, placer, self._settings)
+        announce(layout, self.recording, self._settings)
+        mapped = layout.mapped(Weights(self.file))
         try:
-            plan = Plan(
-                self.architecture, self.ops, [(self.new_device(choice), range(self.architecture.layer_count))]
-            )
+            devices = {
+                name: self.new_device(self._settings.choice_for(name), layout.room, mapped)
+                for name in dict.fromkeys([*layout.used, *layout.homes])
+            }
+            ranges = [(devices[name], layers) for name, layers in layout.ranges()]
+            elsewhere = {tensor: devices[name] for tensor, name in layout.elsewhere.items()}
+            return Plan(self.architecture, self.ops, ranges, elsewhere)
         except MemoryError as error:
             raise ArgumentError(
                 f"There is not enough memory for {self.file.path} with a context of {self.context:,} tokens. "
                 "Use a smaller context (-c) or model."
             ) from error
-        if choice.ordinal is not None and self._settings.threads:
-            _LOG.warning("The whole model is on the GPU, so the thread count has no effect.")
-        return plan
 
     def load(self) -> None:
         with self._lock:

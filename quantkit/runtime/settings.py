@@ -1,11 +1,16 @@
 """How a model is to be run. Checked before any file is opened or fetched."""
 
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 from quantkit.errors import ArgumentError
-from quantkit.kernels.backends import Choice, asked_choice
-from quantkit.runtime.checks import MAX_CONTEXT, MAX_THREADS, check_number
+from quantkit.kernels.backends import Choice, named_choice
+from quantkit.runtime import rules
+from quantkit.runtime.checks import CACHE_TYPES, MAX_CONTEXT, MAX_THREADS, check_number
+from quantkit.runtime.device import Room
 from quantkit.runtime.rope import SCALINGS
 
 DEFAULT_CONTEXT = 4096
@@ -21,6 +26,17 @@ class Settings:
     rope_scale: float | None = None
     yarn_orig_ctx: int | None = None
     rope_freq_base: float | None = None
+    cache_type_k: str | None = None
+    cache_type_v: str | None = None
+    gpu_layers: int | str | None = None
+    cpu_moe: bool = False
+    n_cpu_moe: int | None = None
+    tensor_split: str | Sequence[float] | None = None
+    override_tensor: str | Iterable[str] | Mapping[str, str] | None = None
+    placement: str | os.PathLike[str] | None = None
+    ram: int | None = None
+    vram: Sequence[int] | None = None
+    """With either, they describe a machine to plan for, which has only the GPUs of `vram`."""
 
     def __post_init__(self) -> None:
         choice = self.choice
@@ -32,6 +48,20 @@ class Settings:
                 raise ArgumentError(
                     "The reference backend has no threads of its own. Leave the thread count out."
                 )
+        self._check_rope()
+        for name in (self.cache_type_k, self.cache_type_v):
+            if name is not None and str(name).lower() not in CACHE_TYPES:
+                raise ArgumentError(f"There is no KV cache type {name!r}. Use {' or '.join(CACHE_TYPES)}.")
+        if self.wishes.needs_gpu and choice and choice.ordinal is None:
+            raise ArgumentError(
+                "The placement asks for a GPU, but the device or backend is the CPU's. Leave one of them out."
+            )
+        if self.wishes.tensor_split and self.wishes.gpu_layers == 0:
+            raise ArgumentError("With -ngl 0 there are no layers for --tensor-split to share out. Drop one.")
+        if not self.is_described and (self.insists_on_gpu or self.wishes.needs_gpu):
+            (choice or Choice("cuda", self._first_wished_gpu())).open_gpu()
+
+    def _check_rope(self) -> None:
         if self.rope_scaling is not None and str(self.rope_scaling).lower() not in SCALINGS:
             raise ArgumentError(
                 f"There is no RoPE scaling {self.rope_scaling!r}. Use one of: {', '.join(SCALINGS)}."
@@ -43,10 +73,55 @@ class Settings:
         if self.yarn_orig_ctx is not None:
             check_number("YaRN's original context", self.yarn_orig_ctx, 1, MAX_CONTEXT, whole=True)
 
+    def _first_wished_gpu(self) -> int:
+        return next((index for index, share in enumerate(self.wishes.tensor_split or ()) if share), 0)
+
     @cached_property
     def choice(self) -> Choice | None:
         """None if it is left to us."""
-        return asked_choice(self.device, self.backend)
+        return named_choice(self.device, self.backend)
+
+    def choice_for(self, device: str) -> Choice:
+        """The kernels for `cpu` or `cuda:N`."""
+        if device == rules.CPU:
+            return self.choice if self.choice and not self.insists_on_gpu else Choice("cpu")
+        return Choice(self.choice.backend if self.choice else "cuda", int(device.partition(":")[2]))
+
+    @property
+    def insists_on_gpu(self) -> bool:
+        return self.choice is not None and self.choice.ordinal is not None
+
+    @property
+    def only_gpu(self) -> int | None:
+        """The ordinal, if one was named."""
+        return self.choice.ordinal if self.choice and ":" in str(self.device) else None
+
+    @property
+    def is_described(self) -> bool:
+        return self.ram is not None or self.vram is not None
+
+    @cached_property
+    def wishes(self) -> rules.Wishes:
+        """Options outrank the placement file, and their rules come first."""
+        stored = rules.Wishes()
+        if self.placement is not None:
+            from quantkit.runtime.rules_file import read_wishes
+
+            if not isinstance(self.placement, str | os.PathLike):
+                raise ArgumentError(f"placement is {self.placement!r}. Give the path of a YAML file.")
+            stored = read_wishes(Path(self.placement))
+        layers, split, overrides = self.gpu_layers, self.tensor_split, self.override_tensor
+        moe_layers = rules.cpu_moe_layers(self.cpu_moe, self.n_cpu_moe)
+        return rules.Wishes(
+            stored.gpu_layers if layers is None else rules.parse_gpu_layers(layers),
+            stored.tensor_split if split is None else rules.parse_tensor_split(split),
+            stored.cpu_moe_layers if moe_layers is None else moe_layers,
+            rules.parse_overrides(() if overrides is None else overrides) + stored.rules,
+        )
+
+    def room(self, page_count: int) -> Room:
+        key, value = ((name or CACHE_TYPES[0]).lower() for name in (self.cache_type_k, self.cache_type_v))
+        return Room(page_count, key_type=key, value_type=value)
 
     def context_for(self, trained: int) -> int:
         return min(DEFAULT_CONTEXT, trained) if self.context is None else int(self.context) or trained

@@ -1,0 +1,69 @@
+"""`quantkit plan`: does a model fit, and where do its parts go."""
+
+import json
+from typing import Any
+
+import click
+
+from quantkit.cli.options import cache_options, context_options, device_options, parse_size, placement_options
+from quantkit.cli.progress import progress_bar
+from quantkit.cli.terminal import printable
+
+_LEAST_BYTES = 1 << 20
+
+
+def _size(text: str) -> int:
+    if 0 < (size := parse_size(text)) < _LEAST_BYTES:
+        raise click.BadParameter(f"{text} is only {size:,} bytes. Add a unit, as in 24GiB.")
+    return size
+
+
+def _one_size(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
+    if (size := None if text is None else _size(text.removesuffix("/s"))) == 0:
+        raise click.BadParameter("It must be above 0.")
+    return size
+
+
+def _sizes(context: click.Context, parameter: click.Parameter, text: str | None) -> list[int] | None:
+    return None if text is None else list(map(_size, text.split(",")))
+
+
+@click.command("plan")
+@click.argument("model")
+@click.option("--ram", metavar="SIZE", callback=_one_size, help="Plan for this much RAM, such as 256GiB.")
+@click.option("--vram", metavar="SIZE[,SIZE]", callback=_sizes, help="Plan for GPUs of these sizes.")
+@click.option(
+    "--ram-bandwidth",
+    metavar="SIZE",
+    callback=_one_size,
+    help="Bytes a second, for the estimate of speed.  [default: measured; 60GB with --ram]",
+)
+@click.option(
+    "--vram-bandwidth",
+    metavar="SIZE",
+    callback=_one_size,
+    help="The same for each GPU.  [default: measured; 500GB with --vram]",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@context_options
+@cache_options
+@device_options
+@placement_options
+def command(
+    model: str, ram_bandwidth: int | None, vram_bandwidth: int | None, as_json: bool, **options: Any
+) -> None:
+    """Show whether a model fits and what goes where, from its headers alone.
+
+    The plan is for this machine's free memory, or for the machine that --ram and --vram describe. For a hub
+    repository of GGUF files it shows which of them fit.
+    """
+    from quantkit.cli.plan_text import lines_of
+    from quantkit.convert.preview import preview
+    from quantkit.runtime.forecast import Forecaster
+    from quantkit.runtime.settings import Settings
+
+    forecaster = Forecaster(Settings(**options), ram_bandwidth, vram_bandwidth)
+    with progress_bar("Reading headers") as advance:
+        found = preview(model, advance)
+    report = forecaster.compare(model, found) if isinstance(found, dict) else forecaster.report(model, found)
+    click.echo(json.dumps(report) if as_json else "\n".join(map(printable, lines_of(report))))

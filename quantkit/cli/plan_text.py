@@ -1,0 +1,83 @@
+"""The report of `quantkit plan`, for people."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from quantkit.runtime.rules import CPU
+from quantkit.runtime.wording import size_text
+
+_Report: TypeAlias = Mapping[str, Any]
+_PARTS = ("weight_bytes", "kv_cache_bytes", "work_bytes")
+
+
+def lines_of(report: _Report) -> Iterator[str]:
+    if "quants" in report:
+        yield from _table([["Quant", "Size", "Estimate", "Verdict"], *map(_quant_row, report["quants"])])
+        yield ""
+    yield f"{report['model']} ({report['architecture']}, {size_text(report['tensor_bytes'])})"
+    yield ""
+    heading = ["Device", "Weights", "KV cache", "Work", "Total", "Capacity", "Holds"]
+    yield from _table([heading, *map(_device_row, report["devices"])])
+    yield ""
+    yield f"Fits:            {_verdict(report)}"
+    types = "/".join(dict.fromkeys([report["cache_type_k"], report["cache_type_v"]]))
+    size, cells = size_text(report["kv_cache_bytes"]), report["kv_cache_cells"]
+    yield f"KV cache:        {size}, {cells:,} cells of {types}"
+    yield f"Largest context: {_largest(report)}"
+    if report["fits"]:
+        empty = report["estimated_decode_tokens_per_s"]
+        full = report["estimated_decode_tokens_per_s_when_full"]
+        rates = ", ".join(_bandwidth(device) for device in report["devices"] if device["bandwidth_source"])
+        yield f"Decode estimate: at most {empty:,.1f} tokens/s, and {full:,.1f} with a full context,"
+        yield f"                 from memory bandwidth alone: {rates}"
+
+
+def _bandwidth(device: _Report) -> str:
+    gigabytes = device["bandwidth_bytes_per_s"] / 1e9
+    return f"{device['name']} {gigabytes:,.0f} GB/s ({device['bandwidth_source']})"
+
+
+def _total(device: _Report) -> int:
+    return sum(device[part] for part in _PARTS)
+
+
+def _device_row(device: _Report) -> list[str]:
+    sizes = [*(device[part] for part in _PARTS), _total(device), device["capacity_bytes"]]
+    return [device["name"], *map(size_text, sizes), device["holds"]]
+
+
+def _quant_row(quant: _Report) -> list[str]:
+    if "error" in quant:
+        return [quant["name"], "", "", f"cannot run: {quant['error']}"]
+    speed = f"{quant['estimated_decode_tokens_per_s']:,.1f} tokens/s" if quant["fits"] else ""
+    return [
+        quant["name"],
+        size_text(quant["tensor_bytes"]),
+        speed,
+        "fits" if quant["fits"] else "does not fit",
+    ]
+
+
+def _verdict(report: _Report) -> str:
+    short = [device for device in report["devices"] if _total(device) > device["capacity_bytes"]]
+    if not short:
+        return f"yes, with a context of {report['context']:,} tokens"
+    lacks = " and ".join(f"{d['name']} lacks {size_text(_total(d) - d['capacity_bytes'])}" for d in short)
+    last = short[-1]
+    can_map = last["name"] == CPU and _total(last) - last["weight_bytes"] <= last["capacity_bytes"]
+    return f"no: {lacks}" + ". It would still run from the file's memory map, slowly" * can_map
+
+
+def _largest(report: _Report) -> str:
+    most, on_gpus = report["max_context"], report["max_gpu_context"]
+    if not most:
+        return "none fits"
+    apart = f", or {on_gpus:,} with all attention on GPUs" if 0 < on_gpus < most else ""
+    return f"{most:,} tokens{apart} (the file states {report['trained_context']:,})"
+
+
+def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """The first and last columns are text, and the others numbers."""
+    first, *widths, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
+    for name, *numbers, note in rows:
+        yield "  ".join([name.ljust(first), *map(str.rjust, numbers, widths), note])

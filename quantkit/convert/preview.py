@@ -1,0 +1,128 @@
+"""Gives the headers of any form of MODEL, without downloading or converting its weights."""
+
+import os
+import struct
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from quantkit.convert.cache import cached_model, hub_entry, local_entry
+from quantkit.convert.folder import SMALL_FILES, is_checkpoint
+from quantkit.convert.gguf_choice import GGUFChoice
+from quantkit.convert.headers_only import Beginning, file_of
+from quantkit.convert.resolve import resolve_model
+from quantkit.convert.spec import DEFAULT_QUANT, ONLY_MODEL, parse_spec
+from quantkit.errors import ArgumentError, Error, FormatError, StorageError, UnsupportedError
+from quantkit.format import GGUFFile, open_gguf
+from quantkit.format.header import DEFAULT_ALIGNMENT, MAGIC, aligned, read_header
+from quantkit.format.writer import _pack_key_value, _pack_tensor_entries
+
+if TYPE_CHECKING:
+    from quantkit.convert.checkpoint import Checkpoint
+    from quantkit.convert.hub import Repository
+
+_CONNECTIONS = 8
+Progress = Callable[[int, int], None]
+
+
+def preview(spec: str, progress: Progress) -> GGUFFile | dict[str, GGUFFile | Error]:
+    """A repository of GGUF files with no QUANT gives each of its models, or why that cannot be read."""
+    model = parse_spec(spec)
+    location, quant = model.location, model.quant or DEFAULT_QUANT
+    if isinstance(location, str):
+        return _from_hub(location, model.quant, progress)
+    if os.path.isdir(location) and is_checkpoint(location) and not cached_model(local_entry(location, quant)):
+        from quantkit.convert.checkpoint import Checkpoint
+
+        return _outlined(Checkpoint(location, str(location)), quant)
+    return open_gguf(resolve_model(spec))
+
+
+def _from_hub(repo: str, quant: str | None, progress: Progress) -> GGUFFile | dict[str, GGUFFile | Error]:
+    wanted = quant or DEFAULT_QUANT
+    cached = cached_model(hub_entry(repo, wanted))
+    if cached and quant:
+        return open_gguf(cached)
+
+    from quantkit.convert import hub, prepare
+    from quantkit.convert.checkpoint import Checkpoint
+    from quantkit.quantizer.recipes import RECIPES
+
+    try:
+        found = prepare._look_up(repo)
+    except hub.UnreachableError:
+        if not quant and (cached := cached or cached_model(hub_entry(repo, ONLY_MODEL))):
+            return open_gguf(cached)
+        raise
+    if isinstance(found, Checkpoint):
+        return open_gguf(cached) if cached else _outlined(found, wanted)
+    choice = GGUFChoice(repo, found.sizes)
+    if choice.models and not quant:
+        return _every_model(found, choice, progress)
+    if model := choice.matching(wanted):
+        return _remote(found, choice.files(model))
+    if cached:
+        return open_gguf(cached)
+    if not found.has_checkpoint or wanted.upper() not in RECIPES:
+        raise prepare._not_on_offer(found, wanted, choice)
+    folder = found.download([name for name in SMALL_FILES if name in found.sizes])[0].parent
+    return _outlined(Checkpoint(folder, found.id), wanted)
+
+
+def _every_model(
+    repository: "Repository", choice: GGUFChoice, progress: Progress
+) -> dict[str, GGUFFile | Error]:
+    def read(model: str) -> GGUFFile | Error:
+        try:
+            names = choice.files(model)
+        except StorageError as error:
+            return error
+        try:
+            return _remote(repository, names)
+        except (FormatError, UnsupportedError) as error:  # a failing network ends the whole command
+            return error
+
+    files: dict[str, GGUFFile | Error] = {}
+    pool = ThreadPoolExecutor(_CONNECTIONS)
+    try:
+        for model, file in zip(choice.models, pool.map(read, choice.models), strict=True):
+            files[_label(choice, model)] = file
+            progress(len(files), len(choice.models))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    return files
+
+
+def _label(choice: GGUFChoice, model: str) -> str:
+    """A short QUANT that selects the model."""
+    name = model.rpartition("/")[2]
+    (usual,) = GGUFChoice("", [f"{model}.gguf"]).labels()
+    for label in (usual, f"UD-{usual}", name):
+        try:
+            if choice.matching(label) == model:
+                return label
+        except ArgumentError:
+            continue
+    return model
+
+
+def _remote(repository: "Repository", names: list[str]) -> GGUFFile:
+    from quantkit.convert.remote import remote_header
+
+    return file_of([remote_header(repository, name) for name in names])
+
+
+def _outlined(checkpoint: "Checkpoint", quant: str) -> GGUFFile:
+    from quantkit.quantizer.recipes import recipe_named
+
+    path, (metadata, tensors) = Path(checkpoint.name), checkpoint.outline(recipe_named(quant))
+    head = b"".join(
+        [
+            MAGIC + struct.pack("<IQQ", 3, len(tensors), len(metadata)),
+            *(_pack_key_value(path, k, v) for k, v in metadata.items()),
+            *_pack_tensor_entries(path, tensors, 32),
+        ]
+    )
+    size = sum(aligned(size, DEFAULT_ALIGNMENT) for size in (len(head), *(t.nbytes for t in tensors)))
+    return file_of([read_header(Beginning(path, head, size))])

@@ -1,0 +1,53 @@
+"""Reads the headers of a hub repository's GGUF files, by range requests, and none of their data."""
+
+import struct
+from pathlib import Path
+
+from huggingface_hub import get_session, hf_hub_url
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+from quantkit.convert.headers_only import Beginning
+from quantkit.convert.hub import Repository, _explained
+from quantkit.errors import StorageError
+from quantkit.format.header import MAX_HEADER_BYTES, Header, read_header
+
+_FIRST_BYTES = 64 << 10
+_SECONDS = 30
+
+
+def remote_header(repository: Repository, name: str) -> Header:
+    """A header does not state its length, so what is fetched doubles until it parses."""
+    path, size, head = Path(repository.id, name), repository.sizes[name], b""
+    if not size:
+        raise StorageError(f"The hub gives no size for {path}, or it is empty. Download it and plan that.")
+    while True:
+        head += _fetch(repository, name, len(head), min(max(2 * len(head), _FIRST_BYTES), size))
+        try:
+            header = read_header(Beginning(path, head, size))
+        except struct.error:  # the parser refuses whatever passes the file's end, or its own limit
+            assert len(head) < min(size, 2 * MAX_HEADER_BYTES)
+            continue
+        if min(header.data_start, size) <= len(head):
+            return header
+
+
+def _fetch(repository: Repository, name: str, start: int, stop: int) -> bytes:
+    url = hf_hub_url(repository.id, name, revision=repository.commit)
+    headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+    with (
+        _explained(repository.id),
+        get_session().stream(
+            "GET", url, headers=headers, follow_redirects=True, timeout=_SECONDS
+        ) as response,
+    ):
+        hf_raise_for_status(response)
+        # A mirror may ignore the range and send the whole file, of which no more is read than is needed.
+        skipped, body = 0 if response.status_code == 206 else start, bytearray()
+        wanted = skipped + stop - start
+        for chunk in response.iter_bytes():
+            body += chunk
+            if len(body) > wanted:
+                break
+    if len(body) < wanted:
+        raise StorageError(f"The hub sent less of {repository.id}/{name} than it lists. Try again later.")
+    return bytes(body[skipped:wanted])

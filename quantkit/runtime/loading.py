@@ -1,0 +1,98 @@
+"""Checks that a layout can run on this machine, says what it is, and makes its devices."""
+
+import logging
+import os
+from collections.abc import Collection
+
+import psutil
+
+from quantkit.errors import ArgumentError, DeviceMemoryError
+from quantkit.format import GGUFFile
+from quantkit.kernels.backends import Choice
+from quantkit.kernels.cpu.machine import usable_cores
+from quantkit.runtime.checks import MAX_THREADS
+from quantkit.runtime.device import Device, Room
+from quantkit.runtime.layout import Layout, Share
+from quantkit.runtime.placement import Placer
+from quantkit.runtime.recording import Recording
+from quantkit.runtime.rules import CPU
+from quantkit.runtime.settings import Settings
+from quantkit.runtime.weights import Weights
+from quantkit.runtime.wording import contents_text, needs_text, size_text
+
+_LOG = logging.getLogger("quantkit")
+
+
+def check_room(file: GGUFFile, layout: Layout, placer: Placer, settings: Settings) -> None:
+    """Weights that RAM cannot hold only slow the model. A GPU's share and the KV cache have to fit."""
+    host = layout.shares[CPU]
+    if overfull := layout.overfull_gpus:
+        context = _smaller_context(placer)
+        raise DeviceMemoryError(
+            f"{_shortage(overfull[0])} Use {context}a smaller model, or leave more to the CPU: "
+            "`quantkit plan` shows what fits."
+        )
+    unmappable = host.footprint.kv_cache_bytes + host.footprint.work_bytes
+    if unmappable > psutil.virtual_memory().total:
+        raise ArgumentError(
+            f"There is not enough memory for {file.path}: its KV cache and work alone need "
+            f"{size_text(unmappable)}, and {size_text(host.memory.capacity)} of RAM is free. "
+            f"Use {_smaller_context(placer)}a smaller model."
+        )
+    if host.excess > 0 and host.segments and settings.choice != Choice("reference"):
+        _LOG.warning(
+            "The model needs %s of RAM (%s) and %s is free, so weights are read from the file as they are "
+            "used, which is slower. A smaller type or context would avoid it.",
+            size_text(host.footprint.total),
+            needs_text(host.footprint),
+            size_text(host.memory.capacity),
+        )
+    if unmappable > host.memory.capacity and host.footprint.kv_cache_bytes:
+        _LOG.warning("Memory may run out before the context is full. Use a smaller one (-c).")
+
+
+def _shortage(share: Share) -> str:
+    return (
+        f"{share.memory.title} is out of memory: {size_text(share.footprint.total)} is needed for the model "
+        f"({needs_text(share.footprint)}), and {size_text(share.memory.capacity)} is free."
+    )
+
+
+def _smaller_context(placer: Placer) -> str:
+    return f"a context (-c) of at most {most:,}, or " if (most := placer.largest_context()) else ""
+
+
+def announce(layout: Layout, recording: Recording, settings: Settings) -> None:
+    titles = {device: share.memory.title or "the CPU" for device, share in layout.shares.items()}
+    gpus = [share for device, share in layout.shares.items() if device != CPU]
+    if len(layout.used) > 1:
+        for device in layout.used:
+            size = size_text(layout.shares[device].footprint.total)
+            _LOG.info("Using %s: %s (%s).", titles[device], contents_text(layout, recording, device), size)
+    elif layout.used != [CPU] and settings.choice is None:
+        _LOG.info("Using %s.", titles[layout.used[0]])
+    elif layout.used == [CPU] and gpus and not settings.wishes.rules:
+        most = max(gpus, key=lambda share: share.memory.capacity).memory
+        _LOG.warning(
+            "Using the CPU. %s has %s free, too little for a layer.", most.title, size_text(most.capacity)
+        )
+    if CPU not in layout.used and settings.threads:
+        _LOG.warning("The whole model is on the GPU, so the thread count has no effect.")
+
+
+def new_device(
+    choice: Choice, weights: Weights, room: Room, threads: int | None, mapped: Collection[str]
+) -> Device:
+    if choice.ordinal is not None:
+        from quantkit.runtime.gpu_device import GpuDevice
+
+        return GpuDevice(weights, room, choice.open_gpu())
+    if choice.backend == "reference":
+        from quantkit.runtime.reference_device import ReferenceDevice
+
+        return ReferenceDevice(weights, room)
+    from quantkit.runtime.cpu_device import CpuDevice
+
+    if (threads or 0) > (processors := os.cpu_count() or MAX_THREADS):
+        _LOG.warning("More threads than the machine's %d processors only slow it. Use fewer.", processors)
+    return CpuDevice(weights, room, int(threads or usable_cores()), mapped)

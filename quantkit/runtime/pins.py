@@ -1,0 +1,63 @@
+"""Applies the user's rules to a model's tensors."""
+
+import logging
+from collections.abc import Collection
+
+from quantkit.errors import ArgumentError
+from quantkit.format import GGUFFile
+from quantkit.runtime import graph
+from quantkit.runtime.recording import Recording
+from quantkit.runtime.rules import ALL_LAYERS, CPU, Rule, Wishes
+
+_LOG = logging.getLogger("quantkit")
+
+
+def pinned_tensors(wishes: Wishes, recording: Recording, file: GGUFFile) -> dict[str, str]:
+    """The device of each of `recording.tensors` that the wishes decide."""
+    experts = [node for node in recording.nodes if isinstance(node, graph.Experts)]
+    movable = {*recording.tensors.values(), *(name for node in experts for name in node.weights)}
+    pins: dict[str, str] = {}
+    for rule in wishes.rules:
+        fresh = [name for name in _matches(rule, movable, file) if name not in pins]
+        if not fresh:
+            _LOG.warning("%s has no effect: earlier rules take all that it matches.", rule.origin)
+        pins |= dict.fromkeys(fresh, rule.device)
+
+    on_cpu = [node for node in experts if recording.stages[node] < wishes.cpu_moe_layers]
+    if wishes.cpu_moe_layers and not on_cpu:
+        if experts:
+            raise ArgumentError(
+                f"--n-cpu-moe {wishes.cpu_moe_layers} matches nothing: the first layer with routed experts "
+                f"in {file.path} is layer {recording.stages[experts[0]]}, counting from 0. Give more."
+            )
+        flag = "--cpu-moe" if wishes.cpu_moe_layers == ALL_LAYERS else "--n-cpu-moe"
+        raise ArgumentError(f"{flag} matches nothing: {file.path} has no routed experts. Leave it out.")
+    pins = {name: CPU for node in on_cpu for name in node.weights} | pins
+
+    parted = [node for node in experts if len({pins.get(name) for name in node.weights}) > 1]
+    for node in parted:
+        named = [pins[name] for name in node.weights if name in pins]
+        pins |= dict.fromkeys(node.weights, CPU if CPU in named else named[0])
+    if parted:
+        _LOG.warning(
+            "The gate, up and down of a layer's experts stay together, so in %d layer(s) the rules move all "
+            "three, such as %s to %s.",
+            len(parted),
+            ", ".join(parted[0].weights),
+            pins[parted[0].gate],
+        )
+    return pins
+
+
+def _matches(rule: Rule, movable: Collection[str], file: GGUFFile) -> list[str]:
+    found = list(filter(rule.pattern.search, file.tensors))
+    if not found:
+        raise ArgumentError(
+            f"{rule.origin} matches no tensor of {file.path}. `quantkit inspect --tensors` lists their names."
+        )
+    if not (usable := [name for name in found if name in movable]):
+        raise ArgumentError(
+            f"{rule.origin} matches only tensors such as {found[0]}, which have no place of their own. "
+            "Match the matrices that they go with."
+        )
+    return usable

@@ -1,0 +1,238 @@
+"""Chooses a layout from the memory at hand and the user's wishes, reading only the file's headers.
+
+Candidates come from a quick sum of tensor sizes. The devices' own figures then judge each, and what the sum
+missed is set aside for the next.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, islice
+
+from quantkit.errors import ArgumentError
+from quantkit.format import GGUFFile
+from quantkit.reference.types import type_named
+from quantkit.runtime import graph
+from quantkit.runtime.checks import MAX_CONTEXT
+from quantkit.runtime.device import Room
+from quantkit.runtime.hardware import Memory
+from quantkit.runtime.layout import Layout
+from quantkit.runtime.pins import pinned_tensors
+from quantkit.runtime.recording import Recording
+from quantkit.runtime.rules import CPU
+from quantkit.runtime.settings import Settings
+from quantkit.runtime.step import CPU_ROWS, GPU_ROWS, PAGE, pages_for
+from quantkit.runtime.weights import Weights
+
+_PRECISION = 256
+
+
+@dataclass
+class _Stage:
+    """The bytes of a layer or the head, less those that rules have placed."""
+
+    shared: int = 0
+    page: int = 0
+    experts: int = 0
+    expert_tensors: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Guess:
+    homes: Sequence[str]
+    cpu_experts: Sequence[str]
+    loads: Mapping[str, int]
+
+
+class Placer:
+    def __init__(
+        self, file: GGUFFile, recording: Recording, settings: Settings, host: Memory, gpus: Iterable[Memory]
+    ) -> None:
+        """`gpus` is read beyond its first only if that does not suffice."""
+        self._recording, self._settings, self._wishes = recording, settings, settings.wishes
+        self._weights, self._host = Weights(file), host
+        self._pins = pinned_tensors(self._wishes, recording, file)
+        self._unseen = iter(gpus)
+        self._gpus = list(islice(self._unseen, 1))
+        self._stages = [_Stage() for _ in range(recording.stages[recording.output] + 1)]
+        self._pinned: Counter[str] = Counter()
+        self._add_up()
+
+    def _add_up(self) -> None:
+        counted: set[str] = set()
+        for node, index in self._recording.stages.items():
+            stage = self._stages[index]
+            size = sum(self._weights.form(name).nbytes for name in node.weights if name not in counted)
+            counted.update(node.weights)
+            if device := self._pins.get(self._recording.tensors.get(node, "")):
+                self._pinned[device] += size
+            elif isinstance(node, graph.Experts) and self._wishes.gpu_layers is None:
+                stage.experts += size
+                stage.expert_tensors += node.weights
+            else:
+                stage.shared += size
+            stage.page += PAGE * cell_bytes(node, self._settings.room(1))
+
+    def all_gpus(self) -> list[Memory]:
+        self._gpus += self._unseen
+        return self._gpus
+
+    def place(self, context: int) -> Layout:
+        """The best layout, which may still not fit."""
+        pages, wishes = pages_for(context), self._wishes
+        if self._gpus and not (wishes.needs_gpu or self._pins):
+            if layout := self._on_one_gpu(pages, self._gpus[0]):
+                return layout
+            if layout := next(filter(None, (self._on_one_gpu(pages, g) for g in self.all_gpus()[1:])), None):
+                return layout
+        self._check_named_gpus()
+        reserves: Counter[str] = Counter()
+        guess = self._guess(pages, reserves)
+        while True:
+            layout = self._judged(pages, guess)
+            for share in layout.overfull_gpus:
+                missed = share.footprint.total - guess.loads[share.memory.device]
+                reserves[share.memory.device] = max(reserves[share.memory.device], missed)
+            if not layout.overfull_gpus or guess == (guess := self._guess(pages, reserves)):
+                return layout
+
+    def largest_context(self, *, gpus_only: bool = False) -> int:
+        """The most that fits, or with `gpus_only` that fits with no layer's attention on the CPU. Or 0."""
+        reserves: Counter[str] = Counter()
+        capacities = {memory.device: memory.capacity for memory in (self._host, *self.all_gpus())}
+
+        def too_many(pages: int) -> bool:
+            guess = self._guess(pages, reserves)
+            return (gpus_only and CPU in guess.homes) or any(
+                load and load + reserves[device] > capacities[device] for device, load in guess.loads.items()
+            )
+
+        limit = pages_for(MAX_CONTEXT)
+        for _ in range(3):
+            if not (pages := bisect_left(range(1, limit + 1), True, key=too_many)):
+                return 0
+            layout = self._judged(pages, guess := self._guess(pages, reserves))
+            if layout.fits:
+                break
+            for device, share in layout.shares.items():
+                reserves[device] = max(0, share.footprint.total - guess.loads[device])
+        stride = 1 + pages // 1024
+        while pages > 0:
+            layout = self.place(pages * PAGE)
+            if layout.fits and not (gpus_only and CPU in layout.homes):
+                return pages * PAGE
+            pages, stride = pages - stride, 2 * stride
+        return 0
+
+    def _check_named_gpus(self) -> None:
+        named = {rule.device: rule.origin for rule in self._wishes.rules if rule.device != CPU}
+        for ordinal, share in enumerate(self._wishes.tensor_split or ()):
+            named |= {f"cuda:{ordinal}": "--tensor-split"} if share else {}
+        usable = [gpu.device for gpu in self.all_gpus()]
+        if self._wishes.gpu_layers and not usable:
+            raise ArgumentError("-ngl puts layers on a GPU, but there is none to use. Leave it out.")
+        for device, origin in named.items():
+            if device not in usable:
+                raise ArgumentError(
+                    f"{origin} needs {device}, but the devices in use are {', '.join([CPU, *usable])}. "
+                    "Use those; `quantkit doctor` lists this machine's."
+                )
+
+    def _on_one_gpu(self, pages: int, gpu: Memory) -> Layout | None:
+        if sum(stage.shared + stage.experts + pages * stage.page for stage in self._stages) > gpu.capacity:
+            return None
+        layout = self._judged(pages, _Guess([gpu.device] * len(self._stages), (), {}))
+        return None if layout.overfull_gpus else layout
+
+    def _judged(self, pages: int, guess: _Guess) -> Layout:
+        elsewhere = dict.fromkeys(guess.cpu_experts, CPU) | self._pins
+
+        def layout(rows: int) -> Layout:
+            room = replace(self._settings.room(pages), rows=min(rows, pages * PAGE))
+            memories = [self._host, *self._gpus]
+            return Layout.of(self._recording, self._weights, memories, room, guess.homes, elsewhere)
+
+        # Longer steps are quicker on GPUs, but not worth moving anything to the CPU for.
+        on_gpus = CPU not in guess.homes and CPU not in elsewhere.values() and pages * PAGE > CPU_ROWS
+        if on_gpus and not (roomy := layout(GPU_ROWS)).overfull_gpus:
+            return roomy
+        return layout(CPU_ROWS)
+
+    def _guess(self, pages: int, reserves: Mapping[str, int]) -> _Guess:
+        """Attention and shared weights take the GPUs first. Experts fill the rest, from the last layer."""
+        needs = [stage.shared + pages * stage.page for stage in self._stages]
+        free = {
+            gpu.device: gpu.capacity - self._pinned[gpu.device] - max(reserves[gpu.device], gpu.overhead)
+            for gpu in self._gpus
+        }
+        homes = self._split_as_told(needs, free) if self._wishes.tensor_split else self._split(needs, free)
+        loads = self._pinned.copy()
+        for home, need in zip(homes, needs, strict=True):
+            loads[home] += need
+        cpu_experts: list[str] = []
+        for home, stage in zip(homes[::-1], self._stages[::-1], strict=True):
+            if home != CPU and loads[home] - self._pinned[home] + stage.experts > free[home]:
+                cpu_experts += stage.expert_tensors
+                loads[CPU] += stage.experts
+            else:
+                loads[home] += stage.experts
+        return _Guess(homes, cpu_experts, loads)
+
+    def _required_count(self) -> int | None:
+        """How many stages must be on GPUs."""
+        if self._wishes.gpu_layers is not None:
+            return min(self._wishes.gpu_layers, len(self._stages))
+        return len(self._stages) if self._gpus and self._settings.insists_on_gpu else None
+
+    def _split_as_told(self, needs: list[int], free: Mapping[str, int]) -> list[str]:
+        ends = list(accumulate(self._wishes.tensor_split or ()))
+
+        def homes(count: int) -> list[str]:
+            ordinals = (bisect_right(ends, index * ends[-1] / count) for index in range(count))
+            return [CPU] * (len(needs) - count) + [f"cuda:{ordinal}" for ordinal in ordinals]
+
+        def fits(count: int) -> bool:
+            placed = list(zip(homes(count), needs, strict=True))
+            loads = {gpu: sum(need for home, need in placed if home == gpu) for gpu in free}
+            return all(not load or load <= free[gpu] for gpu, load in loads.items())
+
+        count = self._required_count()
+        return homes(next(filter(fits, range(len(needs), -1, -1))) if count is None else count)
+
+    def _split(self, needs: list[int], free: Mapping[str, int]) -> list[str]:
+        """Runs of stages that leave the GPUs equally full, or with room for equal parts of their experts."""
+        count = self._required_count()
+        first = 0 if count is None else len(needs) - count
+
+        def packed(experts: float, scale: float) -> list[str]:
+            homes, stop = [CPU] * len(needs), len(needs)
+            for gpu in reversed(free):
+                left = scale * max(free[gpu], 0)
+                while stop > first:
+                    if (left := left - needs[stop - 1] - experts * self._stages[stop - 1].experts) < 0:
+                        break
+                    stop -= 1
+                    homes[stop] = gpu
+            return homes
+
+        def least(attempt: Callable[[float], list[str]]) -> list[str]:
+            """The first complete one, as the argument goes from 0 to 1; or the last."""
+            steps = range(_PRECISION)
+            step = bisect_left(steps, True, key=lambda step: CPU not in attempt(step / _PRECISION)[first:])
+            return attempt(step / _PRECISION)
+
+        if CPU not in packed(1, 1)[first:]:
+            return least(lambda scale: packed(1, scale))
+        homes = least(lambda omitted: packed(1 - omitted, 1))
+        if count and CPU in homes[first:]:  # they must be there, so the first GPU is overfilled
+            homes[first:] = [self._gpus[0].device if home == CPU else home for home in homes[first:]]
+        return homes
+
+
+def cell_bytes(node: graph.Node, room: Room) -> int:
+    """What the node keeps of one position."""
+    if not (cache := node.cache):
+        return 0
+    key, value = type_named(room.key_type), type_named(room.value_type)
+    return cache.kv_heads * (key.row_bytes(cache.key_size) + value.row_bytes(cache.value_size))

@@ -1,0 +1,30 @@
+"""How many bytes each device reads to decode one token, which bounds the speed."""
+
+from collections.abc import Mapping
+
+from quantkit.runtime import graph
+from quantkit.runtime.device import Room
+from quantkit.runtime.layout import Layout
+from quantkit.runtime.placement import cell_bytes
+from quantkit.runtime.weights import Weights
+
+
+def decode_speed(layout: Layout, weights: Weights, bandwidths: Mapping[str, float], cached: int) -> float:
+    """Tokens per second after `cached` tokens, were reading all that it took. The devices take turns."""
+    return 1 / sum(
+        _bytes_read(node, weights, layout.room, cached) / bandwidths[device]
+        for device, share in layout.shares.items()
+        for node in share.nodes
+    )
+
+
+def _bytes_read(node: graph.Node, weights: Weights, room: Room, cached: int) -> float:
+    size = sum(weights.form(name).nbytes for name in node.weights)
+    match node:
+        case graph.Embedding():
+            return size / weights.form(node.weight).rows
+        case graph.Experts():
+            return size * node.router.used / node.router.experts
+        case graph.Attention():
+            return cell_bytes(node, room) * min(cached, node.window or cached)
+    return size

@@ -1,0 +1,61 @@
+"""A layout in words."""
+
+from collections.abc import Iterable
+from itertools import groupby
+
+from quantkit.runtime import graph
+from quantkit.runtime.device import Footprint
+from quantkit.runtime.layout import Layout
+from quantkit.runtime.recording import Recording
+
+
+def size_text(size: float) -> str:
+    if size >= 10 << 30:
+        return f"{size / 2**30:,.1f} GiB"
+    return f"{size / 2**20:.1f} MiB" if 0 < size < 10 << 20 else f"{size / 2**20:,.0f} MiB"
+
+
+def needs_text(footprint: Footprint) -> str:
+    sizes = footprint.weight_bytes, footprint.kv_cache_bytes, footprint.work_bytes
+    return "weights {}, KV cache {}, work {}".format(*map(size_text, sizes))
+
+
+def layers_on(layout: Layout, device: str) -> list[int]:
+    return [layer for layer, home in enumerate(layout.homes[:-1]) if home == device]
+
+
+def expert_layers_on(layout: Layout, recording: Recording, device: str) -> list[int]:
+    return [recording.stages[n] for n in layout.shares[device].nodes if isinstance(n, graph.Experts)]
+
+
+def contents_text(layout: Layout, recording: Recording, device: str) -> str:
+    layers, experts = layers_on(layout, device), expert_layers_on(layout, recording, device)
+    routed = [stage for node, stage in recording.stages.items() if isinstance(node, graph.Experts)]
+    parts = [_layers_text(layers)] if layers else []
+    if experts != [layer for layer in routed if layer in layers]:
+        if experts:
+            parts.append(f"routed experts of {_layers_text(experts)}{' only' * bool(layers)}")
+        else:
+            parts[0] += " without routed experts"
+    guests = [
+        node
+        for node in layout.shares[device].nodes
+        if node in recording.tensors and not isinstance(node, graph.Experts)
+        if layout.homes[recording.stages[node]] != device
+    ]
+    if layout.homes[-1] == device and layout.elsewhere.get(_head_tensor(recording), device) == device:
+        parts.append("the head")
+    if guests:
+        others = f" and {len(guests) - 1:,} more" if len(guests) > 1 else ""
+        parts.append(f"{recording.tensors[guests[0]]}{others}")
+    return ", ".join(parts) or ("the head's norm" if layout.shares[device].segments else "nothing")
+
+
+def _head_tensor(recording: Recording) -> str:
+    return next(reversed(recording.tensors.values()))
+
+
+def _layers_text(layers: Iterable[int]) -> str:
+    runs = [[layer for _, layer in run] for _, run in groupby(enumerate(layers), lambda p: p[1] - p[0])]
+    spans = " ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"layer{'s' * (not spans.isdigit())} {spans}"

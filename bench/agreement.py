@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 import quantkit
 from bench.common import COUNT, FILE, print_table, threads_option
-from bench.standard_models import smollm
+from bench.standard_models import granite_models, smollm
 from quantkit.files import read_text
 from tests.llama_cpp import find_llama_cpp
 
@@ -45,12 +45,12 @@ def compare(path: Path, text: str, count: int, kv_type: str, threads: int) -> li
 @click.option("--kv-type", type=click.Choice(["F16", "F32"], False), default="F16", help="llama.cpp's cache.")
 @threads_option
 def main(models: Sequence[Path], text_file: Path, tokens: int, kv_type: str, threads: int) -> None:
-    """Compare logits with libllama's on MODELS, by default SmolLM2 as F16, Q8_0, Q4_0 and Q4_K_M.
+    """Compare logits with libllama's on MODELS, by default SmolLM2 and granite in several types.
 
     llama.cpp is found as the tests find it: set QUANTKIT_LLAMA_CPP, or have micromamba installed.
     """
     text = read_text(text_file)
-    paths = models or [smollm(recipe) for recipe in ("F16", "Q8_0", "Q4_0", "Q4_K_M")]
+    paths = models or [*map(smollm, ("F16", "Q8_0", "Q4_0", "Q4_K_M")), *granite_models()]
     rows = [compare(path, text, tokens, kv_type, threads) for path in paths]
     click.echo(f"The first {tokens:,} tokens of {text_file.name}; llama.cpp has an {kv_type} KV cache.\n")
     print_table(["Model", "Same top token", "Mean KL, nats", "Largest KL"], rows)

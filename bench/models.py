@@ -70,7 +70,7 @@ def main(
     repetitions: int,
     rounds: int,
 ) -> None:
-    """Time `quantkit bench` and llama-bench on MODELS, by default SmolLM2 and the synthetic model.
+    """Time `quantkit bench` and llama-bench on MODELS, by default SmolLM2, the synthetic model and granite.
 
     llama.cpp is given whichever flash attention setting is faster, for each model and phase.
     """

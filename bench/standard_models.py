@@ -9,23 +9,37 @@ from bench.synthetic import SYNTHETIC, write_synthetic
 from quantkit.files import atomic_path
 from tests.llama_cpp import find_llama_cpp
 
+_REPOSITORIES = {
+    "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "granite-3.1-1b-a400m": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
 
-def smollm(recipe: str) -> Path:
-    path = MODEL_FOLDER / f"SmolLM2-135M-{recipe}.gguf"
+
+def _converted(name: str, recipe: str) -> Path:
+    path = MODEL_FOLDER / f"{name}-{recipe}.gguf"
     if not _must_make(path):
         return path
     if recipe in ("F16", "Q8_0", "Q4_0"):
-        output_of(*QUANTKIT, "convert", "HuggingFaceTB/SmolLM2-135M-Instruct", "-o", path, "--type", recipe)
+        output_of(*QUANTKIT, "convert", _REPOSITORIES[name], "-o", path, "--type", recipe)
     else:
         with atomic_path(path) as partial:
-            find_llama_cpp().quantize(smollm("F16"), partial, recipe)
+            find_llama_cpp().quantize(_converted(name, "F16"), partial, recipe)
     return path
+
+
+def smollm(recipe: str) -> Path:
+    return _converted("SmolLM2-135M", recipe)
+
+
+def granite_models() -> list[Path]:
+    """A mixture of 32 experts, of which each token uses 8."""
+    return [_converted("granite-3.1-1b-a400m", recipe) for recipe in ("Q8_0", "Q4_K_M")]
 
 
 def standard_models() -> list[Path]:
     if _must_make(SYNTHETIC):
         write_synthetic(SYNTHETIC)
-    return [*map(smollm, ("Q8_0", "Q4_0", "Q4_K_M")), SYNTHETIC]
+    return [*map(smollm, ("Q8_0", "Q4_0", "Q4_K_M")), SYNTHETIC, *granite_models()]
 
 
 def _must_make(path: Path) -> bool:

@@ -16,7 +16,14 @@ import pytest
 
 from quantkit.errors import DeviceError, DeviceMemoryError
 from quantkit.kernels.cuda import driver
-from quantkit.kernels.cuda.driver import PROTOTYPES, Constant, DriverCallError, NoDriverError
+from quantkit.kernels.cuda.driver import (
+    PROTOTYPES,
+    Constant,
+    DriverCallError,
+    LaunchAttribute,
+    LaunchConfig,
+    NoDriverError,
+)
 from quantkit.kernels.cuda.gpu import Workspace, open_driver, open_gpu
 from quantkit.kernels.cuda.launch import Binary, Launch
 from tests.gpu.emulator import EmulatorMissingError, emulated_driver, emulation_of, register_kernel
@@ -24,6 +31,7 @@ from tests.gpu.emulator.library import Result
 
 DESCRIBE = r"""
 #include <cuda.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <type_traits>
 #define QUOTE(name) #name
@@ -50,7 +58,7 @@ def describe(kind):
     if kind in (ctypes.c_void_p, ctypes.c_char_p):
         return "address"
     if hasattr(kind, "contents"):
-        return "*" + describe(kind._type_)
+        return "address" if issubclass(kind._type_, ctypes.Structure) else "*" + describe(kind._type_)
     return f"{'u' if kind(-1).value > 0 else 'i'}{ctypes.sizeof(kind)}"
 
 
@@ -77,6 +85,17 @@ def test_prototypes_and_versioned_names_are_those_of_cuda_h(ask_cuda_h):
     documented = [name.removesuffix("_v2") for name in PROTOTYPES]
     got = ask_cuda_h(f"function(EXPANDED({name}), (decltype(&{name}))0);" for name in documented)
     assert got == [" ".join([name, *map(describe, kinds)]) for name, kinds in PROTOTYPES.items()]
+
+
+def test_structures_are_laid_out_as_in_cuda_h(ask_cuda_h):
+    ours = {"offsetof(CUlaunchAttributeValue, programmaticStreamSerializationAllowed)": 0}
+    for name, structure in {"CUlaunchConfig": LaunchConfig, "CUlaunchAttribute": LaunchAttribute}.items():
+        ours[f"sizeof({name})"] = ctypes.sizeof(structure)
+        for field, kind in structure._fields_:
+            ours[f"offsetof({name}, {field})"] = getattr(structure, field).offset
+            ours[f"sizeof({name}::{field})"] = ctypes.sizeof(kind)
+    got = ask_cuda_h(f'printf("%zu\\n", {expression});' for expression in ours)
+    assert dict(zip(ours, map(int, got), strict=True)) == ours
 
 
 def test_constants_are_those_of_cuda_h(ask_cuda_h):
@@ -314,6 +333,87 @@ def test_threads_share_a_gpu(gpu):
     calls = emulation_of(gpu).calls
     assert calls["cuCtxPushCurrent_v2"] == calls["cuCtxPopCurrent_v2"]
     assert calls["cuDevicePrimaryCtxRetain"] == calls["cuStreamCreate"] == 1
+
+
+def pinned_int(gpu):
+    address = gpu.driver.get(ctypes.c_void_p, "cuMemAllocHost_v2", 4)
+    return address, ctypes.c_int.from_address(address)
+
+
+@pytest.mark.parametrize("captured", [False, True], ids=["direct", "graph"])
+def test_pinned_copies_happen_in_order_by_the_next_wait(gpu, captured):
+    total, call, stream = counter(gpu), gpu.driver.call, gpu._stream
+    gpu.load(Add())
+    with gpu:
+        address, host = pinned_int(gpu)
+        host.value = 1 if captured else 30
+        if captured:
+            call("cuStreamBeginCapture_v2", stream, Constant.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+        call("cuMemcpyHtoDAsync_v2", total.address, address, 4, stream)
+        gpu.run([Launch(Add(), 1, total, 5)])
+        call("cuMemcpyDtoHAsync_v2", address, total.address, 4, stream)
+        if captured:
+            call("cuStreamEndCapture", stream, ctypes.byref(graph := ctypes.c_void_p()))
+            host.value = 30
+            call(
+                "cuGraphLaunch",
+                gpu.driver.get(ctypes.c_void_p, "cuGraphInstantiateWithFlags", graph, 0),
+                stream,
+            )
+        assert host.value == 30
+        gpu.synchronize()
+        assert host.value == 35
+        call("cuMemFreeHost", address)
+
+
+def test_misuse_of_pinned_memory_is_reported(gpu):
+    buffer, call, emulation = gpu.allocate(8), gpu.driver.call, emulation_of(gpu)
+    with gpu:
+        address, host = pinned_int(gpu)
+        with pytest.raises(DeviceError, match="INVALID_VALUE"):
+            call("cuMemcpyHtoDAsync_v2", buffer.address, address, 5, gpu._stream)
+        assert "overrun" in emulation.refusals.pop()
+        with pytest.raises(DeviceError, match="INVALID_VALUE"):
+            call("cuMemFreeHost", address + 1)
+        assert "not the start" in emulation.refusals.pop()
+        call("cuMemcpyHtoDAsync_v2", buffer.address, address, 4, gpu._stream)
+        host.value = 1
+        with pytest.raises(DeviceError, match="LAUNCH_FAILED"):
+            gpu.synchronize()
+    assert "changed pinned memory" in emulation.report
+
+
+def test_more_small_uploads_than_pinned_memory_holds(gpu):
+    values = np.random.default_rng(0).integers(0, 256, (9, 1_000_000), np.uint8)
+    buffer = gpu.allocate(values.size)
+    for number, row in enumerate(values):
+        gpu.upload(row, buffer.part(number * row.size))
+    np.testing.assert_array_equal(gpu.download(buffer, values.shape, np.uint8), values)
+
+
+@pytest.mark.parametrize(
+    ("capability", "attributes", "refusal"),
+    [
+        (80, [], ""),
+        (90, [6], ""),
+        (89, [6], "capability 9.0"),
+        (90, [4], "attribute 4"),
+        (90, [6, 6], "only one"),
+    ],
+)
+def test_attributes_of_a_launch(emulate, capability, attributes, refusal):
+    emulation, gpu = emulate(capability), open_gpu(0)
+    total, (function, _) = counter(gpu), gpu.load(Add())
+    array = (LaunchAttribute * 2)(*(LaunchAttribute(number, 0, (1,)) for number in attributes))
+    with gpu:
+        config = LaunchConfig(3, 1, 1, 32, 1, 1, 0, gpu._stream, array, len(attributes))
+        parameters = Launch(Add(), 3, total, 5).parameters(0)
+        emulation.library.cuLaunchKernelEx(ctypes.byref(config), function, parameters, None)
+    assert value_of(gpu, total) == (0 if refusal else 15)
+    if refusal:
+        assert refusal in emulation.refusals.pop()
+    else:
+        assert emulation.launches[0].overlaps == bool(attributes)
 
 
 def test_the_fake_driver_refuses_what_the_documentation_forbids(emulate):

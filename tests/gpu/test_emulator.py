@@ -1,43 +1,16 @@
 """The emulator computes what a GPU would, and catches faults planted in small kernels."""
 
-import shutil
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import numpy as np
 import pytest
 
 from quantkit.errors import DeviceError
 from quantkit.kernels.cuda.launch import Launch
-from quantkit.kernels.cuda.source import SOURCES, CudaKernel
-from tests.gpu.emulator import BuildError, EmulatorMissingError, emulated_gpu, emulation_of, toolchain
+from tests.gpu.emulator import BuildError, EmulatorMissingError, emulation_of, toolchain
+from tests.gpu.emulator.probes import BOTH_ORDERS, positions, prepare, report_of, run
 
-BOTH_ORDERS = pytest.mark.parametrize("reverse", [False, True], ids=["forward", "reverse"])
-
-
-@pytest.fixture
-def prepare(tmp_path):
-    """`prepare(code)` gives a GPU and the kernel `probe`, whose parameters and body are `code`."""
-    with ExitStack() as stack:
-
-        def prepare(code, threads=64, **options):
-            shutil.copy(SOURCES / "ptx.cuh", tmp_path)
-            (tmp_path / "probe.cu").write_text(f'#include "ptx.cuh"\nKERNEL probe{code}\n')
-            try:
-                gpu = stack.enter_context(emulated_gpu(sources=tmp_path, **options))
-            except EmulatorMissingError as error:
-                pytest.skip(str(error))
-            return gpu, CudaKernel.of("probe", threads)
-
-        yield prepare
-
-
-def run(gpu, kernel, blocks, out, *arguments):
-    """`out` is the first argument, and comes back as the kernel left it."""
-    buffers = [gpu.upload(value) if isinstance(value, np.ndarray) else value for value in (out, *arguments)]
-    gpu.run([Launch(kernel, blocks, *buffers)])
-    return gpu.download(buffers[0], out.shape, out.dtype)
-
+__all__ = ["prepare"]
 
 ACCESS = """(int* out, const u8* in, int what, i64 at) {
   __shared__ __align__(16) int shared[64];
@@ -55,6 +28,13 @@ ACCESS = """(int* out, const u8* in, int what, i64 at) {
   if (what == 7) *out = (int)at * 65536;
   if (what == 8) copy_async(shared, in + at), wait_for_copies();
   if (what == 9) copy_async((u8*)shared + at, in), wait_for_copies();
+  if (what == 10) *out = dynamic_shared()[at];
+  if (what == 11) copy_async(dynamic_shared() + at, in), wait_for_copies();
+  if (what == 12) *out = load_once((const uint4*)(in + at)).x;
+  if (what == 13) prefetch(in + at, 512);
+  if (what == 14) prefetch(in, at);
+  if (what == 15) *out = pick_bytes(1, 2, at);
+  if (what == 16) *out = shared_address(at ? (const void*)in : shared);
 }"""
 
 
@@ -80,10 +60,21 @@ ACCESS = """(int* out, const u8* in, int what, i64 at) {
         pytest.param(8, 16, 4, "MISALIGNED_ADDRESS", "16 byte alignment", id="copy-from-misaligned"),
         pytest.param(9, 240, 256, "ILLEGAL_ADDRESS", "global-buffer-overflow", id="copy-to-outside"),
         pytest.param(9, 16, 8, "MISALIGNED_ADDRESS", "16 byte alignment", id="copy-to-misaligned"),
+        pytest.param(10, 99, 100, "ILLEGAL_ADDRESS", "dynamic_shared()[at]", id="dynamic-after"),
+        pytest.param(10, 0, -1, "ILLEGAL_ADDRESS", "dynamic_shared()[at]", id="dynamic-before"),
+        pytest.param(11, 80, 112, "ILLEGAL_ADDRESS", "WRITE of size", id="copy-to-outside-dynamic"),
+        pytest.param(12, 976, 992, "ILLEGAL_ADDRESS", "offset 992 of", id="load-once-after"),
+        pytest.param(13, 480, 496, "ILLEGAL_ADDRESS", "offset 496 of", id="prefetch-after"),
+        pytest.param(13, 0, -16, "ILLEGAL_ADDRESS", "offset -16 of", id="prefetch-before"),
+        pytest.param(13, 16, 8, "MISALIGNED_ADDRESS", "16 byte alignment", id="prefetch-misaligned"),
+        pytest.param(14, 16, 24, "LAUNCH_FAILED", "no multiple of 16", id="prefetch-odd-size"),
+        pytest.param(14, 0, -16, "ILLEGAL_ADDRESS", "-16 bytes", id="prefetch-negative-size"),
+        pytest.param(15, 0x87777, 0x8777, "LAUNCH_FAILED", "bit 3", id="selector"),
+        pytest.param(16, 0, 1, "ILLEGAL_ADDRESS", "not shared memory", id="shared-address-of-global"),
     ],
 )
 def test_a_bad_access_is_a_sticky_error_with_a_report(prepare, capsys, what, good, bad, error, report):
-    gpu, kernel = prepare(ACCESS)
+    gpu, kernel = prepare(ACCESS, dynamic_shared=100)
     arguments = np.zeros(3, np.int32), np.zeros(1001, np.uint8), what
     run(gpu, kernel, 1, *arguments, good)
     with pytest.raises(DeviceError, match=error):
@@ -240,6 +231,21 @@ WORKED_BY_HAND = {
         ((0x83828180, 0x87868584, 0xFFFF8BCF), 0x80838487),  # PTX's prmt would copy signs
     ],
     "__funnelshift_r(a, b, c)": [((0x76543210, 0xFEDCBA98, 8), 0x98765432), ((1, 2, 32), 1)],
+    "pick_bytes(a, b, c)": [((0x83828180, 0x87868584, 0xFFFF0347), 0x80838487)],
+    "floats_to_halves(x, y)": [((bits(1 + 3 * 2**-11), bits(-2), 0), 0xC0003C02)],
+    "floats_to_bf16s(x, y)": [
+        ((bits(1 + 2**-8), bits(-1 - 3 * 2**-8), 0), 0xBF823F80),
+        ((0x7F7FFFFF, 0xFFFFFFFF, 0), 0x7FFF7F80),
+    ],
+    "__float_as_uint(__fdividef(x, y))": [
+        ((bits(3), bits(-4), 0), bits(-0.75)),
+        ((bits(2.0**127), bits(2.0**127), 0), 0),
+    ],
+    "__float2int_rn(1000 * __expf(x) + exp2f(y))": [((bits(1), bits(3), 0), 2726)],
+    "__float_as_uint(__frcp_rn(x))": [((bits(3), 0, 0), bits(1 / 3))],
+    "atomicAdd(&a, b) * 100 + (__threadfence(), 0)": [((3, 4, 0), 300)],
+    "(atomicAdd(&a, b), __ldcg(&a))": [((3, -1, 0), 2)],
+    "(c = atomicInc(&a, b), 100 * c + a)": [((3, 4, 0), 304), ((4, 4, 0), 400), ((9, 4, 0), 900)],
     "__popc(a)": [((0x80000103, 0, 0), 4)],
     "min((int)a, (int)b)": [((-1, 1, 0), -1)],
     "min(a, (int)b)": [((1, -1, 0), 1)],
@@ -307,12 +313,6 @@ LAYOUTS = {
 VOLTA_QUAD_PAIR = [(4, 1), (2, 16)]
 
 
-def positions(modes):
-    """The first mode changes fastest."""
-    sizes, strides = zip(*modes, strict=True)
-    return np.array(strides) @ np.unravel_index(np.arange(np.prod(sizes)), sizes, order="F")
-
-
 def fragments(matrices, layout):
     """[products, rows, columns] to [32 lanes, values]."""
     where = positions(layout[0])[:, None] + positions(layout[1])
@@ -363,6 +363,84 @@ def test_mma_multiplies_fragments_laid_out_as_in_cutlass(prepare, name, capabili
     gpu, kernel = prepare(code, capability={70: 75, 75: 70, 80: 75}[capability])
     with pytest.raises(BuildError, match=f"mma_{name}_needs"):
         gpu.load(kernel)
+
+
+# CUTLASS's cute/atom/copy_traits_sm75.hpp, in units of 16 bits: a thread and a value to a place in the rows.
+LDMATRIX = {
+    "load_fragments": ([(32, 2)], [(2, 1), (4, 64)]),
+    "load_fragments_transposed": ([(4, 16), (8, 1)], [(2, 8), (4, 64)]),
+}
+FRAGMENTS = """(u32 (*out)[4], const uint4* in, int transposed, int offset) {
+  __shared__ uint4 rows[32];
+  rows[threadIdx.x * 5 % 32] = in[threadIdx.x];
+  __syncwarp();
+  const u8* row = offset < 0 ? (const u8*)in : (u8*)(rows + threadIdx.x * 5 % 32) + offset;
+  if (transposed) load_fragments_transposed(out[threadIdx.x], row);
+  else load_fragments(out[threadIdx.x], row);
+}"""
+
+
+@BOTH_ORDERS
+@pytest.mark.parametrize("name", LDMATRIX)
+def test_fragments_are_loaded_as_in_cutlass(prepare, reverse, name):
+    gpu, kernel = prepare(FRAGMENTS, 32, capability=75, reverse=reverse)
+    values = np.arange(256, dtype=np.uint16)
+    got = run(gpu, kernel, 1, np.zeros((32, 8), np.uint16), values, "transposed" in name, 0)
+    threads, own = map(positions, LDMATRIX[name])
+    np.testing.assert_array_equal(got, threads[:, None] + own)
+
+
+@pytest.mark.parametrize(
+    ("offset", "report"), [(8, "16 byte alignment"), (16, "buffer-overflow"), (-1, "not shared memory")]
+)
+def test_a_bad_row_of_fragments_is_reported(prepare, offset, report):
+    gpu, kernel = prepare(FRAGMENTS, 32)
+    assert report in report_of(gpu, kernel, 1, np.zeros(512, np.uint8), np.zeros(512, np.uint8), 0, offset)
+
+
+@pytest.mark.parametrize(
+    ("capability", "names"),
+    [
+        (70, " ".join(LDMATRIX)),
+        (75, "floats_to_halves floats_to_bf16s"),
+        (89, "barrier_init barrier_arrive barrier_wait arrive_and_copy publish_shared"),
+        (100, "wgmma_begin wgmma_commit wgmma_wait wgmma_bf16"),
+    ],
+)
+def test_what_a_capability_lacks_does_not_build(prepare, capability, names):
+    gpu, kernel = prepare(f"() {{ {'; '.join(names.split())}; }}", capability=capability)
+    with pytest.raises(BuildError) as caught:
+        gpu.load(kernel)
+    assert all(f"{name}_needs" in str(caught.value) for name in names.split())
+
+
+def test_dynamic_shared_memory_is_nan_in_every_block_and_aligned_only_to_16(prepare):
+    code = """(u32* out) {
+      u32* words = (u32*)dynamic_shared();
+      out[2 * blockIdx.x] = words[9], words[9] = 0;
+      out[2 * blockIdx.x + 1] = shared_address(words + 9);
+    }"""
+    gpu, kernel = prepare(code, 1, dynamic_shared=40)
+    for word, address in run(gpu, kernel, 2, np.zeros((2, 2), np.uint32)):
+        assert (word, address % 32, address >> 18) == (0xFFFFFFFF, (16 + 36) % 32, 0)
+
+
+def test_static_shared_memory_counts_against_the_limit(prepare):
+    room = (227 << 10) - 256
+    gpu, kernel = prepare(ACCESS, dynamic_shared=room, capability=90)
+    arguments = np.zeros(1, np.int32), np.uint8([7]), 0, 0
+    assert run(gpu, kernel, 1, *arguments) == [7]
+    gpu, kernel = prepare(ACCESS, dynamic_shared=room + 1, capability=90)
+    assert f"{room:,} dynamic shared bytes" in report_of(gpu, kernel, 1, *arguments)
+
+
+def test_a_launch_may_have_fewer_threads_than_the_kernel_but_not_more(prepare):
+    gpu, kernel = prepare(WAITS)
+    out = gpu.upload(np.zeros(64, np.int32))
+    gpu.run([Launch(kernel, 1, out, 5, threads=32)])
+    assert gpu.download(out, [64], np.int32).tolist() == [t ^ 1 for t in range(32)] + [0] * 32
+    with pytest.raises(DeviceError, match="INVALID_VALUE"):
+        gpu.run([Launch(kernel, 1, out, 5, threads=96)])
 
 
 def test_capabilities_share_a_library_only_if_their_code_is_the_same(prepare, tmp_path):

@@ -13,6 +13,7 @@ import threading
 import traceback
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property, partial
@@ -92,10 +93,25 @@ class Device:
     def __init__(self, ordinal: int) -> None:
         self.memory = Memory(ordinal)
         self.fault: Result | None = None
+        self.unsettled: set[int] = set()
+        """The allocations that kernels can write, of those which an overlapping launch may find running."""
 
     @cached_property
     def process(self) -> DeviceProcess:
         return DeviceProcess(self.memory)
+
+    def guards_for(self, signature: str, slots: list[int], overlaps: bool) -> dict[int, bool]:
+        """What a launch may not write before it has waited, and whether it may read it."""
+        if not overlaps:
+            self.unsettled.clear()
+        readable, writable = set(), set()
+        for kind, slot in zip(signature, slots, strict=True):
+            if kind in "pw":
+                with suppress(AddressError):  # null, or freed since a capture
+                    (writable if kind == "w" else readable).add(self.memory.allocation(slot)[0])
+        guards = {start: start not in self.unsettled for start in writable | (readable & self.unsettled)}
+        self.unsettled |= writable
+        return guards if overlaps else {}
 
     def close(self) -> None:
         if "process" in vars(self):
@@ -152,6 +168,18 @@ class _Stream(_Owned):
     put_off: list[Callable[[], None]] = field(default_factory=list)
     promised: list[tuple[NDArray[np.uint8], bytes]] = field(default_factory=list)
     """Pinned memory that `put_off` will read, and what it held when the copy was queued."""
+
+    def submit(self, work: Callable[[], None]) -> None:
+        if self.capture:
+            self.capture.work.append(work)
+        elif isinstance(work, _PinnedCopy):
+            self.put_off.append(work)
+            if work.from_host:
+                self.promised.append((work.source, work.source.tobytes()))
+        elif self.put_off:
+            self.put_off.append(work)
+        else:
+            work()
 
 
 _O = TypeVar("_O", bound=_Owned)
@@ -362,10 +390,12 @@ class Emulation:
 
     def cuMemsetD8Async(self, address: int, value: int, size: int, stream: int) -> None:
         self._queue(stream, partial(self._view(address, size).fill, value))
+        self._settle(stream)
 
     def cuMemcpyHtoDAsync_v2(self, target: int, source: int, size: int, stream: int) -> None:
         if self._is_pinned(source, size):
             self._queue(stream, _PinnedCopy(self._view(target, size), _host(source, size), from_host=True))
+            self._settle(stream)
         else:
             self.cuStreamSynchronize(stream)  # a copy of pageable memory may wait
             self._view(target, size)[:] = _host(source, size)
@@ -373,6 +403,7 @@ class Emulation:
     def cuMemcpyDtoHAsync_v2(self, target: int, source: int, size: int, stream: int) -> None:
         if self._is_pinned(target, size):
             self._queue(stream, _PinnedCopy(_host(target, size), self._view(source, size), from_host=False))
+            self._settle(stream)
         else:
             self.cuStreamSynchronize(stream)
             _host(target, size)[:] = self._view(source, size)
@@ -387,6 +418,7 @@ class Emulation:
     def cuMemcpyDtoDAsync_v2(self, target: int, source: int, size: int, stream: int) -> None:
         _require(abs(target - source) >= size, "the ranges overlap")
         self._queue(stream, partial(np.copyto, self._view(target, size), self._view(source, size)))
+        self._settle(stream)
 
     def _view(self, address: int, size: int) -> NDArray[np.uint8]:
         memory = self._current().memory
@@ -448,7 +480,9 @@ class Emulation:
         pointers = itertools.takewhile(bool, (parameters[i] for i in itertools.count())) if parameters else ()
         slots = [ctypes.c_uint64.from_address(pointer).value for pointer in pointers]
         if isinstance(code := function.module.code, NativeKernel):
-            _require(threads == code.kernel.threads, f"{code.kernel} needs {code.kernel.threads} threads")
+            _require(
+                threads <= code.kernel.threads, f"{code.kernel} has at most {code.kernel.threads} threads"
+            )
             waits = code.architecture >= 90 or not overlaps
             _require(
                 waits,
@@ -467,8 +501,10 @@ class Emulation:
         self.launches.append(Launched(function.entry, kernel, blocks, tuple(slots), grid.overlaps))
         try:
             if isinstance(code, NativeKernel):
-                device.process.launch(function.module.number, code.library, grid, slots, self.reverse)
+                guards = device.guards_for(function.module.signature, slots, grid.overlaps)
+                device.process.launch(function.module.number, code.library, grid, slots, self.reverse, guards)
             else:
+                device.unsettled.clear()
                 code(blocks, list(slots), device.memory)
         except KernelFaultError as error:
             device.fault = _result_of(str(error))
@@ -482,16 +518,11 @@ class Emulation:
     def _queue(self, handle: int, work: Callable[[], None]) -> None:
         stream = self._own(handle, _Stream)
         _require(not stream.invalidated, "", Result.STREAM_CAPTURE_INVALIDATED)
-        if stream.capture:
-            stream.capture.work.append(work)
-        elif isinstance(work, _PinnedCopy):
-            stream.put_off.append(work)
-            if work.from_host:
-                stream.promised.append((work.source, work.source.tobytes()))
-        elif stream.put_off:
-            stream.put_off.append(work)
-        else:
-            work()
+        stream.submit(work)
+
+    def _settle(self, stream: int) -> None:
+        """Kernels overlap only kernels, so all before this point have ended when a later one starts."""
+        self._queue(stream, self._current().unsettled.clear)
 
     def _finish(self, stream: _Stream) -> None:
         put_off, promised, stream.put_off, stream.promised = stream.put_off, stream.promised, [], []
@@ -500,6 +531,7 @@ class Emulation:
             self._publish("the host changed pinned memory before it had waited for the copy that reads it.")
         for work in put_off:
             work()
+        stream.device.unsettled.clear()
 
     def _finish_all(self) -> None:
         for stream in self._streams:
@@ -539,8 +571,9 @@ class Emulation:
 
     def cuGraphLaunch(self, executable: int, stream: int) -> None:
         self._outside_capture(self._own(stream, _Stream))
-        for work in self._own(executable, _Executable).work:
-            self._queue(stream, work)
+        found, queue = self._own(executable, _Executable), self._own(stream, _Stream)
+        for work in (found.device.unsettled.clear, *found.work, found.device.unsettled.clear):
+            queue.submit(work)
 
     def cuGraphDestroy(self, graph: int) -> None:
         self._own(graph, _Graph)
@@ -568,7 +601,7 @@ def _check_arguments(kernel: str, signature: str, slots: list[int], memory: Memo
             _require(slot < 1 << 32, f"{argument} is {slot:,}, too much for a u32")
         elif kind == "f":  # a small integer would be read as a subnormal number
             _require(slot == 0 or 1 << 23 <= slot < 1 << 32, f"{argument} is {slot:,}, not a float")
-        elif kind == "p" and slot:
+        elif kind in "pw" and slot:
             try:
                 memory.allocation(slot)
             except AddressError as error:

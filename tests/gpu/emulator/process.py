@@ -4,7 +4,7 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import astuple, dataclass
 from pathlib import Path
@@ -52,12 +52,22 @@ class DeviceProcess:
         number, static_bytes, signature = self._ask(f"load {library}", library).split(" ")
         return int(number), int(static_bytes), signature
 
-    def launch(self, module: int, library: Path, grid: Grid, slots: Sequence[int], reverse: bool) -> None:
+    def launch(
+        self,
+        module: int,
+        library: Path,
+        grid: Grid,
+        slots: Sequence[int],
+        reverse: bool,
+        guards: Mapping[int, bool],
+    ) -> None:
+        """`guards` has allocations not to be written before earlier kernels end, and if each may be read."""
         live, commands = self._memory.sizes, []
         if live != self._mapped:
             commands += [f"unmap {start} {size}" for start, size in self._mapped.items() - live.items()]
             commands += [f"map {start} {size}" for start, size in live.items() - self._mapped.items()]
             self._mapped = dict(live)
+        commands += [f"guard {start} {readable:d}" for start, readable in guards.items()]
         commands.append(
             "launch " + " ".join(f"{number:d}" for number in (module, *astuple(grid), reverse, *slots))
         )
@@ -81,7 +91,7 @@ class DeviceProcess:
         lines = [line for line in report.splitlines() if not re.match(r"(  |=>)0x\w+:|Shadow bytes", line)]
         for address in re.findall(r"ERROR: (?:AddressSanitizer: .*|.* global) address (0x\w+)", report):
             if 0 <= int(address, 16) - self._memory.base < SPAN:
-                lines.append(f"Out of bounds: {self._memory.describe(int(address, 16))}.")
+                lines.append(f"The address {self._memory.describe(int(address, 16))}.")
         text = source.read_text(encoding="utf-8").split("\n")
         numbers = dict.fromkeys(map(int, re.findall(r"(?:\.ii:|on line )(\d+)", report)))
         lines += [

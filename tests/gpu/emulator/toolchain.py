@@ -63,7 +63,7 @@ def device_program() -> Path:
 
 
 def _build_device(target: Path) -> None:
-    objects = [target.with_name(f"{name}.o") for name in ("scheduler", "memory", "mma")]
+    objects = [target.with_name(f"{name}.o") for name in ("scheduler", "memory", "mma", "mbarrier", "wgmma")]
     for path in objects:
         _gxx(*_COMMON, "-O3", "-c", NATIVE / f"{path.stem}.cpp", "-o", path)
     # Older ASan crashes at random in a position-independent program, where addresses have 32 random bits.

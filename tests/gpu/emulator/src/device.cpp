@@ -4,6 +4,7 @@
 // Commands, one to a line on stdin, and their answers on stdout:
 //   map ADDRESS SIZE
 //   unmap ADDRESS SIZE
+//   guard ADDRESS READABLE, for the next launch
 //   load PATH                                                              MODULE STATIC_BYTES SIGNATURE
 //   launch MODULE BLOCKS THREADS DYNAMIC_BYTES OVERLAPS REVERSE SLOT...    done
 // A fault ends the process, with a report on stderr.
@@ -77,6 +78,9 @@ int main(int count, char** arguments) {
       load(strsep(&rest, "\n"));
     } else if (!strcmp(command, "launch")) {
       launch(rest);
+    } else if (!strcmp(command, "guard")) {
+      char* const address = (char*)number(rest);
+      add_guard(address, number(rest));
     } else {
       char* const address = (char*)number(rest);
       const size_t size = number(rest);

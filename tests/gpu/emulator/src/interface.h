@@ -29,9 +29,19 @@ void join_warp(unsigned mask, int line);
 unsigned long long shuffle(unsigned mask, unsigned long long value, unsigned source_lane, int line);
 void copy_at_wait(void* shared, Bytes16 value);
 void land_copies();
-void wait_for_earlier();
+void wait_for_earlier(int line);
 void load_matrices(unsigned* words, Bytes16 row, bool transposed, int line);
 unsigned char* dynamic_bytes();
+
+void init_barrier(unsigned long long* barrier, int arrivals, int line);
+void arrive_at(unsigned long long* barrier, int line);
+void await_phase(unsigned long long* barrier, unsigned parity, int line);
+void copy_in_bulk(unsigned long long* barrier, void* shared, const void* global, unsigned bytes, int line);
+void publish_stores();
+void begin_products(int line);
+void issue_product(float* c, int count, unsigned long long a, unsigned long long b, int line);
+void commit_products(int line);
+void await_products(int pending, float* c, int count, int line);
 
 // `what` names the operand in reports.
 unsigned address_in_shared(const void* pointer, const char* what);

@@ -13,6 +13,7 @@
 #include <sys/time.h>
 #include <unistd.h>
 
+#include "hopper.h"
 #include "memory.h"
 
 emulator::Index threadIdx, blockIdx, blockDim, gridDim;
@@ -36,11 +37,14 @@ constexpr unsigned kMaxThreads = 1024, kMaxCopies = 256;
 constexpr size_t kStackBytes = 512 << 10, kPage = 4096;
 constexpr int kSavedRegisters = 6, kWatchdogSeconds = 30;
 
-enum State { kReady, kAtWarpOperation, kAtBarrier, kExited };
+enum State { kReady, kSuspended, kAtWarpOperation, kAtBarrier, kExited };
 
 struct Thread {
   void* stack;
   Operation operation;
+  Condition condition;
+  const void* context;
+  const char* waits_for;
   State state;
   int line;
   unsigned copy_count;
@@ -63,13 +67,18 @@ bool reverse;
 unsigned warp_turn, lane_turn;
 volatile sig_atomic_t progressed;
 
-unsigned in_order(unsigned turn, unsigned count) { return reverse ? count - 1 - turn : turn; }
+bool can_run(Thread& thread) {
+  if (thread.state == kSuspended && thread.condition(thread.context)) thread.state = kReady;
+  return thread.state == kReady;
+}
 
 // With every lane stopped: runs the operation that they wait for, if there is one.
 bool finish_warp_operation(unsigned first) {
   unsigned leader = first;
   while (threads[leader].state != kAtWarpOperation)
     if (++leader == first + kLanes) return false;
+  for (unsigned t = first; t < first + kLanes; t++)
+    if (threads[t].state == kReady || threads[t].state == kSuspended) return false;
   const int line = threads[leader].line;
   const Operation operation = threads[leader].operation;
   for (unsigned t = first; t < first + kLanes; t++) {
@@ -84,6 +93,7 @@ bool finish_warp_operation(unsigned first) {
            leader, line, t, thread.line);
     thread.state = kReady;
   }
+  threadIdx.x = first;
   operation(operands + first);
   return true;
 }
@@ -102,6 +112,28 @@ bool open_barrier() {
   return leader >= 0;
 }
 
+[[noreturn]] void report_deadlock() {
+  for (unsigned t = 0; t < blockDim.x; t++) {
+    const Thread& thread = threads[t];
+    if (thread.state == kExited || (t && thread.state == threads[t - 1].state && thread.line == threads[t - 1].line))
+      continue;
+    const char* what = thread.state == kSuspended ? thread.waits_for : thread.state == kAtBarrier ? "its block" : "its warp";
+    fprintf(stderr, "Thread %u waits for %s on line %d.\n", t, what, thread.line);
+  }
+  fail("deadlock: every thread waits or has exited");
+}
+
+// After a turn of every warp: whether some are to have another before the block's barrier opens.
+bool resume_suspended() {
+  bool suspended = false;
+  for (unsigned t = 0; t < blockDim.x; t++) {
+    if (can_run(threads[t])) return true;
+    suspended |= threads[t].state == kSuspended;
+  }
+  if (suspended && !land_awaited_copies() && !finish_awaited_products() && !lift_guards()) report_deadlock();
+  return suspended;
+}
+
 // Where the stack to run next is saved.
 void** next_stack() {
   const unsigned warps = (blockDim.x + kLanes - 1) / kLanes;
@@ -109,12 +141,12 @@ void** next_stack() {
     const unsigned first = kLanes * in_order(warp_turn, warps);
     while (lane_turn < kLanes) {
       const unsigned t = first + in_order(lane_turn++, kLanes);
-      if (threads[t].state == kReady) return &threads[threadIdx.x = t].stack;
+      if (can_run(threads[t])) return &threads[threadIdx.x = t].stack;
     }
     lane_turn = 0;
     if (finish_warp_operation(first) || ++warp_turn < warps) continue;
     warp_turn = 0;
-    if (!open_barrier()) return &main_stack;
+    if (!resume_suspended() && !open_barrier()) return &main_stack;
   }
 }
 
@@ -175,7 +207,12 @@ void exchange(void* const* lanes) {
   }
 }
 
-void print_position() { fprintf(stderr, "Stopped in block %u, thread %u.\n", blockIdx.x, threadIdx.x); }
+void print_position() {
+  fprintf(stderr, "Stopped in block %u, thread %u.\n", blockIdx.x, threadIdx.x);
+  if (guards_are_up())
+    fputs("No thread is past wait_for_earlier_kernels(): none may write global memory yet, or read an allocation "
+          "that an earlier launch can write.\n", stderr);
+}
 
 }  // namespace
 
@@ -203,9 +240,23 @@ void launch(const Module& launched, const Grid& grid, const unsigned long long* 
     clear_shared();
     for (unsigned t = 0; t < count; t++)
       threads[t].state = kReady, threads[t].copy_count = 0, threads[t].must_wait = grid.overlaps;
+    // Guards are slow, and make the wait a barrier, which could hide a missing one. So only two blocks have them.
+    if (grid.overlaps && (turn == 0 || (turn > 1 && turn == blocks - 1))) raise_guards();
     pass_on(&main_stack);
+    lift_guards(), close_barriers(), close_products();
   }
+  forget_guards();
 }
+
+unsigned in_order(unsigned turn, unsigned count) { return reverse ? count - 1 - turn : turn; }
+
+void suspend(const char* what, int line, Condition condition, const void* context) {
+  Thread& thread = threads[threadIdx.x];
+  thread.waits_for = what, thread.condition = condition, thread.context = context;
+  stop(kSuspended, line);
+}
+
+void give_way() { lane_turn = kLanes, stop(kReady, 0); }
 
 void collective(Operation operation, void* own, int line) {
   threads[threadIdx.x].operation = operation, operands[threadIdx.x] = own;
@@ -214,7 +265,10 @@ void collective(Operation operation, void* own, int line) {
 
 void barrier(int line) { stop(kAtBarrier, line); }
 
-void wait_for_earlier() { threads[threadIdx.x].must_wait = false; }
+void wait_for_earlier(int line) {
+  threads[threadIdx.x].must_wait = false;
+  wait_until("earlier kernels", line, [] { return !guards_are_up(); });
+}
 
 void join_warp(unsigned mask, int line) {
   require_full(mask, line);

@@ -152,7 +152,7 @@ inline float __expf(float value) { return exp2f(value * 1.442695041f); }
 // ptx.cuh. Its mma functions are in interface.h.
 
 inline void let_next_kernel_start() {}
-inline void wait_for_earlier_kernels() { emulator::wait_for_earlier(); }
+inline void wait_for_earlier_kernels(EMULATOR_LINE) { emulator::wait_for_earlier(line); }
 inline unsigned char* dynamic_shared() { return emulator::dynamic_bytes(); }
 inline unsigned shared_address(const void* shared) { return emulator::address_in_shared(shared, "shared_address"); }
 
@@ -224,6 +224,37 @@ inline void copy_async(void* shared, const void* global) {
 
 inline void wait_for_copies() { emulator::land_copies(); }
 
+// ptx_hopper.cuh
+
+inline void barrier_init(unsigned long long* barrier, int arrivals, EMULATOR_LINE) {
+  emulator::init_barrier(barrier, arrivals, line);
+}
+
+inline void barrier_arrive(unsigned long long* barrier, EMULATOR_LINE) { emulator::arrive_at(barrier, line); }
+
+inline void barrier_wait(unsigned long long* barrier, unsigned parity, EMULATOR_LINE) {
+  emulator::await_phase(barrier, parity, line);
+}
+
+inline void arrive_and_copy(unsigned long long* barrier, void* shared, const void* global, unsigned bytes,
+                            EMULATOR_LINE) {
+  emulator::copy_in_bulk(barrier, shared, global, bytes, line);
+}
+
+inline void publish_shared() { emulator::publish_stores(); }
+inline void wgmma_begin(EMULATOR_LINE) { emulator::begin_products(line); }
+inline void wgmma_commit(EMULATOR_LINE) { emulator::commit_products(line); }
+
+template <int PENDING, int COUNT> void wgmma_wait(float (&c)[COUNT], EMULATOR_LINE) {
+  static_assert(0 <= PENDING && PENDING < 8);
+  emulator::await_products(PENDING, c, COUNT, line);
+}
+
+template <int COUNT> void wgmma_bf16(float (&c)[COUNT], unsigned long long a, unsigned long long b, EMULATOR_LINE) {
+  static_assert(COUNT == 32 || COUNT == 64 || COUNT == 128, "ptx_hopper.cuh has no such shape");
+  emulator::issue_product(c, COUNT, a, b, line);
+}
+
 // Hidden by macros rather than left out, so that a kernel which uses none of them preprocesses to the same
 // text for every capability, and is built once.
 #if __CUDA_ARCH__ != 700 && __CUDA_ARCH__ != 720
@@ -246,6 +277,17 @@ inline void wait_for_copies() { emulator::land_copies(); }
 #define copy_async copy_async_needs_sm_80
 #define wait_for_copies wait_for_copies_needs_sm_80
 #endif
+#if __CUDA_ARCH__ != 900
+#define barrier_init barrier_init_needs_hopper
+#define barrier_arrive barrier_arrive_needs_hopper
+#define barrier_wait barrier_wait_needs_hopper
+#define arrive_and_copy arrive_and_copy_needs_hopper
+#define publish_shared publish_shared_needs_hopper
+#define wgmma_begin wgmma_begin_needs_hopper
+#define wgmma_commit wgmma_commit_needs_hopper
+#define wgmma_wait wgmma_wait_needs_hopper
+#define wgmma_bf16 wgmma_bf16_needs_hopper
+#endif
 
 // The entry point, written from the kernel's own signature
 
@@ -257,7 +299,8 @@ template <> struct Parameter<unsigned> { static constexpr char kind = 'u'; };
 template <> struct Parameter<long long> { static constexpr char kind = 'l'; };
 template <> struct Parameter<unsigned long long> { static constexpr char kind = 'l'; };
 template <> struct Parameter<float> { static constexpr char kind = 'f'; };
-template <class T> struct Parameter<T*> { static constexpr char kind = 'p'; };
+template <class T> struct Parameter<const T*> { static constexpr char kind = 'p'; };
+template <class T> struct Parameter<T*> { static constexpr char kind = 'w'; };  // it may be written through
 
 template <class T> T from_slot(unsigned long long slot) {
   if constexpr (Parameter<T>::kind == 'f') return __uint_as_float(slot);

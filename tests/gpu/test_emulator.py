@@ -439,8 +439,9 @@ def test_a_launch_may_have_fewer_threads_than_the_kernel_but_not_more(prepare):
     out = gpu.upload(np.zeros(64, np.int32))
     gpu.run([Launch(kernel, 1, out, 5, threads=32)])
     assert gpu.download(out, [64], np.int32).tolist() == [t ^ 1 for t in range(32)] + [0] * 32
-    with pytest.raises(DeviceError, match="INVALID_VALUE"):
-        gpu.run([Launch(kernel, 1, out, 5, threads=96)])
+    for threads in (48, 96):
+        with pytest.raises(DeviceError, match="INVALID_VALUE"):
+            gpu.run([Launch(kernel, 1, out, 5, threads=threads)])
 
 
 def test_capabilities_share_a_library_only_if_their_code_is_the_same(prepare, tmp_path):

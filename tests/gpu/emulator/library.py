@@ -483,6 +483,7 @@ class Emulation:
             _require(
                 threads <= code.kernel.threads, f"{code.kernel} has at most {code.kernel.threads} threads"
             )
+            _require(threads == code.kernel.threads or threads % 32 == 0, f"{threads} threads split a warp")
             waits = code.architecture >= 90 or not overlaps
             _require(
                 waits,

@@ -137,7 +137,8 @@ def token_kernel(heads: Heads, architecture: int) -> CudaKernel | None:
     if max(heads.key_size, heads.value_size) > 256:
         return None
     queries = min(heads.group, 8, 1024 // heads.value_size)
-    return _kernel("attend_token", _TOKEN_THREADS, heads, **_turning(heads), queries=queries)
+    counts = {"kv_heads": heads.kv_heads, "group": heads.group, "queries": queries}
+    return _kernel("attend_token", _TOKEN_THREADS, heads, **_turning(heads), **counts)
 
 
 @cache
@@ -201,7 +202,7 @@ def attend(
     for norm in (layer.q_norm, layer.k_norm):
         sources += (norm.gain, float(norm.epsilon)) if norm else (None, 0.0)
     sources += (layer.speeds, float(layer.magnitude), float(layer.scale), layer.cache[0], layer.cache[-1])
-    sources += (places.positions, places.cells)
+    sources.append(places.positions)
     token = token_kernel(layer.heads, gpu.architecture)
     if token and places.block_rows == 1:
         return [_attend_token(gpu, token, out, sources, layer.heads, places, workspace)]
@@ -228,11 +229,12 @@ def _attend_token(
 ) -> Launch:
     assert out.floats
     assert not out.format
+    assert out.floats.buffer.address % 16 == out.floats.stride % 4 == 0
     queries = dict(kernel.constants)["queries"]
     units = out.rows * heads.kv_heads * blocks_for(heads.group, queries)
     splits = _splits(heads, places, min(gpu.processors // units, _MOST_TOKEN_SPLITS), _TOKEN_POSITIONS)
-    partial = workspace.take(heads.partial_bytes(units * queries * splits))[0] if splits > 1 else None
-    layout = (places.pages, places.page_count, heads.kv_heads, heads.group, _window(heads), splits)
+    partial = workspace.take(4 * units * queries * splits * (heads.value_size + 4))[0] if splits > 1 else None
+    layout = (places.pages, places.page_count, _window(heads), splits)
     return Launch(kernel, units * splits, *strided(out.floats), partial, places.arrivals, *sources, *layout)
 
 
@@ -268,6 +270,7 @@ def _attend_blocks(
             queries,
             factors,
             *sources,
+            places.cells,
             out.rows,
             *sizes,
         ),

@@ -59,6 +59,8 @@ class GpuDevice(Device):
                 )
             for layer, sizes in caches.items():
                 self.caches[layer] = [gpu.allocate(size, "the KV cache") for size in sizes]
+                for buffer in self.caches[layer]:
+                    gpu.zero(buffer)  # decoding loads whole tiles, and ignores the cells past the end
             self._load_tables(layout)
             return GpuProgram(self, layout, taps)
 

@@ -45,7 +45,7 @@ def reach_of(length: int) -> int:
 
 
 def _sizes(rows: int, block_count: int, page_count: int) -> list[int]:
-    """Tokens, positions, cells, rows of logits, blocks; and last the pages, since only those in use are sent."""
+    """Tokens, positions, cells, rows of logits, blocks; last the pages, of which few are sent."""
     return [4 * count for count in (rows, rows, rows, rows, 3 * block_count, rows * page_count)]
 
 

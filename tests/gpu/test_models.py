@@ -209,7 +209,7 @@ def test_commands(use_gpu, small, tmp_path, flags):
 def test_out_of_memory_names_what_was_needed_and_free(use_gpu, small, caplog):
     gpu = use_gpu(emulated=True, memory=50_000_000)
     with pytest.raises(
-        DeviceMemoryError, match=r"\d+ MB is needed for the model \(weights .* 50 of 50 MB is free"
+        DeviceMemoryError, match=r"\d+ MiB is needed for the model \(weights .* 46 MiB is free"
     ):
         quantkit.load(small, device="cuda")
     assert not emulation_of(gpu).calls["cuMemcpyHtoDAsync_v2"]

@@ -33,7 +33,7 @@ KERNEL attend(float* partial, BLOCK_PARAMETERS) {
     __syncwarp();
 #pragma unroll 4
     for (int i = 0; i < Keys::ROOM; i += 8) {
-      const uint4 piece = Keys::halves(Keys(keys, slab).load(start % PAGE + min(lane, length - 1), i));
+      const uint4 piece = Keys::halves(Keys::slab(keys, slab).at(start % PAGE + min(lane, length - 1), i).load());
       const u32 words[4] = {piece.x, piece.y, piece.z, piece.w};
 #pragma unroll
       for (int d = 0; d < 8; d++) {
@@ -55,7 +55,7 @@ KERNEL attend(float* partial, BLOCK_PARAMETERS) {
     for (int position = 0; position < length; position++)
 #pragma unroll
       for (int p = 0; p < PAIRS; p++) {
-        const float2 pair = Values(values, slab).pair(start % PAGE + position, min(64 * p + 2 * lane, Values::ROOM - 2));
+        const float2 pair = Values::slab(values, slab).at(start % PAGE + position, min(64 * p + 2 * lane, Values::ROOM - 2)).load_pair();
 #pragma unroll
         for (int j = 0; j < QUERIES; j++) {
           sums[j][p][0] = fmaf(pair.x, weights[position][j], sums[j][p][0]);

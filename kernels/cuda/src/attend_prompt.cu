@@ -40,12 +40,13 @@ template <int ROWS, int COLUMNS, class Move> DEVICE void share_out(Move move) {
   }
 }
 
-template <int COLUMNS, class Cached> DEVICE void stage(u16* tile, Cached slab, int start, int last, int first_column) {
+// Positions past the last repeat it.
+template <int COLUMNS, class Place> DEVICE void stage(u16* tile, Place slab, int start, int last, int first_column) {
   share_out<TILE, COLUMNS>([&](int row, int column) {
-    const int position = (u32)min(start + row, last) % PAGE;
+    const Place from = slab.at((u32)min(start + row, last) % PAGE, first_column + column);
     u16* to = tile + row * (COLUMNS + 8) + column;
-    if (Cached::HOLDS_HALVES) start_copy(to, slab.at(position, first_column + column));
-    else *(uint4*)to = Cached::halves(slab.load(position, first_column + column));
+    if (Place::HOLDS_HALVES) start_copy(to, from.bytes);
+    else *(uint4*)to = Place::halves(from.load());
   });
 }
 
@@ -61,7 +62,7 @@ KERNEL attend_prompt(OUTPUT_PARAMETERS, float* partial, BLOCK_PARAMETERS) {
   i64 slab = slab_of(start);
 
   share_out<QUERIES, KEY_SIZE>([&](int j, int i) { start_copy(query_tile + j * KEY_PITCH + i, queries + part.query(j) * KEY_SIZE + i); });
-  if (start <= last) stage<KEY_SIZE>(key_tile, Keys(keys, slab), start, last, 0);
+  if (start <= last) stage<KEY_SIZE>(key_tile, Keys::slab(keys, slab), start, last, 0);
   const int own_positions[2] = {part.position(own + g), part.position(own + g + 8)};
   const float own_factors[2] = {factors[part.query(own + g)], factors[part.query(own + g + 8)]};
   const int earliest = part.position(own), latest = part.position(own + 15);
@@ -78,7 +79,7 @@ KERNEL attend_prompt(OUTPUT_PARAMETERS, float* partial, BLOCK_PARAMETERS) {
 
   float largest[2] = {NO_SCORE, NO_SCORE}, totals[2] = {}, sums[SLICE / 8][4] = {};
   for (; start <= last; start += step) {
-    stage<SLICE>(value_tile, Values(values, slab), start, last, first_value);
+    stage<SLICE>(value_tile, Values::slab(values, slab), start, last, first_value);
     slab = slab_of(start + step);
     const bool sees_any = own < part.count && start <= latest && earliest - (start + TILE - 1) < window;
     float scores[TILE / 8][4] = {};
@@ -97,7 +98,7 @@ KERNEL attend_prompt(OUTPUT_PARAMETERS, float* partial, BLOCK_PARAMETERS) {
       }
     }
     finish_copies();
-    if (start + step <= last) stage<KEY_SIZE>(key_tile, Keys(keys, slab), start + step, last, 0);
+    if (start + step <= last) stage<KEY_SIZE>(key_tile, Keys::slab(keys, slab), start + step, last, 0);
 
     if (sees_any) {
 #pragma unroll

@@ -1,138 +1,190 @@
 // All of attention in one launch, for steps in which each row is the next token of its own sequence.
 //
 // Blocks   [row][KV head][part][split]. A part is up to QUERIES heads of the group, and warp j readies the j-th.
-// Threads  The warps of all splits take tiles of 16 earlier positions in turn. Each keeps a running softmax, with
-//          the next tile's loads in flight. The order of a sum's terms is free, so a lane's 16 bytes of the cache
-//          are fragments as they come, and never pass through shared memory.
+// Threads  The warps of all splits take tiles of 16 positions in turn. Each keeps a running softmax. The order of
+//          a sum's terms is free, so a lane's 16 bytes of the cache are fragments as they come, and never pass
+//          through shared memory.
 // Scores   [query][position] = Q K^T. Lane 4 g + t loads values 8t to 8t + 7 of each 32, at positions g and g + 8.
 // Sums     [value][query] = V^T P^T. It loads values 8g to 8g + 7 of each 64, at positions 2t, 2t + 1 and 8 more.
-// The first tile is loaded while the kernel before this one still runs: earlier steps wrote it.
-// The row's own key and value stay in registers, and join in split 0. The last split to finish merges them all.
+// Latency  The first tiles are sent for while the kernel before this one still runs: earlier steps wrote them.
+//          The row's own key and value come through shared memory, and stand in for the cells past them too.
+//          The last split to finish merges them all.
 #include "half_mma.cuh"
 #include "heads.cuh"
 
-constexpr int KEY_PIECES = KEY_SIZE / 32, VALUE_PIECES = (VALUE_SIZE + 63) / 64, PER_LANE = VALUE_SIZE / 32;
-constexpr int RESULT = VALUE_SIZE + 2;  // weighted values, largest score, sum of weights
+constexpr int KEY_PIECES = KEY_SIZE / 32, VALUE_PIECES = (VALUE_SIZE + 63) / 64;
+constexpr int PARTS = (GROUP + QUERIES - 1) / QUERIES;
+constexpr int KEY_WARP = WARPS - 1, VALUE_WARP = WARPS - 2;
+constexpr int EARLY_TILES = 4;
+constexpr int RESULT = VALUE_SIZE + 4;  // weighted values, largest score, sum of weights, padding
 
-// One query's softmax over some positions. Lane l has values l, l + 32, ...
+// Four values of one query's softmax over some positions.
 struct Softmax {
-  float sums[PER_LANE], largest, total;
+  float4 sums = {0, 0, 0, 0};
+  float largest = NO_SCORE, total = 0;
 
-  // Adds up to 32 results that lie `stride` apart.
-  template <class Float> METHOD void join(Float* results, int stride, int count) {
-    const int lane = lane_id(), own = min(lane, count - 1) * stride;
-    const float score = results[own + VALUE_SIZE], weight = results[own + VALUE_SIZE + 1];
-    float batch[8][PER_LANE];
-    const auto load_batch = [&](int first) {
+  // Adds up to 8 adjacent results.
+  METHOD void join(const float* results, int count, int i) {
+    float4 values[8];
+    float2 tails[8];
+    float best = largest;
 #pragma unroll
-      for (int n = 0; n < 8; n++)
+    for (int n = 0; n < 8; n++) {
+      values[n] = n < count ? *(const float4*)(results + n * RESULT + i) : make_float4(0, 0, 0, 0);
+      tails[n] = n < count ? *(const float2*)(results + n * RESULT + VALUE_SIZE) : make_float2(NO_SCORE, 0);
+      best = fmaxf(best, tails[n].x);
+    }
+    const float fade = fast_exp2(largest - best);
+    sums = make_float4(sums.x * fade, sums.y * fade, sums.z * fade, sums.w * fade), total *= fade, largest = best;
 #pragma unroll
-        for (int c = 0; c < PER_LANE; c++) batch[n][c] = results[min(first + n, count - 1) * stride + 32 * c + lane];
-    };
-    load_batch(0);
-    const float best = warp_max(fmaxf(largest, score)), fade = fast_exp2(largest - best);
-    const float share = lane < count ? fast_exp2(score - best) : 0;
-    total = fmaf(total, fade, warp_sum(weight * share)), largest = best;
-#pragma unroll
-    for (int c = 0; c < PER_LANE; c++) sums[c] *= fade;
-    for (int first = 0; first < count; first += 8) {
-      if (first) load_batch(first);
-#pragma unroll
-      for (int n = 0; n < 8; n++) {
-        const float factor = __shfl_sync(ALL_LANES, share, first + n);
-#pragma unroll
-        for (int c = 0; c < PER_LANE; c++) sums[c] = fmaf(batch[n][c], factor, sums[c]);
-      }
+    for (int n = 0; n < 8; n++) {
+      const float share = fast_exp2(tails[n].x - best);
+      sums.x += share * values[n].x, sums.y += share * values[n].y, sums.z += share * values[n].z, sums.w += share * values[n].w;
+      total += share * tails[n].y;
     }
   }
 };
 
-KERNEL_WITH_ROOM(1) attend_token(float* out, i64 out_stride, float* partial, int* arrivals, HEAD_PARAMETERS, u8* keys, u8* values,
-                                 const int* positions, const int* cells, const int* pages, int page_count, int kv_heads,
-                                 int group, int window, int splits) {
-  let_next_kernel_start();
-  __shared__ __align__(16) u16 queries[QUERIES][KEY_SIZE + 32];  // the padding keeps two queries in different banks
-  __shared__ __align__(16) float results[QUERIES][WARPS][RESULT];
-  __shared__ float factors[QUERIES];
-  __shared__ int arrived;
-  const int lane = lane_id(), warp = warp_id(), g = lane / 4, t = lane % 4;
-  const int parts = (group + QUERIES - 1) / QUERIES, split = blockIdx.x % splits, unit = blockIdx.x / splits;
-  const int first = unit % parts * QUERIES, head = unit / parts % kv_heads, row = unit / parts / kv_heads;
-  const int count = min(group - first, QUERIES), query_head = head * group + first + warp, step = 16 * WARPS * splits;
-  pages += (i64)row * page_count;
+// A lane's share of 16 positions.
+struct Tile {
+  uint4 keys[2][KEY_PIECES], values[4][VALUE_PIECES];
 
-  const int position = positions[row], cell = cells[row];
-  const int lowest = first_seen(position, window);
-  int start = (lowest / 16 + split * WARPS + warp) * 16;
-  const auto slab_of = [&](int at) { return (i64)pages[min(at / PAGE, page_count - 1)] * kv_heads + head; };
-  i64 slab = slab_of(start);
-
-  uint4 key_pieces[2][KEY_PIECES], value_pieces[4][VALUE_PIECES];
-  const auto load_keys = [&](int at) {
+  // Those from position `first` of the tile on. With SAME, each is the position that the places name.
+  template <bool SAME> METHOD void load(Keys key, Values value, int first) {
+    const int g = lane_id() / 4, t = lane_id() % 4;
+    key = key.at(SAME ? 0 : g, 8 * t), value = value.at(SAME ? 0 : 2 * t);
 #pragma unroll
     for (int n = 0; n < 2; n++)
 #pragma unroll
       for (int c = 0; c < KEY_PIECES; c++)
-        key_pieces[n][c] = Keys(keys, slab).load((u32)min(at + 8 * n + g, position - 1) % PAGE, 32 * c + 8 * t);
-  };
-  const auto load_values = [&](int at) {
+        if (8 * n + g >= first) keys[n][c] = key.at(SAME ? 0 : 8 * n, 32 * c).load();
 #pragma unroll
     for (int n = 0; n < 4; n++)
 #pragma unroll
-      for (int c = 0; c < VALUE_PIECES; c++)
-        value_pieces[n][c] = Values(values, slab).load((u32)min(at + n / 2 * 8 + 2 * t + n % 2, position - 1) % PAGE,
-                                                       min(64 * c + 8 * g, VALUE_SIZE - 8));
-  };
-  if (start < position) load_keys(start), load_values(start);
-  const int used = min(max((position - lowest / 16 * 16 + 16 * WARPS - 1) / (16 * WARPS), 1), splits);
-  slab = slab_of(start + step);
-  TurnedHead query, key;
-  if (warp < count) query.find_factors(q_gain, speeds, position, magnitude), key.find_factors(k_gain, speeds, position, magnitude);
-  wait_for_earlier_kernels();
-  if (split >= used) return;
+      for (int c = 0; c < VALUE_PIECES; c++) {
+        const Values column = value.at(0, 64 * c + 64 <= VALUE_SIZE ? 8 * g : 8 * g % 32);
+        if (n / 2 * 8 + 2 * t + n % 2 >= first) values[n][c] = column.at(SAME ? 0 : n / 2 * 8 + n % 2, 64 * c).load();
+      }
+  }
+};
 
+// A block's share of the work.
+struct Share {
+  u32 unit, split, used;  // only the first `used` splits have positions
+
+  METHOD int first() const { return unit % PARTS * QUERIES; }
+  METHOD int count() const { return min(GROUP - first(), QUERIES); }
+  METHOD int head() const { return unit / PARTS % KV_HEADS; }
+  METHOD int row() const { return unit / PARTS / KV_HEADS; }
+};
+
+// Merges the warps' results, and then the splits'. A thread has 4 values of one query.
+DEVICE void finish(float* out, i64 out_stride, float* partial, int* arrivals, const float (&results)[QUERIES][WARPS][RESULT],
+                   Share share, int splits) {
+  __shared__ int arrived;
+  const int j = 4 * threadIdx.x / VALUE_SIZE, i = 4 * threadIdx.x % VALUE_SIZE, used = share.used;
+  const bool has_work = j < share.count();
   Softmax softmax;
+  if (has_work) softmax.join(results[j][0], WARPS, i);
+  if (used > 1) {
+    partial += ((i64)share.unit * QUERIES + min(j, QUERIES - 1)) * splits * RESULT;
+    float* own = partial + share.split * RESULT;
+    if (has_work) *(float4*)(own + i) = softmax.sums;
+    if (has_work && i == 0) *(float2*)(own + VALUE_SIZE) = make_float2(softmax.largest, softmax.total);
+    __syncthreads();
+    if (threadIdx.x == 0) arrived = arrive(arrivals + share.unit);
+    __syncthreads();
+    if (arrived < used) return;
+    if (threadIdx.x == 0) arrivals[share.unit] = 0;
+    softmax = Softmax();
+#pragma unroll 1
+    for (int done = 0; done < used && has_work; done += 8) softmax.join(partial + done * RESULT, used - done, i);
+  }
+  if (!has_work) return;
+  const float factor = __fdividef(1, softmax.total);
+  *(float4*)(out + share.row() * out_stride + (share.head() * GROUP + share.first() + j) * VALUE_SIZE + i) =
+      make_float4(softmax.sums.x * factor, softmax.sums.y * factor, softmax.sums.z * factor, softmax.sums.w * factor);
+}
+
+// Half of the registers are left for the kernels before and after it.
+KERNEL_WITH_ROOM(KEY_SIZE > 128 || VALUE_SIZE > 128 ? 1 : 2)
+attend_token(float* out, i64 out_stride, float* partial, int* arrivals, HEAD_PARAMETERS, u8* keys, u8* values,
+             const int* positions, const int* pages, int page_count, int window, int splits) {
+  let_next_kernel_start();
+  __shared__ __align__(16) u16 queries[QUERIES][KEY_SIZE + 32];  // the padding keeps two queries in different banks
+  __shared__ __align__(16) float results[QUERIES][WARPS][RESULT];
+  __shared__ __align__(16) u8 own_key[Keys::CELL_BYTES];
+  __shared__ __align__(16) u8 own_value[Values::CELL_BYTES];
+  __shared__ float factors[QUERIES];
+  __shared__ Share kept_share;  // the loop has no registers to spare for it
+  const int lane = lane_id(), warp = warp_id(), g = lane / 4, t = lane % 4;
+  Share share = {blockIdx.x / splits, blockIdx.x % splits, 0};
+  const int split = share.split, head = share.head(), row = share.row(), count = share.count(), step = 16 * WARPS * splits;
+  pages += (i64)row * page_count;
+
+  const int position = positions[row], lowest = first_seen(position, window);
+  const int rounds = (position - lowest / 16 * 16) / (16 * WARPS) + 1;
+  share.used = min(rounds, splits);
+  if (threadIdx.x == 0) kept_share = share;
+  const bool has_own = (rounds - 1) % splits == split;
+  int start = (lowest / 16 + split * WARPS + warp) * 16;
+  const auto slab_of = [&](int at) { return pages[(u32)min(at, position) / PAGE] * KV_HEADS + head; };
+  const auto keys_at = [&](int slab, u32 at) { return Keys::slab(keys, slab).at(at % PAGE); };
+  const auto values_at = [&](int slab, u32 at) { return Values::slab(values, slab).at(at % PAGE); };
+
+  Tile tile;
+  int slab = slab_of(start);
+  if (start <= position) tile.load<false>(keys_at(slab, start), values_at(slab, start), 0);
+#pragma unroll 1
+  for (int at = start + step; at < position && at < start + EARLY_TILES * step; at += step)
+    slab = slab_of(at), keys_at(slab, at).prefetch_tile(), values_at(slab, at).prefetch_tile();
+  slab = slab_of(start + step);
+  const int own_slab = slab_of(position);
+  TurnedHead query, key;
+  if (warp < count) query.find_factors(q_gain, speeds, position, magnitude);
+  if (warp == KEY_WARP) key.find_factors(k_gain, speeds, position, magnitude);
+  wait_for_earlier_kernels();
+  if (split >= rounds) return;
+
   if (warp < count) {
-    query.load(q + row * q_stride + query_head * KEY_SIZE), key.load(k + row * k_stride + head * KEY_SIZE);
-    load_head<VALUE_SIZE>(softmax.sums, v + row * v_stride + head * VALUE_SIZE);
-    const i64 own_slab = (i64)(cell / PAGE) * kv_heads + head;
-    const bool stores = split == 0 && first + warp == 0;
-    query.turn(q_epsilon), key.turn(k_epsilon);
+    query.load(q + row * q_stride + (head * GROUP + share.first() + warp) * KEY_SIZE);
+    query.turn(q_epsilon);
     const float factor = query.store_query(queries[warp], scale);
     if (lane == 0) factors[warp] = factor;
-    Keys(keys, own_slab).round_and_store(key.values, cell % PAGE, stores);
-    Values(values, own_slab).round_and_store(softmax.sums, cell % PAGE, stores);
-    float score = 0;
-#pragma unroll
-    for (int c = 0; c < KEY_PIECES; c++) score = fmaf(query.values[c], key.values[c], score);
-    score = warp_sum(score) * (scale * 1.442695041f);
-    softmax.largest = split ? minus_infinity() : score, softmax.total = 1;
+  }
+  if (warp == KEY_WARP && has_own) {
+    key.load(k + row * k_stride + head * KEY_SIZE);
+    key.turn(k_epsilon);
+    Keys::store(key.values, Keys::cell(own_key), keys_at(own_slab, position));
+  }
+  if (warp == VALUE_WARP && has_own) {
+    float value[Values::PER_LANE];
+    load_head<VALUE_SIZE>(value, v + row * v_stride + head * VALUE_SIZE);
+    Values::store(value, Values::cell(own_value), values_at(own_slab, position));
   }
   __syncthreads();
 
   const int own_query = min(g, count - 1);
-  const float factor = factors[own_query];
   float largest = NO_SCORE, total = 0, sums[VALUE_PIECES][4][4] = {};
-  for (; start < position; start += step) {
+  while (start <= position) {
+    if (start + 16 > position) tile.load<true>(Keys::cell(own_key), Values::cell(own_value), position - start);
     float scores[2][4] = {};
 #pragma unroll
     for (int c = 0; c < KEY_PIECES; c++) {
       const uint4 a = *(const uint4*)&queries[own_query][32 * c + 8 * t];
 #pragma unroll
       for (int n = 0; n < 2; n++) {
-        const uint4 b = Keys::halves(key_pieces[n][c]);
+        const uint4 b = Keys::halves(tile.keys[n][c]);
         multiply_halves(scores[n], a.x, 0, a.y, 0, b.x, b.y);
         multiply_halves(scores[n], a.z, 0, a.w, 0, b.z, b.w);
       }
     }
-    const bool goes_on = start + step < position;
-    if (goes_on) load_keys(start + step);
 
     float weights[4], best = largest;
 #pragma unroll
     for (int n = 0; n < 4; n++) {
-      const int at = start + n / 2 * 8 + 2 * t + n % 2;
-      weights[n] = at >= lowest && at < position ? scores[n / 2][n % 2] * factor : minus_infinity();
+      const bool is_seen = (u32)(position - (start + n / 2 * 8 + 2 * t + n % 2)) < (u32)window;
+      weights[n] = is_seen ? scores[n / 2][n % 2] * factors[own_query] : minus_infinity();
       best = fmaxf(best, weights[n]);
     }
     best = row_max(best);
@@ -148,7 +200,7 @@ KERNEL_WITH_ROOM(1) attend_token(float* out, i64 out_stride, float* partial, int
       u32 words[4][4];
 #pragma unroll
       for (int n = 0; n < 4; n++) {
-        const uint4 piece = Values::halves(value_pieces[n][c]);
+        const uint4 piece = Values::halves(tile.values[n][c]);
         words[0][n] = piece.x, words[1][n] = piece.y, words[2][n] = piece.z, words[3][n] = piece.w;
       }
 #pragma unroll
@@ -160,13 +212,15 @@ KERNEL_WITH_ROOM(1) attend_token(float* out, i64 out_stride, float* partial, int
                         __byte_perm(w[2], w[3], 0x5410), __byte_perm(w[2], w[3], 0x7632), b0, b1);
       }
     }
-    if (goes_on) load_values(start + step), slab = slab_of(start + 2 * step);
+    if ((start += step) > position) break;
+    tile.load<false>(keys_at(slab, start), values_at(slab, start), 0);
+    slab = slab_of(start + step);
   }
 
   total = warp_sum(total, 4);
-  if (t == 0 && g < count) results[g][warp][VALUE_SIZE] = largest, results[g][warp][VALUE_SIZE + 1] = total;
+  if (t == 0 && g < count) *(float2*)&results[g][warp][VALUE_SIZE] = make_float2(largest, total);
 #pragma unroll
-  for (int n = 0; n < 2; n++)
+  for (int n = 0; n < (QUERIES > 1 ? 2 : 1); n++)
 #pragma unroll
     for (int c = 0; c < VALUE_PIECES; c++)
 #pragma unroll
@@ -174,31 +228,6 @@ KERNEL_WITH_ROOM(1) attend_token(float* out, i64 out_stride, float* partial, int
         if (2 * t + n < count && 64 * c + 8 * g < VALUE_SIZE)
           *(float2*)&results[2 * t + n][warp][64 * c + 8 * g + 2 * j] = make_float2(sums[c][j][n], sums[c][j][2 + n]);
   __syncthreads();
-  if (warp < count) softmax.join(results[warp][0], RESULT, WARPS);
 
-  if (used > 1) {
-    partial += ((i64)unit * QUERIES + min(warp, count - 1)) * splits * RESULT;
-    if (warp < count) {
-      float* own = partial + split * RESULT;
-#pragma unroll
-      for (int c = 0; c < PER_LANE; c++) own[32 * c + lane] = softmax.sums[c], softmax.sums[c] = 0;
-      if (lane == 0) own[VALUE_SIZE] = softmax.largest, own[VALUE_SIZE + 1] = softmax.total;
-    }
-    __syncthreads();
-    if (threadIdx.x == 0) {
-      __threadfence();
-      arrived = atomicAdd(arrivals + unit, 1) + 1;
-      __threadfence();
-    }
-    __syncthreads();
-    if (arrived < used) return;
-    if (threadIdx.x == 0) arrivals[unit] = 0;
-    softmax.largest = NO_SCORE, softmax.total = 0;
-    if (warp < count) softmax.join((const volatile float*)partial, RESULT, used);
-  }
-  if (warp < count) {
-    const float share = 1 / softmax.total;
-#pragma unroll
-    for (int c = 0; c < PER_LANE; c++) out[row * out_stride + query_head * VALUE_SIZE + 32 * c + lane] = softmax.sums[c] * share;
-  }
+  finish(out, out_stride, partial, arrivals, results, kept_share, splits);
 }

@@ -13,6 +13,8 @@ DEVICE u32 multiply_half_pairs(u32 left, u32 right) {
          (u32)float_to_half(half_to_float(left >> 16) * half_to_float(right >> 16)) << 16;
 }
 
+DEVICE int arrive(int* counter) { return atomicAdd(counter, 1) + 1; }
+
 #else
 
 DEVICE float fast_exp2(float x) {
@@ -29,5 +31,15 @@ DEVICE u32 multiply_half_pairs(u32 left, u32 right) {
   asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(left), "r"(right));
   return result;
 }
+
+#if __CUDA_ARCH__ >= 700
+// Counts a block in, and gives the new count. With a barrier on each side, the block then sees all that the
+// blocks before it wrote.
+DEVICE int arrive(int* counter) {
+  int before;
+  asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(before) : "l"(counter) : "memory");
+  return before + 1;
+}
+#endif
 
 #endif

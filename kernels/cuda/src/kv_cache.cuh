@@ -3,27 +3,44 @@
 // f16      [position][ROOM] halves, padded with zeros.
 // q8_0     [position][ROOM] codes, then [position][ROOM / 32] halves that scale them.
 // Latent   There are only keys, and a value is the start of its key.
-// A cell that no step has written may hold NaN, so a position past the end reads the last one instead.
+// A cell past the end of its sequence may hold NaN, which not even a weight of 0 hides.
 #pragma once
 #include "fast_math.cuh"
 
 constexpr float NO_SCORE = -1e30f;  // finite, so that subtracting it from itself is not NaN
 
-template <int SIZE, bool Q8> struct Slab {
-  static constexpr int ROOM = (SIZE + 7) / 8 * 8, PER_LANE = (SIZE + 31) / 32;
-  static constexpr int BYTES = PAGE * (Q8 ? ROOM + ROOM / 16 : 2 * ROOM);
+// A place in a slab. Offsets from it that the compiler knows cost no instruction.
+template <int SIZE, bool Q8> struct Cached {
+  static constexpr int ROOM = (SIZE + 7) / 8 * 8, PER_LANE = (SIZE + 31) / 32, VALUE_BYTES = Q8 ? 1 : 2;
+  static constexpr int CELL_BYTES = Q8 ? ROOM + ROOM / 16 : 2 * ROOM;
   static constexpr bool HOLDS_HALVES = !Q8;
   u8* bytes;
+  u16* scales;
 
-  METHOD Slab(u8* cache, i64 number) : bytes(cache + number * BYTES) {}
-  METHOD u8* at(int position, int i) const { return bytes + (position * ROOM + i) * (Q8 ? 1 : 2); }
-  METHOD u16* scale_at(int position, int i) const { return (u16*)(bytes + PAGE * ROOM) + position * (ROOM / 32) + i / 32; }
+  static METHOD Cached slab(u8* cache, i64 number) {
+    u8* start = cache + number * (PAGE * CELL_BYTES);
+    return {start, (u16*)(start + PAGE * ROOM)};
+  }
 
-  // Values i to i + 7, for `halves`. The two are apart so that many loads can be in flight.
-  METHOD uint4 load(int position, int i) const {
-    if (!Q8) return *(const uint4*)at(position, i);
-    const uint2 codes = *(const uint2*)at(position, i);
-    return make_uint4(codes.x, codes.y, *scale_at(position, i), 0);
+  // One position by itself, in CELL_BYTES.
+  static METHOD Cached cell(u8* start) { return {start, (u16*)(start + ROOM)}; }
+
+  // That many positions and values on. Of two moves, one must be by a multiple of 32 values.
+  METHOD Cached at(u32 position, u32 i = 0) const {
+    return {bytes + (position * ROOM + i) * VALUE_BYTES, scales + (position * (ROOM / 32) + i / 32)};
+  }
+
+  // A whole warp asks for 16 positions to be brought to L2.
+  METHOD void prefetch_tile() const {
+    prefetch(bytes, 16 * ROOM * VALUE_BYTES);
+    if (Q8) prefetch((const u8*)scales, ROOM);
+  }
+
+  // 8 values, for `halves`. The two are apart so that many loads can be in flight.
+  METHOD uint4 load() const {
+    if (!Q8) return *(const uint4*)bytes;
+    const uint2 codes = *(const uint2*)bytes;
+    return make_uint4(codes.x, codes.y, *scales, 0);
   }
 
   static METHOD uint4 halves(uint4 loaded) {
@@ -36,42 +53,37 @@ template <int SIZE, bool Q8> struct Slab {
     return make_uint4(pair(loaded.x, 0x4140), pair(loaded.x, 0x4342), pair(loaded.y, 0x4140), pair(loaded.y, 0x4342));
   }
 
-  // Values i and i + 1.
-  METHOD float2 pair(int position, int i) const {
+  METHOD float2 load_pair() const {
     if (!Q8) {
-      const u32 both = *(const u32*)at(position, i);
+      const u32 both = *(const u32*)bytes;
       return make_float2(half_to_float(both), half_to_float(both >> 16));
     }
-    const u16 codes = *(const u16*)at(position, i);
-    const float scale = half_to_float(*scale_at(position, i));
+    const u16 codes = *(const u16*)bytes;
+    const float scale = half_to_float(*scales);
     return make_float2(scale * (signed char)codes, scale * (signed char)(codes >> 8));
   }
 
-  // A whole warp rounds a head to what the cache holds, and stores it if asked. Lane l has values l, l + 32, ...
-  METHOD void round_and_store(float (&head)[PER_LANE], int position, bool store) const {
+  // A whole warp stores a head at each of `places`. Lane l has values l, l + 32, ...
+  template <class... Places> static METHOD void store(const float (&head)[PER_LANE], Places... places) {
     constexpr float LIMIT = Q8 ? 65024 : 65504;  // 127 times a half
+    const int lane = lane_id();
 #pragma unroll
     for (int c = 0; c < PER_LANE; c++) {
-      const int i = 32 * c + lane_id();
-      const float value = head[c] > LIMIT ? LIMIT : head[c] < -LIMIT ? -LIMIT : head[c];
+      const float bounded = fminf(fmaxf(head[c], -LIMIT), LIMIT), value = head[c] == head[c] ? bounded : head[c];
       if (Q8) {
         const float largest = __uint_as_float(warp_max(__float_as_uint(value) & 0x7fffffffu));  // NaN wins
-        const u16 scale = float_to_half(largest / 127);
-        const int code = __float2int_rn(value * (largest > 1e-36f ? 127 / largest : 0));
-        head[c] = half_to_float(scale) * code;
-        if (store) *(signed char*)at(position, i) = code;
-        if (store && lane_id() == 0) *scale_at(position, i) = scale;
-      } else {
-        const u16 bits = float_to_half(value);
-        head[c] = half_to_float(bits);
-        if (store && i < ROOM) *(u16*)at(position, i) = bits;
+        const int code = __float2int_rn(value * (largest > 1e-36f ? __fdividef(127, largest) : 0));
+        ((places.bytes[32 * c + lane] = code), ...);
+        if (lane == 0) ((places.scales[c] = float_to_half(largest * (1.0f / 127))), ...);
+      } else if (32 * c + lane < ROOM) {
+        ((((u16*)places.bytes)[32 * c + lane] = float_to_half(value)), ...);
       }
     }
   }
 };
 
-typedef Slab<KEY_SIZE, KEY_Q8> Keys;
-typedef Slab<LATENT ? KEY_SIZE : VALUE_SIZE, VALUE_Q8> Values;
+typedef Cached<KEY_SIZE, KEY_Q8> Keys;
+typedef Cached<LATENT ? KEY_SIZE : VALUE_SIZE, VALUE_Q8> Values;
 
 // The first position that a row sees. Without a window, `window` is the largest int.
 DEVICE int first_seen(int position, int window) { return max(position - window + 1, 0); }

@@ -23,11 +23,11 @@ KERNEL store_kv(u16* queries, float* factors, HEAD_PARAMETERS, u8* keys, u8* val
       const float factor = turned.store_query(queries + number * Keys::ROOM, scale);
       if (lane_id() == 0) factors[number] = factor;
     } else {
-      Keys(keys, slab + head - heads).round_and_store(turned.values, cell % PAGE, true);
+      Keys::store(turned.values, Keys::slab(keys, slab + head - heads).at(cell % PAGE));
     }
   } else if constexpr (!LATENT) {
     float value[Values::PER_LANE];
     load_head<LATENT ? KEY_SIZE : VALUE_SIZE>(value, v + row * v_stride + (head - heads - kv_heads) * VALUE_SIZE);
-    Values(values, slab + head - heads - kv_heads).round_and_store(value, cell % PAGE, true);
+    Values::store(value, Values::slab(values, slab + head - heads - kv_heads).at(cell % PAGE));
   }
 }

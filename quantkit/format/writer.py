@@ -55,20 +55,31 @@ def write_gguf(
 ) -> None:
     """Write the whole file or nothing. `progress` is given the tensor bytes written and their total."""
     path, tensors = Path(path), list(tensors)
+    header = pack_header(path, metadata, tensors)
+    with atomic_path(path) as partial, partial.open("wb") as file:
+        file.write(header)
+        write_data(file, tensors, _alignment(path, metadata), progress)
+
+
+def pack_header(
+    path: Path, metadata: "Mapping[str, gguf.GGUFValue]", tensors: Sequence[TensorSource]
+) -> bytes:
+    """All that comes before the tensors' data, without the padding. `path` is only for messages."""
+    return b"".join(
+        [
+            MAGIC + struct.pack("<IQQ", 3, len(tensors), len(metadata)),
+            *(_pack_key_value(path, key, value) for key, value in metadata.items()),
+            *_pack_tensor_entries(path, tensors, _alignment(path, metadata)),
+        ]
+    )
+
+
+def _alignment(path: Path, metadata: "Mapping[str, gguf.GGUFValue]") -> int:
     alignment = metadata[ALIGNMENT_KEY].value if ALIGNMENT_KEY in metadata else DEFAULT_ALIGNMENT
     alignment = int(alignment) if isinstance(alignment, np.integer) else alignment
     if not is_valid_alignment(alignment):
         raise ArgumentError(f"Cannot write {path}: {ALIGNMENT_KEY} is {alignment!r}. Use a power of two.")
-    header = b"".join(
-        [
-            MAGIC + struct.pack("<IQQ", 3, len(tensors), len(metadata)),
-            *(_pack_key_value(path, key, value) for key, value in metadata.items()),
-            *_pack_tensor_entries(path, tensors, alignment),
-        ]
-    )
-    with atomic_path(path) as partial, partial.open("wb") as file:
-        file.write(header)
-        write_data(file, tensors, alignment, progress)
+    return int(alignment)
 
 
 def write_data(

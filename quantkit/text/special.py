@@ -25,7 +25,7 @@ class SpecialTokens:
         self._user_defined = [(text, token) for text, token in self._all if types[token] not in HIDDEN_TYPES]
         self._eat_spaces = eat_spaces
         self.markers = tuple(
-            text for text, token in self._all if types[token] in HIDDEN_TYPES or _MARKER.fullmatch(text)
+            text for text, token in self._all if vocabulary.is_hidden(token) or _MARKER.fullmatch(text)
         )
         """The spellings that give a prompt its structure, longest first."""
 

@@ -13,7 +13,6 @@ from quantkit.text.merging import SPACE, ByteLevelBPE, CharacterBPE, Scheme, Sen
 from quantkit.text.pretokenizers import PRE_TOKENIZERS, PreTokenizer
 from quantkit.text.special import Span, SpecialTokens
 from quantkit.text.vocabulary import (
-    HIDDEN_TYPES,
     KEY_PREFIX,
     SPECIAL_TYPES,
     TokenType,
@@ -107,7 +106,7 @@ class Tokenizer:
         spelling, token_type = self.vocabulary.tokens[token], self.vocabulary.types[token]
         if token_type == TokenType.NORMAL:
             return self._scheme.token_bytes(spelling)
-        if token_type in SPECIAL_TYPES and (special or token_type not in HIDDEN_TYPES):
+        if token_type in SPECIAL_TYPES and (special or not self.vocabulary.is_hidden(token)):
             return spelling.encode("utf-8", "surrogateescape")
         if token_type == TokenType.BYTE and (match := _BYTE_TOKEN.fullmatch(spelling)):
             return bytes.fromhex(match[1])

@@ -48,6 +48,7 @@ _STOPPING_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _ROLES = ("bos", "eos", "eot", "eom", "unknown", "seperator", "padding", "mask")  # sic: the key's spelling
 # These divide a reply into reasoning and answer, so they must show in it.
 _CHANNEL_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
+_REASONING_TAGS = ("<think>", "</think>")
 
 
 def read_array(file: GGUFFile, name: str, kinds: set[type], length: int | None = None) -> list[Any]:
@@ -82,6 +83,11 @@ class Vocabulary:
         self.stop_ids = self._find_terminators(file)
         for token in self._spelled(*_CHANNEL_MARKERS):
             self.types[token] = TokenType.USER_DEFINED
+        self._reasoning_tags = self._spelled(*_REASONING_TAGS)
+
+    def is_hidden(self, token: int) -> bool:
+        """Whether replies leave it out. Templates look for the reasoning tags in earlier replies."""
+        return self.types[token] in HIDDEN_TYPES and token not in self._reasoning_tags
 
     def _spelled(self, *spellings: str) -> list[int]:
         return [self.ids[spelling] for spelling in spellings if spelling in self.ids]

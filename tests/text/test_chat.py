@@ -137,6 +137,21 @@ def test_a_template_still_sees_think_tags(build):
     assert tokenizer.decode(chat.encode(CONVERSATION)) == "Yes"
 
 
+@pytest.mark.parametrize("kind", [TokenType.USER_DEFINED, TokenType.CONTROL])
+def test_a_chat_with_a_model_whose_prompt_opens_its_reasoning(build, kind):
+    template, tokenizer = build(
+        "{% for m in messages %}{{ m.content.split('</think>')[-1] }};{% endfor %}<think>",
+        byte_level(added={"<think>": kind, "</think>": kind}),
+    )
+    opening, closing = (tokenizer.vocabulary.ids[tag] for tag in ("<think>", "</think>"))
+    assert template.encode(said("a"))[-1] == opening
+    stream = tokenizer.stream_decoder()
+    reply = "".join(map(stream.push, [*tokenizer.encode("hm"), closing, *tokenizer.encode("b")]))
+    assert reply == "hm</think>b"
+    ids = template.encode([*said("a"), {"role": "assistant", "content": reply}, *said("c")])
+    assert ids == [*tokenizer.encode("a;b;c;"), opening]
+
+
 def test_messages_in_the_shapes_of_chat_apis(build):
     chat, _ = build("{% for m in messages %}{{ m.content }}{{ m.thinking }}{{ m.tool_calls }};{% endfor %}")
     messages = (

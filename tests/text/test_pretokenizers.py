@@ -10,6 +10,15 @@ LLAMA3 = (
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
+LING = r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]++[\r\n]*"
+    r"|\s*[\r\n]|\s+(?!\S)|\s+"
+DEEPSEEK_V3 = [
+    r"\p{N}{1,3}",
+    "[一-龥぀-ゟ゠-ヿ]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|"""
+    "[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+]
+
 
 def split(pattern, behavior="Isolated", invert=False):
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": invert}
@@ -28,6 +37,8 @@ def tokenizer_json(*steps, normalizer=None, **model):
         (tokenizer_json(split(LLAMA3), BYTES, ignore_merges=True), "llama-bpe"),
         (tokenizer_json(split(LLAMA3, "Removed", invert=True), BYTES), "smaug-bpe"),
         (tokenizer_json(split(LLAMA3.replace("{1,3}", "")), BYTES, normalizer={"type": "NFC"}), "qwen2"),
+        (tokenizer_json(split(LING), BYTES, normalizer={"type": "NFC"}), "bailingmoe"),
+        (tokenizer_json(*map(split, DEEPSEEK_V3), BYTES), "deepseek-v3"),
     ],
 )
 def test_published_rules_are_named(published, name):

@@ -117,7 +117,8 @@ def _room(size: int) -> int:
 def _kernel(name: str, threads: int, heads: Heads, **constants: int) -> CudaKernel:
     sizes = {"key_size": heads.key_size, "value_size": heads.value_size, "page": heads.page}
     types = {"key_q8": heads.key_q8, "value_q8": heads.key_q8 if heads.latent else heads.value_q8}
-    return CudaKernel.of(name, threads, None, **sizes, **types, latent=heads.latent, **constants)
+    counts = {"kv_heads": heads.kv_heads, "group": heads.group}
+    return CudaKernel.of(name, threads, None, **counts, **sizes, **types, latent=heads.latent, **constants)
 
 
 def _turning(heads: Heads) -> dict[str, int]:
@@ -137,13 +138,16 @@ def token_kernel(heads: Heads, architecture: int) -> CudaKernel | None:
     if max(heads.key_size, heads.value_size) > 256:
         return None
     queries = min(heads.group, 8, 1024 // heads.value_size)
-    counts = {"kv_heads": heads.kv_heads, "group": heads.group, "queries": queries}
-    return _kernel("attend_token", _TOKEN_THREADS, heads, **_turning(heads), **counts)
+    return _kernel("attend_token", _TOKEN_THREADS, heads, **_turning(heads), queries=queries)
+
+
+def _store_batch(heads: Heads) -> int:
+    return max(1, min(4, 1024 // max(heads.key_size, heads.value_size)))
 
 
 @cache
 def store_kernel(heads: Heads) -> CudaKernel:
-    return _kernel("store_kv", _THREADS, heads, **_turning(heads))
+    return _kernel("store_kv", _THREADS, heads, **_turning(heads), batch=_store_batch(heads))
 
 
 @cache
@@ -261,8 +265,8 @@ def _attend_blocks(
     merges = not prompt or splits > 1 or (out.format is not None and out.width % 256 != 0)
     size = heads.partial_bytes(out.rows * heads.count * splits) if merges else 0
     queries, factors, partial = workspace.take(*heads.query_bytes(out.rows), size)
-    stored = out.rows * (heads.count + len(layer.cache) * heads.kv_heads)
-    sizes = (heads.kv_heads, heads.group)
+    counts = (heads.count, *[heads.kv_heads] * len(layer.cache))
+    stored = out.rows * sum(blocks_for(count, _store_batch(heads)) for count in counts)
     return [
         Launch(
             store_kernel(heads),
@@ -272,7 +276,6 @@ def _attend_blocks(
             *sources,
             places.cells,
             out.rows,
-            *sizes,
         ),
         Launch(
             kernel,
@@ -280,7 +283,7 @@ def _attend_blocks(
             *(out.arguments if prompt else ()),
             *(partial if merges else None, queries, factors, layer.cache[0], layer.cache[-1]),
             *(places.positions, places.blocks, places.block_count, places.pages, places.page_count),
-            *(*sizes, _window(heads), parts, splits),
+            *(_window(heads), parts, splits),
         ),
         *([out.written_by(rowwise.MERGE, partial, heads.value_size, splits)] if merges else []),
     ]

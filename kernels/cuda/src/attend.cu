@@ -27,7 +27,7 @@ KERNEL attend(float* partial, BLOCK_PARAMETERS) {
   }
 
   for (int start = 32 * (lowest / 32 + part.split); start <= last; start += 32 * splits) {
-    const i64 slab = (i64)part.pages[start / PAGE] * kv_heads + part.head;
+    const int slab = part.slab(start);
     const int length = min(last + 1 - start, 32);
     float scores[QUERIES] = {};
     __syncwarp();

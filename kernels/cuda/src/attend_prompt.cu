@@ -35,15 +35,18 @@ template <int ROWS, int COLUMNS, class Move> DEVICE void share_out(Move move) {
   constexpr int PIECES = COLUMNS / 8, ROUNDS = (ROWS * PIECES + THREADS - 1) / THREADS;
 #pragma unroll(THREADS % PIECES == 0 && ROUNDS <= 8 ? ROUNDS : 2)
   for (int round = 0; round < ROUNDS; round++) {
-    const u32 piece = round * THREADS + threadIdx.x % THREADS;
-    if (ROWS * PIECES % THREADS == 0 || piece < ROWS * PIECES) move(piece / PIECES, piece % PIECES * 8);
+    const u32 piece = round * THREADS + threadIdx.x;
+    if (ROWS * PIECES % THREADS && piece >= ROWS * PIECES) return;
+    if (THREADS % PIECES) move(piece / PIECES, piece % PIECES * 8);
+    else move(round * (THREADS / PIECES) + threadIdx.x / PIECES, threadIdx.x % PIECES * 8);  // the same, in fewer instructions
   }
 }
 
 // Positions past the last repeat it.
 template <int COLUMNS, class Place> DEVICE void stage(u16* tile, Place slab, int start, int last, int first_column) {
+  const Place corner = slab.at((u32)start % PAGE, first_column);
   share_out<TILE, COLUMNS>([&](int row, int column) {
-    const Place from = slab.at((u32)min(start + row, last) % PAGE, first_column + column);
+    const Place from = corner.at(min(row, last - start), column);
     u16* to = tile + row * (COLUMNS + 8) + column;
     if (Place::HOLDS_HALVES) start_copy(to, from.bytes);
     else *(uint4*)to = Place::halves(from.load());
@@ -51,15 +54,16 @@ template <int COLUMNS, class Place> DEVICE void stage(u16* tile, Place slab, int
 }
 
 KERNEL attend_prompt(OUTPUT_PARAMETERS, float* partial, BLOCK_PARAMETERS) {
-  start_kernel();
+  let_next_kernel_start();
   u16 *query_tile = (u16*)dynamic_shared(), *key_tile = query_tile + QUERIES * KEY_PITCH, *value_tile = key_tile + TILE * KEY_PITCH;
   const int lane = lane_id(), g = lane / 4, t = lane % 4, own = 16 * warp_id(), first_value = blockIdx.x % SLICES * SLICE;
   const Part part = PART(blockIdx.x / SLICES, QUERIES);
-  if (part.count <= 0) return;
+  if (part.count <= 0) return wait_for_earlier_kernels();
   const int last = part.position(QUERIES), step = TILE * splits;
-  const auto slab_of = [&](int at) { return (i64)part.pages[min(at, last) / PAGE] * kv_heads + part.head; };
+  const auto slab_of = [&](int at) { return part.slab(min(at, last)); };
   int start = (first_seen(part.position(0), window) / TILE + part.split) * TILE;
-  i64 slab = slab_of(start);
+  int slab = slab_of(start);
+  wait_for_earlier_kernels();
 
   share_out<QUERIES, KEY_SIZE>([&](int j, int i) { start_copy(query_tile + j * KEY_PITCH + i, queries + part.query(j) * KEY_SIZE + i); });
   if (start <= last) stage<KEY_SIZE>(key_tile, Keys::slab(keys, slab), start, last, 0);
@@ -144,7 +148,7 @@ KERNEL attend_prompt(OUTPUT_PARAMETERS, float* partial, BLOCK_PARAMETERS) {
   float* staged = (float*)dynamic_shared() + own * VALUE_PITCH;
 #pragma unroll
   for (int h = 0; h < 2; h++) {
-    const float total = warp_sum(totals[h], 4), share = partial ? 1 : 1 / total;
+    const float total = warp_sum(totals[h], 4), share = partial ? 1 : __fdividef(1, total);
 #pragma unroll
     for (int n = 0; n < SLICE / 8; n++)
       *(float2*)(staged + (g + 8 * h) * VALUE_PITCH + 8 * n + 2 * t) = make_float2(sums[n][2 * h] * share, sums[n][2 * h + 1] * share);
@@ -156,7 +160,7 @@ KERNEL attend_prompt(OUTPUT_PARAMETERS, float* partial, BLOCK_PARAMETERS) {
   const int count = min(part.count - own, 16);
 #pragma unroll 2
   for (int first = 0; first < count * SLICE; first += 128) {
-    const int j = min((first + 4 * lane) / SLICE, count - 1), i = (first + 4 * lane) % SLICE;
+    const int j = min((int)((first + 4u * lane) / SLICE), count - 1), i = (first + 4u * lane) % SLICE;
     const float4 four = *(const float4*)(staged + j * VALUE_PITCH + i);
     if (partial) {
       float2* result = (float2*)(partial + (part.query(own + j) * splits + part.split) * (VALUE_SIZE + 2) + first_value + i);

@@ -11,15 +11,33 @@ template <int SIZE> DEVICE void load_head(float (&head)[(SIZE + 31) / 32], const
   for (int c = 0; c < (SIZE + 31) / 32; c++) head[c] = 32 * c + lane_id() < SIZE ? from[32 * c + lane_id()] : 0;
 }
 
-// A query or a key. If it has a gain, which takes NORMED, it first goes through an RMS norm.
-struct TurnedHead {
-  float values[Keys::PER_LANE], partners[Keys::PER_LANE];
-  float own_factors[Keys::PER_LANE], partner_factors[Keys::PER_LANE];
+DEVICE bool turns(int i) { return i >= ROPE_FIRST && i < ROPE_FIRST + 2 * ROPE_PAIRS; }
+DEVICE bool is_second(int i) { return NEOX ? i - ROPE_FIRST >= ROPE_PAIRS : (i - ROPE_FIRST) & 1; }
+DEVICE int partner(int i) { return i + (is_second(i) ? -1 : 1) * (NEOX ? ROPE_PAIRS : 1); }
+
+// What multiplies each value, and its partner, at one position. With a gain, which takes NORMED, an RMS norm
+// comes first. It needs nothing that an earlier kernel of the step writes.
+struct Turn {
+  float own[Keys::PER_LANE], partners[Keys::PER_LANE];
   bool normed;
 
-  static METHOD bool turns(int i) { return i >= ROPE_FIRST && i < ROPE_FIRST + 2 * ROPE_PAIRS; }
-  static METHOD bool is_second(int i) { return NEOX ? i - ROPE_FIRST >= ROPE_PAIRS : (i - ROPE_FIRST) & 1; }
-  static METHOD int partner(int i) { return i + (is_second(i) ? -1 : 1) * (NEOX ? ROPE_PAIRS : 1); }
+  Turn() = default;
+  METHOD Turn(const float* gain, const u32* speeds, int position, float magnitude) : normed(NORMED && gain) {
+#pragma unroll
+    for (int c = 0; c < Keys::PER_LANE; c++) {
+      const int i = 32 * c + lane_id(), n = i - ROPE_FIRST;
+      const u32 speed = turns(i) ? speeds[NEOX ? n - is_second(i) * ROPE_PAIRS : n / 2] : 0;
+      const float angle = (int)(speed * (u32)position) * (6.283185307f / 4294967296.0f);
+      own[c] = turns(i) ? magnitude * fast_cos(angle) : 1;
+      partners[c] = (is_second(i) ? magnitude : -magnitude) * fast_sin(angle);
+      if (normed) own[c] *= i < KEY_SIZE ? gain[i] : 0, partners[c] *= turns(i) ? gain[partner(i)] : 0;
+    }
+  }
+};
+
+// A query or a key.
+struct TurnedHead {
+  float values[Keys::PER_LANE], partners[Keys::PER_LANE];
 
   METHOD void load(const float* from) {
     load_head<KEY_SIZE>(values, from);
@@ -27,27 +45,13 @@ struct TurnedHead {
     for (int c = 0; c < Keys::PER_LANE; c++) partners[c] = turns(32 * c + lane_id()) ? from[partner(32 * c + lane_id())] : 0;
   }
 
-  // Needs nothing that an earlier kernel of the step writes.
-  METHOD void find_factors(const float* gain, const u32* speeds, int position, float magnitude) {
-    normed = NORMED && gain;
-#pragma unroll
-    for (int c = 0; c < Keys::PER_LANE; c++) {
-      const int i = 32 * c + lane_id(), n = i - ROPE_FIRST;
-      const u32 speed = turns(i) ? speeds[NEOX ? n - is_second(i) * ROPE_PAIRS : n / 2] : 0;
-      const float angle = (int)(speed * (u32)position) * (6.283185307f / 4294967296.0f);
-      own_factors[c] = turns(i) ? magnitude * fast_cos(angle) : 1;
-      partner_factors[c] = (is_second(i) ? magnitude : -magnitude) * fast_sin(angle);
-      if (normed) own_factors[c] *= i < KEY_SIZE ? gain[i] : 0, partner_factors[c] *= turns(i) ? gain[partner(i)] : 0;
-    }
-  }
-
-  METHOD void turn(float epsilon) {
+  METHOD void apply(const Turn& turn, float epsilon) {
     float squares = 0;
 #pragma unroll
     for (int c = 0; c < Keys::PER_LANE; c++) squares = fmaf(values[c], values[c], squares);
-    const float norm = normed ? rms_scale(warp_sum(squares) / KEY_SIZE, epsilon) : 1;
+    const float norm = turn.normed ? rms_scale(warp_sum(squares) / KEY_SIZE, epsilon) : 1;
 #pragma unroll
-    for (int c = 0; c < Keys::PER_LANE; c++) values[c] = norm * fmaf(partners[c], partner_factors[c], values[c] * own_factors[c]);
+    for (int c = 0; c < Keys::PER_LANE; c++) values[c] = norm * fmaf(partners[c], turn.partners[c], values[c] * turn.own[c]);
   }
 
   // Stores a query as halves, over a power of two that keeps it in their range. Gives what its scores must be

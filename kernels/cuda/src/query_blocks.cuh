@@ -10,30 +10,30 @@
 
 #define BLOCK_PARAMETERS                                                                                   \
   const u16 *queries, const float *factors, u8 *keys, u8 *values, const int *positions, const int *blocks, \
-      int block_count, const int *pages, int page_count, int kv_heads, int group, int window, int parts, int splits
+      int block_count, const int *pages, int page_count, int window, int parts, int splits
 
 struct Part {
   int head, split;
   int first_row, first_position, first, count;  // `count` queries from number `first` on; it may be 0 or less
-  int heads, group;
-  const int* pages;
+  const int* own_pages;
 
-  METHOD Part(int unit, int size, BLOCK_PARAMETERS) : heads(kv_heads * group), group(group) {
-    split = unit % splits, head = unit / splits % kv_heads;
-    const int number = block_count * parts - 1 - unit / splits / kv_heads;
+  METHOD Part(u32 unit, int size, const int* positions, const int* blocks, int block_count, const int* pages, int page_count,
+              u32 parts, u32 splits) {
+    split = unit % splits, head = unit / splits % KV_HEADS;
+    const int number = block_count * parts - 1 - unit / splits / KV_HEADS;
     const int* block = blocks + 3 * (max(number, 0) / parts);
     first_row = block[0], first_position = positions[first_row], first = max(number, 0) % parts * size;
-    count = number < 0 ? 0 : min(block[1] * group - first, size);
-    this->pages = pages + (i64)block[2] * page_count;
+    count = number < 0 ? 0 : min(block[1] * GROUP - first, size);
+    own_pages = pages + (i64)block[2] * page_count;
   }
 
   // Queries past the last repeat it.
-  METHOD int offset(int j) const { return (first + min(j, count - 1)) / group; }
-  METHOD int position(int j) const { return first_position + offset(j); }
-  METHOD int row(int j) const { return first_row + offset(j); }
-  METHOD int query_head(int j) const { return head * group + (first + min(j, count - 1)) % group; }
-  METHOD i64 query(int j) const { return (i64)row(j) * heads + query_head(j); }
+  METHOD u32 number(int j) const { return first + min(j, count - 1); }
+  METHOD int position(int j) const { return first_position + number(j) / GROUP; }
+  METHOD int row(int j) const { return first_row + number(j) / GROUP; }
+  METHOD int query_head(int j) const { return head * GROUP + number(j) % GROUP; }
+  METHOD i64 query(int j) const { return row(j) * (KV_HEADS * GROUP) + query_head(j); }
+  METHOD int slab(u32 position) const { return own_pages[position / PAGE] * KV_HEADS + head; }
 };
 
-#define PART(unit, size) \
-  Part(unit, size, queries, factors, keys, values, positions, blocks, block_count, pages, page_count, kv_heads, group, window, parts, splits)
+#define PART(unit, size) Part(unit, size, positions, blocks, block_count, pages, page_count, parts, splits)

@@ -1,33 +1,47 @@
 // Before attend.cu or attend_prompt.cu: adds the step's keys and values to the cache, and readies its queries.
 //
-// Threads  One warp to each head of each row: the queries, then the keys, then the values.
+// Threads  One warp to each batch of heads of each row, since they turn alike: the queries, the keys, the values.
 // Queries  [row][head][Keys::ROOM] halves, and a factor for each [row][head].
 #include "heads.cuh"
 
-KERNEL store_kv(u16* queries, float* factors, HEAD_PARAMETERS, u8* keys, u8* values, const int* positions,
-                const int* cells, int rows, int kv_heads, int group) {
+constexpr int HEADS = KV_HEADS * GROUP;
+constexpr int QUERY_BATCHES = (HEADS + BATCH - 1) / BATCH, KEY_BATCHES = (KV_HEADS + BATCH - 1) / BATCH;
+constexpr int BATCHES = QUERY_BATCHES + (LATENT ? 1 : 2) * KEY_BATCHES;
+
+KERNEL store_kv(u16* queries, float* factors, HEAD_PARAMETERS, u8* keys, u8* values, const int* positions, const int* cells, int rows) {
   start_kernel();
-  const int heads = kv_heads * group, per_row = heads + (LATENT ? 1 : 2) * kv_heads;
-  const int unit = warp_in_grid(), row = unit / per_row, head = unit % per_row;
+  const int row = (u32)warp_in_grid() / BATCHES, batch = (u32)warp_in_grid() % BATCHES;
   if (row >= rows) return;
-  const int cell = cells[row], position = positions[row];
-  const i64 slab = (i64)(cell / PAGE) * kv_heads;
-  if (head < heads + kv_heads) {
-    const bool is_query = head < heads;
-    TurnedHead turned;
-    turned.load(is_query ? q + row * q_stride + head * KEY_SIZE : k + row * k_stride + (head - heads) * KEY_SIZE);
-    turned.find_factors(is_query ? q_gain : k_gain, speeds, position, magnitude);
-    turned.turn(is_query ? q_epsilon : k_epsilon);
-    if (is_query) {
-      const i64 number = (i64)row * heads + head;
-      const float factor = turned.store_query(queries + number * Keys::ROOM, scale);
-      if (lane_id() == 0) factors[number] = factor;
-    } else {
-      Keys::store(turned.values, Keys::slab(keys, slab + head - heads).at(cell % PAGE));
+  const u32 cell = cells[row];
+  const i64 slab = (i64)(cell / PAGE) * KV_HEADS;
+  if (batch < QUERY_BATCHES + KEY_BATCHES) {
+    const bool is_query = batch < QUERY_BATCHES;
+    const int first = BATCH * (is_query ? batch : batch - QUERY_BATCHES), count = (is_query ? HEADS : KV_HEADS) - first;
+    const float* from = (is_query ? q + row * q_stride : k + row * k_stride) + first * KEY_SIZE;
+    TurnedHead heads[BATCH];
+#pragma unroll
+    for (int n = 0; n < BATCH; n++) heads[n].load(from + min(n, count - 1) * KEY_SIZE);
+    const Turn turn(is_query ? q_gain : k_gain, speeds, positions[row], magnitude);
+#pragma unroll
+    for (int n = 0; n < BATCH; n++) {
+      if (n >= count) return;
+      heads[n].apply(turn, is_query ? q_epsilon : k_epsilon);
+      if (is_query) {
+        const i64 number = (i64)row * HEADS + first + n;
+        const float factor = heads[n].store_query(queries + number * Keys::ROOM, scale);
+        if (lane_id() == 0) factors[number] = factor;
+      } else {
+        Keys::store(heads[n].values, Keys::slab(keys, slab + first + n).at(cell % PAGE));
+      }
     }
   } else if constexpr (!LATENT) {
-    float value[Values::PER_LANE];
-    load_head<LATENT ? KEY_SIZE : VALUE_SIZE>(value, v + row * v_stride + (head - heads - kv_heads) * VALUE_SIZE);
-    Values::store(value, Values::slab(values, slab + head - heads - kv_heads).at(cell % PAGE));
+    const int first = BATCH * (batch - QUERY_BATCHES - KEY_BATCHES), count = KV_HEADS - first;
+    float heads[BATCH][Values::PER_LANE];
+#pragma unroll
+    for (int n = 0; n < BATCH; n++)
+      load_head<LATENT ? KEY_SIZE : VALUE_SIZE>(heads[n], v + row * v_stride + (first + min(n, count - 1)) * VALUE_SIZE);
+#pragma unroll
+    for (int n = 0; n < BATCH; n++)
+      if (n < count) Values::store(heads[n], Values::slab(values, slab + first + n).at(cell % PAGE));
   }
 }

@@ -1,6 +1,7 @@
 """Lowers nodes to GPU launches, for one shape of step."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -60,17 +61,22 @@ class Lowering:
         self._loans: defaultdict[Node, list[Buffer]] = defaultdict(list)
         self._holders: Counter[Buffer] = Counter()
         self._fused = {node for node in layout.nodes if self._is_fused(node)}
-        buffers.give_all_back()
-        for index, node, finished in layout.lifetimes(self._is_passed_on):
+
+    def make(self) -> Iterator[Launch]:
+        """Fills in the parts, and gives each launch as soon as it is made. It must be run to its end."""
+        self._buffers.give_all_back()
+        for index, node, finished in self._layout.lifetimes(self._is_passed_on):
             self._part = self.parts[index]
-            if node in layout.segments[index].inputs:
+            made = len(self._part.launches)
+            if node in self._layout.segments[index].inputs:
                 self._new_rows(node, node.width)
             elif self.rows[node] or isinstance(node, graph.Vector):
                 self._lower(node)
             for loan in (loan for source in finished for loan in self._loans.pop(source, ())):
                 self._holders[loan] -= 1
                 if not self._holders[loan]:
-                    buffers.give_back(loan)
+                    self._buffers.give_back(loan)
+            yield from self._part.launches[made:]
 
     def _matrices(self, node: Node) -> list[Matrix]:
         return [self._device.matrices[stack] for stack in self._layout.stacks[node]]

@@ -1,12 +1,13 @@
 """Runs a GPU's segments: decoding as one CUDA graph each, prompts launch by launch."""
 
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from quantkit.kernels.cuda.gpu import Workspace
-from quantkit.kernels.cuda.launch import blocks_for
+from quantkit.kernels.cuda.launch import Launch, blocks_for
 from quantkit.runtime.buffers import Buffers
 from quantkit.runtime.device import Floats, Taps
 from quantkit.runtime.gpu_layout import Layout
@@ -27,31 +28,26 @@ class GpuProgram:
         self._device, self._gpu, self._layout, self._taps = device, device.gpu, layout, taps
         self._step = StepBuffer(device.gpu, device.room)
         self._buffers, self._workspace = Buffers(), Workspace(device.gpu)
-        self._lowerings: dict[StepShape, Lowering] = {}
+        self._lowerings: OrderedDict[StepShape, Lowering] = OrderedDict()
         self._unsent: Step | None = None
         # Memory for buffers and kernels is taken now, and not in the middle of a chat.
         self._workspace.take(scratch_bytes(layout))
         rows, reach = device.room.rows, reach_of(device.room.page_count * PAGE)
         prompt = StepShape(rows, 1, blocks_for(rows, BLOCK_ROWS), min(rows, BLOCK_ROWS), reach)
         for shape in (prompt, StepShape(1, 1, 1, 1, reach)):
-            self._lowering = self._lowered(shape)
-            for part in self._lowering.parts:
-                self._gpu.load_all(part.launches)
+            self._lower(shape, self._gpu.load_all)
+        # Without inputs or taps to wait for, the GPU can work on a new shape of prompt while it is lowered.
+        self._runs_while_lowering = len(layout.segments) == 1 and not layout.segments[0].inputs and not taps
 
-    def _lowered(self, shape: StepShape) -> Lowering:
-        lowering = self._lowerings.pop(shape, None) or Lowering(
-            self._device,
-            self._layout,
-            self._taps,
-            shape,
-            self._step.parts(shape),
-            self._buffers,
-            self._workspace,
+    def _lower(self, shape: StepShape, take: Callable[[Iterable[Launch]], None]) -> None:
+        parts = self._step.parts(shape)
+        lowering = Lowering(
+            self._device, self._layout, self._taps, shape, parts, self._buffers, self._workspace
         )
-        self._lowerings[shape] = lowering
+        take(lowering.make())
+        self._lowerings[shape] = self._lowering = lowering
         if len(self._lowerings) > _SHAPES_KEPT:
-            del self._lowerings[next(iter(self._lowerings))]
-        return lowering
+            self._lowerings.popitem(last=False)
 
     def begin(self, step: Step) -> None:
         self._unsent = step
@@ -59,7 +55,15 @@ class GpuProgram:
     def run(self, index: int, inputs: Sequence[Floats]) -> None:
         with self._gpu as gpu:
             if self._unsent is not None:
-                self._lowering, self._unsent = self._lowered(self._step.send(self._unsent)), None
+                shape, self._unsent = self._step.send(self._unsent), None
+                if known := self._lowerings.get(shape):
+                    self._lowering = known
+                    self._lowerings.move_to_end(shape)
+                elif self._runs_while_lowering and not shape.is_decoding:
+                    self._lower(shape, gpu.run)
+                    return
+                else:
+                    self._lower(shape, gpu.load_all)
             lowering, part = self._lowering, self._lowering.parts[index]
             for node, values in zip(self._layout.segments[index].inputs, inputs, strict=True):
                 if lowering.rows[node]:

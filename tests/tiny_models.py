@@ -3,6 +3,7 @@
 import itertools
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -104,6 +105,220 @@ def write_llama(
     return path
 
 
+@dataclass(frozen=True)
+class Tiny:
+    """A model of any architecture, in which every feature matters and the logits have a deviation near 2.
+
+    `keys` lack the architecture's prefix, and decide the tensors. Rows are multiples of 256, except in
+    attn_k_b, whose 128 is DeepSeek's own.
+    """
+
+    architecture: str
+    keys: Mapping[str, Any] = field(default_factory=dict)
+
+    def but(self, keys: Mapping[str, Any]) -> "Tiny":
+        """With other keys, and tensors to match. None removes a key."""
+        return Tiny(self.architecture, {**self.keys, **keys})
+
+    def write(
+        self,
+        path: Path,
+        *,
+        seed: int = 0,
+        vocab: int = 512,
+        types: str | Mapping[str, str] = "F32",
+        metadata: Mapping[str, Any] | None = None,
+        tensors: Mapping[str, NDArray[Any] | None] | None = None,
+    ) -> Path:
+        """The options are `write_llama`'s. Routers stay F32, as llama-quantize leaves them."""
+        keys = {key: value for key, value in {**_USUAL_KEYS, **self.keys}.items() if value is not None}
+        patterns = {"*ffn_gate_inp*": "F32", **({"*": types} if isinstance(types, str) else types)}
+        weights, width = _Weights(seed, patterns), keys["embedding_length"]
+        weights.matrix("token_embd", vocab, width, width**-0.5 if self.architecture == "gemma3" else 1.0)
+        weights.uniform("output_norm.weight", width, 0.5, 1.5)
+        weights.matrix("output", vocab, width, 2 * keys.get("logit_scale", 1) / width**0.5)
+        for layer in range(keys["block_count"]):
+            shapes = {**self._attention_shapes(keys), **self._feed_forward_shapes(keys, layer)}
+            for name, (*outer, columns) in shapes.items():
+                stem = f"blk.{layer}.{name}"
+                if name.endswith(".bias"):
+                    weights.uniform(stem, columns, -0.3, 0.3)
+                elif outer:
+                    weights.matrix(stem, outer[-1], columns, columns**-0.5, *outer[:-1])
+                else:
+                    weights.uniform(f"{stem}.weight", columns, 0.5, 1.5)
+        stated = {
+            "general.architecture": self.architecture,
+            **{f"{self.architecture}.{key}": value for key, value in keys.items()},
+            **tokenizer_metadata(vocab),
+        }
+        replaced = {name: (array, None) for name, array in (tensors or {}).items()}
+        _write(path, {**stated, **(metadata or {})}, {**weights.tensors, **replaced})
+        return path
+
+    def _attention_shapes(self, keys: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+        if self.architecture == "deepseek2":
+            return _latent_shapes(keys)
+        width, size = keys["embedding_length"], keys["attention.key_length"]
+        q, kv = keys["attention.head_count"] * size, keys["attention.head_count_kv"] * size
+        rows = {"qkv": q + 2 * kv} if self.architecture == "bailingmoe2" else {"q": q, "k": kv, "v": kv}
+        shapes: dict[str, tuple[int, ...]] = {"attn_norm": (width,), "attn_output": (width, q)}
+        shapes |= {f"attn_{role}": (count, width) for role, count in rows.items()}
+        if self.architecture == "qwen2":
+            shapes |= {f"attn_{role}.bias": (count,) for role, count in rows.items()}
+        if self.architecture in ("qwen3", "qwen3moe", "gemma3", "bailingmoe2"):
+            shapes["attn_q_norm"] = shapes["attn_k_norm"] = (size,)
+        if self.architecture == "gemma3":
+            shapes["post_attention_norm"] = shapes["post_ffw_norm"] = (width,)
+        return shapes
+
+    def _feed_forward_shapes(self, keys: Mapping[str, Any], layer: int) -> dict[str, tuple[int, ...]]:
+        width, experts = keys["embedding_length"], keys.get("expert_count", 0)
+        shapes: dict[str, tuple[int, ...]] = {"ffn_norm": (width,)}
+
+        def add_mlp(suffix: str, inner: int, *stack: int) -> None:
+            shapes[f"ffn_gate{suffix}"] = shapes[f"ffn_up{suffix}"] = (*stack, inner, width)
+            shapes[f"ffn_down{suffix}"] = (*stack, width, inner)
+
+        if not experts or layer < keys.get("leading_dense_block_count", 0):
+            add_mlp("", keys["feed_forward_length"])
+            return shapes
+        inner = keys.get("expert_feed_forward_length", keys["feed_forward_length"])
+        add_mlp("_exps", inner, experts)
+        shapes["ffn_gate_inp"] = (experts, width)
+        if keys.get("expert_gating_func") == _SIGMOID:
+            shapes["exp_probs_b.bias"] = (experts,)
+        if "expert_shared_feed_forward_length" in keys or keys.get("expert_shared_count"):
+            shared = keys.get("expert_shared_feed_forward_length", inner)
+            add_mlp("_shexp", shared * keys.get("expert_shared_count", 1))
+        if layer >= keys["block_count"] - keys.get("nextn_predict_layers", 0):
+            shapes["nextn.eh_proj"] = (width, 2 * width)
+            shapes["nextn.enorm"] = shapes["nextn.hnorm"] = shapes["layer_output_norm"] = (width,)
+        return shapes
+
+
+def _latent_shapes(keys: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    width, heads, rotated = (
+        keys["embedding_length"],
+        keys["attention.head_count"],
+        keys["rope.dimension_count"],
+    )
+    latent, rank = keys["attention.kv_lora_rank"], keys["attention.q_lora_rank"]
+    suffix = "_mla" if "attention.key_length_mla" in keys else ""
+    key_size, value_size = keys[f"attention.key_length{suffix}"], keys[f"attention.value_length{suffix}"]
+    shapes: dict[str, tuple[int, ...]] = {
+        "norm": (width,),
+        "kv_a_mqa": (latent + rotated, width),
+        "kv_a_norm": (latent,),
+        "output": (width, heads * value_size),
+    }
+    if rank:
+        shapes |= {"q_a": (rank, width), "q_a_norm": (rank,), "q_b": (heads * key_size, rank)}
+    else:
+        shapes["q"] = (heads * key_size, width)
+    if suffix:
+        shapes |= {"k_b": (heads, latent, key_size - rotated), "v_b": (heads, value_size, latent)}
+    else:
+        shapes["kv_b"] = (heads * (key_size - rotated + value_size), latent)
+    return {f"attn_{name}": shape for name, shape in shapes.items()}
+
+
+_SIGMOID = 2
+YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 8.0, "rope.scaling.original_context_length": 64}
+_USUAL_KEYS = {
+    "block_count": 2,
+    "context_length": 512,
+    "embedding_length": 256,
+    "feed_forward_length": 256,
+    "attention.head_count": 8,
+    "attention.head_count_kv": 2,
+    "attention.key_length": 64,
+    "attention.value_length": 64,
+    "attention.layer_norm_rms_epsilon": 1e-5,
+    "rope.freq_base": 100.0,
+    **YARN,
+}
+_HEADS_FILL_THE_WIDTH = {"attention.head_count": 4}  # llama.cpp requires it of qwen2 and bailingmoe2
+_FEW_EXPERTS = {"expert_count": 4, "expert_used_count": 2}
+_GROUPED_EXPERTS = {
+    "feed_forward_length": 512,
+    "leading_dense_block_count": 1,
+    "expert_feed_forward_length": 256,
+    "expert_count": 9,
+    "expert_used_count": 3,
+    "expert_group_count": 3,
+    "expert_group_used_count": 2,
+    "expert_shared_count": 1,
+    "expert_gating_func": _SIGMOID,
+    "expert_weights_norm": True,
+    "expert_weights_scale": 2.5,
+}
+_LATENT = {"attention.head_count": 4, "attention.kv_lora_rank": 256, "rope.dimension_count": 32}
+_GEMMA = {
+    "attention.sliding_window": 13,
+    "attention.sliding_window_pattern": 2,
+    "rope.freq_base_swa": 30.0,
+    "final_logit_softcapping": 5.0,
+}
+_GRANITE = {
+    "logit_scale": 6.0,
+    "embedding_scale": 0.6,
+    "residual_scale": 0.7,
+    "attention.scale": 0.09,
+    "expert_shared_feed_forward_length": 256,
+}
+_DEEPSEEK_V3 = {
+    **_LATENT,
+    **_GROUPED_EXPERTS,
+    "attention.head_count_kv": 1,
+    "attention.q_lora_rank": 256,
+    "attention.key_length": 256 + 32,
+    "attention.value_length": 256,
+    "attention.key_length_mla": 128 + 32,
+    "attention.value_length_mla": 64,
+    "rope.scaling.yarn_log_multiplier": 0.1,
+}
+_DEEPSEEK_V2_LITE = {
+    **_LATENT,
+    **_FEW_EXPERTS,
+    "leading_dense_block_count": 1,
+    "expert_feed_forward_length": 256,
+    "expert_shared_count": 2,
+    "attention.head_count_kv": 4,
+    "attention.q_lora_rank": 0,
+    "attention.key_length": 128 + 32,
+    "rope.scaling.yarn_log_multiplier": 0.0707,
+}
+
+CASES = {
+    "llama": Tiny("llama"),
+    "llama-experts": Tiny("llama", _FEW_EXPERTS),
+    "qwen2": Tiny("qwen2", _HEADS_FILL_THE_WIDTH),
+    "qwen3": Tiny("qwen3"),
+    "qwen3moe": Tiny(
+        "qwen3moe", {**_FEW_EXPERTS, "feed_forward_length": 768, "expert_feed_forward_length": 256}
+    ),
+    "gemma3": Tiny("gemma3", _GEMMA),
+    "granitemoe": Tiny("granitemoe", {**_FEW_EXPERTS, **_GRANITE}),
+    "bailingmoe2": Tiny(
+        "bailingmoe2", {**_HEADS_FILL_THE_WIDTH, **_GROUPED_EXPERTS, "rope.dimension_count": 32}
+    ),
+    "deepseek2": Tiny("deepseek2", _DEEPSEEK_V3),
+    "deepseek2-older": Tiny("deepseek2", _DEEPSEEK_V2_LITE),
+}
+"""Every architecture and both of DeepSeek's layouts, all with YaRN."""
+
+MIXED_TYPES = {
+    "*attn_k_b*": "IQ4_NL",
+    "*attn_v*": "Q4_K",
+    "*ffn_gate*": "IQ2_S",
+    "*ffn_up*": "Q4_K",
+    "*ffn_down*": "IQ3_S",
+    "*": "Q8_0",
+}
+"""`types` that suit every case, and differ within a layer's attention and within its experts."""
+
+
 def tokenizer_metadata(vocab: int) -> dict[str, Any]:
     """Byte-level BPE with ChatML. Ids are the special tokens, the 256 bytes, then runs of letters."""
     shown = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -145,12 +360,12 @@ class _Weights:
     def uniform(self, name: str, size: int, low: float, high: float) -> None:
         self.tensors[name] = self._rng(name).uniform(low, high, size).astype(np.float32), None
 
-    def matrix(self, stem: str, rows: int, columns: int, deviation: float) -> None:
+    def matrix(self, stem: str, rows: int, columns: int, deviation: float, stack: int | None = None) -> None:
         name = f"{stem}.weight"
         matches = (type_name for glob, type_name in self._types.items() if fnmatchcase(name, glob))
         ggml_type = type_named(next(matches, "F32"))
-        data = random_blocks(ggml_type, rows, columns, self._rng(name), deviation=deviation)
-        self.tensors[name] = data, ggml_type
+        data = random_blocks(ggml_type, rows * (stack or 1), columns, self._rng(name), deviation=deviation)
+        self.tensors[name] = data.reshape(stack, rows, -1) if stack else data, ggml_type
 
 
 def _write(
@@ -176,7 +391,7 @@ def _write(
             writer.add_tensor(name, array)
             continue
         # Given uint8, gguf would work the shape out from its own table, which lacks or mis-sizes some types.
-        shape = (len(array), ggml_type.columns(array.shape[1]))
+        shape = (*array.shape[:-1], ggml_type.columns(array.shape[-1]))
         type_id: Any = ggml_type.id
         writer.add_tensor(name, array.view(np.int8), raw_shape=shape, raw_dtype=type_id)
     writer.write_header_to_file()

@@ -4,12 +4,28 @@ from collections.abc import Callable
 
 from quantkit.errors import UnsupportedError
 from quantkit.format import GGUFFile
+from quantkit.models.bailingmoe2 import BailingMoe2
 from quantkit.models.config import Config
+from quantkit.models.deepseek2 import DeepSeek2
+from quantkit.models.gemma3 import Gemma3
+from quantkit.models.granitemoe import GraniteMoe
 from quantkit.models.llama import Llama
+from quantkit.models.qwen2 import Qwen2
+from quantkit.models.qwen3 import Qwen3
+from quantkit.models.qwen3moe import Qwen3Moe
 from quantkit.runtime.graph import Ops
 from quantkit.runtime.plan import Architecture
 
-_ARCHITECTURES: dict[str, Callable[[Config, Ops], Architecture]] = {"llama": Llama}
+_ARCHITECTURES: dict[str, Callable[[Config, Ops], Architecture]] = {
+    "llama": Llama,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "qwen3moe": Qwen3Moe,
+    "gemma3": Gemma3,
+    "granitemoe": GraniteMoe,
+    "bailingmoe2": BailingMoe2,
+    "deepseek2": DeepSeek2,
+}
 
 
 def architecture_of(file: GGUFFile) -> Callable[[Config, Ops], Architecture]:

@@ -3,6 +3,8 @@
 import logging
 import math
 import reprlib
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -78,17 +80,35 @@ class Config:
             raise self.invalid(key, f"a count for each of {layers} layers")
         return value
 
+    def flag(self, key: str) -> bool:
+        return self.file.get(self._key(key), bool, False)
+
+    def pattern(self, key: str, layers: int, period: int) -> list[bool]:
+        """A flag for each layer. The file lists them, or gives a period whose last layer lacks it."""
+        value = self.file.metadata.get(self._key(key))
+        if not isinstance(value, list):
+            period = self.count(key, period, low=0)
+            return [not period or (index + 1) % period > 0 for index in range(layers)]
+        if len(value) != layers or not all(isinstance(flag, int) for flag in value):
+            raise self.invalid(key, f"a period, or a flag for each of {layers} layers")
+        return [bool(flag) for flag in value]
+
+    def any_layer_has(self, tensor: str) -> bool:
+        """An optional tensor is in all layers or none, so that losing one does not pass unseen."""
+        return any(name.endswith(f".{tensor}") for name in self.file.tensors)
+
     def vocabulary(self) -> int:
         embedding = self.file.tensors.get("token_embd.weight")
         return max(1, math.prod(embedding.shape[:-1])) if embedding else 1  # Ops reports a missing tensor
 
-    def rope(self, ops: Ops, head_size: int) -> Rope:
+    def rope(self, ops: Ops, head_size: int, *, neox: bool, local: bool = False) -> Rope:
+        """Layers that see only a window are `local`: they have their own base, and no option changes them."""
         rotated = self.count("rope.dimension_count", head_size, low=2, high=head_size)
         if rotated % 2:
             raise self.invalid("rope.dimension_count", "even")
-        if (base := self.number("rope.freq_base", 10000.0)) <= 1:
-            raise self.invalid("rope.freq_base", "above 1")
-        scaling, divisors = self._scaling(), np.ones(rotated // 2, np.float32)
+        base = self._stored_base("rope.freq_base_swa") if local else self._base
+        scaling = Scaling("none", 1.0, self._trained_context) if local else self.scaling
+        divisors = np.ones(rotated // 2, np.float32)
         if ops.has("rope_freqs.weight"):
             tensor = self.file.tensors[ops.checked("rope_freqs.weight", rotated // 2)]
             divisors = decode(tensor.data, tensor.ggml_type).reshape(-1)
@@ -96,9 +116,21 @@ class Config:
                 raise FormatError(
                     f"{self.file.path}: rope_freqs.weight is not all positive. Download it again."
                 )
-        return Rope.scaled(base, divisors, scaling, self.number("rope.scaling.attn_factor", 1.0))
+        magnitude = self.number("rope.scaling.attn_factor", 1.0)
+        return replace(Rope.scaled(base, divisors, scaling, magnitude), neox=neox)
 
-    def _scaling(self) -> Scaling:
+    def _stored_base(self, key: str) -> float:
+        if (base := self.number(key, 10000.0)) <= 1:
+            raise self.invalid(key, "above 1")
+        return base
+
+    @property
+    def _base(self) -> float:
+        return float(self._settings.rope_freq_base or self._stored_base("rope.freq_base"))
+
+    @cached_property
+    def scaling(self) -> Scaling:
+        """The one in force, which is reported once."""
         asked, stored_kind = self._settings, self.file.get(self._key("rope.scaling.type"), str, "linear")
         kind = asked.rope_scaling.lower() if asked.rope_scaling else stored_kind
         if kind == "none" and asked.rope_scale is not None and not asked.rope_scaling:
@@ -114,16 +146,19 @@ class Config:
             )
         if asked.rope_scale is not None and kind == "none":
             raise ArgumentError("A RoPE scale has no effect with a scaling of none. Leave one of them out.")
-        original = asked.yarn_orig_ctx or self.count("rope.scaling.original_context_length", 0, low=0)
-        original = original or self._trained_context
-        stored = self.number("rope.scaling.factor", self.number("rope.scale_linear", 0.0))
-        # Asking for scaling without a factor must not leave it at 1: it becomes what the context needs.
-        needed = max(1.0, self.context / original) if asked.rope_scaling or asked.yarn_orig_ctx else 1.0
-        usable = stored if stored_kind != "none" and not asked.yarn_orig_ctx else 0.0
-        factor = 1.0 if kind == "none" else float(asked.rope_scale or usable or needed)
+        stored_original = self.count("rope.scaling.original_context_length", 0, low=0)
+        stored = self.number("rope.scaling.factor", self.number("rope.scale_linear", 0.0)) or 1.0
+        original = asked.yarn_orig_ctx or stored_original or self._trained_context
+        if kind == stored_kind == "linear" and not stored_original:  # the stated context is the stretched one
+            original = max(1, round(original / max(stored, 1.0)))
+        factor = stored if kind == stored_kind != "none" and not asked.yarn_orig_ctx else 1.0
+        if asked.rope_scale:
+            factor = float(asked.rope_scale)
+        elif kind != "none" and (asked.rope_scaling or asked.yarn_orig_ctx):
+            factor = max(factor, self.context / original)  # asking for scaling must not leave it too small
         scaling = Scaling(kind, factor, original)
-        if factor != 1 or asked.rope_scaling:
-            _LOG.info("RoPE scaling: %s.", scaling)
+        if factor != 1 or asked.rope_scaling or asked.yarn_orig_ctx or asked.rope_freq_base:
+            _LOG.info("RoPE scaling: %s. Frequency base: %s.", scaling, f"{self._base:,.10g}")
         if self.context > (reach := max(self._trained_context, round(original * factor))):
             _LOG.warning(
                 "The context of %s tokens is beyond the %s that the model handles, so late tokens will be "

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from quantkit.errors import FormatError
 from quantkit.format import GGUFFile
+from quantkit.runtime.derived import tensor_of
 from quantkit.runtime.rope import Rope
 
 _SERIALS = itertools.count()
@@ -286,24 +287,70 @@ class Ops:
         self.used.add(name)
         return name
 
+    def skip(self, prefix: str) -> None:
+        """Accept tensors that play no part in the output, of whatever type."""
+        self.used.update(name for name in self._file.tensors if name.startswith(prefix))
+
     def embedding(self, name: str, vocabulary: int, width: int) -> Node:
         return Embedding(width, self.checked(f"{name}.weight", vocabulary, width))
 
-    def rms_norm(self, x: Node, name: str, epsilon: float) -> Node:
-        return RmsNorm(x.width, x, Vector(x.width, self.checked(f"{name}.weight", x.width)), epsilon)
+    def vector(self, name: str, width: int) -> Vector:
+        return Vector(width, self.checked(name, width))
 
-    def linear(self, x: Node, name: str, width: int) -> Node:
+    def rms_norm(self, x: Node, name: str, epsilon: float, *, heads: int = 1) -> Node:
+        return RmsNorm(x.width, x, self.vector(f"{name}.weight", x.width // heads), epsilon)
+
+    def linear(self, x: Node, name: str, width: int, *, needs_bias: bool = False) -> Node:
         """Multiply by `name.weight`, and add `name.bias` if the file has it."""
-        bias = Vector(width, self.checked(f"{name}.bias", width)) if self.has(f"{name}.bias") else None
+        bias = self.vector(f"{name}.bias", width) if needs_bias or self.has(f"{name}.bias") else None
         return Matmul(width, x, self.checked(f"{name}.weight", width, x.width), bias)
 
-    def swiglu(self, gate: Node, up: Node) -> Node:
-        return SwiGLU(gate.width, gate, up)
+    def head_linear(self, x: Node, weight: str) -> Node:
+        """`weight` is checked already, or derived from one that is."""
+        heads, rows, columns = (1, 1, *tensor_of(self._file, weight).shape)[-3:]
+        return HeadMatmul(heads * rows, x, weight, heads, columns)
+
+    def split(self, x: Node, widths: list[int]) -> list[Node]:
+        return [Columns(width, x, sum(widths[:index])) for index, width in enumerate(widths)]
+
+    def join(self, front: Node, back: Node, count: int, *, heads: int = 1) -> Node:
+        """Add to each head of `front` the last `count` values of `back`'s."""
+        return Join(front.width + heads * count, front, back, heads)
+
+    def gated(self, gate: Node, up: Node, *, gelu: bool = False) -> Node:
+        return Gated(gate.width, gate, up, gelu)
+
+    def soft_cap(self, x: Node, cap: float) -> Node:
+        return Scale(x.width, x, 1.0, cap) if cap else x
+
+    def experts(
+        self, x: Node, logits: Node, bias: Vector | None, router: Router, names: str, inner_width: int
+    ) -> Node:
+        """`names` has {} in the place of gate, up and down."""
+        gate, up, down = (names.format(role) + ".weight" for role in ("gate", "up", "down"))
+        self.checked(gate, router.experts, inner_width, x.width)
+        self.checked(up, router.experts, inner_width, x.width)
+        self.checked(down, router.experts, x.width, inner_width)
+        return Experts(x.width, x, logits, bias, router, gate, up, down, inner_width)
 
     def attention(
-        self, q: Node, k: Node, v: Node, *, layer: int, kv_heads: int, rope: Rope, scale: float
+        self,
+        q: Node,
+        k: Node,
+        v: Node,
+        *,
+        layer: int,
+        kv_heads: int,
+        rope: Rope,
+        scale: float,
+        window: int | None = None,
     ) -> Node:
-        return Attention(q.width // k.width * v.width, q, k, v, layer, kv_heads, rope, scale)
+        return Attention(q.width // k.width * v.width, q, k, v, layer, kv_heads, rope, scale, window)
+
+    def latent_attention(
+        self, q: Node, k: Node, value_size: int, *, layer: int, rope: Rope, scale: float
+    ) -> Node:
+        return Attention(q.width // k.width * value_size, q, k, None, layer, 1, rope, scale)
 
     def logit_rows(self, x: Node) -> Node:
         return LogitRows(x.width, x)

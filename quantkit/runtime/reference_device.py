@@ -1,107 +1,210 @@
 """Runs nodes in plain NumPy, with float32 activations. The fast devices are tested against this."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.format import GGUFFile
+from quantkit.reference import operations
 from quantkit.reference.decode import decode
-from quantkit.reference.operations import matmul
+from quantkit.reference.types import type_named
 from quantkit.runtime import graph
-from quantkit.runtime.device import Device, Floats, Segment, Taps
+from quantkit.runtime.device import Device, Floats, Program, Room, Segment, Taps
 from quantkit.runtime.graph import Node
+from quantkit.runtime.rope import Rope
 from quantkit.runtime.step import PAGE, Step
+from quantkit.runtime.weights import Weights
 
-_HALF_MAX = 65504
+
+class _Cache:
+    """A layer's keys or values, [cells, KV heads, size], in the bytes of their type."""
+
+    def __init__(self, cells: int, kv_heads: int, size: int, type_name: str) -> None:
+        self._type = type_named(type_name)
+        self._data = np.zeros((cells, kv_heads, self._type.row_bytes(size)), np.uint8)
+
+    def store(self, cells: NDArray[np.int64], new: Floats) -> None:
+        if self._type.is_quantized:
+            self._data[cells] = operations.nearest_q8_0(new)
+        else:
+            saturated = np.clip(new, -operations.HALF_MAX, operations.HALF_MAX)
+            self._data.view(self._type.layout)[cells] = saturated
+
+    def read(self, cells: NDArray[np.int64], head: int) -> Floats:
+        return decode(self._data[cells, head], self._type)
 
 
 class ReferenceDevice(Device):
-    def __init__(self, file: GGUFFile, page_count: int) -> None:
-        super().__init__(file, page_count)
-        self._caches: dict[tuple[int, str], NDArray[np.float16]] = {}
+    def __init__(self, weights: Weights, room: Room) -> None:
+        super().__init__(weights, room)
+        self._caches: dict[int, tuple[_Cache, _Cache]] = {}
 
-    def compile(self, nodes: list[Node], taps: Taps) -> Segment:
-        return _Interpreter(self, nodes, taps)
+    def load(self, segments: Sequence[Segment], taps: Taps) -> Program:
+        return _Interpreter(self, segments, taps)
 
-    def cached(self, layer: int, role: str, cells: NDArray[np.int64], new: Floats) -> NDArray[np.float16]:
-        """Store [rows, KV heads, size] in the layer's cache of keys or values, and give that cache."""
-        if (layer, role) not in self._caches:
-            self._caches[layer, role] = np.zeros((self.page_count * PAGE, *new.shape[1:]), np.float16)
-        self._caches[layer, role][cells] = np.clip(new, -_HALF_MAX, _HALF_MAX)
-        return self._caches[layer, role]
+    def caches(self, shape: graph.CacheShape) -> tuple[_Cache, _Cache]:
+        """Of the keys, and of the values, which may be the same."""
+        if shape.layer not in self._caches:
+            places = (self.room.page_count * PAGE, shape.kv_heads)
+            keys = _Cache(*places, shape.key_size, self.room.key_type)
+            values = _Cache(*places, shape.value_size, self.room.value_type) if shape.value_size else keys
+            self._caches[shape.layer] = keys, values
+        return self._caches[shape.layer]
 
 
-@dataclass
 class _Interpreter:
-    device: ReferenceDevice
-    nodes: list[Node]
-    taps: Taps
+    def __init__(self, device: ReferenceDevice, segments: Sequence[Segment], taps: Taps) -> None:
+        self._device, self._segments, self._taps = device, segments, taps
+        nodes = [node for segment in segments for node in segment.nodes]
+        self._weights = {name: device.weight(name) for node in nodes for name in node.weights}
+        self._all_uses = Counter(source for node in nodes for source in node.inputs)
+        self._all_uses.update(node for segment in segments for node in segment.outputs)
 
-    def run(self, step: Step, hidden: Floats | None) -> Floats:
-        values: dict[Node, Floats] = {}
-        uses = Counter(source for node in self.nodes for source in node.inputs)
+    def begin(self, step: Step) -> None:
+        self._step, self._uses = step, self._all_uses.copy()
+        self._values: dict[Node, Floats] = {}
+
+    def run(self, index: int, inputs: Sequence[Floats]) -> None:
+        segment = self._segments[index]
+        self._values.update((node, rows.copy()) for node, rows in zip(segment.inputs, inputs, strict=True))
         with np.errstate(all="ignore"):  # logits that are not finite get one clear error later
-            for node in self.nodes:
-                values[node] = self._compute(node, values, step, hidden).astype(np.float32)
-                uses.subtract(node.inputs)
-                values = {kept: value for kept, value in values.items() if uses[kept] or kept is node}
-        return values[self.nodes[-1]]
+            for node in segment.nodes:
+                self._values[node] = self._compute(node).astype(np.float32, copy=False)
+                self._have_read(node.inputs)
 
-    def _compute(self, node: Node, values: dict[Node, Floats], step: Step, hidden: Floats | None) -> Floats:
+    def fetch(self, index: int) -> list[Floats]:
+        outputs = [self._values[node].copy() for node in self._segments[index].outputs]
+        self._have_read(self._segments[index].outputs)
+        return outputs
+
+    def _have_read(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            self._uses[node] -= 1
+            if not self._uses[node]:
+                del self._values[node]
+
+    def _compute(self, node: Node) -> NDArray[np.floating[Any]]:
+        values = self._values
         match node:
-            case graph.Hidden() if hidden is not None:
-                return hidden
             case graph.Embedding():
-                weight = self.device.weight(node.weight)
-                return decode(weight.data[step.tokens], weight.ggml_type)
+                weight = self._weights[node.weight]
+                return decode(weight.data[self._step.tokens], weight.ggml_type)
             case graph.Vector():
-                return self.device.weight(node.weight).decoded()
+                return self._weights[node.weight].decoded()
+            case graph.Columns():
+                return values[node.x][:, node.first : node.first + node.width]
             case graph.Add():
                 return values[node.left] + values[node.right]
+            case graph.Scale():
+                scaled = node.factor * values[node.x]
+                return node.cap * np.tanh(scaled / node.cap) if node.cap else scaled
             case graph.RmsNorm():
-                mean = np.mean(np.square(values[node.x], dtype=np.float64), axis=1, keepdims=True)
-                normed: Floats = values[node.x] / np.sqrt(mean + node.epsilon) * values[node.gain]
-                return normed
+                heads = _heads(values[node.x], node.heads)
+                mean = np.mean(np.square(heads, dtype=np.float64), axis=-1, keepdims=True)
+                normed: Floats = heads / np.sqrt(mean + node.epsilon) * values[node.gain]
+                return normed.reshape(-1, node.width)
             case graph.Matmul():
-                if node.weight in self.taps:
-                    self.taps[node.weight](values[node.x])
-                weight = self.device.weight(node.weight)
-                product = matmul(values[node.x], weight.data, weight.ggml_type)
+                self._show(node.weight, values[node.x])
+                product = node.scale * self._product(values[node.x], node.weight)
                 return product if node.addend is None else product + values[node.addend]
-            case graph.SwiGLU():
-                gated: Floats = values[node.gate] / (1 + np.exp(-values[node.gate])) * values[node.up]
-                return gated
+            case graph.HeadMatmul():
+                self._show(node.weight, values[node.x])
+                x = _heads(values[node.x], node.heads)[..., : node.columns]
+                return np.hstack(
+                    [self._product(x[:, h], node.weight, h, node.heads) for h in range(node.heads)]
+                )
+            case graph.Join():
+                front, back = _heads(values[node.front], node.heads), _heads(values[node.back], node.heads)
+                count = (node.width - node.front.width) // node.heads
+                return np.concatenate([front, back[..., -count:]], axis=-1).reshape(-1, node.width)
+            case graph.Gated():
+                return (operations.gelu if node.gelu else operations.silu)(values[node.gate]) * values[
+                    node.up
+                ]
+            case graph.Experts():
+                return (
+                    self._experts(node) if node.addend is None else self._experts(node) + values[node.addend]
+                )
             case graph.Attention():
-                return self._attend(node, values[node.q], values[node.k], values[node.v], step)
+                return self._attend(node)
             case graph.LogitRows():
-                return values[node.x][step.logit_rows]
+                return values[node.x][self._step.logit_rows]
         raise AssertionError(node)
 
-    def _attend(self, node: graph.Attention, q: Floats, k: Floats, v: Floats, step: Step) -> Floats:
-        turns = node.rope.turns(step.positions)[:, None, :]
-        queries, new_keys = (_rotated(x.reshape(len(x), -1, node.key_size), turns) for x in (q, k))
-        keys = self.device.cached(node.layer, "keys", step.cells, new_keys)
-        values = self.device.cached(node.layer, "values", step.cells, v.reshape(len(v), node.kv_heads, -1))
-        out = np.empty((len(q), node.kv_heads, node.group, node.value_size), np.float32)
+    def _show(self, key: str | tuple[str, int], x: Floats) -> None:
+        if key in self._taps:
+            self._taps[key](x)
+
+    def _product(self, x: Floats, name: str, part: int = 0, parts: int = 1) -> Floats:
+        """With one of the equal matrices that a weight stacks."""
+        weight = self._weights[name]
+        rows = len(weight.data) // parts
+        return operations.matmul(x, weight.data[part * rows : (part + 1) * rows], weight.ggml_type)
+
+    def _experts(self, node: graph.Experts) -> Floats:
+        x, bias = self._values[node.x], None if node.bias is None else self._values[node.bias]
+        chosen, shares = route(node.router, self._values[node.logits], bias)
+        inner = np.empty((*chosen.shape, node.inner_width), np.float32)
+        out = np.zeros((len(x), node.width), np.float32)
+
+        def product(inputs: Floats, name: str, expert: int) -> Floats:
+            self._show((name, expert), inputs)
+            return self._product(inputs, name, expert, node.router.experts)
+
+        for expert in np.unique(chosen).tolist():
+            rows, slots = np.nonzero(chosen == expert)
+            gate, up = product(x[rows], node.gate, expert), product(x[rows], node.up, expert)
+            inner[rows, slots] = operations.silu(gate) * up
+            out[rows] += shares[rows, slots, None] * product(inner[rows, slots], node.down, expert)
+        for name, inputs in ((node.gate, x), (node.up, x), (node.down, inner.reshape(-1, node.inner_width))):
+            self._show(name, inputs)
+        return out
+
+    def _attend(self, node: graph.Attention) -> Floats:
+        step, (keys, values) = self._step, self._device.caches(node.cache)
+        queries = _rotated(_heads(self._values[node.q], node.kv_heads * node.group), node.rope, step)
+        keys.store(step.cells, _rotated(_heads(self._values[node.k], node.kv_heads), node.rope, step))
+        if node.v is not None:
+            values.store(step.cells, _heads(self._values[node.v], node.kv_heads))
+        out = np.empty((*queries.shape[:2], node.value_size), np.float32)
         for sequence, pages in enumerate(step.pages):
             rows = np.flatnonzero(step.sequences == sequence)
             past = np.arange(step.positions[rows].max() + 1)
+            ages = step.positions[rows, None] - past
+            is_seen = (ages >= 0) & (ages < (node.window or len(past)))
             cells = pages[past // PAGE] * PAGE + past % PAGE
-            for head in range(node.kv_heads):
-                group = queries[rows, head * node.group : (head + 1) * node.group]
-                scores = node.scale * group @ keys[cells, head].astype(np.float32).T
-                scores = np.where(past <= step.positions[rows, None, None], scores, -np.inf)
-                weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-                out[rows, head] = (
-                    weights @ values[cells, head].astype(np.float32) / weights.sum(-1, keepdims=True)
-                )
-        return out.reshape(len(q), -1)
+            for kv_head in range(node.kv_heads):
+                k, v = keys.read(cells, kv_head), values.read(cells, kv_head)[:, : node.value_size]
+                for head in range(kv_head * node.group, (kv_head + 1) * node.group):
+                    scores = np.where(is_seen, node.scale * queries[rows, head] @ k.T, -np.inf)
+                    out[rows, head] = operations.softmax(scores) @ v
+        return out.reshape(-1, node.width)
 
 
-def _rotated(heads: Floats, turns: NDArray[np.complex128]) -> Floats:
-    out, count = heads.copy(), 2 * turns.shape[-1]
-    pairs = (heads[..., 0:count:2] + 1j * heads[..., 1:count:2]) * turns
-    out[..., 0:count:2], out[..., 1:count:2] = pairs.real, pairs.imag
+def route(router: graph.Router, logits: Floats, bias: Floats | None) -> tuple[NDArray[np.intp], Floats]:
+    """Each row's experts, best first, and their weights. Both are [rows, used]."""
+    chances = operations.sigmoid(logits) if router.sigmoid else operations.softmax(logits)
+    scores = chances if bias is None else chances + bias
+    if router.groups > 1:
+        grouped = _heads(scores, router.groups).copy()
+        ranking = np.argsort(-np.sort(grouped)[..., -2:].sum(axis=-1), kind="stable")
+        grouped[np.arange(len(grouped))[:, None], ranking[:, router.groups_used :]] = -np.inf
+        scores = grouped.reshape(scores.shape)
+    chosen = np.argsort(-scores, kind="stable")[:, : router.used]
+    shares = np.take_along_axis(chances, chosen, axis=-1)
+    if router.normalise:
+        shares /= np.maximum(shares.sum(axis=-1, keepdims=True), 2.0**-14)
+    return chosen, shares * router.scale
+
+
+def _heads(x: Floats, count: int) -> Floats:
+    return x.reshape(len(x), count, x.shape[1] // count)
+
+
+def _rotated(heads: Floats, rope: Rope, step: Step) -> Floats:
+    out, (first, second) = heads.copy(), rope.pairs(heads.shape[-1])
+    pairs = (heads[..., first] + 1j * heads[..., second]) * rope.turns(step.positions)[:, None]
+    out[..., first], out[..., second] = pairs.real, pairs.imag
     return out

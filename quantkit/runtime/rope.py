@@ -18,6 +18,10 @@ class Scaling:
     def __str__(self) -> str:
         return f"{self.kind}, {self.factor:g} x {self.original_context:,} tokens"
 
+    def sharpening(self, slope: float = 0.1) -> float:
+        """What YaRN multiplies queries and keys by, since attention spreads over more positions."""
+        return 1 + slope * math.log(max(self.factor, 1)) if self.kind == "yarn" else 1.0
+
 
 @dataclass(frozen=True, eq=False)
 class Rope:
@@ -48,7 +52,7 @@ class Rope:
         low, high = max(0, math.floor(pair_turning(32))), min(2 * len(pairs) - 1, math.ceil(pair_turning(1)))
         stretched = np.clip((pairs - low) / max(0.001, high - low), 0, 1)
         frequencies *= 1 - stretched + stretched / scaling.factor
-        return cls(frequencies, magnitude * (1 + 0.1 * math.log(max(scaling.factor, 1))))
+        return cls(frequencies, magnitude * scaling.sharpening())
 
     def turns(self, positions: NDArray[np.int64]) -> NDArray[np.complex128]:
         """The factor for each [position, pair], taking a pair as a complex number."""

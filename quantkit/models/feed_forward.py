@@ -1,0 +1,74 @@
+"""A block's second half: one gated MLP, or routed experts beside a shared one."""
+
+from dataclasses import dataclass
+
+from quantkit.errors import UnsupportedError
+from quantkit.models.config import Config
+from quantkit.runtime.graph import Node, Ops, Router
+
+SOFTMAX, SIGMOID = 1, 2  # values of expert_gating_func
+
+
+def gated_mlp(ops: Ops, h: Node, index: int, width: int, *, suffix: str = "", gelu: bool = False) -> Node:
+    gate, up, down = (f"blk.{index}.ffn_{role}{suffix}" for role in ("gate", "up", "down"))
+    inner = ops.gated(ops.linear(h, gate, width), ops.linear(h, up, width), gelu=gelu)
+    return ops.linear(inner, down, h.width)
+
+
+@dataclass(frozen=True)
+class Mixture:
+    router: Router
+    width: int
+    shared_width: int = 0
+    first_layer: int = 0
+    """Those before it are dense."""
+    biased: bool = False
+
+    @classmethod
+    def plain(cls, config: Config, width: int, shared_width: int = 0) -> "Mixture":
+        """Mixtral's kind: a softmax, normalised over the chosen experts, in every layer."""
+        return cls(_router(config, sigmoid=False, normalise=True), width, shared_width)
+
+    @classmethod
+    def described(cls, config: Config, *, gating: int | None = None, shared_width: int = 0) -> "Mixture":
+        """DeepSeek's kind, where keys say how to route. `shared_width` is that of one shared expert."""
+        sigmoid = config.count("expert_gating_func", gating, high=SIGMOID) == SIGMOID
+        width = config.count("expert_feed_forward_length")
+        return cls(
+            _router(config, sigmoid=sigmoid, normalise=config.flag("expert_weights_norm")),
+            width,
+            (shared_width or width) * config.count("expert_shared_count", low=0),
+            config.count("leading_dense_block_count", 0, low=0),
+            config.any_layer_has("exp_probs_b.bias"),
+        )
+
+    def branches(self, ops: Ops, h: Node, index: int) -> list[Node]:
+        name = f"blk.{index}."
+        logits = ops.linear(h, name + "ffn_gate_inp", self.router.experts)
+        bias = ops.vector(name + "exp_probs_b.bias", self.router.experts) if self.biased else None
+        routed = ops.experts(h, logits, bias, self.router, name + "ffn_{}_exps", self.width)
+        if not self.shared_width:
+            return [routed]
+        return [gated_mlp(ops, h, index, self.shared_width, suffix="_shexp"), routed]
+
+
+def _router(config: Config, *, sigmoid: bool, normalise: bool) -> Router:
+    for tensor, fault in (
+        ("ffn_gate_up_exps", "fuses its experts' gate and up"),
+        ("ffn_up.0", "has a tensor for each expert"),
+    ):
+        if config.any_layer_has(f"{tensor}.weight"):
+            raise UnsupportedError(
+                f"{config.file.path} {fault} ({tensor}), which quantkit cannot run. Convert the checkpoint "
+                "again with `quantkit convert`."
+            )
+    experts = config.count("expert_count")
+    groups = config.count("expert_group_count", 1, low=0) or 1
+    if groups > 1 and (experts % groups or experts < 2 * groups):
+        raise config.invalid(
+            "expert_group_count", f"a count of equal groups of 2 or more of {experts} experts"
+        )
+    groups_used = config.count("expert_group_used_count", high=groups) if groups > 1 else 1
+    used = config.count("expert_used_count", high=experts // groups * groups_used)
+    scale = config.number("expert_weights_scale", 0.0) or 1.0
+    return Router(experts, used, sigmoid, groups, groups_used, normalise, scale)

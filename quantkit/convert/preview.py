@@ -1,7 +1,6 @@
 """Gives the headers of any form of MODEL, without downloading or converting its weights."""
 
 import os
-import struct
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,8 +14,8 @@ from quantkit.convert.resolve import resolve_model
 from quantkit.convert.spec import DEFAULT_QUANT, ONLY_MODEL, parse_spec
 from quantkit.errors import ArgumentError, Error, FormatError, StorageError, UnsupportedError
 from quantkit.format import GGUFFile, open_gguf
-from quantkit.format.header import DEFAULT_ALIGNMENT, MAGIC, aligned, read_header
-from quantkit.format.writer import _pack_key_value, _pack_tensor_entries
+from quantkit.format.header import DEFAULT_ALIGNMENT, aligned, read_header
+from quantkit.format.writer import pack_header
 
 if TYPE_CHECKING:
     from quantkit.convert.checkpoint import Checkpoint
@@ -117,12 +116,6 @@ def _outlined(checkpoint: "Checkpoint", quant: str) -> GGUFFile:
     from quantkit.quantizer.recipes import recipe_named
 
     path, (metadata, tensors) = Path(checkpoint.name), checkpoint.outline(recipe_named(quant))
-    head = b"".join(
-        [
-            MAGIC + struct.pack("<IQQ", 3, len(tensors), len(metadata)),
-            *(_pack_key_value(path, k, v) for k, v in metadata.items()),
-            *_pack_tensor_entries(path, tensors, 32),
-        ]
-    )
+    head = pack_header(path, metadata, tensors)
     size = sum(aligned(size, DEFAULT_ALIGNMENT) for size in (len(head), *(t.nbytes for t in tensors)))
     return file_of([read_header(Beginning(path, head, size))])

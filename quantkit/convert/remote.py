@@ -1,7 +1,9 @@
 """Reads the headers of a hub repository's GGUF files, by range requests, and none of their data."""
 
 import struct
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
@@ -9,7 +11,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type:
 from quantkit.convert.headers_only import Beginning
 from quantkit.convert.hub import Repository, _explained
 from quantkit.errors import StorageError
-from quantkit.format.header import MAX_HEADER_BYTES, Header, read_header
+from quantkit.format.header import Header, read_header
 
 _FIRST_BYTES = 64 << 10
 _SECONDS = 30
@@ -22,13 +24,26 @@ def remote_header(repository: Repository, name: str) -> Header:
         raise StorageError(f"The hub gives no size for {path}, or it is empty. Download it and plan that.")
     while True:
         head += _fetch(repository, name, len(head), min(max(2 * len(head), _FIRST_BYTES), size))
-        try:
-            header = read_header(Beginning(path, head, size))
-        except struct.error:  # the parser refuses whatever passes the file's end, or its own limit
-            assert len(head) < min(size, 2 * MAX_HEADER_BYTES)
-            continue
-        if min(header.data_start, size) <= len(head):
+        if header := parsed(path, head, size):
             return header
+
+
+def parsed(path: Path, head: bytes, size: int) -> Header | None:
+    """None if the header is longer than `head`. The parser refuses one that passes its limit."""
+    if len(head) == size:
+        return read_header(Beginning(path, head, size))
+    with suppress(struct.error):
+        return read_header(Beginning(path, _Unfinished(head), size))
+    return None
+
+
+class _Unfinished(bytes):
+    """A slice past the end fails as unpacking there does, instead of coming out short."""
+
+    def __getitem__(self, part: Any) -> Any:
+        if part.stop > len(self):
+            raise struct.error
+        return super().__getitem__(part)
 
 
 def _fetch(repository: Repository, name: str, start: int, stop: int) -> bytes:

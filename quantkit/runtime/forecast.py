@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from quantkit.errors import Error
+from quantkit.errors import ArgumentError, Error
 from quantkit.format import GGUFFile
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.hardware import gpus_for, measured_bandwidth
@@ -24,6 +24,8 @@ _USUAL_RAM_BANDWIDTH, _USUAL_VRAM_BANDWIDTH = 60e9, 500e9
 class Forecaster:
     def __init__(self, settings: Settings, ram_bandwidth: float | None, vram_bandwidth: float | None) -> None:
         self._settings, self._gpus = settings, list(gpus_for(settings))
+        if vram_bandwidth and not self._gpus:
+            raise ArgumentError("--vram-bandwidth has no GPU to apply to. Add --vram, or leave it out.")
         self._bandwidths: dict[str, tuple[float, str]] = {}
         kinds = [(CPU, ram_bandwidth, settings.ram and _USUAL_RAM_BANDWIDTH)]
         kinds += [(gpu.device, vram_bandwidth, settings.vram and _USUAL_VRAM_BANDWIDTH) for gpu in self._gpus]

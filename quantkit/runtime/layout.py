@@ -14,9 +14,9 @@ from quantkit.runtime.rules import CPU
 from quantkit.runtime.weights import Weights
 
 # Measured by bench/memory.py: Python with NumPy, LLVM with the kernels, and the tokenizer.
-_PYTHON_BYTES = 30 << 20
-_COMPILER_BYTES = 20 << 20
-_BYTES_PER_TOKEN = 400
+_PYTHON_BYTES = 24 << 20
+_COMPILER_BYTES = 10 << 20
+_BYTES_PER_TOKEN = 420
 
 
 @dataclass(frozen=True)

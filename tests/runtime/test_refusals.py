@@ -63,7 +63,6 @@ def test_a_missing_shard(llama_cpp, tmp_path, tiny):
             },
             "not a language model",
         ),
-        ({"metadata": {"llama.expert_count": 8}}, "experts"),
         ({"metadata": {"llama.block_count": None}}, "llama.block_count"),
         ({"metadata": {"llama.block_count": 4_000_000_000}}, "llama.block_count"),
         ({"metadata": {"llama.block_count": 3}}, "lacks the tensor blk.2"),

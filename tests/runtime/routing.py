@@ -1,0 +1,40 @@
+"""Tokens for comparing models with experts, where rounding alone can turn a near tie the other way."""
+
+from unittest import mock
+
+import numpy as np
+
+import quantkit
+from quantkit.reference.types import type_named
+from quantkit.runtime import reference_device
+from quantkit.runtime.engine import Engine
+from quantkit.runtime.settings import Settings
+from quantkit.runtime.weights import Weight
+
+_NUDGES = 128
+
+
+def decisive_tokens(path, count, margin=0.1, seed=0):
+    """Seeded ids whose experts stay the same when each of the routers' logits is `margin` off."""
+    rng, route, ties = np.random.default_rng(seed), reference_device.route, []
+    engine = Engine(quantkit.open(path), Settings(backend="reference"))
+    for name, tensor in engine.file.tensors.items():
+        if tensor.ggml_type.is_quantized:  # decoded once, not for each token
+            values = engine.weights.read(name).decoded()
+            engine.weights.replace(name, Weight(values.view(np.uint8), type_named("F32")))
+
+    def watched(router, logits, bias):
+        nudges = rng.choice(np.float32([-margin, margin]), (_NUDGES, router.experts))
+        chosen = np.sort(route(router, logits[-1] + nudges, bias)[0])
+        ties.append((chosen != chosen[0]).any())
+        return route(router, logits, bias)
+
+    tokens = []
+    with mock.patch.object(reference_device, "route", watched):
+        for candidate in rng.integers(engine.architecture.vocabulary, size=50 * count).tolist():
+            ties.clear()
+            engine.next_logits([*tokens, candidate])
+            tokens += [] if any(ties) else [candidate]
+            if len(tokens) == count:
+                return tokens
+    raise AssertionError(f"Too few tokens route with a margin of {margin}")

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from bench.gpu_run import Card, Sizes
 from quantkit.kernels.backends import Choice
-from quantkit.kernels.cuda import products
+from quantkit.kernels.cuda import gemv, products
 from quantkit.kernels.cuda.arrays import GpuBackend
 from quantkit.kernels.cuda.gpu import Gpu, Workspace
 from quantkit.kernels.cuda.launch import Buffer, Kernel, Launch, Rows, blocks_for
@@ -52,7 +52,7 @@ class Timing:
 def compile_kernels(card: Card, backend: str, type_name: str) -> None:
     """Fill the cache, which several processes can do at once, while timing needs the card to itself."""
     ggml_type = type_named(type_name)
-    kernels: list[Kernel] = [products.dequantize_kernel(ggml_type), products.gemv_kernel(ggml_type, 1)]
+    kernels: list[Kernel] = [products.dequantize_kernel(ggml_type), gemv.kernel_for(ggml_type, 1)]
     if backend == "triton":
         from quantkit.kernels.triton import catalog
 

@@ -16,7 +16,7 @@ from quantkit.kernels.cuda.matrix import (
     Matrix,
     MatrixKernels,
     Shape,
-    chunk_values,
+    span_values,
 )
 from quantkit.kernels.cuda.upload import Packed, place
 from quantkit.reference.decode import decode
@@ -60,8 +60,8 @@ class GpuBackend:
         return values.reshape(shape)
 
     def dequantize_into(self, out: Buffer, data: Buffer, ggml_type: GGMLType, dtype: str = "f32") -> None:
-        """Rows do not matter here, so each chunk is made a row: no shape then wastes a tile on padding."""
-        count, width = ggml_type.columns(data.size), chunk_values(ggml_type)
+        """Rows do not matter here, so each span is made a row: no shape then wastes a tile on padding."""
+        count, width = ggml_type.columns(data.size), span_values(ggml_type)
         whole = count - count % width
         for first, rows, columns in ((0, whole // width, width), (whole, 1, count - whole)):
             if rows * columns:

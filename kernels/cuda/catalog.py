@@ -1,6 +1,6 @@
 """Every CUDA kernel, for compiling them all without a GPU."""
 
-from quantkit.kernels.cuda import products, routing, rowwise, upload
+from quantkit.kernels.cuda import gemm, gemv, products, routing, rowwise, splits, upload
 from quantkit.kernels.cuda.attention import attention_kernels
 from quantkit.kernels.cuda.matrix import GPU_TYPES
 from quantkit.kernels.cuda.source import CudaKernel
@@ -11,21 +11,22 @@ OPERATIONS = ("dequantize", "gather", "gemv", "gemm", "experts")
 
 
 def kernels_for(ggml_type: GGMLType, operation: str, architecture: int) -> list[CudaKernel]:
-    gemvs = [products.gemv_kernel(ggml_type, tokens) for tokens in products.GEMV_TOKENS]
-    batches = products.gemm_batches(ggml_type, architecture)
-    gemms = [products.gemm_kernel(ggml_type, batch, architecture) for batch in batches]
+    most = products.most_gemv_tokens(ggml_type, architecture)
+    gemvs = [gemv.kernel_for(ggml_type, tokens) for tokens in gemv.TOKENS if tokens <= most]
+    gemms = [gemm.mma_kernel(ggml_type, b, architecture) for b in gemm.mma_batches(ggml_type, architecture)]
+    wgmma_batches = gemm.WGMMA_BATCHES if gemm.has_wgmma(ggml_type, architecture) else ()
     return {
         "dequantize": [products.dequantize_kernel(ggml_type)],
         "gather": [products.gather_kernel(ggml_type)],
         "gemv": gemvs,
-        "gemm": gemms,
+        "gemm": [*gemms, *(gemm.wgmma_kernel(ggml_type, batch) for batch in wgmma_batches)],
         "experts": [gemvs[0], *gemms],
     }[operation]
 
 
 def model_kernels(architecture: int = 80) -> list[CudaKernel]:
     """Those that depend on a model's sizes are listed at common ones."""
-    kernels = [upload.REPACK, products.REDUCE, *rowwise.KERNELS, routing.grouping_kernel(256)]
+    kernels = [upload.REPACK, splits.REDUCE, *rowwise.KERNELS, routing.grouping_kernel(256)]
     kernels += [routing.route_kernel(routing.Router(256, 8, groups=groups)) for groups in (1, 8)]
     return [*kernels, *attention_kernels(architecture)]
 

@@ -20,6 +20,17 @@ def chunk_values(ggml_type: GGMLType) -> int:
     return max(ggml_type.block_size, 64)
 
 
+def span_values(ggml_type: GGMLType) -> int:
+    """As in `src/tiles.cuh`."""
+    values = chunk_values(ggml_type)
+    size = ggml_type.row_bytes(values)
+    return values * (4 if values <= 64 and size <= 48 else 2 if values <= 128 and size <= 68 else 1)
+
+
+def span_bytes(ggml_type: GGMLType) -> int:
+    return ggml_type.row_bytes(span_values(ggml_type))
+
+
 @dataclass(frozen=True)
 class Shape:
     """`experts` matrices of [rows, columns], one after another. `src/tiles.cuh` has the tiled layout."""
@@ -42,6 +53,11 @@ class Shape:
     def chunks(self) -> int:
         """Of one row."""
         return blocks_for(self.columns, chunk_values(self.ggml_type))
+
+    @property
+    def spans(self) -> int:
+        """Of one row."""
+        return blocks_for(self.columns, span_values(self.ggml_type))
 
     @property
     def chunk_bytes(self) -> int:

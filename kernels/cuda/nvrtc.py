@@ -28,7 +28,7 @@ _TEGRA = (62, 72, 87, 88, 101, 110)
 _LOG = logging.getLogger("quantkit")
 # Under site-packages/nvidia: CUDA 12 has a folder for each library, and CUDA 13 one for all.
 _PATTERNS = ("*/lib/libnvrtc.so.[0-9]*", "*/bin/**/nvrtc64_*_0.dll")
-_OPTIONS = ("--std=c++17", "--ptxas-options=-v")
+_OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v")
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,9 @@ class Nvrtc:
 
     def compile(self, kernel: CudaKernel, architecture: int, *, only_ptx: bool = False) -> Compiled:
         program, names, texts = c_void_p(), *zip(*_sources().items(), strict=True)
-        text, target = kernel.text().encode(), f"{'compute' if only_ptx else 'sm'}_{architecture}"
+        # 9.0's own instructions need the suffix, and then the code runs on no other capability.
+        suffix = "a" if kernel.name == "wgmma" else ""
+        text, target = kernel.text().encode(), f"{'compute' if only_ptx else 'sm'}_{architecture}{suffix}"
         options = _strings(*(option.encode() for option in (f"--gpu-architecture={target}", *self.options)))
         status = self._library.nvrtcCreateProgram(
             byref(program), text, b"unit.cu", len(names), _strings(*texts), _strings(*names)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from quantkit.kernels.cuda.launch import Binary
 from quantkit.reference.codebooks import FP4_LEVELS, IQ4_LEVELS, grid
@@ -65,6 +66,16 @@ def _type_lines(ggml_type: GGMLType) -> list[str]:
     for name, levels in (("IQ4_LEVELS", IQ4_LEVELS), ("FP4_LEVELS", FP4_LEVELS)):
         lines.append(f"#define {name} {', '.join(f'{word}u' for word in levels.view(np.uint32))}")
     if ggml_type.name.startswith(_GRID_TYPES):
-        words = grid(ggml_type.name).view(np.uint32).ravel()
-        lines.append(f"#define GRID {', '.join(f'{word}u' for word in words)}")
+        lines += _grid_lines(grid(ggml_type.name))
     return lines
+
+
+def _grid_lines(points: NDArray[np.int8]) -> list[str]:
+    """One word to a point, as `src/unpack_lattices.cuh` describes."""
+    lines = []
+    if points.shape[1] == 8:
+        levels = np.unique(points)
+        selectors = np.searchsorted(levels, points)
+        points = (selectors[:, ::2] + 16 * selectors[:, 1::2]).astype(np.int8)
+        lines.append(f"#define GRID_LEVELS {', '.join(map(str, levels))}")
+    return [*lines, f"#define GRID {', '.join(f'{word}u' for word in points.view(np.uint32).ravel())}"]

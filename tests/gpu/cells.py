@@ -16,8 +16,11 @@ from tests.kernels.checks import CHECKS
 from tests.kernels.harness import gpu_backend
 
 CAPABILITIES = {"cuda": cuda_catalog.CAPABILITIES, "triton": cuda_catalog.CAPABILITIES[3:]}
-NEWEST_CODE_PATH = 80
-"""No source of either backend tells later capabilities apart, so emulating this one serves them all."""
+
+
+def code_path(backend: str, capability: int) -> int:
+    """From 8.0 on, only the CUDA matmuls of 9.0 differ, so emulating one capability serves many."""
+    return capability if capability < 80 or (backend, capability) == ("cuda", 90) else 80
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,8 @@ class Cell:
             _compile(kernel, self.capability)
 
     def emulate(self) -> None:
-        _run(self.backend, self.type_name, self.operation, min(self.capability, NEWEST_CODE_PATH), real=False)
+        capability = code_path(self.backend, self.capability)
+        _run(self.backend, self.type_name, self.operation, capability, real=False)
 
     def run_on_hardware(self) -> None:
         _run(self.backend, self.type_name, self.operation, self.capability, real=True)

@@ -6,10 +6,10 @@ from quantkit.errors import DeviceError
 from quantkit.kernels.cuda import nvrtc
 from quantkit.kernels.cuda.source import CudaKernel
 
-HOT = ("gemv", "gemm", "attend")
+HOT = ("gemv", "gemm", "wgmma", "attend")
 
 _DP4A = r"\bdp4a\.s32\.s32"
-_WIDE_LOAD = r"\bld\.global(\.nc)?\.(v4\.[bfsu]32|v2\.[bfsu]64)"
+_WIDE_LOAD = r"\bld\.global(\.nc)?(\.L1::no_allocate)?\.(v4\.[bfsu]32|v2\.[bfsu]64)"
 
 
 def check_compiled(kernel: CudaKernel, architecture: int) -> None:
@@ -35,6 +35,8 @@ def faults_in(compiled: nvrtc.Compiled, kernel: CudaKernel, architecture: int) -
     if architecture < 80 and re.search(r"\.bf16", ptx):
         faults.append("has a bf16 instruction")
     frames = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill", compiled.log)
+    if "Potential Performance Loss" in compiled.log:
+        faults.append("has its wgmma serialized")
     if not frames:
         faults.append("has no report from the assembler")
     if kernel.name in HOT:
@@ -48,15 +50,18 @@ def faults_in(compiled: nvrtc.Compiled, kernel: CudaKernel, architecture: int) -
 
 def _expected(kernel: CudaKernel, architecture: int) -> list[str]:
     """Stated apart from the host code's choice of formats, so that a wrong choice there fails."""
-    patterns = [rf"\.entry {kernel.name}\(", rf"\.target sm_{architecture}\b"]
+    patterns = [rf"\.entry {kernel.name}\(", rf"\.target sm_{architecture}a?\b"]
+    if architecture >= 90:
+        patterns.append(r"\bgriddepcontrol\.wait\b")
     if kernel.name in HOT:
-        # A step of the GEMM unpacks 64 values, which in the smallest types lie in half of a 16-byte piece.
-        patterns.append(r"\bld\.global(\.nc)?\.v[24]\." if kernel.name == "gemm" else _WIDE_LOAD)
+        patterns.append(_WIDE_LOAD)
     if kernel.ggml_type is None:
         return patterns
     kind = "s8" if kernel.ggml_type.is_quantized else kernel.ggml_type.name.lower()
     if kernel.name == "gemv":
         patterns.append(_DP4A if kind == "s8" else r"\bfma\.rn\.f32")
+    if kernel.name == "wgmma":
+        patterns += [r"\bwgmma\.mma_async\..*\.f32\.bf16\.bf16\b", r"\bcp\.async\.bulk\.shared"]
     if kernel.name == "gemm":
         patterns.append(_product(kind, architecture))
         if architecture >= 80:

@@ -2,15 +2,16 @@
 
 import re
 from dataclasses import replace
-from itertools import cycle
+from itertools import cycle, product
 
 import pytest
 
-from quantkit.kernels.cuda import nvrtc, products
+from quantkit.kernels.cuda import gemm, nvrtc
 from quantkit.kernels.cuda.catalog import CAPABILITIES, OPERATIONS, all_kernels, kernels_for, model_kernels
 from quantkit.kernels.cuda.matrix import GPU_TYPES
 from quantkit.kernels.cuda.source import SOURCES
 from quantkit.reference.types import TYPES_BY_NAME
+from tests.gpu.cells import code_path
 from tests.gpu.compiled import check_compiled, faults_in
 
 Q8_0 = TYPES_BY_NAME["Q8_0"]
@@ -27,9 +28,12 @@ def sample():
         yield operation, kernels[turn // len(OPERATIONS) % len(kernels)], architecture
     for name, architectures in PRODUCTS.items():
         for architecture in architectures:
-            yield "gemm", products.gemm_kernel(TYPES_BY_NAME[name], 16, architecture), architecture
-    for kernel, architecture in zip(model_kernels(), cycle(CAPABILITIES)):
-        yield "model", kernel, architecture
+            yield "gemm", gemm.mma_kernel(TYPES_BY_NAME[name], 16, architecture), architecture
+    for name, batch in zip(("Q6_K", "IQ2_S", "Q4_K"), gemm.WGMMA_BATCHES, strict=True):
+        yield "gemm", gemm.wgmma_kernel(TYPES_BY_NAME[name], batch), 90
+    for turn, architecture in enumerate(CAPABILITIES):
+        for kernel in model_kernels(architecture)[turn :: len(CAPABILITIES)]:
+            yield "model", kernel, architecture
 
 
 SAMPLE = list(sample())
@@ -53,9 +57,8 @@ def test_the_sample_covers_every_type_operation_capability_and_source():
     assert operations >= set(OPERATIONS)
     assert architectures == set(CAPABILITIES)
     assert {kernel.ggml_type for kernel in kernels} >= set(GPU_TYPES)
-    assert kernels >= set(model_kernels())
     files = {path.stem for path in SOURCES.glob("*.cu")}
-    assert {kernel.name for kernel in kernels} == {kernel.name for kernel in all_kernels(80)} == files
+    assert {kernel.name for kernel in kernels} == {kernel.name for kernel in all_kernels(90)} == files
 
 
 def test_the_check_sees_a_real_spill(compiler, monkeypatch):
@@ -64,7 +67,7 @@ def test_the_check_sees_a_real_spill(compiler, monkeypatch):
     )
     monkeypatch.setattr(compiler, "options", (*compiler.options, "--maxrregcount=24"))
     with pytest.raises(AssertionError, match=r"[1-9]\d* of spill stores"):
-        check_compiled(products.gemm_kernel(Q8_0, 16, 61), 61)
+        check_compiled(gemm.mma_kernel(Q8_0, 16, 61), 61)
 
 
 @pytest.mark.parametrize(
@@ -78,19 +81,20 @@ def test_the_check_sees_a_real_spill(compiler, monkeypatch):
     ],
 )
 def test_the_check_sees_a_wrong_instruction(compiler, architecture, old, new, fault):
-    kernel = products.gemm_kernel(Q8_0, 16, architecture)
+    kernel = gemm.mma_kernel(Q8_0, 16, architecture)
     compiled = compiler.compile(kernel, architecture)
     (found,) = faults_in(replace(compiled, ptx=compiled.ptx.replace(old, new)), kernel, architecture)
     assert re.match(fault, found)
 
 
-def test_cards_after_sm_80_get_the_same_source():
-    """The matrix emulates the code of 8.0 in their place."""
-    text = "".join(path.read_text(encoding="utf-8") for path in SOURCES.iterdir())
+def test_cards_after_sm_80_get_the_source_of_sm_80_or_sm_90():
+    """The matrix emulates those two in their place. Only the inline PTX, which it replaces, may differ."""
+    text = "".join(path.read_text("utf-8") for path in SOURCES.iterdir() if not path.name.startswith("ptx"))
     tests = re.findall(r"__CUDA_ARCH\w*(?: *([<>=!]=?) *(\d+)\b)?", text)
     assert tests
     for operator, number in tests:
         assert number, "write each use as: __CUDA_ARCH__ <operator> <number>"
         assert int(number) < 800 or (int(number) == 800 and operator in ("<", ">="))
-    for architecture in (number for number in CAPABILITIES if number > 80):
-        assert all_kernels(architecture) == all_kernels(80)
+    for ggml_type, operation, architecture in product(GPU_TYPES, OPERATIONS, CAPABILITIES):
+        stand_in = code_path("cuda", architecture)
+        assert kernels_for(ggml_type, operation, architecture) == kernels_for(ggml_type, operation, stand_in)

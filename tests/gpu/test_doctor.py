@@ -14,12 +14,12 @@ import pytest
 from quantkit.errors import DeviceError, Error
 from quantkit.kernels import diagnosis, isolation, triton
 from quantkit.kernels.cpu import operations
-from quantkit.kernels.cuda import catalog, driver, nvrtc, products, rowwise
+from quantkit.kernels.cuda import catalog, driver, nvrtc, rowwise
 from quantkit.kernels.cuda.source import CudaKernel
 from tests.commands import run_cli
 from tests.gpu import emulator
 
-KERNELS = [products.REDUCE, rowwise.ADD]
+KERNELS = [rowwise.PICK, rowwise.ADD]
 
 
 @pytest.fixture

@@ -38,7 +38,7 @@ def test_each_type(use_gpu, name, ggml_type):
 
 
 @pytest.mark.parametrize("type_name", EVERY_SHAPE_OF_GROUP)
-@pytest.mark.parametrize("capability", [61, 70, 75, 80])
+@pytest.mark.parametrize("capability", [61, 70, 75, 90])
 def test_each_cuda_gemm(use_gpu, capability, type_name):
     use_gpu("cuda", capability, reverse=len(type_name) % 2 == 0)
     for operation in ("gemm", "experts"):
@@ -119,13 +119,16 @@ def test_weights_are_uploaded_in_pieces(use_gpu, monkeypatch):
 @pytest.mark.parametrize(
     ("file", "right", "wrong", "capability", "operation"),
     [
-        ("tiles.cuh", "512 * p + 16 * lane", "512 * p + 16 * lane + 2", 80, "gemv"),
-        ("gemv.cu", "t < tokens && row < rows", "t < tokens && row <= rows", 80, "gemv"),
-        ("gemm.cu", "min(tile, tiles - 1)", "tile", 80, "gemm"),
+        ("tiles.cuh", "start + 32 * p + lane", "(start + 2) + 32 * p + lane", 80, "gemv"),
+        ("gemv.cu", "if (row < rows)", "if (row <= rows)", 80, "gemv"),
+        ("gemm.cu", "min(tile_index, tiles - 1)", "tile_index", 80, "gemm"),
         ("gemm.cu", "    wait_for_copies();", "", 80, "gemm"),
-        ("gemm.cu", "#endif\n    __syncthreads();", "#endif", 75, "gemm"),
+        ("gemm.cu", "#endif\n        __syncthreads();", "#endif", 75, "gemm"),
         ("sums_mma.cuh", "a[0][0], a[0][1], a[LAST][0]", "a[0][0], a[LAST][0], a[0][1]", 80, "gemm"),
         ("sums_volta.cuh", "(i & 5) + (lane_id() & 2)", "(i & 6) + (lane_id() & 1)", 70, "gemm"),
+        ("wgmma.cu", "barrier_wait(ring.full + ring.index, ring.lap);", "", 90, "gemm"),
+        ("wgmma.cu", "^ row % 8) * 16", "^ row % 4) * 16", 90, "gemm"),
+        ("reduce.cu", "start_kernel();", "", 90, "gemm"),
         ("unpack_k_quants.cuh", "early + 6", "early + 5", 80, "dequantize"),
     ],
 )

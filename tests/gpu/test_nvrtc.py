@@ -9,7 +9,7 @@ from itertools import product
 import pytest
 
 from quantkit.errors import ArgumentError, DeviceError
-from quantkit.kernels.cuda import nvrtc, products
+from quantkit.kernels.cuda import nvrtc, splits
 from quantkit.kernels.cuda.source import CudaKernel
 
 
@@ -238,12 +238,12 @@ def test_calls_agree_with_the_header(real):
         checked = Checked()
         checked.nvrtcGetErrorString = library.nvrtcGetErrorString
         again = nvrtc.Nvrtc(real.path)
-    assert again.compile(products.REDUCE, 80).cubin.startswith(b"\x7fELF")
+    assert again.compile(splits.REDUCE, 80).cubin.startswith(b"\x7fELF")
     assert len(called) == 12
 
 
 def test_ptx_ends_in_the_null_that_the_driver_needs(real):
-    compiled = real.compile(products.REDUCE, 80, only_ptx=True)
+    compiled = real.compile(splits.REDUCE, 80, only_ptx=True)
     assert compiled.cubin == b""
     assert compiled.ptx.endswith(b"\0")
     assert b".entry reduce(" in compiled.ptx
@@ -256,7 +256,7 @@ def test_a_failure_is_one_line_that_names_the_kernel_and_cause(real):
 
 def test_the_cache_is_keyed_by_source_options_compiler_and_target(real, tmp_path, monkeypatch):
     monkeypatch.setenv("QUANTKIT_CACHE", str(tmp_path))
-    compiler, kernel = nvrtc.Compiler(real, 80, False), products.REDUCE
+    compiler, kernel = nvrtc.Compiler(real, 80, False), splits.REDUCE
     sources = nvrtc._sources() | {b"common.cuh": nvrtc._sources()[b"common.cuh"] + b"\n"}
     counts = []
 

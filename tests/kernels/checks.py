@@ -138,7 +138,8 @@ def experts_match_float64(backend: Backend, ggml_type: GGMLType) -> None:
         inputs = np.broadcast_to(x.reshape(tokens, -1, w.shape[2]), (tokens, 2, w.shape[2]))
         for expert in np.unique(experts):
             chosen = experts == expert
-            _assert_product(got[chosen], inputs[chosen], w[expert], backend.rounding(ggml_type, experts.size))
+            rounding = backend.rounding(ggml_type, experts.size, len(data))
+            _assert_product(got[chosen], inputs[chosen], w[expert], rounding)
 
 
 # Shapes are (tokens, rows, columns). They leave every tile, batch and chunk ragged, lie on both sides of each

@@ -14,7 +14,9 @@ from quantkit.kernels.cpu.matrix import Matrix
 from quantkit.kernels.cpu.memory import float_rows
 from quantkit.kernels.cpu.operations import multiply
 from quantkit.kernels.cpu.program import run_once
-from quantkit.kernels.cuda.matrix import FEW_TOKENS
+from quantkit.kernels.cuda import gemm
+from quantkit.kernels.cuda.gpu import Gpu
+from quantkit.kernels.cuda.matrix import FEW_TOKENS, Shape
 from quantkit.reference.types import GGMLType
 
 Array = NDArray[Any]
@@ -52,8 +54,8 @@ class Backend:
     dequantize: Callable[[Array, GGMLType], Array]
     matmul: Callable[[Array, Array, GGMLType], Array]
     gather: Callable[[Array, Array, GGMLType], Array]
-    rounding: Callable[[GGMLType, int], Rounding]
-    """For a type and a number of tokens."""
+    rounding: Callable[..., Rounding]
+    """For a type and a number of tokens, or of pairs and then of experts."""
     dequantize_to: Callable[[Array, GGMLType, str], Array] | None = None
     expert_matmul: Callable[[Array, Array, GGMLType, Array], Array] | None = None
 
@@ -62,14 +64,16 @@ def _cpu_rounding(ggml_type: GGMLType, tokens: int) -> Rounding:
     return Rounding(int8=ggml_type.is_quantized)
 
 
-def _cuda_rounding(ggml_type: GGMLType, tokens: int) -> Rounding:
+def _cuda_rounding(gpu: Gpu, ggml_type: GGMLType, tokens: int, experts: int = 1) -> Rounding:
+    if ggml_type.is_quantized and gemm.takes_wgmma(gpu, Shape(ggml_type, 1, 256, experts), tokens):
+        return Rounding(bits=(8, 8))
     bits = (
         {"F16": (11,), "BF16": (8,), "F32": (21, 21)}.get(ggml_type.name, ()) if tokens > FEW_TOKENS else ()
     )
     return Rounding(ggml_type.is_quantized, bits)
 
 
-def _triton_rounding(ggml_type: GGMLType, tokens: int) -> Rounding:
+def _triton_rounding(ggml_type: GGMLType, tokens: int, experts: int = 1) -> Rounding:
     """Quantized weights and their activations both become bf16. F32 is multiplied as pairs of TF32."""
     bits = {"F16": (11,), "BF16": (8,), "F32": (21, 21)}.get(ggml_type.name, (8, 8))
     return Rounding(bits=bits if tokens > FEW_TOKENS else ())
@@ -120,7 +124,7 @@ def gpu_backend(name: str) -> Backend:
         partial(_dequantize, name),
         partial(_matmul, name),
         kernels.gather,
-        {"cuda": _cuda_rounding, "triton": _triton_rounding}[name],
+        {"cuda": partial(_cuda_rounding, kernels.gpu), "triton": _triton_rounding}[name],
         kernels.dequantize,
         kernels.expert_matmul,
     )

@@ -16,6 +16,9 @@ DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
 // The first line of a kernel that has nothing to do until those before it have finished.
 DEVICE void start_kernel() { let_next_kernel_start(), wait_for_earlier_kernels(); }
 
+// warp_id(), in a way that tells the compiler that all lanes agree. Branches on it then need no care.
+DEVICE int uniform_warp_id() { return __shfl_sync(ALL_LANES, warp_id(), 0); }
+
 // Over each run of `lanes` lanes. All of them get the result.
 template <class T> DEVICE T warp_sum(T value, int lanes = 32) {
 #pragma unroll
@@ -65,6 +68,13 @@ template <int COUNT> DEVICE void store_words(void* to, const u32* words) {
   }
 }
 
+template <int COUNT> DEVICE void load_floats(float* values, const float* from) {
+  u32 words[COUNT];
+  load_words<COUNT>(words, from);
+#pragma unroll
+  for (int i = 0; i < COUNT / 4 * 4; i++) values[i] = __uint_as_float(words[i]);
+}
+
 template <int COUNT> DEVICE void store_floats(float* to, const float* values) {
   u32 words[COUNT];
 #pragma unroll
@@ -82,10 +92,7 @@ template <int COUNT> DEVICE void store_16_bits(void* to, const float* values, bo
 // These take a row of any width and alignment, and use 16-byte pieces where it allows. Past its end lie zeros.
 template <int COUNT> DEVICE void read_floats(const float* row, int column, int width, float (&values)[COUNT]) {
   if (COUNT % 4 == 0 && column + COUNT <= width && (u64)(row + column) % 16 == 0) {
-    u32 words[COUNT];
-    load_words<COUNT>(words, row + column);
-#pragma unroll
-    for (int i = 0; i < COUNT / 4 * 4; i++) values[i] = __uint_as_float(words[i]);
+    load_floats<COUNT>(values, row + column);
   } else {
 #pragma unroll
     for (int i = 0; i < COUNT; i++) values[i] = column + i < width ? row[column + i] : 0;

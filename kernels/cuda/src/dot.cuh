@@ -10,15 +10,17 @@ DEVICE float add_dot(float sum, const Group& group, const u32* record) {
   load_words<value_words(DOT_FORMAT)>(x, record);
   if constexpr (QUANTIZED) {
     const float4 factors = *(const float4*)(record + 8);
+    float total = 0;
 #pragma unroll
     for (int part = 0; part < PARTS; part++) {
       int dot = 0;
 #pragma unroll
       for (int i = 8 / PARTS * part; i < 8 / PARTS * (part + 1); i++) dot = __dp4a((int)group.words[i], (int)x[i], dot);
-      sum = fmaf(dot, group.scale[part] * factors.x, sum);
-      if (HAS_OFFSET) sum = fmaf(group.offset[part], factors.x * code_sum(factors, part, PARTS), sum);
+      const float codes = code_sum(factors, part, PARTS), exact = ZERO ? fmaf(codes, -ZERO, dot) : dot;
+      total = part ? fmaf(exact, group.scale[part], total) : exact * group.scale[part];
+      if (HAS_OFFSET) total = fmaf(codes, group.offset[part], total);
     }
-    return sum;
+    return fmaf(total, factors.x, sum);
   } else {
     float dot = 0;
 #pragma unroll

@@ -1,54 +1,136 @@
-// out[t] = weights @ x[t] + addend[t], for up to TOKENS tokens: the matmul of decoding.
+// out[t] = scale * weights @ prepared(x[t]) + addend[t], for up to TOKENS tokens: the matmul of decoding.
 //
-// Threads  One block to each (pair, split, tile). A lane keeps one row, so it needs no shuffles, and the
-//          activations are the same for the whole warp. Warps take the split's chunks in turn, and shared
-//          memory joins their sums in a fixed order.
+// Threads  One block, of up to THREADS, to each (pair, split, TILES tiles). A lane keeps one row of each tile, so
+//          it needs no shuffles. Warps take the split's spans in turn, and shared memory joins their sums in a
+//          fixed order.
+// Input    A warp turns its own span of floats into records in shared memory, while its weights are on their way.
+//          Doing a norm or a gate there too saves a launch. A norm's factor waits until the end, since rounding
+//          does not depend on it; that needs the whole row, and so a single split.
 // Splits   With more than one, split s writes to out + s * split_stride, for reduce.cu to add up.
 // Experts  If `experts` is given, pair p multiplies x[p / pairs_per_input] by matrix experts[p] into out[p].
-// Why      Each weight is read once, so memory sets the speed: a thread has a whole chunk's loads in flight.
+// Start    Each warp loads its first span, and asks L2 for `ahead` more, before the kernel before has ended.
+#define GRID_IN_SHARED
+#include "activation.cuh"
 #include "dot.cuh"
 
-KERNEL_WITH_ROOM(TOKENS <= 2 ? 2 : 1)
-gemv(float* __restrict__ out, i64 stride, i64 split_stride, const float* __restrict__ addend, i64 addend_stride,
-     const u32* __restrict__ x, int tokens, const u8* __restrict__ weights, int rows, int columns, int splits,
-     const int* __restrict__ experts, int pairs_per_input) {
-  start_kernel();
-  __shared__ float parts[TOKENS][WARPS][32];
-  constexpr int CHUNK_RECORD_WORDS = CHUNK_GROUPS * record_words(DOT_FORMAT);
-  constexpr int CHUNKS_IN_FLIGHT = TOKENS > 1 || CHUNK_GROUPS > 2 || !QUANTIZED ? 1 : CHUNK_BYTES <= 48 ? 4 : 2;
-  // The assembler loads all of a loop body's activations at once, and spills. It moves no load over a branch.
-  constexpr bool BRANCH_PER_GROUP = TOKENS > 1 || CHUNK_BYTES >= 256, BRANCH_PER_TOKEN = TOKENS > 1 && !QUANTIZED;
-  const int tiles = (rows + 31) / 32, chunks = (columns + CHUNK_VALUES - 1) / CHUNK_VALUES, lane = lane_id();
-  const int tile = blockIdx.x % tiles, split = blockIdx.x / tiles % splits, pair = blockIdx.x / tiles / splits;
-  const i64 first_chunk = ((experts ? (i64)experts[pair] * tiles : 0) + tile) * chunks;
-  const int row_words = padded_width(columns) / 32 * record_words(DOT_FORMAT), stop = (i64)chunks * (split + 1) / splits;
-  x += (i64)(pair / pairs_per_input) * row_words;
+// The same order as PREPARATIONS in gemv.py. `other` has the norm's gain, or the gate.
+enum Preparation { AS_IT_IS, NORM, SILU_GATE, GELU_GATE };
 
-  float sums[TOKENS] = {};
-#pragma unroll CHUNKS_IN_FLIGHT
-  for (int c = (i64)chunks * split / splits + warp_id(); c < stop; c += WARPS) {
-    const Chunk chunk(weights, first_chunk + c, lane);
+constexpr int LANE_VALUES = SPAN_VALUES / 32, RECORD_WORDS = record_words(DOT_FORMAT);
+
+// Rows of a quantized type are whole groups, so a lane is then inside the row or outside it.
+DEVICE void read_lane(float (&values)[LANE_VALUES], const float* start, int left, bool is_aligned) {
+  if (QUANTIZED && is_aligned) return load_floats<LANE_VALUES>(values, start);
 #pragma unroll
-    for (int g = 0; g < CHUNK_GROUPS; g++) {
-      if (BRANCH_PER_GROUP && g > 0 && c * CHUNK_VALUES + 32 * g >= columns) break;
-      const Group group = group_of(chunk, g);
+  for (int i = 0; i < LANE_VALUES; i++)
+    if (QUANTIZED || i < left) values[i] = start[i];
+}
+
+// Gives this lane's sum of squares.
+DEVICE float prepare(u32* records, const float* x, const float* other, int preparation, int first, int columns, bool is_aligned) {
+  const int column = first + LANE_VALUES * lane_id();
+  float values[LANE_VALUES] = {}, others[LANE_VALUES] = {}, squares = 0;
+  if (column < columns) {
+    read_lane(values, x + column, columns - column, is_aligned);
+    if (preparation != AS_IT_IS) read_lane(others, other + column, columns - column, is_aligned);
+  }
+  if (preparation == NORM) {
 #pragma unroll
-      for (int t = 0; t < TOKENS; t++) {
-        if (BRANCH_PER_TOKEN && t >= tokens) break;
-        const u32* records = x + (TOKENS == 1 ? 0 : min(t, tokens - 1) * row_words) + c * CHUNK_RECORD_WORDS;
-        sums[t] = add_dot(sums[t], group, records + g * record_words(DOT_FORMAT));
+    for (int i = 0; i < LANE_VALUES; i++) squares = fmaf(values[i], values[i], squares), values[i] *= others[i];
+  } else if (preparation != AS_IT_IS) {
+#pragma unroll
+    for (int i = 0; i < LANE_VALUES; i++) values[i] *= activated(others[i], preparation == GELU_GATE);
+  }
+  u32* record = records + LANE_VALUES * lane_id() / 32 * RECORD_WORDS;
+  if constexpr (QUANTIZED) write_record(record, INT8, values);
+  else store_floats<LANE_VALUES>((float*)record + LANE_VALUES * lane_id() % 32, values);
+  return squares;
+}
+
+KERNEL_WITH_ROOM(1)
+gemv(float* out, i64 stride, i64 split_stride, const float* addend, i64 addend_stride, const float* x, i64 x_stride,
+     int preparation, const float* other, i64 other_stride, float epsilon, float scale, int tokens, const u8* weights,
+     int rows, int columns, int splits, int ahead, const int* experts, int pairs_per_input) {
+  __shared__ __align__(16) u32 all_records[WARPS][TOKENS][SPAN_GROUPS * RECORD_WORDS];
+  __shared__ float parts[TOKENS][TILES][WARPS][32], all_squares[TOKENS][WARPS];
+  const int warps = blockDim.x / 32, warp = uniform_warp_id(), lane = lane_id();
+  auto& records = all_records[warp];
+  const u32 tiles = (rows + 31) / 32, bands = (tiles + TILES - 1) / TILES, spans = spans_in(columns);
+  const int first_tile = blockIdx.x % bands * TILES, split = blockIdx.x / bands % splits, pair = blockIdx.x / bands / splits;
+  const int stop = spans * (split + 1) / splits, input = pair / pairs_per_input;
+  int place = spans * split / splits + warp;
+  x += input * x_stride, other += input * other_stride;
+  const bool is_aligned = ((u64)x | (u64)other | (TOKENS > 1 ? 4 * (x_stride | other_stride) : 0)) % 16 == 0;
+
+  let_next_kernel_start();
+  if (experts) wait_for_earlier_kernels();
+  const i64 expert_start = experts ? (i64)experts[pair] * tiles : 0;
+  // Tiles past the last, like tokens past the last, repeat it and write nothing.
+  const auto tile = [&](int i) { return Tile(weights, expert_start + min(first_tile + i, (int)tiles - 1), columns); };
+  Span loaded[TILES];
+#pragma unroll
+  for (int i = 0; i < TILES; i++) {
+    if (place < stop) loaded[i] = tile(i).span(place, lane);
+#pragma unroll 1
+    for (int next = place + warps; next < min(stop, place + warps * (ahead + 1)); next += warps) tile(i).prefetch_span(next);
+  }
+  copy_grid_to_shared();
+  wait_for_earlier_kernels();
+
+  const auto addend_of = [&](int unit) {
+    const int t = unit / TILES, row = 32 * (first_tile + unit % TILES) + lane;
+    return addend && t < tokens && row < rows ? addend[t * addend_stride + row] : 0;
+  };
+  const float first_addend = addend_of(warp);  // asked for now, since at the end nothing would hide its latency
+  float sums[TOKENS][TILES] = {}, squares[TOKENS] = {};
+#pragma unroll 1
+  while (place < stop) {
+#pragma unroll
+    for (int t = 0; t < TOKENS; t++) {
+      const i64 row = TOKENS == 1 ? 0 : min(t, tokens - 1);
+      squares[t] += prepare(records[t], x + row * x_stride, other + row * other_stride, preparation, place * SPAN_VALUES,
+                            columns, is_aligned);
+    }
+    __syncwarp();
+#pragma unroll
+    for (int g = 0; g < SPAN_GROUPS; g++) {
+      // The assembler loads all of a loop body's activations at once, and spills. It moves no load over a branch.
+      if (TOKENS > 1 && g > 0 && place * SPAN_VALUES + 32 * g >= columns) break;
+#pragma unroll
+      for (int i = 0; i < TILES; i++) {
+        const Group group = group_of(loaded[i], g);
+#pragma unroll
+        for (int t = 0; t < TOKENS; t++) {
+          if (TOKENS > 1 && !QUANTIZED && t >= tokens) break;
+          sums[t][i] = add_dot(sums[t][i], group, records[t] + g * RECORD_WORDS);
+        }
       }
+    }
+    __syncwarp();
+    if ((place += warps) >= stop) break;
+#pragma unroll
+    for (int i = 0; i < TILES; i++) {
+      loaded[i] = tile(i).span(place, lane);
+      if (STREAM && ahead && place + warps * ahead < stop) tile(i).prefetch_span(place + warps * ahead);
     }
   }
 
 #pragma unroll
-  for (int t = 0; t < TOKENS; t++) parts[t][warp_id()][lane] = sums[t];
-  __syncthreads();
-  const int row = 32 * tile + lane;
-  for (int t = warp_id(); t < tokens && row < rows; t += WARPS) {
-    float sum = 0;
+  for (int t = 0; t < TOKENS; t++) {
 #pragma unroll
-    for (int warp = 0; warp < WARPS; warp++) sum += parts[t][warp][lane];
-    out[split * split_stride + (pair + t) * stride + row] = addend ? sum + addend[t * addend_stride + row] : sum;
+    for (int i = 0; i < TILES; i++) parts[t][i][warp][lane] = sums[t][i];
+    if (preparation == NORM) squares[t] = warp_sum(squares[t]);
+    if (lane == 0) all_squares[t][warp] = squares[t];
+  }
+  __syncthreads();
+#pragma unroll 1
+  for (int unit = warp; unit < tokens * TILES; unit += warps) {
+    const int t = unit / TILES, row = 32 * (first_tile + unit % TILES) + lane;
+    float sum = 0, square_sum = 0;
+#pragma unroll 4
+    for (int from = 0; from < warps; from++) sum += parts[t][unit % TILES][from][lane], square_sum += all_squares[t][from];
+    if (preparation == NORM) sum *= rms_scale(__fdividef(square_sum, columns), epsilon);
+    if (row < rows)
+      out[split * split_stride + (pair + t) * stride + row] = fmaf(sum, scale, unit < warps ? first_addend : addend_of(unit));
   }
 }

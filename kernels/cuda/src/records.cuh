@@ -33,7 +33,8 @@ template <int COUNT> DEVICE void write_record(u32* record, int format, const flo
   int half_sum = 0;
   if (format == INT8 || format == INT8_AS_F16) {
     constexpr float ROUNDER = 12582912;  // beside 1.5 * 2^23, the lowest bits of a float are a rounded integer
-    const float magnitude = __uint_as_float(largest), inverse = magnitude > 1e-36f ? 127 / magnitude : 0;
+    // The fast division gives 0 for the largest divisors, which a quarter stays under.
+    const float magnitude = __uint_as_float(largest), inverse = magnitude > 1e-36f ? __fdividef(127.0f / 4, magnitude / 4) : 0;
     u32 bits[COUNT], words[COUNT / 4];
 #pragma unroll
     for (int i = 0; i < COUNT; i++)
@@ -47,9 +48,10 @@ template <int COUNT> DEVICE void write_record(u32* record, int format, const flo
     scale = magnitude * (1.0f / 127), half_sum = warp_sum(half_sum, LANES / 2);
     if (format == INT8) store_words<COUNT / 4>(record + COUNT / 4 * place, words);
   } else {
-    if (format == F16) scale = __uint_as_float(min(max((int)(largest >> 23), 1), 253) << 23);  // a power of two
+    const u32 exponent = format == F16 ? min(max((int)(largest >> 23), 1), 253) : 127;  // a power of two loses nothing
+    scale = __uint_as_float(exponent << 23);
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) scaled[i] = values[i] / scale;
+    for (int i = 0; i < COUNT; i++) scaled[i] = values[i] * __uint_as_float((254 - exponent) << 23);
   }
   if (format == F32) store_floats<COUNT>((float*)record + COUNT * place, scaled);
   else if (format != INT8) store_16_bits<COUNT>(record + COUNT / 2 * place, scaled, format == BF16);

@@ -58,19 +58,27 @@ struct Sums {
   METHOD void add(const Group& group, const u32* x, u32* scratch) {
     const int g = lane_id() / 4, t = lane_id() % 4;
     u32* mine = scratch + lane_id() * ROW_WORDS;
+    u32 words[GROUP_WORDS], fragments[2][GROUP_WORDS / 8][4];
+#pragma unroll
+    for (int i = 0; i < GROUP_WORDS; i++) words[i] = signed_word(group, i);
     __syncwarp();
-    store_words<GROUP_WORDS>(mine, group.words);
+    store_words<GROUP_WORDS>(mine, words);
     if (QUANTIZED) *(float4*)(mine + GROUP_WORDS) = make_float4(group.scale[0], group.offset[0], group.scale[1], group.offset[1]);
     __syncwarp();
+    FOR_EACH_HALF(m) {
+#pragma unroll
+      for (int k = 0; k < GROUP_WORDS / 8; k++)
+        load_fragments(fragments[m][k], scratch + (16 * m + lane_id() % 16) * ROW_WORDS + 8 * k + lane_id() / 16 * 4);
+    }
 #pragma unroll
     for (int part = 0; part < PARTS; part++) {
       const int first = 4 * PART_STEPS * part + t;
       u32 a[2][PART_STEPS][2];
       float2 row_factors[2][2];
       FOR_EACH_HALF(m) FOR_EACH_HALF(h) {
-        const u32* row = scratch + (16 * m + 8 * h + g) * ROW_WORDS;
 #pragma unroll
-        for (int k = 0; k < PART_STEPS; k++) a[m][k][h] = row[first + 4 * k];
+        for (int k = PART_STEPS * part; k < PART_STEPS * (part + 1); k++) a[m][k % PART_STEPS][h] = fragments[m][k / 2][k % 2 * 2 + h];
+        const u32* row = scratch + (16 * m + 8 * h + g) * ROW_WORDS;
         row_factors[m][h] = QUANTIZED ? ((const float2*)(row + GROUP_WORDS))[part] : make_float2(1, 0);
       }
 #pragma unroll
@@ -85,16 +93,16 @@ struct Sums {
           multiply(c, a[m], b);
 #pragma unroll
           for (int i = 0; i < 4; i++) {
-            float& sum = sums[n][m][i];
-            sum = fmaf(c[i], row_factors[m][i / 2].x * factors[i % 2].x, sum);
-            if (HAS_OFFSET) sum = fmaf(row_factors[m][i / 2].y, factors[i % 2].x * code_sum(factors[i % 2], part, PARTS), sum);
+            float product = c[i] * row_factors[m][i / 2].x;
+            if (HAS_OFFSET) product = fmaf(row_factors[m][i / 2].y, code_sum(factors[i % 2], part, PARTS), product);
+            sums[n][m][i] = fmaf(product, factors[i % 2].x, sums[n][m][i]);
           }
         }
       }
     }
   }
 
-  template <class Visit> METHOD void each(Visit visit) const {
+  template <class Visit> METHOD void each(Visit visit) {
 #pragma unroll
     for (int n = 0; n < TOKENS / 8; n++) FOR_EACH_HALF(m) {
 #pragma unroll

@@ -11,7 +11,7 @@ struct Sums {
     for (int t = 0; t < TOKENS; t++) sums[t] = add_dot(sums[t], group, x + t * X_STRIDE);
   }
 
-  template <class Visit> METHOD void each(Visit visit) const {
+  template <class Visit> METHOD void each(Visit visit) {
 #pragma unroll
     for (int t = 0; t < TOKENS; t++) visit(lane_id(), t, sums[t]);
   }

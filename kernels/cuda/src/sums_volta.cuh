@@ -26,7 +26,7 @@ struct Sums {
       u32 a[WORDS];
 #pragma unroll
       for (int i = 0; i < WORDS; i++)
-        a[i] = QUANTIZED ? codes_as_halves(group.words[(part * WORDS + i) / 2], i % 2) : group.words[i % GROUP_WORDS];
+        a[i] = QUANTIZED ? codes_as_halves(signed_word(group, (part * WORDS + i) / 2), i % 2) : group.words[i % GROUP_WORDS];
       float scale[2], offset[2];
       FOR_EACH_HALF(h) {
         scale[h] = QUANTIZED ? __shfl_sync(ALL_LANES, group.scale[part], (lane & ~2) | 2 * h) : 1;
@@ -51,7 +51,7 @@ struct Sums {
 
   static METHOD int token_of(int n, int i) { return 8 * n + (i & 5) + (lane_id() & 2); }
 
-  template <class Visit> METHOD void each(Visit visit) const {
+  template <class Visit> METHOD void each(Visit visit) {
 #pragma unroll
     for (int n = 0; n < TOKENS / 8; n++)
 #pragma unroll

@@ -13,19 +13,57 @@ constexpr int CHUNK_VALUES = BLOCK_VALUES > 64 ? BLOCK_VALUES : 64;
 constexpr int CHUNK_BYTES = CHUNK_VALUES / BLOCK_VALUES * BLOCK_BYTES;
 constexpr int CHUNK_GROUPS = CHUNK_VALUES / 32;
 
+// A span is what a thread loads at once: enough to keep memory busy, and few enough to stay in registers.
+constexpr int SPAN_CHUNKS = CHUNK_VALUES * 4 <= 256 && CHUNK_BYTES <= 48 ? 4 : CHUNK_VALUES * 2 <= 256 && CHUNK_BYTES <= 68 ? 2 : 1;
+constexpr int SPAN_VALUES = SPAN_CHUNKS * CHUNK_VALUES, SPAN_GROUPS = SPAN_VALUES / 32;
+
 struct Chunk {
   u32 words[CHUNK_BYTES / 4 + 2];
 
-  // `index` counts chunks through all tiles. The compiler drops the loads that go unused.
-  METHOD Chunk(const u8* __restrict__ weights, i64 index, int lane) {
-    const u8* start = weights + index * (32 * CHUNK_BYTES);
+  // The compiler drops the loads that go unused.
+  METHOD void load(const u8* start, int lane) {
     constexpr int PIECES = CHUNK_BYTES / 16, WHOLE = CHUNK_BYTES / 4;
 #pragma unroll
-    for (int p = 0; p < PIECES; p++) load_words<4>(words + 4 * p, start + 512 * p + 16 * lane);
+    for (int p = 0; p < PIECES; p++) {
+      const uint4 piece = load_once((const uint4*)start + 32 * p + lane);
+      words[4 * p] = piece.x, words[4 * p + 1] = piece.y, words[4 * p + 2] = piece.z, words[4 * p + 3] = piece.w;
+    }
 #pragma unroll
-    for (int w = 4 * PIECES; w < WHOLE; w++) words[w] = ((const u32*)start)[32 * w + lane];
-    words[WHOLE] = CHUNK_BYTES % 4 ? ((const u16*)start)[64 * WHOLE + lane] : 0;
+    for (int w = 4 * PIECES; w < WHOLE; w++) words[w] = __ldg((const u32*)start + 32 * w + lane);
+    words[WHOLE] = CHUNK_BYTES % 4 ? __ldg((const u16*)start + 64 * WHOLE + lane) : 0;
     words[WHOLE + 1] = 0;
+  }
+};
+
+struct Span {
+  Chunk chunks[SPAN_CHUNKS];
+};
+
+DEVICE int chunks_in(int columns) { return (columns + CHUNK_VALUES - 1) / CHUNK_VALUES; }
+DEVICE int spans_in(int columns) { return (columns + SPAN_VALUES - 1) / SPAN_VALUES; }
+
+struct Tile {
+  const u8* start;
+  int chunks;
+
+  // `index` counts tiles through all experts.
+  METHOD Tile(const u8* weights, i64 index, int columns)
+      : start(weights + index * chunks_in(columns) * (32 * CHUNK_BYTES)), chunks(chunks_in(columns)) {}
+
+  METHOD const u8* chunk_at(int index) const { return start + (i64)index * (32 * CHUNK_BYTES); }
+
+  // Past the end of the row, its last chunk repeats; activations are zero there.
+  METHOD Span span(int index, int lane) const {
+    Span span;
+#pragma unroll
+    for (int c = 0; c < SPAN_CHUNKS; c++) span.chunks[c].load(chunk_at(c ? min(SPAN_CHUNKS * index + c, chunks - 1) : SPAN_CHUNKS * index), lane);
+    return span;
+  }
+
+  // For a whole warp. A span past the end is ignored.
+  METHOD void prefetch_span(int index) const {
+    const int count = min(chunks - SPAN_CHUNKS * index, SPAN_CHUNKS);
+    if (count > 0) prefetch(chunk_at(SPAN_CHUNKS * index), count * (32 * CHUNK_BYTES));
   }
 };
 

@@ -3,7 +3,7 @@
 #include "group.cuh"
 
 #if TYPE_Q2_K
-UNPACK(2, true) {
+UNPACK(2, true, 0) {
   FOR_EACH_WORD(i) out.words[i] = byte_fields(block.word(AT_QS, g / 4 * 8 + i), g % 4 * 2, 2);
   FOR_EACH_HALF(h) {
     out.scale[h] = block.half(AT_D) * block.bits(AT_SCALES, 16 * g + 8 * h, 4);
@@ -12,10 +12,10 @@ UNPACK(2, true) {
 }
 
 #elif TYPE_Q3_K
-UNPACK(2, false) {
+UNPACK(2, false, 4) {
   FOR_EACH_WORD(i) {
     const u32 low = byte_fields(block.word(AT_QS, g / 4 * 8 + i), g % 4 * 2, 2);
-    out.words[i] = centred(low | byte_fields(block.word(AT_HMASK, i), g, 1, 2), 4);
+    out.words[i] = low | byte_fields(block.word(AT_HMASK, i), g, 1, 2);
   }
   FOR_EACH_HALF(h) {
     const int n = 2 * g + h;
@@ -33,7 +33,7 @@ DEVICE u32 six_bits(Block block, int g, int is_minimum) {
   return block.bits(AT_SCALES, 64 + g % 4 * 8 + 4 * is_minimum, 4) | block.bits(AT_SCALES, early + 6, 2) << 4;
 }
 
-UNPACK(1, true) {
+UNPACK(1, true, 0) {
   FOR_EACH_WORD(i) {
     out.words[i] = byte_fields(block.word(AT_QS, g / 2 * 8 + i), g % 2 * 4, 4);
 #if TYPE_Q5_K
@@ -45,10 +45,10 @@ UNPACK(1, true) {
 }
 
 #elif TYPE_Q6_K
-UNPACK(2, false) {
+UNPACK(2, false, 32) {
   FOR_EACH_WORD(i) {
     const u32 low = byte_fields(block.word(AT_QL, g / 4 * 16 + g % 2 * 8 + i), g % 4 / 2 * 4, 4);
-    out.words[i] = centred(low | byte_fields(block.word(AT_QH, g / 4 * 8 + i), g % 4 * 2, 2, 4), 32);
+    out.words[i] = low | byte_fields(block.word(AT_QH, g / 4 * 8 + i), g % 4 * 2, 2, 4);
   }
   FOR_EACH_HALF(h) out.scale[h] = block.half(AT_D) * (signed char)block.byte(AT_SCALES, 2 * g + h);
 }

@@ -4,16 +4,17 @@
 
 // Gives the levels of a word's four low nibbles, and of its four high ones.
 DEVICE void look_up(u32 word, u32& low, u32& high, u32 a, u32 b, u32 c, u32 d) {
+  const u32 halves = 0x32103210u | (word >> 1 & 0x44444444u);
   u32 mixed[2];
   FOR_EACH_HALF(h) {
-    const u32 codes = word >> 16 * h, within = codes & 0x7777;
-    mixed[h] = __byte_perm(__byte_perm(a, b, within), __byte_perm(c, d, within), 0x3210 | (codes & 0x8888) >> 1);
+    const u32 within = (word & 0x77777777u) >> 16 * h;
+    mixed[h] = pick_bytes(pick_bytes(a, b, within), pick_bytes(c, d, within), halves >> 16 * h);
   }
   low = __byte_perm(mixed[0], mixed[1], 0x6420), high = __byte_perm(mixed[0], mixed[1], 0x7531);
 }
 
 #if TYPE_IQ4_NL || TYPE_IQ4_XS
-UNPACK(1, false) {
+UNPACK(1, false, 0) {
 #pragma unroll
   for (int i = 0; i < 4; i++) look_up(block.word(AT_QS, 4 * g + i), out.words[i], out.words[i + 4], IQ4_LEVELS);
   out.scale[0] = block.half(AT_D);
@@ -23,7 +24,7 @@ UNPACK(1, false) {
 }
 
 #elif TYPE_MXFP4
-UNPACK(1, false) {
+UNPACK(1, false, 0) {
 #pragma unroll
   for (int i = 0; i < 4; i++) look_up(block.word(AT_QS, i), out.words[i], out.words[i + 4], FP4_LEVELS);
   const u32 e = block.byte(AT_E, 0);
@@ -31,7 +32,7 @@ UNPACK(1, false) {
 }
 
 #elif TYPE_NVFP4
-UNPACK(2, false) {
+UNPACK(2, false, 0) {
   FOR_EACH_HALF(h) {
 #pragma unroll
     for (int i = 0; i < 2; i++)

@@ -5,12 +5,16 @@
 #include "unpack_levels.cuh"
 #include "unpack_uniform.cuh"
 
-DEVICE Group group_of(const Chunk& chunk, int g) {
+DEVICE Group group_of(const Span& span, int g) {
+  const int first = 32 * g % CHUNK_VALUES;
   Group group;
   group.scale[1] = group.offset[0] = group.offset[1] = 0;
-  unpack(Block{chunk, 32 * g / BLOCK_VALUES * BLOCK_BYTES}, 32 * g % BLOCK_VALUES / 32, group);
+  unpack(Block{span.chunks[g / CHUNK_GROUPS], first / BLOCK_VALUES * BLOCK_BYTES}, first % BLOCK_VALUES / 32, group);
   return group;
 }
+
+// Word i with ZERO taken off its codes.
+DEVICE u32 signed_word(const Group& group, int i) { return ZERO ? centred(group.words[i], ZERO) : group.words[i]; }
 
 // Weight i of a group, with the same bits as the reference decoder.
 DEVICE float weight_of(const Group& group, int i) {
@@ -22,7 +26,10 @@ DEVICE float weight_of(const Group& group, int i) {
   return __uint_as_float(group.words[i / 2] >> i % 2 * 16 << 16);
 #else
   const int part = i * PARTS / 32;
-  const float scaled = group.scale[part] * (signed char)(group.words[i / 4] >> i % 4 * 8);
+  // Under the exponent of 2^23 a byte's bits count ones, which is four times faster than converting it.
+  constexpr int BIAS = ZERO || HAS_OFFSET ? 0 : 128;
+  const u32 bits = pick_bytes(group.words[i / 4] ^ BIAS * EACH_BYTE, 0x4b000000u, 0x7440 + i % 4);
+  const float scaled = group.scale[part] * (__uint_as_float(bits) - (8388608 + BIAS + ZERO));
   return HAS_OFFSET ? scaled + group.offset[part] : scaled;
 #endif
 }

@@ -1,0 +1,174 @@
+"""The matmul of many tokens. `src/gemm.cu` has the method for any card, and `src/wgmma.cu` that of 9.0."""
+
+from dataclasses import dataclass
+
+from quantkit.kernels.cuda import routing, rowwise
+from quantkit.kernels.cuda.gpu import Gpu, Workspace
+from quantkit.kernels.cuda.launch import Buffer, Launch, Rows, blocks_for
+from quantkit.kernels.cuda.matrix import Input, Matrix, Shape, span_values
+from quantkit.kernels.cuda.records import Output, format_number, record_bytes
+from quantkit.kernels.cuda.source import CudaKernel
+from quantkit.kernels.cuda.splits import Result, splits_for
+from quantkit.reference.types import GGMLType
+
+WGMMA_BATCHES = (64, 128, 256)
+WGMMA_FROM = 33
+"""Tokens."""
+
+_BAND_ROWS = 128
+_WGMMA_STAGES = {64: 8, 128: 6, 256: 4}
+_STEP_CYCLES = {64: 450, 128: 620, 256: 1100}
+
+
+@dataclass(frozen=True)
+class Schedule:
+    kernel: CudaKernel
+    batch: int
+    splits: int
+
+
+def mma_format(ggml_type: GGMLType, architecture: int) -> str:
+    if ggml_type.is_quantized:
+        return "int8 as f16" if 70 <= architecture < 75 else "int8"
+    first_with_tensor_cores = {"F16": 70, "BF16": 80}.get(ggml_type.name)
+    if first_with_tensor_cores and architecture >= first_with_tensor_cores:
+        return ggml_type.name.lower()
+    return "f32"
+
+
+def mma_batches(ggml_type: GGMLType, architecture: int) -> tuple[int, int]:
+    """The tokens that a block takes, for few and for many. Shared memory holds fewer in float32."""
+    return 16, 32 if mma_format(ggml_type, architecture) == "f32" else 64
+
+
+def mma_kernel(ggml_type: GGMLType, batch: int, architecture: int) -> CudaKernel:
+    number = format_number(mma_format(ggml_type, architecture))
+    return CudaKernel.of(
+        "gemm", _BAND_ROWS, ggml_type, tokens=batch, format=number, blocks=2, ahead=1, unroll=0
+    )
+
+
+def has_wgmma(ggml_type: GGMLType, architecture: int) -> bool:
+    """bf16 would lose bits of F16 and F32."""
+    return architecture == 90 and ggml_type.name not in ("F16", "F32")
+
+
+def wgmma_kernel(ggml_type: GGMLType, batch: int) -> CudaKernel:
+    """The sums of the largest batch leave registers for only one warpgroup to fill the stages."""
+    fillers = 2 if batch < 256 and span_values(ggml_type) > 64 else 1
+    shared = _WGMMA_STAGES[batch] * 128 * (_BAND_ROWS + batch) + 1024
+    return CudaKernel.of(
+        "wgmma", 128 * (2 + fillers), ggml_type, tokens=batch, dynamic_shared=shared, early=0
+    )
+
+
+def takes_wgmma(gpu: Gpu, shape: Shape, tokens: int) -> bool:
+    is_native = gpu.capability == gpu.architecture
+    return (
+        is_native
+        and has_wgmma(shape.ggml_type, gpu.architecture)
+        and shape.experts == 1
+        and tokens >= WGMMA_FROM
+    )
+
+
+def input_format(gpu: Gpu, shape: Shape, tokens: int) -> str:
+    return "panels" if takes_wgmma(gpu, shape, tokens) else mma_format(shape.ggml_type, gpu.architecture)
+
+
+def _mma_batch(gpu: Gpu, shape: Shape, tokens: int) -> int:
+    small, large = mma_batches(shape.ggml_type, gpu.architecture)
+    return large if 2 * tokens > large else small
+
+
+def mma_schedule(gpu: Gpu, shape: Shape, batch: int, batches: int) -> Schedule:
+    blocks = batches * blocks_for(shape.rows, _BAND_ROWS)
+    splits = splits_for(shape, blocks, (4 if batch <= 16 else 2) * gpu.processors)
+    return Schedule(mma_kernel(shape.ggml_type, batch, gpu.architecture), batch, splits)
+
+
+def wgmma_schedule(gpu: Gpu, shape: Shape, tokens: int) -> Schedule:
+    """Blocks run in waves, and a part-filled wave takes as long as a full one. So estimate each choice."""
+
+    def cycles(choice: tuple[int, int]) -> float:
+        batch, splits = choice
+        units = blocks_for(tokens, batch) * blocks_for(shape.rows, _BAND_ROWS) * splits
+        unit = blocks_for(shape.columns, 256 * splits) * 4 * _STEP_CYCLES[batch] + 25 * batch
+        adding = 4000 + splits * tokens * shape.rows / 400 if splits > 1 else 0
+        return blocks_for(units, gpu.processors) * unit + adding
+
+    choices = [(batch, splits + 1) for batch in WGMMA_BATCHES for splits in range(splits_for(shape, 1, 8))]
+    batch, splits = min(choices, key=cycles)
+    return Schedule(wgmma_kernel(shape.ggml_type, batch), batch, splits)
+
+
+def launches(
+    gpu: Gpu, matrix: Matrix, x: Input, tokens: int, out: Rows, addend: Rows | None, workspace: Workspace
+) -> list[Launch]:
+    shape, is_wgmma = matrix.shape, takes_wgmma(gpu, matrix.shape, tokens)
+    if is_wgmma:
+        plan = wgmma_schedule(gpu, shape, tokens)
+    else:
+        batch = _mma_batch(gpu, shape, tokens)
+        plan = mma_schedule(gpu, shape, batch, blocks_for(tokens, batch))
+    records = _Records(x, input_format(gpu, shape, tokens), tokens, shape.columns)
+    result, batches = Result(out, addend, tokens, shape.rows, plan.splits), blocks_for(tokens, plan.batch)
+    parts, scratch = workspace.take(result.part_bytes, records.scratch_bytes)
+    units = batches * blocks_for(shape.rows, _BAND_ROWS) * plan.splits
+    arguments = (*result.arguments(parts), records.found_in(scratch), tokens, *_weights(matrix), plan.splits)
+    product = (
+        Launch(plan.kernel, min(units, gpu.processors), *arguments)
+        if is_wgmma
+        else Launch(plan.kernel, units, *arguments, batches, None, None, 1)
+    )
+    return [*records.write(scratch), product, *result.finish(parts)]
+
+
+def expert_launches(
+    gpu: Gpu,
+    matrix: Matrix,
+    x: Input,
+    pairs: int,
+    out: Rows,
+    workspace: Workspace,
+    experts: Buffer,
+    pairs_per_input: int,
+) -> list[Launch]:
+    shape, batch = matrix.shape, _mma_batch(gpu, matrix.shape, pairs // matrix.shape.experts)
+    limit = routing.batch_limit(pairs, shape.experts, batch)
+    plan, form = mma_schedule(gpu, shape, batch, limit), mma_format(shape.ggml_type, gpu.architecture)
+    records = _Records(x, form, blocks_for(pairs, pairs_per_input), shape.columns)
+    result = Result(out, None, pairs, shape.rows, plan.splits)
+    parts, scratch, order, batches = workspace.take(
+        result.part_bytes, records.scratch_bytes, 4 * pairs, 12 * limit
+    )
+    blocks = limit * blocks_for(shape.rows, _BAND_ROWS) * plan.splits
+    arguments = (*result.arguments(parts), records.found_in(scratch), pairs, *_weights(matrix), plan.splits)
+    return [
+        routing.group_pairs(experts, pairs, shape.experts, batch, order, batches),
+        *records.write(scratch),
+        Launch(plan.kernel, blocks, *arguments, limit, batches, order, pairs_per_input),
+        *result.finish(parts),
+    ]
+
+
+def _weights(matrix: Matrix) -> tuple[Buffer, int, int]:
+    return matrix.data, matrix.shape.rows, matrix.shape.columns
+
+
+class _Records:
+    """The input in the format that a kernel takes: as it was prepared, or else converted into scratch."""
+
+    def __init__(self, x: Input, form: str, rows: int, width: int) -> None:
+        assert (x.norm, x.gate, x.scale) == (None, None, 1)
+        self._x, self._form, self._rows, self._width = x, form, rows, width
+        self.scratch_bytes = 0 if form in x.prepared else record_bytes(form, rows, width)
+
+    def found_in(self, scratch: Buffer) -> Buffer:
+        return self._x.prepared.get(self._form, scratch)
+
+    def write(self, scratch: Buffer) -> list[Launch]:
+        if not self.scratch_bytes:
+            return []
+        assert self._x.floats
+        return [rowwise.pick(Output(self._rows, self._width, None, self._form, scratch), self._x.floats)]

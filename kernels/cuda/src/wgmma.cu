@@ -1,0 +1,158 @@
+// out[t] = weights @ x[t] + addend[t], for many tokens on capability 9.0, at the full rate of its tensor cores.
+//
+// Method   Those take no scale for each group of an int8 product, so both operands are rounded to bf16. That errs
+//          less than int8 activations do, and has the range of float32.
+// Threads  A block stays on its processor, and takes units of (split, 4 tiles, batch of TOKENS tokens) in turn.
+//          Its first two warpgroups multiply 64 rows each. The others take turns to fill the stages: a thread
+//          unpacks 64 weights of its row, and the copy engine brings the same columns of the batch's panel.
+// Stages   form a ring in shared memory, each with a barrier for being full and one for being empty. Both operands
+//          lie there as the panels of records.cuh do.
+// Splits   With more than one, split s writes to out + s * split_stride, for reduce.cu to add up.
+#define GRID_IN_SHARED
+#include "ptx_hopper.cuh"
+#include "records.cuh"
+#include "weights.cuh"
+
+constexpr int ROW_BYTES = 128, WEIGHT_BYTES = 128 * ROW_BYTES, STAGE_BYTES = WEIGHT_BYTES + TOKENS * ROW_BYTES;
+constexpr int SWIZZLE_BYTES = 8 * ROW_BYTES, STAGES = (DYNAMIC_SHARED - SWIZZLE_BYTES) / STAGE_BYTES;
+constexpr int MULTIPLYING_WARPS = 8, FILLERS = THREADS / 128 - 2, SPAN_STEPS = SPAN_GROUPS / 2;
+static_assert(SPAN_STEPS % FILLERS == 0 && STAGES % FILLERS == 0, "a stage must always have the same filler");
+
+struct Problem {
+  int tokens, rows, columns, splits;
+
+  METHOD int batches() const { return (tokens + TOKENS - 1) / TOKENS; }
+  METHOD int bands() const { return (rows + 127) / 128; }
+  METHOD int units() const { return batches() * bands() * splits; }
+};
+
+// Batches vary fastest, so that blocks running together share their weights through the L2 cache.
+struct Unit {
+  int first_token, first_row, split, start, stop;
+
+  METHOD Unit(Problem problem, int index)
+      : first_token(index % problem.batches() * TOKENS),
+        first_row(index / problem.batches() % problem.bands() * 128),
+        split(index / problem.batches() / problem.bands()),
+        start(spans_in(problem.columns) * split / problem.splits),
+        stop(spans_in(problem.columns) * (split + 1) / problem.splits) {}
+};
+
+struct Ring {
+  u8* stages;
+  Barrier *full, *empty;
+  int index;
+  u32 lap;
+
+  METHOD u8* stage() const { return stages + index * STAGE_BYTES; }
+
+  METHOD void advance(int count) {
+    if ((index += count) >= STAGES) index -= STAGES, lap ^= 1;
+  }
+};
+
+template <int FILLER> DEVICE void fill(Ring ring, Problem problem, const u8* x, const u8* weights) {
+  const int row = threadIdx.x % 128, tiles = (problem.rows + 31) / 32;
+  ring.advance(FILLER);
+  for (int index = blockIdx.x; index < problem.units(); index += gridDim.x) {
+    const Unit unit(problem, index);
+    // Warps past the last tile repeat it. Tokens past the last get whatever the stage held. Neither is written.
+    const Tile tile(weights, min(unit.first_row / 32 + uniform_warp_id() % 4, tiles - 1), problem.columns);
+    const i64 first_panel = (i64)(unit.first_token / PANEL_ROWS) * (padded_width(problem.columns) / 64);
+    const u8* panels = x + (first_panel * PANEL_ROWS + unit.first_token % PANEL_ROWS) * ROW_BYTES;
+    const u32 panel_bytes = min(problem.tokens - unit.first_token, TOKENS) * ROW_BYTES;
+    Span next = tile.span(unit.start, lane_id());
+    if (FILLER == 0 && unit.start + 1 < unit.stop) tile.prefetch_span(unit.start + 1);
+    wait_for_earlier_kernels();
+#pragma unroll 1
+    for (int place = unit.start; place < unit.stop; place++) {
+      const Span span = next;
+      if (EARLY) next = tile.span(min(place + 1, unit.stop - 1), lane_id());
+      if (FILLER == 0 && place + 2 < unit.stop) tile.prefetch_span(place + 2);
+#pragma unroll
+      for (int s = FILLER; s < SPAN_STEPS; s += FILLERS) {
+        barrier_wait(ring.empty + ring.index, ring.lap ^ 1);
+        if (row == 0) {
+          const u8* panel = panels + (i64)(place * SPAN_STEPS + s) * (PANEL_ROWS * ROW_BYTES);
+          arrive_and_copy(ring.full + ring.index, ring.stage() + WEIGHT_BYTES, panel, panel_bytes);
+        }
+        FOR_EACH_HALF(h) {
+          const Group group = group_of(span, 2 * s + h);
+#pragma unroll
+          for (int piece = 0; piece < 4; piece++) {
+            float values[8];
+#pragma unroll
+            for (int i = 0; i < 8; i++) values[i] = weight_of(group, 8 * piece + i);
+            store_16_bits<8>(ring.stage() + row * ROW_BYTES + ((4 * h + piece) ^ row % 8) * 16, values, true);
+          }
+        }
+        publish_shared();
+        __syncwarp();
+        if (lane_id() == 0) barrier_arrive(ring.full + ring.index);
+        ring.advance(FILLERS);
+      }
+      if (!EARLY) next = tile.span(min(place + 1, unit.stop - 1), lane_id());
+    }
+  }
+}
+
+// Of rows of 128 swizzled bytes, as the PTX manual defines it.
+DEVICE u64 descriptor(const u8* shared) {
+  return (shared_address(shared) & 0x3ffff) >> 4 | (u64)1 << 16 | (u64)(SWIZZLE_BYTES >> 4) << 32 | (u64)1 << 62;
+}
+
+DEVICE void multiply(Ring ring, Problem problem, float* out, i64 stride, i64 split_stride, const float* addend, i64 addend_stride) {
+  wait_for_earlier_kernels();
+  for (int index = blockIdx.x; index < problem.units(); index += gridDim.x) {
+    const Unit unit(problem, index);
+    float sums[TOKENS / 2] = {};
+    Barrier* last_read = nullptr;
+#pragma unroll 1
+    for (int step = unit.start * SPAN_STEPS; step < unit.stop * SPAN_STEPS; step++) {
+      const u64 a = descriptor(ring.stage() + warp_id() / 4 * (64 * ROW_BYTES)), b = descriptor(ring.stage() + WEIGHT_BYTES);
+      barrier_wait(ring.full + ring.index, ring.lap);
+      wgmma_begin();
+#pragma unroll
+      for (int k = 0; k < 4; k++) wgmma_bf16(sums, a + 2 * k, b + 2 * k);
+      wgmma_commit();
+      wgmma_wait<1>(sums);
+      if (last_read && lane_id() == 0) barrier_arrive(last_read);
+      last_read = ring.empty + ring.index;
+      ring.advance(1);
+    }
+    wgmma_wait<0>(sums);
+    if (lane_id() == 0) barrier_arrive(last_read);
+
+    // In two passes, since a load cannot be moved above a store.
+    const int row = unit.first_row + 16 * warp_id() + lane_id() / 4, token = unit.first_token + lane_id() % 4 * 2;
+    const auto each = [&](auto* start, i64 pitch, auto visit) {
+      start += token * pitch + row;
+#pragma unroll
+      for (int n = 0; n < TOKENS / 8; n++, start += 8 * pitch)
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+          if (row + i / 2 * 8 < problem.rows && token + 8 * n + i % 2 < problem.tokens)
+            visit(start[i % 2 * pitch + i / 2 * 8], sums[4 * n + i]);
+    };
+    if (addend) each(addend, addend_stride, [](const float& added, float& sum) { sum += added; });
+    each(out + unit.split * split_stride, stride, [](float& result, float sum) { result = sum; });
+  }
+}
+
+KERNEL_WITH_ROOM(1)
+wgmma(float* out, i64 stride, i64 split_stride, const float* addend, i64 addend_stride, const u8* x, int tokens,
+      const u8* weights, int rows, int columns, int splits) {
+  __shared__ Barrier full[STAGES], empty[STAGES];
+  let_next_kernel_start();
+  if (threadIdx.x < STAGES) barrier_init(full + threadIdx.x, 4 + 1), barrier_init(empty + threadIdx.x, MULTIPLYING_WARPS);
+  publish_shared();
+  copy_grid_to_shared();
+  __syncthreads();
+  u8* stages = dynamic_shared() + -shared_address(dynamic_shared()) % SWIZZLE_BYTES;
+  const Ring ring{stages, full, empty, 0, 0};
+  const Problem problem{tokens, rows, columns, splits};
+  const int warpgroup = uniform_warp_id() / 4;
+  if (warpgroup < 2) multiply(ring, problem, out, stride, split_stride, addend, addend_stride);
+  else if (warpgroup == 2) fill<0>(ring, problem, x, weights);
+  else if constexpr (FILLERS > 1) fill<1>(ring, problem, x, weights);
+}

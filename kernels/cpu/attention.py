@@ -160,11 +160,16 @@ class _Span:
     def _score_latents(self, queries: Pointer, size: int, begin: Value, end: Value) -> None:
         """Their rows are so long that a horizontal sum for each score costs little."""
         heads, lanes = self._heads, self._lanes
+        run = GROUP if heads.quantized_keys else lanes
         for position in loop(begin, end, self._vectors):
             (keys, _), within, sums = self._page(position), position % heads.page, self._zeros(size)
-            for index in loop(0, heads.key_stride, lanes):
-                factors = [queries.load(query * heads.key_stride + index, lanes) for query in range(size)]
-                _add_products(sums, factors, [keys.row(within + i, index) for i in range(self._vectors)])
+            for first in loop(0, heads.key_stride, run):
+                for offset in range(0, run, lanes):
+                    factors = [
+                        queries.load(first + (i * heads.key_stride + offset), lanes) for i in range(size)
+                    ]
+                    vectors = [keys.row(within + i, first, offset) for i in range(self._vectors)]
+                    _add_products(sums, factors, vectors)
             for query, totals in enumerate(sums):
                 for offset, total in enumerate(totals):
                     self._at(query, position)[offset] = simd.total(total.get())
@@ -197,18 +202,18 @@ class _Span:
         for first, width in in_batches(
             0, heads.value_stride, [self._width, heads.value_stride % self._width]
         ):
-            offsets = [first + offset for offset in range(0, width, lanes)]
+            offsets, part = range(0, width, lanes), results.starting_at(0, first)
             sums = [
-                [Variable(results[i].load(o, lanes) * fade) for o in offsets] for i, fade in enumerate(fades)
+                [Variable(part[i].load(o, lanes) * fade) for o in offsets] for i, fade in enumerate(fades)
             ]
             for start in loop(begin, end, heads.page):
                 _, values = self._page(start)
                 for position in loop(0, minimum(end - start, heads.page)):
                     factors = [self._at(query, start)[position] for query in range(len(fades))]
-                    _add_products(sums, factors, [values.row(position, offset) for offset in offsets])
+                    _add_products(sums, factors, [values.row(position, first, offset) for offset in offsets])
             for query, totals in enumerate(sums):
                 for offset, total in zip(offsets, totals, strict=True):
-                    results[query][offset] = total.get()
+                    part[query][offset] = total.get()
 
 
 def _add_products(sums: list[list[Variable]], factors: list[Value], vectors: list[Value]) -> None:

@@ -33,6 +33,8 @@ def accumulate(
             repeated = x.word(index).broadcast(target().lanes)
             for dot, word in zip(token_dots, words, strict=True):
                 dot.add(word, repeated)
+                if len(tokens) > 1:
+                    dot.settle()
     for x, token_dots, token_sums in zip(inputs, dots, sums, strict=True):
         for group, dot, total in zip(groups, token_dots, token_sums, strict=True):
             assert group.scale is not None
@@ -41,6 +43,8 @@ def accumulate(
             )
             if group.offset is not None:
                 total.set(simd.multiply_add(group.offset, x.scaled_sum(), total.get()))
+            if len(tokens) > 1:
+                total.set(simd.in_turn(total.get()))
 
 
 def _accumulate_floats(
@@ -83,6 +87,13 @@ class _IntegerDot:
                 self._pairs[-1] += self._pairs[-2]
             if len(self._pairs) == self._room:
                 self._widen()
+
+    def settle(self) -> None:
+        """Keep the products in order. LLVM would load far ahead, and then spill the sums."""
+        if self._pairs:
+            self._pairs[-1] = simd.in_turn(self._pairs[-1])
+        else:
+            self._total = simd.in_turn(self._total)
 
     def result(self) -> Value:
         if self._pairs:

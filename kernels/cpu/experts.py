@@ -33,6 +33,9 @@ from quantkit.kernels.cpu.values import (
     select,
 )
 
+READERS = 4
+"""Jobs of `read_ahead` for each batch."""
+
 _SMALLEST_SUM = 2.0**-14
 _ADVICE_BYTES = 128 << 10  # Linux reads no more than a disk's readahead for one call, and this is the default
 
@@ -197,14 +200,15 @@ def advice_address() -> int | None:
 
 @kernel("batches")  # not written, but the matmuls must wait
 def read_ahead(job: Job, batches: Rows, gate: Rows, up: Rows, down: Rows, madvise: Value) -> None:
-    """One job has the system start reading one chosen expert from the file, and nothing else.
+    """Has the system start reading the chosen experts from the file, and nothing else.
 
     Left to page faults, it would read one small piece at a time, along with the unchosen experts around it.
     """
-    expert = batches[job.index][0]
+    expert = batches[job.index // READERS][0]
     for stack in (gate, up, down):
         start, stop = stack[expert].address(), stack[expert + 1].address()
-        for first in loop(start & -mmap.PAGESIZE, stop, _ADVICE_BYTES):
+        own = (start & -mmap.PAGESIZE) + job.index % READERS * _ADVICE_BYTES
+        for first in loop(own, stop, READERS * _ADVICE_BYTES):
             call(madvise, first, minimum(stop - first, _ADVICE_BYTES), constant(mmap.MADV_WILLNEED, np.int32))
 
 

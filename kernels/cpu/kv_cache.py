@@ -51,12 +51,13 @@ class Page:
         stored = self._elements.load(element, target().lanes)
         return simd.from_half(stored) if scale is None else stored.astype(np.int32).astype(np.float32) * scale
 
-    def row(self, position: Value, index: Value) -> Value:
-        """A vector of one position's values, from value `index` on."""
+    def row(self, position: Value, first: Value, offset: int) -> Value:
+        """One position's values from `first + offset` on. `first` is a multiple of the offsets' range."""
         scale = None
-        if self.quantized:
-            scale = simd.from_half(self._scales[position * (self.size // GROUP) + index // GROUP])
-        return self._floats(position * self.size + index, scale)
+        if self.quantized:  # written so that the vectors of a group are seen to share it
+            scales = self._scales + position * (self.size // GROUP) + first // GROUP
+            scale = simd.from_half(scales[offset // GROUP])
+        return self._floats(position * self.size + first + offset, scale)
 
     def columns(self, first: Value, position: Value) -> Callable[[Value], Value]:
         """Gives one value of a vector of positions. If quantized, it must share its group with `first`."""

@@ -160,9 +160,9 @@ def transpose_quads(vectors: Sequence[Value]) -> list[Value]:
     return [mix(*pair, picks) for pair in pairs for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
 
 
-def prefetch(pointer: Pointer, byte_offset: Index, size: int = 1) -> None:
-    """Ask for `size` bytes ahead of their use. It is harmless past the end of an array."""
-    read, keep, data = (constant(number, np.int32) for number in (0, 3, 1))
+def prefetch(pointer: Pointer, byte_offset: Index, size: int = 1, *, level: int = 1) -> None:
+    """Ask for `size` bytes in that level of the cache. It is harmless past the end of an array."""
+    read, keep, data = (constant(number, np.int32) for number in (0, 4 - level, 1))
     start = pointer.view(np.uint8) + byte_offset
     for line in range(0, size, CACHE_LINE):
         intrinsic("llvm.prefetch.p0", ir.VoidType(), start + line, read, keep, data)

@@ -117,8 +117,9 @@ class Tile:
         size = block_bytes(self._type) * target().lanes
         lines = -(-size // simd.CACHE_LINE)
         first, stop = (lines * cut // parts * simd.CACHE_LINE for cut in (part, part + 1))
-        ahead = _prefetch_distance() if self._tiled else self._row_bytes * target().lanes
-        simd.prefetch(self._start + index * size, ahead + first, stop - first)
+        # Mapped rows are read side by side, so whole tiles are fetched: too much for the first level.
+        ahead, level = (_prefetch_distance(), 1) if self._tiled else (2 * self._row_bytes * target().lanes, 2)
+        simd.prefetch(self._start + index * size, ahead + first, stop - first, level=level)
 
 
 @kernel("tiles")

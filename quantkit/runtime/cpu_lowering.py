@@ -1,6 +1,7 @@
 """Lowers nodes to one table of CPU kernel calls."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -133,9 +134,7 @@ class Lowering:
     def _add_head_products(self, node: graph.HeadMatmul) -> None:
         arrays, count = self._space.heads[node], self._counts[node]
         forms, stride, size = self._forms(node.x), node.x.width // node.heads, node.width // node.heads
-        for head in range(node.heads):
-            columns = slice(head * stride, head * stride + node.columns)
-            self._tap((node.weight, head), partial(lambda part: self.rows_of(node.x)[:, part], columns))
+        self._tap(node.weight, lambda: self.rows_of(node.x))
         if arrays.x is not None:
             padded = round_up(node.columns, GROUP)
             parts, sizes = (forms[0], stride, zero_rows(arrays.x), 0), (node.columns, padded - node.columns)
@@ -152,34 +151,32 @@ class Lowering:
     def _add_experts(self, node: graph.Experts) -> None:
         arrays, count, router = self._space.experts[node], self._counts[node], node.router
         from_tokens = self._add_routing(node)
-        from_pairs = Batches(
-            from_tokens.table, from_tokens.count, np.arange(len(arrays.gate), dtype=np.int64)
-        )
+        from_pairs = replace(from_tokens, sources=np.arange(len(arrays.gate), dtype=np.int64))
         stacks = [self._device.matrix(name) for name in (node.gate, node.up, node.down)]
         if not all(stack.tiled for stack in stacks) and (madvise := experts.advice_address()):
             call = experts.read_ahead(arrays.batches, *(stack.data for stack in stacks), madvise)
-            self.stages.add(call, times=from_tokens.count)
+            self.stages.add(call, experts.READERS, from_tokens.count)
         for name, out in ((node.gate, arrays.gate), (node.up, arrays.up)):
+            self._tap(name, lambda: self.rows_of(node.x))
             self._tap_experts(name, router.experts, self._floats[node.x][:, : node.x.width], from_tokens)
             self._add_product(name, out, self._forms(node.x), from_tokens)
         inner = arrays.gate, arrays.records
         call = _rowwise(rowwise.gated, inner, node.inner_width, arrays.gate, arrays.up, gelu=False)
         self.stages.add(call, router.used, count.rows)
+        self._tap(node.down, lambda: arrays.gate[arrays.choices[: count.rows[0]].ravel(), : node.inner_width])
         self._tap_experts(node.down, router.experts, arrays.gate[:, : node.inner_width], from_pairs)
         self._add_product(node.down, arrays.down, inner, from_pairs)
         addend = self._floats[node.addend] if node.addend else zero_rows(self._floats[node])
-        self._add_rowwise(
-            node, experts.combine, addend, arrays.down, arrays.choices, arrays.weights, router.used
-        )
+        results = arrays.down, arrays.choices, arrays.weights
+        self._add_rowwise(node, experts.combine, addend, *results, router.used)
 
     def _add_routing(self, node: graph.Experts) -> Batches:
         arrays, count, router = self._space.experts[node], self._counts[node], node.router
         routing = experts.Routing(
             router.experts, router.used, router.sigmoid, router.groups, router.groups_used, router.normalise
         )
-        batches = Batches(
-            arrays.batches, np.zeros(1, np.int64), arrays.sources[0]
-        )  # each node has its own count
+        own_count = np.zeros(1, np.int64)  # a replay may write a count only once
+        batches = Batches(arrays.batches, own_count, arrays.sources[0])
         logits = self._floats[node.logits]
         bias = self._floats[node.bias] if node.bias else zero_rows(arrays.work)
         choosing = arrays.weights, arrays.work, logits, bias[0], float(router.scale)
@@ -198,22 +195,13 @@ class Lowering:
         queries, partial_sums = self._space.attention[node]
         stored, rows, counts = (queries, *self._device.cache(node)), step.all_rows.rows, step.attention_counts
         inputs = [self._floats[each] for each in (node.q, node.k, node.v or node.k)]
-        places = step.turns(node.rope, node.key_size), step.cells, rows, kv_heads
-        store = kv_cache.store(
-            *stored, *inputs, *places, float(node.scale), heads=heads, distance=node.rope.distance
-        )
+        places = step.turns(node.rope, node.key_size), step.cells, rows, kv_heads, float(node.scale)
+        store = kv_cache.store(*stored, *inputs, *places, heads=heads, distance=node.rope.distance)
         self.stages.add(store, kv_heads, rows)
-        layout = (
-            step.positions,
-            step.blocks,
-            step.pages,
-            counts,
-            kv_heads,
-            min(node.window or _NO_WINDOW, _NO_WINDOW),
-        )
-        self.stages.add(
-            attention.attend(partial_sums, *stored, *layout, heads=heads), kv_heads * heads.parts, counts
-        )
+        layout = step.positions, step.blocks, step.pages, counts, kv_heads
+        window = min(node.window or _NO_WINDOW, _NO_WINDOW)
+        attend = attention.attend(partial_sums, *stored, *layout, window, heads=heads)
+        self.stages.add(attend, kv_heads * heads.parts, counts)
         self._add_rowwise(node, attention.merge, partial_sums, counts, kv_heads, heads=heads)
 
 
@@ -224,8 +212,6 @@ def _rowwise(kernel: Kernel, result: _Forms, width: int, *inputs: Argument, **co
 
 
 def _rows_for(matrix: int, x: Floats, batches: Batches) -> Floats:
-    table = batches.table[: batches.count[0]].tolist()
-    tokens = [
-        token for number, first, count in table if number == matrix for token in range(first, first + count)
-    ]
+    table = batches.table[: batches.count[0]]
+    tokens = [first + offset for _, first, count in table[table[:, 0] == matrix] for offset in range(count)]
     return x[batches.sources[tokens]]

@@ -9,7 +9,7 @@ from quantkit.reference.types import type_named
 from quantkit.runtime import reference_device
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.settings import Settings
-from quantkit.runtime.weights import Weight
+from quantkit.runtime.weights import Weight, Weights
 
 _NUDGES = 128
 
@@ -18,10 +18,11 @@ def decisive_tokens(path, count, margin=0.1, seed=0):
     """Seeded ids whose experts stay the same when each of the routers' logits is `margin` off."""
     rng, route, ties = np.random.default_rng(seed), reference_device.route, []
     engine = Engine(quantkit.open(path), Settings(backend="reference"))
-    for name, tensor in engine.file.tensors.items():
-        if tensor.ggml_type.is_quantized:  # decoded once, not for each token
-            values = engine.weights.read(name).decoded()
-            engine.weights.replace(name, Weight(values.view(np.uint8), type_named("F32")))
+    read = Weights.read
+
+    def expanded(weights, name):
+        """Decoded once, not for each token."""
+        return Weight(read(weights, name).decoded().view(np.uint8), type_named("F32"))
 
     def watched(router, logits, bias):
         nudges = rng.choice(np.float32([-margin, margin]), (_NUDGES, router.experts))
@@ -30,7 +31,7 @@ def decisive_tokens(path, count, margin=0.1, seed=0):
         return route(router, logits, bias)
 
     tokens = []
-    with mock.patch.object(reference_device, "route", watched):
+    with mock.patch.object(reference_device, "route", watched), mock.patch.object(Weights, "read", expanded):
         for candidate in rng.integers(engine.architecture.vocabulary, size=50 * count).tolist():
             ties.clear()
             engine.next_logits([*tokens, candidate])

@@ -11,7 +11,7 @@ from quantkit import Error
 from quantkit.convert.gguf_choice import GGUFChoice
 from quantkit.convert.resolve import resolve_model
 from quantkit.format import open_gguf
-from tests.convert.checkpoints import SHARDS, edit_json, write_checkpoint
+from tests.convert.checkpoints import CONFIG, SHARDS, edit_json, write_checkpoint, write_json
 from tests.convert.mock_hub import MockHub
 from tests.convert.test_resolve import kept_files, matrix_type, never
 
@@ -88,6 +88,19 @@ def test_a_type_without_an_encoder_is_refused_before_downloading(hub, refusal):
 def test_an_unknown_architecture_is_refused_before_any_weights_are_downloaded(hub):
     edit_json(hub.root / REPO / "config.json", architectures=["Other"])
     assert "'Other'" in failure(REPO)
+    assert not set(hub.downloads) & set(SHARDS)
+
+
+@pytest.mark.parametrize(
+    ("file", "settings", "scheme"),
+    [
+        ("config.json", CONFIG | {"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "NVFP4"),
+    ],
+)
+def test_a_quantization_scheme_is_refused_before_any_weights_are_downloaded(file, settings, scheme, hub):
+    write_json(hub.root / REPO / file, settings)
+    assert scheme in failure(REPO)
     assert not set(hub.downloads) & set(SHARDS)
 
 

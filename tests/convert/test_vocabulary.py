@@ -3,6 +3,7 @@ import json
 import pytest
 from gguf import TokenType
 
+from quantkit.text.tokenizer import Tokenizer
 from tests.convert.checkpoints import TEMPLATE, added_token, byte_level_tokenizer, edit_json, write_json
 
 LEGACY_SPACES = {
@@ -51,11 +52,33 @@ def sentencepiece_tokenizer(spaces):
     }
 
 
+def gemma_tokenizer():
+    """Runs of spaces are added tokens, which llama.cpp matches whole; the first merges also make them."""
+    tokenizer = sentencepiece_tokenizer(
+        {
+            "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+            "pre_tokenizer": {
+                "type": "Split",
+                "pattern": {"String": " "},
+                "behavior": "MergedWithPrevious",
+                "invert": False,
+            },
+        }
+    )
+    model = tokenizer["model"]
+    model["merges"] = ["▁▁ ▁", "▁ ▁", *model["merges"][:-1]]
+    for text in ("▁▁", "▁▁▁", "\n", "<b>"):
+        token_id = model["vocab"].setdefault(text, len(model["vocab"]))
+        tokenizer["added_tokens"].append(added_token(token_id, text, special=False))
+    return tokenizer
+
+
 TOKENIZERS = {
     "byte-level": byte_level_tokenizer(),
     "sentencepiece-legacy": sentencepiece_tokenizer(LEGACY_SPACES),
     "sentencepiece-metaspace": sentencepiece_tokenizer(metaspace("first")),
     "sentencepiece-no-prefix": sentencepiece_tokenizer(metaspace("never")),
+    "gemma": gemma_tokenizer(),
 }
 
 
@@ -73,8 +96,10 @@ def test_llama_cpp_gives_the_source_tokenizers_ids(tokenizer, folder, convert, l
     text = "abc cabc ab   the é🙂\n12"
     write_json(folder / "tokenizer.json", tokenizer)
     (tmp_path / "text").write_bytes(text.encode())
-    done = llama_cpp.run("llama-tokenize", "-m", convert(folder).path, "-f", tmp_path / "text", "--ids")
+    file = convert(folder)
+    done = llama_cpp.run("llama-tokenize", "-m", file.path, "-f", tmp_path / "text", "--ids")
     assert json.loads(done.stdout) == source_tokenizer(folder).compile().encode(text).ids
+    assert json.loads(done.stdout) == Tokenizer(file).encode(text)
 
 
 @pytest.mark.parametrize("tokenizer", TOKENIZERS.values(), ids=TOKENIZERS)
@@ -106,6 +131,14 @@ def test_sentencepiece_token_kinds(folder, convert):
     assert keys["token_type"][:4] == [TokenType.UNKNOWN, TokenType.CONTROL, TokenType.CONTROL, TokenType.BYTE]
     assert (keys["model"], keys["add_bos_token"], keys["add_space_prefix"]) == ("llama", True, True)
     assert keys["unknown_token_id"] == 0
+
+
+def test_gemmas_added_tokens_are_matched_with_real_spaces(folder, convert):
+    write_json(folder / "tokenizer.json", gemma_tokenizer())
+    keys = tokenizer_keys(convert(folder))
+    kinds = zip(keys["tokens"], keys["token_type"], strict=True)
+    assert [text for text, kind in kinds if kind == TokenType.USER_DEFINED] == ["  ", "   ", "\n", "<b>"]
+    assert (keys["model"], keys["add_bos_token"], keys["add_space_prefix"]) == ("llama", True, False)
 
 
 def test_bos_follows_the_post_processor_unless_the_config_says(folder, convert):

@@ -79,7 +79,12 @@ def _predictor(model: Decoder) -> Slots:
     }
 
 
-_DEFAULTS = {"partial_rotary_factor": 0.5, "score_function": "sigmoid", "norm_topk_prob": True}
+_DEFAULTS = {
+    "use_sliding_window": False,
+    "partial_rotary_factor": 0.5,
+    "score_function": "sigmoid",
+    "norm_topk_prob": True,
+}
 BAILING_MOE2 = Architecture(
     MODEL_ARCH.BAILINGMOE2, _describe, _DEFAULTS, tokenizer_family="bailingmoe2", ships_code=True
 )

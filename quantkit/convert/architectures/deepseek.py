@@ -11,6 +11,8 @@ from quantkit.convert.experts import add_experts, add_routing
 from quantkit.convert.rope import add_rope
 from quantkit.convert.settings import Settings
 
+_MOST_PREDICTORS = 64
+
 
 def _describe_v2(config: Settings, writer: GGUFWriter) -> Layout:
     # DeepSeek's code, transformers and llama.cpp each read norm_topk_prob their own way.
@@ -47,7 +49,7 @@ def _describe(config: Settings, writer: GGUFWriter) -> Layout:
         return model.norms() | attention | (model.feed_forward() if index < dense_blocks else sparse)
 
     # The blocks after the last guess further tokens; ordinary decoding has no use for them.
-    predictors = min(config.count("num_nextn_predict_layers") or config.count("num_mtp_layers"), 64)
+    predictors = min(config.count("num_nextn_predict_layers"), _MOST_PREDICTORS)
     unused = tuple(f"layers.{model.blocks + index}." for index in range(predictors))
     return Layout(model.blocks, model.vocab_size, model.outer(), block, unused=unused)
 
@@ -92,7 +94,7 @@ _V3_DEFAULTS = {
     "topk_group": 4,
     "norm_topk_prob": True,
     "routed_scaling_factor": 2.5,
-    "num_mtp_layers": 1,
+    "num_nextn_predict_layers": 1,
 }
 DEEPSEEK_V2 = Architecture(MODEL_ARCH.DEEPSEEK2, _describe_v2, _V2_DEFAULTS, ships_code=True)
 DEEPSEEK_V3 = Architecture(MODEL_ARCH.DEEPSEEK2, _describe_v3, _V3_DEFAULTS, ships_code=True)

@@ -268,7 +268,7 @@ class Lowering:
             self.rows[node] * node.heads,
         )
         (matrix,), numbers = self._matrices(node), self._device.head_numbers[node.heads]
-        self._tap(node.weight, x, pairs, node.columns, numbers)
+        self._tap(node.weight, self._input(node.x), self.rows[node], node.x.width)
         self._multiply_pairs(matrix, x, numbers, pairs, 1, self._new_rows(node, node.width).buffer)
 
     def _lower_experts(self, node: graph.Experts) -> None:

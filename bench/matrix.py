@@ -42,7 +42,7 @@ def check_cells(cells: Sequence[Cell], steps: Sequence[str]) -> dict[Cell, str]:
 
 def check_model_kernels(capability: int) -> bool:
     passed = True
-    for kernel in model_kernels():
+    for kernel in model_kernels(capability):
         try:
             check_compiled(kernel, capability)
         except Exception as error:

@@ -24,7 +24,7 @@ def kernels_for(ggml_type: GGMLType, operation: str, architecture: int) -> list[
     }[operation]
 
 
-def model_kernels(architecture: int = 80) -> list[CudaKernel]:
+def model_kernels(architecture: int) -> list[CudaKernel]:
     """Those that depend on a model's sizes are listed at common ones."""
     kernels = [upload.REPACK, splits.REDUCE, *rowwise.KERNELS, routing.grouping_kernel(256)]
     kernels += [routing.route_kernel(routing.Router(256, 8, groups=groups)) for groups in (1, 8)]

@@ -24,7 +24,7 @@ def span_values(ggml_type: GGMLType) -> int:
     """As in `src/tiles.cuh`."""
     values = chunk_values(ggml_type)
     size = ggml_type.row_bytes(values)
-    return values * (4 if values <= 64 and size <= 48 else 2 if values <= 128 and size <= 68 else 1)
+    return values * (4 if values <= 64 and size <= 48 else 2 if values <= 128 and size <= 72 else 1)
 
 
 def span_bytes(ggml_type: GGMLType) -> int:

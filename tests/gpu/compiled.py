@@ -6,7 +6,7 @@ from quantkit.errors import DeviceError
 from quantkit.kernels.cuda import nvrtc
 from quantkit.kernels.cuda.source import CudaKernel
 
-HOT = ("gemv", "gemm", "wgmma", "attend")
+HOT = ("gemv", "gemm", "wgmma", "attend", "attend_token", "attend_prompt")
 
 _DP4A = r"\bdp4a\.s32\.s32"
 _WIDE_LOAD = r"\bld\.global(\.nc)?(\.L1::no_allocate)?\.(v4\.[bfsu]32|v2\.[bfsu]64)"
@@ -53,7 +53,9 @@ def _expected(kernel: CudaKernel, architecture: int) -> list[str]:
     patterns = [rf"\.entry {kernel.name}\(", rf"\.target sm_{architecture}a?\b"]
     if architecture >= 90:
         patterns.append(r"\bgriddepcontrol\.wait\b")
-    if kernel.name in HOT:
+    if kernel.name in ("attend_token", "attend_prompt"):
+        patterns.append(_product("f16", architecture))
+    if kernel.name in HOT and kernel.name not in ("attend", "attend_prompt"):
         patterns.append(_WIDE_LOAD)
     if kernel.ggml_type is None:
         return patterns

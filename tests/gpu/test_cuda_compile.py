@@ -8,7 +8,7 @@ import pytest
 
 from quantkit.kernels.cuda import gemm, nvrtc
 from quantkit.kernels.cuda.catalog import CAPABILITIES, OPERATIONS, all_kernels, kernels_for, model_kernels
-from quantkit.kernels.cuda.matrix import GPU_TYPES
+from quantkit.kernels.cuda.matrix import GPU_TYPES, span_values
 from quantkit.kernels.cuda.source import SOURCES
 from quantkit.reference.types import TYPES_BY_NAME
 from tests.gpu.cells import code_path
@@ -50,6 +50,10 @@ def compiler():
 @pytest.mark.parametrize(("kernel", "architecture"), dict.fromkeys(case[1:] for case in SAMPLE), ids=str)
 def test_kernel_compiles_well(kernel, architecture):
     check_compiled(kernel, architecture)
+
+
+def test_a_quantized_span_gives_each_lane_whole_words():
+    assert {span_values(ggml_type) for ggml_type in GPU_TYPES if ggml_type.is_quantized} == {128, 256}
 
 
 def test_the_sample_covers_every_type_operation_capability_and_source():

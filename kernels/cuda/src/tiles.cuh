@@ -14,7 +14,7 @@ constexpr int CHUNK_BYTES = CHUNK_VALUES / BLOCK_VALUES * BLOCK_BYTES;
 constexpr int CHUNK_GROUPS = CHUNK_VALUES / 32;
 
 // A span is what a thread loads at once: enough to keep memory busy, and few enough to stay in registers.
-constexpr int SPAN_CHUNKS = CHUNK_VALUES * 4 <= 256 && CHUNK_BYTES <= 48 ? 4 : CHUNK_VALUES * 2 <= 256 && CHUNK_BYTES <= 68 ? 2 : 1;
+constexpr int SPAN_CHUNKS = CHUNK_VALUES * 4 <= 256 && CHUNK_BYTES <= 48 ? 4 : CHUNK_VALUES * 2 <= 256 && CHUNK_BYTES <= 72 ? 2 : 1;
 constexpr int SPAN_VALUES = SPAN_CHUNKS * CHUNK_VALUES, SPAN_GROUPS = SPAN_VALUES / 32;
 
 struct Chunk {

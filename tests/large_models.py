@@ -12,7 +12,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from tests.tiny_models import CHATML
+from tests.tiny_models import tokenizer_metadata
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -136,15 +136,10 @@ def _write(
 ) -> Path:
     per_shard = -(-len(shapes) // shards) if shards > 1 else 0
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=per_shard)
-    for key, value in {**_COMMON_KEYS, **keys}.items():
+    stated = {f"{architecture}.{key}": value for key, value in {**_COMMON_KEYS, **keys}.items()}
+    for key, value in (stated | tokenizer_metadata(shapes["token_embd.weight"][0])).items():
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-        writer.add_key_value(f"{architecture}.{key}", value, kind)
-    vocabulary = shapes["token_embd.weight"][0]
-    writer.add_tokenizer_model("gpt2")
-    writer.add_token_list([f"Ġw{index}" for index in range(vocabulary)])
-    writer.add_token_types([int(gguf.TokenType.NORMAL)] * vocabulary)
-    writer.add_token_merges([f"Ġw{index // 10} {index % 10}" for index in range(10, vocabulary)])
-    writer.add_chat_template(CHATML)
+        writer.add_key_value(key, value, kind)
     for name, shape in shapes.items():
         is_plain = len(shape) == 1 or "gate_inp" in name
         type_name = "F32" if is_plain else next(t for glob, t in types.items() if fnmatchcase(name, glob))

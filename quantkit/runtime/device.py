@@ -1,13 +1,14 @@
 """What a place that runs nodes must offer. It owns their weights and KV cache."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Protocol, TypeAlias
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.runtime.graph import Hidden, Node
+from quantkit.runtime.graph import Node
 from quantkit.runtime.step import CPU_ROWS, Step
 from quantkit.runtime.weights import Weight as Weight
 from quantkit.runtime.weights import Weights
@@ -81,24 +82,15 @@ class Footprint:
         return self.weight_bytes + self.kv_cache_bytes + self.work_bytes
 
 
-class Device:
+class Device(ABC):
     def __init__(self, weights: Weights, room: Room) -> None:
         self.weights, self.room = weights, room
-        self.page_count = room.page_count
         self.revision = 0
         """Rises when a weight is replaced, which outdates the programs loaded before."""
 
+    @abstractmethod
     def load(self, segments: Sequence[Segment], taps: Taps) -> Program:
         """Load the weights that the nodes name, unless they are loaded, and record how to run them."""
-        (segment,) = segments
-        twins: dict[Node, Node] = {node: Hidden(node.width) for node in segment.inputs}
-        for node in segment.nodes:
-            twins[node] = replace(node, **{k: twins[v] for k, v in vars(node).items() if isinstance(v, Node)})
-        return _Whole(self.compile(list(twins.values()), taps))
-
-    def compile(self, nodes: list[Node], taps: Any) -> Any:
-        """Superseded by `load`."""
-        raise NotImplementedError
 
     def weight(self, name: str) -> Weight:
         return self.weights.read(name)
@@ -110,17 +102,3 @@ class Device:
         """
         self.weights.replace(name, weight)
         self.revision += 1
-
-
-class _Whole:
-    def __init__(self, compiled: Any) -> None:
-        self._compiled = compiled
-
-    def begin(self, step: Step) -> None:
-        self._step = step
-
-    def run(self, index: int, inputs: Sequence[Floats]) -> None:
-        self._output = self._compiled.run(self._step, inputs[0] if inputs else None)
-
-    def fetch(self, index: int) -> list[Floats]:
-        return [self._output]

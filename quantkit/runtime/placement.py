@@ -6,9 +6,10 @@ missed is set aside for the next.
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, islice
+from typing import TypeAlias
 
 from quantkit.errors import ArgumentError
 from quantkit.format import GGUFFile
@@ -43,6 +44,15 @@ class _Guess:
     homes: Sequence[str]
     cpu_experts: Sequence[str]
     loads: Mapping[str, int]
+    with_experts: Collection[str] = ()
+    """The GPUs that were given experts which they could do without."""
+
+    def case(self, device: str) -> tuple[str, bool]:
+        """Experts need work buffers of their own, so what the sum misses is kept apart for each case."""
+        return device, device in self.with_experts
+
+
+_Reserves: TypeAlias = "Counter[tuple[str, bool]]"
 
 
 class Placer:
@@ -87,25 +97,26 @@ class Placer:
             if layout := next(filter(None, (self._on_one_gpu(pages, g) for g in self.all_gpus()[1:])), None):
                 return layout
         self._check_named_gpus()
-        reserves: Counter[str] = Counter()
+        reserves: _Reserves = Counter()
         guess = self._guess(pages, reserves)
         while True:
             layout = self._judged(pages, guess)
             for share in layout.overfull_gpus:
-                missed = share.footprint.total - guess.loads[share.memory.device]
-                reserves[share.memory.device] = max(reserves[share.memory.device], missed)
+                device = share.memory.device
+                reserves |= Counter({guess.case(device): share.footprint.total - guess.loads[device]})
             if not layout.overfull_gpus or guess == (guess := self._guess(pages, reserves)):
                 return layout
 
     def largest_context(self, *, gpus_only: bool = False) -> int:
         """The most that fits, or with `gpus_only` that fits with no layer's attention on the CPU. Or 0."""
-        reserves: Counter[str] = Counter()
+        reserves: _Reserves = Counter()
         capacities = {memory.device: memory.capacity for memory in (self._host, *self.all_gpus())}
 
         def too_many(pages: int) -> bool:
             guess = self._guess(pages, reserves)
             return (gpus_only and CPU in guess.homes) or any(
-                load and load + reserves[device] > capacities[device] for device, load in guess.loads.items()
+                load and load + reserves[guess.case(device)] > capacities[device]
+                for device, load in guess.loads.items()
             )
 
         limit = pages_for(MAX_CONTEXT)
@@ -116,7 +127,7 @@ class Placer:
             if layout.fits:
                 break
             for device, share in layout.shares.items():
-                reserves[device] = max(0, share.footprint.total - guess.loads[device])
+                reserves[guess.case(device)] = max(0, share.footprint.total - guess.loads[device])
         stride = 1 + pages // 1024
         while pages > 0:
             layout = self.place(pages * PAGE)
@@ -159,25 +170,38 @@ class Placer:
             return roomy
         return layout(CPU_ROWS)
 
-    def _guess(self, pages: int, reserves: Mapping[str, int]) -> _Guess:
+    def _guess(self, pages: int, reserves: _Reserves) -> _Guess:
         """Attention and shared weights take the GPUs first. Experts fill the rest, from the last layer."""
         needs = [stage.shared + pages * stage.page for stage in self._stages]
         free = {
-            gpu.device: gpu.capacity - self._pinned[gpu.device] - max(reserves[gpu.device], gpu.overhead)
+            gpu.device: gpu.capacity
+            - self._pinned[gpu.device]
+            - max(reserves[gpu.device, False], gpu.overhead)
             for gpu in self._gpus
         }
-        homes = self._split_as_told(needs, free) if self._wishes.tensor_split else self._split(needs, free)
+        # What is free on a GPU that also runs experts.
+        less = {
+            gpu.device: min(
+                free[gpu.device], gpu.capacity - self._pinned[gpu.device] - reserves[gpu.device, True]
+            )
+            for gpu in self._gpus
+        }
+        homes = (
+            self._split_as_told(needs, free) if self._wishes.tensor_split else self._split(needs, free, less)
+        )
         loads = self._pinned.copy()
         for home, need in zip(homes, needs, strict=True):
             loads[home] += need
         cpu_experts: list[str] = []
+        with_experts = set()
         for home, stage in zip(homes[::-1], self._stages[::-1], strict=True):
-            if home != CPU and loads[home] - self._pinned[home] + stage.experts > free[home]:
+            if home != CPU and loads[home] - self._pinned[home] + stage.experts > less[home]:
                 cpu_experts += stage.expert_tensors
                 loads[CPU] += stage.experts
-            else:
+            elif stage.experts:
                 loads[home] += stage.experts
-        return _Guess(homes, cpu_experts, loads)
+                with_experts.add(home)
+        return _Guess(homes, cpu_experts, loads, with_experts - {CPU})
 
     def _required_count(self) -> int | None:
         """How many stages must be on GPUs."""
@@ -200,7 +224,7 @@ class Placer:
         count = self._required_count()
         return homes(next(filter(fits, range(len(needs), -1, -1))) if count is None else count)
 
-    def _split(self, needs: list[int], free: Mapping[str, int]) -> list[str]:
+    def _split(self, needs: list[int], free: Mapping[str, int], less: Mapping[str, int]) -> list[str]:
         """Runs of stages that leave the GPUs equally full, or with room for equal parts of their experts."""
         count = self._required_count()
         first = 0 if count is None else len(needs) - count
@@ -208,7 +232,7 @@ class Placer:
         def packed(experts: float, scale: float) -> list[str]:
             homes, stop = [CPU] * len(needs), len(needs)
             for gpu in reversed(free):
-                left = scale * max(free[gpu], 0)
+                left = scale * max((less if experts else free)[gpu], 0)
                 while stop > first:
                     if (left := left - needs[stop - 1] - experts * self._stages[stop - 1].experts) < 0:
                         break

@@ -14,7 +14,6 @@ CPU_ROWS = 256
 """Enough to make a prompt bound by arithmetic, and few enough to keep its activations in cache."""
 GPU_ROWS = 1024
 """The most rows in a step of a plan that has only GPUs."""
-MAX_ROWS = CPU_ROWS
 
 
 @dataclass(frozen=True)

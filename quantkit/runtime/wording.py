@@ -32,9 +32,11 @@ def contents_text(layout: Layout, recording: Recording, device: str) -> str:
     layers, experts = layers_on(layout, device), expert_layers_on(layout, recording, device)
     routed = [stage for node, stage in recording.stages.items() if isinstance(node, graph.Experts)]
     parts = [_layers_text(layers)] if layers else []
-    if experts != [layer for layer in routed if layer in layers]:
+    own = [layer for layer in routed if layer in layers]
+    if experts != own:
+        is_partial = not set(own) <= set(experts)
         if experts:
-            parts.append(f"routed experts of {_layers_text(experts)}{' only' * bool(layers)}")
+            parts.append(f"routed experts of {_layers_text(experts)}{' only' * is_partial}")
         else:
             parts[0] += " without routed experts"
     guests = [

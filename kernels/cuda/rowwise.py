@@ -1,7 +1,7 @@
 """Kernels that turn rows into rows. Each can also write records, which saves the matmul after it a launch."""
 
 from quantkit.kernels.cuda.launch import Buffer, Launch, Rows, strided
-from quantkit.kernels.cuda.records import Output, format_number, record_bytes  # noqa: F401
+from quantkit.kernels.cuda.records import Output
 from quantkit.kernels.cuda.source import CudaKernel
 
 PICK, ADD, GATED, JOIN, MERGE, COMBINE, RMS_NORM = KERNELS = tuple(

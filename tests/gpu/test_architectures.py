@@ -43,7 +43,7 @@ def logits_of(plan, sizes=SIZES):
 
 
 def assert_agree(got, want, limit, has_experts):
-    """Rounding may turn a near tie between experts, which spoils that row; but not most of any kind of step."""
+    """Rounding may turn a near tie between experts, which spoils a row; but not most rows of a kind."""
     errors = np.array([nmse(row, wanted) for row, wanted in zip(got, want, strict=True)])
     if not has_experts:
         assert errors.max() < limit
@@ -74,7 +74,7 @@ def test_in_float32(use_gpu, tmp_path, name):
 def test_in_mixed_types_with_a_q8_0_cache(use_gpu, tmp_path, name, backend, capability):
     use_gpu(backend, capability)
     path = CASES[name].write(tmp_path / "m.gguf", types=TYPES)
-    # Rounding the cache adds about as much again as int8 activations do.
+    # Both sides round the cache, and a small difference before that can make it a whole code.
     check(path, name, backend, 2 * INT8_MODEL_NMSE, cache_type_k="q8_0", cache_type_v="q8_0")
 
 

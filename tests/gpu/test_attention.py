@@ -141,6 +141,14 @@ def test_prompts_and_tokens_of_two_sequences(use_gpu, heads, capability, reverse
     bench.check(a=3)
 
 
+@pytest.mark.parametrize("window", [None, 1400])
+def test_more_tiles_than_splits(use_gpu, window):
+    heads = Heads(1, 1, 32, 32, PAGE, range(32), window=window)
+    bench = Bench(use_gpu("cuda", 80, processors=10, reverse=window is None), heads, 1500)
+    for length in (1000, 1, 450, 1, 1, 2):
+        bench.check(a=length)
+
+
 def test_the_kernels_that_serve_a_step(use_gpu):
     bench = Bench(use_gpu("cuda", 90, processors=12), LLAMA, 300)
     assert bench.check(a=256) == ["store_kv", "attend_prompt"]

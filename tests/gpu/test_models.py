@@ -17,7 +17,7 @@ from quantkit.runtime.device import Weight
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.plan import Plan
 from quantkit.runtime.settings import Settings
-from quantkit.runtime.step import PageTable
+from quantkit.runtime.step import PageTable, pages_for
 from tests.commands import run_cli
 from tests.gpu import ON_HARDWARE
 from tests.gpu.emulator import emulation_of
@@ -50,7 +50,7 @@ def plan_on(path, *placement, **options):
 
 
 def in_steps(plan, tokens, sizes):
-    pages, parts = PageTable(8), np.split(np.array(tokens), np.cumsum(sizes)[:-1])
+    pages, parts = PageTable(pages_for(len(tokens))), np.split(np.array(tokens), np.cumsum(sizes)[:-1])
     return np.concatenate([plan.run(pages.extend({0: part.tolist()}, range(len(part)))) for part in parts])
 
 
@@ -64,6 +64,28 @@ def test_a_model_of_mixed_types(use_gpu, tmp_path, name, capability):
     path = write_llama(tmp_path / "m.gguf", **SMALL | {"width": 256}, types=MIXED, tied_output=True)
     plan, _ = plan_on(path, (Choice(name, 0), range(2)))
     got, want = in_steps(plan, tokens_of(39), [34, 1, 1, 3]), reference_logits(path, tokens_of(39))
+    assert max(nmse(row, wanted) for row, wanted in zip(got, want, strict=True)) < INT8_MODEL_NMSE
+
+
+@pytest.mark.parametrize(
+    ("shape", "sizes"),
+    [
+        pytest.param({"width": 256, "ffn": 256, "heads": 2, "kv_heads": 2}, [130, 1], id="small"),
+        pytest.param(
+            {"width": 4096, "ffn": 11008, "heads": 32, "kv_heads": 32},
+            [512, 1, 1, 3, 16, 70, 1],
+            id="llama-2-7b",
+            marks=pytest.mark.skipif(not ON_HARDWARE, reason="too slow to emulate"),
+        ),
+    ],
+)
+def test_a_long_prompt_on_the_newest_path(use_gpu, tmp_path, shape, sizes):
+    use_gpu("cuda", None if ON_HARDWARE else 90)
+    path = write_llama(
+        tmp_path / "m.gguf", **shape, layers=1, key_length=128, vocab=300, context_length=1024, types="Q4_0"
+    )
+    tokens, (plan, _) = tokens_of(sum(sizes)), plan_on(path, (Choice("cuda", 0), range(1)))
+    got, want = in_steps(plan, tokens, sizes), reference_logits(path, tokens)
     assert max(nmse(row, wanted) for row, wanted in zip(got, want, strict=True)) < INT8_MODEL_NMSE
 
 
@@ -85,11 +107,8 @@ def test_a_float_model(use_gpu, small, name):
     ],
     ids=["nothing-divides", "wide-heads", "partial-rope-and-biases", "kv-heads-by-layer"],
 )
-@pytest.mark.parametrize(
-    ("processors", "reverse"), [(1, False), (132, True)], ids=["few-splits", "many-splits"]
-)
-def test_odd_shapes_over_several_pages(use_gpu, tmp_path, options, processors, reverse):
-    use_gpu(processors=processors, reverse=reverse)
+def test_odd_shapes_over_several_pages(use_gpu, tmp_path, options):
+    use_gpu(processors=132, reverse=True)
     path, sizes = write_llama(tmp_path / "m.gguf", **SMALL | options), [62, 1, 1, 1, 5, 100, 1]
     plan, _ = plan_on(path, (Choice("cuda", 0), range(options.get("layers", 2))))
     assert_close(in_steps(plan, tokens_of(171), sizes), reference_logits(path, tokens_of(171)))
@@ -149,8 +168,8 @@ def test_decoding_is_one_graph_and_two_copies(use_gpu, small):
         }
 
     assert "cuMemcpyDtoHAsync_v2" not in calls_of(tokens_of(20), [])
-    # The embedding, nine for each layer (Q, K and V share one, as do gate and up), and two for the head.
-    assert calls_of([1], [0])["cuLaunchKernel"] == 1 + 2 * 9 + 2
+    # The embedding, the head, and for each layer Q, K and V; attention; its output; gate and up; down.
+    assert calls_of([1], [0])["cuLaunchKernel"] == 1 + 2 * 5 + 1
     assert calls_of([2], [0]) == {"cuMemcpyHtoDAsync_v2": 1, "cuGraphLaunch": 1, "cuMemcpyDtoHAsync_v2": 1}
 
 

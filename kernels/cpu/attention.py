@@ -18,7 +18,7 @@ from quantkit.kernels.cpu import simd
 from quantkit.kernels.cpu.flow import Variable, in_batches, loop, when
 from quantkit.kernels.cpu.jit import Job, kernel
 from quantkit.kernels.cpu.kv_cache import Page
-from quantkit.kernels.cpu.memory import GROUP
+from quantkit.kernels.cpu.memory import GROUP, RECORD_WORDS
 from quantkit.kernels.cpu.rowwise import finish_row
 from quantkit.kernels.cpu.shapes import SHARES, SPAN, Heads
 from quantkit.kernels.cpu.values import (
@@ -231,13 +231,15 @@ def merge(
     partial: Rows,
     counts: Pointer,
     kv_heads: Value,
+    pieces: Value,
     *,
     heads: Heads,
     quantize: bool,
 ) -> None:
-    """One job joins the ways of every head of one row."""
-    row = job.index
-    for query_head in loop(0, kv_heads * heads.group):
+    """One job joins the ways of a piece of one row's heads."""
+    row, piece_heads = job.index // pieces, kv_heads * heads.group // pieces
+    first = job.index % pieces * piece_heads
+    for query_head in loop(first, first + piece_heads):
         head, query = query_head // heads.group, row * heads.group + query_head % heads.group
         slots = Rows(
             partial[head] + query * heads.partial_stride, counts[3] * (heads.group * heads.partial_stride)
@@ -246,4 +248,6 @@ def merge(
             _fold(slots[0], slots[way], heads)
         weights = slots[0][heads.value_stride + 1]
         out[row][query_head * heads.value_size] = slots[0].load(0, heads.value_size) * (1.0 / weights)
-    finish_row(out[row], records[row] if quantize else None, width)
+    column = first * heads.value_size
+    own_records = records[row] + column // GROUP * RECORD_WORDS if quantize else None
+    finish_row(out[row] + column, own_records, width // pieces)

@@ -15,7 +15,7 @@ import numpy as np
 
 from quantkit.kernels.cpu import simd
 from quantkit.kernels.cpu.activations import to_codes
-from quantkit.kernels.cpu.flow import in_batches, loop
+from quantkit.kernels.cpu.flow import in_batches, loop, when
 from quantkit.kernels.cpu.jit import Job, kernel
 from quantkit.kernels.cpu.memory import GROUP
 from quantkit.kernels.cpu.shapes import Heads
@@ -110,11 +110,12 @@ def store(
     heads: Heads,
     distance: int,
 ) -> None:
-    """One job takes one KV head of one row.
+    """One job takes one part of the queries of one KV head of one row, and the first its key and value.
 
     A row of `turns` has each value's factor, then that of its partner, `distance` after or before it.
     """
-    head, row, size = job.index // row_count[0], job.index % row_count[0], heads.key_size
+    part, outer = job.index % heads.parts, job.index // heads.parts
+    head, row, size = outer // row_count[0], outer % row_count[0], heads.key_size
     partners = [min(i - distance if i // distance % 2 else i + distance, size - 1) for i in range(size)]
 
     def rotated(start: Pointer) -> Value:
@@ -122,15 +123,16 @@ def store(
         own = vector * turns[row].load(0, size)
         return simd.multiply_add(vector.shuffle(partners), turns[row].load(size, size), own)
 
-    for member in loop(0, heads.group):
+    for member in loop(part, heads.group, heads.parts):
         query = rotated(q[row] + (head * heads.group + member) * size) * scale
         queries[head][(row * heads.group + member) * heads.key_stride] = query.padded(heads.key_stride)
-    page, position = cells[row] // heads.page * kv_heads + head, cells[row] % heads.page
-    key_page, value_page = Page.pair(keys[page], values[page], heads)
-    key = job.scratch.view(np.float32)
-    key[0] = rotated(k[row] + head * size)
-    if heads.latent:
-        key_page.write_row(position, key, size)
-    else:
-        key_page.write_column(position, key, job.scratch + 4 * heads.key_stride)
-        value_page.write_row(position, v[row] + head * heads.value_size, heads.value_size)
+    with when(part.equals(0)):
+        page, position = cells[row] // heads.page * kv_heads + head, cells[row] % heads.page
+        key_page, value_page = Page.pair(keys[page], values[page], heads)
+        key = job.scratch.view(np.float32)
+        key[0] = rotated(k[row] + head * size)
+        if heads.latent:
+            key_page.write_row(position, key, size)
+        else:
+            key_page.write_column(position, key, job.scratch + 4 * heads.key_stride)
+            value_page.write_row(position, v[row] + head * heads.value_size, heads.value_size)

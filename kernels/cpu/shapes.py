@@ -16,6 +16,7 @@ BLOCK_ROWS = 12
 
 _PADDING = 16
 _HEADS_PER_PART = 12
+_HEADS_PER_PIECE = 4
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,11 @@ class Heads:
     def parts(self) -> int:
         """A large group is cut into several jobs: one KV head may serve every query head."""
         return -(-self.group // _HEADS_PER_PART)
+
+    def pieces(self, kv_heads: int) -> int:
+        """Jobs that merge one row. Each has as many heads, and whole groups of values."""
+        count = kv_heads * self.group
+        return 1 if self.value_size % GROUP or count % _HEADS_PER_PIECE else count // _HEADS_PER_PIECE
 
     @property
     def page_bytes(self) -> tuple[int, int]:

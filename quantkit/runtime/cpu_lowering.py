@@ -197,12 +197,14 @@ class Lowering:
         inputs = [self._floats[each] for each in (node.q, node.k, node.v or node.k)]
         places = step.turns(node.rope, node.key_size), step.cells, rows, kv_heads, float(node.scale)
         store = kv_cache.store(*stored, *inputs, *places, heads=heads, distance=node.rope.distance)
-        self.stages.add(store, kv_heads, rows)
+        self.stages.add(store, kv_heads * heads.parts, rows)
         layout = step.positions, step.blocks, step.pages, counts, kv_heads
         window = min(node.window or _NO_WINDOW, _NO_WINDOW)
         attend = attention.attend(partial_sums, *stored, *layout, window, heads=heads)
         self.stages.add(attend, kv_heads * heads.parts, counts)
-        self._add_rowwise(node, attention.merge, partial_sums, counts, kv_heads, heads=heads)
+        merging = partial_sums, counts, kv_heads, heads.pieces(kv_heads)
+        merge = _rowwise(attention.merge, self._forms(node), node.width, *merging, heads=heads)
+        self.stages.add(merge, heads.pieces(kv_heads), rows)
 
 
 def _rowwise(kernel: Kernel, result: _Forms, width: int, *inputs: Argument, **constants: object) -> Call:

@@ -49,8 +49,9 @@ class ExpertArrays(NamedTuple):
 
 
 def heads_of(node: graph.Attention, room: Room) -> Heads:
-    quantized = (kind == "q8_0" for kind in (room.key_type, room.value_type))
-    return Heads(node.group, node.key_size, node.value_size, PAGE, *quantized, latent=node.v is None)
+    quantized_keys, quantized_values = (kind == "q8_0" for kind in (room.key_type, room.value_type))
+    sizes = node.group, node.key_size, node.value_size, PAGE
+    return Heads(*sizes, quantized_keys, quantized_values, latent=node.v is None)
 
 
 def stacks_of(node: Node) -> dict[str, int]:

@@ -65,7 +65,7 @@ def _verdict(report: _Report) -> str:
     lacks = " and ".join(f"{d['name']} lacks {size_text(_total(d) - d['capacity_bytes'])}" for d in short)
     last = short[-1]
     can_map = last["name"] == CPU and _total(last) - last["weight_bytes"] <= last["capacity_bytes"]
-    return f"no: {lacks}" + ". It would still run from the file's memory map, slowly" * can_map
+    return f"no: {lacks}" + (". It would still run from the file's memory map, slowly" if can_map else "")
 
 
 def _largest(report: _Report) -> str:

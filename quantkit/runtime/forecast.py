@@ -27,8 +27,11 @@ class Forecaster:
         if vram_bandwidth and not self._gpus:
             raise ArgumentError("--vram-bandwidth has no GPU to apply to. Add --vram, or leave it out.")
         self._bandwidths: dict[str, tuple[float, str]] = {}
-        kinds = [(CPU, ram_bandwidth, settings.ram and _USUAL_RAM_BANDWIDTH)]
-        kinds += [(gpu.device, vram_bandwidth, settings.vram and _USUAL_VRAM_BANDWIDTH) for gpu in self._gpus]
+        kinds = [(CPU, ram_bandwidth, _USUAL_RAM_BANDWIDTH if settings.ram else None)]
+        kinds += [
+            (gpu.device, vram_bandwidth, _USUAL_VRAM_BANDWIDTH if settings.vram else None)
+            for gpu in self._gpus
+        ]
         for device, given, usual in kinds:
             if bandwidth := given or usual:
                 self._bandwidths[device] = bandwidth, "given" if given else "assumed"

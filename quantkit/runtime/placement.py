@@ -94,8 +94,9 @@ class Placer:
         if self._gpus and not (wishes.needs_gpu or self._pins):
             if layout := self._on_one_gpu(pages, self._gpus[0]):
                 return layout
-            if layout := next(filter(None, (self._on_one_gpu(pages, g) for g in self.all_gpus()[1:])), None):
-                return layout
+            for gpu in self.all_gpus()[1:]:
+                if layout := self._on_one_gpu(pages, gpu):
+                    return layout
         self._check_named_gpus()
         reserves: _Reserves = Counter()
         guess = self._guess(pages, reserves)
@@ -173,19 +174,11 @@ class Placer:
     def _guess(self, pages: int, reserves: _Reserves) -> _Guess:
         """Attention and shared weights take the GPUs first. Experts fill the rest, from the last layer."""
         needs = [stage.shared + pages * stage.page for stage in self._stages]
-        free = {
-            gpu.device: gpu.capacity
-            - self._pinned[gpu.device]
-            - max(reserves[gpu.device, False], gpu.overhead)
-            for gpu in self._gpus
-        }
-        # What is free on a GPU that also runs experts.
-        less = {
-            gpu.device: min(
-                free[gpu.device], gpu.capacity - self._pinned[gpu.device] - reserves[gpu.device, True]
-            )
-            for gpu in self._gpus
-        }
+        free, less = {}, {}  # the second, if it also runs experts
+        for gpu in self._gpus:
+            left = gpu.capacity - self._pinned[gpu.device]
+            free[gpu.device] = left - max(reserves[gpu.device, False], gpu.overhead)
+            less[gpu.device] = min(free[gpu.device], left - reserves[gpu.device, True])
         homes = (
             self._split_as_told(needs, free) if self._wishes.tensor_split else self._split(needs, free, less)
         )
@@ -231,7 +224,7 @@ class Placer:
 
         def packed(experts: float, scale: float) -> list[str]:
             homes, stop = [CPU] * len(needs), len(needs)
-            for gpu in reversed(free):
+            for gpu in reversed(list(free)):
                 left = scale * max((less if experts else free)[gpu], 0)
                 while stop > first:
                     if (left := left - needs[stop - 1] - experts * self._stages[stop - 1].experts) < 0:

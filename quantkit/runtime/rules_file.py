@@ -45,13 +45,11 @@ class _Reader:
             )
         self._check_keys(found, _KEYS)
         layers, split, every, count, rules = map(found.get, _KEYS[1:])
+        is_every, first = bool(every and self._truth(every)), self._count(count) if count else None
         return Wishes(
-            layers and parse_gpu_layers(self._text(layers), f"{self._at(layers)}: gpu-layers"),
-            split and parse_tensor_split(self._shares(split), f"{self._at(split)}: tensor-split"),
-            cpu_moe_layers(
-                bool(every and self._truth(every)), count and self._count(count), f"{self._path}: "
-            )
-            or 0,
+            parse_gpu_layers(self._text(layers), f"{self._at(layers)}: gpu-layers") if layers else None,
+            parse_tensor_split(self._shares(split), f"{self._at(split)}: tensor-split") if split else None,
+            cpu_moe_layers(is_every, first, f"{self._path}: ") or 0,
             self._rules(rules) if rules else (),
         )
 

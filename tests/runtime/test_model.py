@@ -77,6 +77,18 @@ def test_an_interrupt_inside_a_step_leaves_the_cache_sound(model, tiny, monkeypa
     assert reply(model, text) == reply(quantkit.load(tiny), text)
 
 
+def test_growing_lists_that_take_turns_do_not_share_a_cache(model):
+    engine, lists = model._engine, [some_tokens(9), [*some_tokens(9)[:5], 1, 2, 3]]
+    want = [model.logits([*tokens, 7, 8])[-3:] for tokens in lists]
+    for index in range(2):
+        for tokens, rows in zip(lists, want, strict=True):
+            np.testing.assert_array_equal(engine.next_logits(tokens, growing=True), rows[index])
+            tokens.append(7 + index)
+    model.logits(some_tokens(20, seed=5))
+    for _ in range(2):
+        np.testing.assert_array_equal(engine.next_logits(lists[1], growing=True), want[1][2])
+
+
 def test_an_interrupt_at_any_line_leaves_the_cache_sound(model):
     tokens, engine = some_tokens(70), model._engine
     want = model.logits(tokens)[-1]

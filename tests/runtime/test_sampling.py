@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.runtime.sampling import Sampler, Sampling
+from quantkit.runtime.sampling import Sampler, Sampling, _best
 
 CHANCES = np.array([0.05, 0.4, 0.1, 0.3, 0.15])
 LOGITS = np.log(CHANCES).astype(np.float32) + 7
@@ -34,6 +34,14 @@ def test_frequencies(options, weights):
     want = np.array(weights) / np.sum(weights)
     np.testing.assert_array_equal(got == 0, want == 0)
     np.testing.assert_allclose(got, want, atol=0.025)
+
+
+@pytest.mark.parametrize("count", [1, 40, 3000])
+@pytest.mark.parametrize("order", ["random", "rising", "tied"])
+def test_top_k_of_a_large_vocabulary(count, order):
+    logits = np.random.default_rng(0).standard_normal(50_001).astype(np.float32)
+    logits = {"random": logits, "rising": np.sort(logits), "tied": logits.round(1)}[order]
+    np.testing.assert_array_equal(_best(logits, count), np.flatnonzero(logits >= np.sort(logits)[-count]))
 
 
 @pytest.mark.parametrize("logits", [[3.0, 2.0, 1.4], [-1.0, -1.5, -1.9]], ids=["positive", "negative"])

@@ -183,7 +183,8 @@ class Tiny:
         if not experts or layer < keys.get("leading_dense_block_count", 0):
             add_mlp("", keys["feed_forward_length"])
             return shapes
-        inner = keys.get("expert_feed_forward_length", keys["feed_forward_length"])
+        sharers = keys["expert_used_count"] if self.architecture == "qwen3moe" else 1
+        inner = keys.get("expert_feed_forward_length", keys["feed_forward_length"] // sharers)
         add_mlp("_exps", inner, experts)
         shapes["ffn_gate_inp"] = (experts, width)
         if keys.get("expert_gating_func") == _SIGMOID:

@@ -20,8 +20,8 @@ class DeepSeek2(Decoder):
         super().__init__(config, ops)
         if config.number("attention.temperature_scale", 0.0):
             raise UnsupportedError(
-                f"{config.file.path} scales its queries by position, as Mistral Large 3 does, which quantkit "
-                "cannot run. Use a plain deepseek2 model."
+                f"{config.file.path} scales its queries by position (attention.temperature_scale), which "
+                "quantkit cannot run. Use a plain deepseek2 model."
             )
         is_glm_lite = self.layer_count in (47, 48) and self.vocabulary == 154_880  # some lack the key
         self.mixture = Mixture.described(config, gating=SIGMOID if is_glm_lite else SOFTMAX)

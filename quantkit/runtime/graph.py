@@ -5,7 +5,6 @@ Where a node has heads, they are equal runs of consecutive columns.
 """
 
 import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from quantkit.errors import FormatError
@@ -175,9 +174,6 @@ class Gated(Node):
     gelu: bool = False
 
 
-SwiGLU = Gated
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Experts(Node):
     """`addend` + the weighted sum over a row's chosen experts e of `down[e](silu(gate[e](x)) * up[e](x))`.
@@ -255,10 +251,6 @@ def logit_nodes(nodes: list[Node]) -> set[Node]:
         if isinstance(node, LogitRows) or not found.isdisjoint(node.inputs):
             found.add(node)
     return found
-
-
-def matrices_of(nodes: list[Node]) -> Iterator[str]:
-    return (node.weight for node in nodes if isinstance(node, Matmul))
 
 
 class Ops:

@@ -14,10 +14,10 @@ from quantkit.runtime.weights import Weight, Weights
 _NUDGES = 128
 
 
-def decisive_tokens(path, count, margin=0.1, seed=0):
+def decisive_tokens(path, count, margin=0.1, seed=0, **options):
     """Seeded ids whose experts stay the same when each of the routers' logits is `margin` off."""
     rng, route, ties = np.random.default_rng(seed), reference_device.route, []
-    engine = Engine(quantkit.open(path), Settings(backend="reference"))
+    engine = Engine(quantkit.open(path), Settings(backend="reference", **options))
     read = Weights.read
 
     def expanded(weights, name):

@@ -11,7 +11,6 @@ from quantkit.kernels.cuda.source import CudaKernel
 
 MAX_EXPERTS = 2048  # what shared memory holds
 
-_ROUTE_THREADS = 32
 _PAIRS_PER_EXPERT = 2  # up to this many, reading an expert again costs less than grouping
 
 
@@ -34,7 +33,8 @@ def _checked(experts: int) -> int:
 
 
 def route_kernel(router: Router) -> CudaKernel:
-    return CudaKernel.of("route", _ROUTE_THREADS, experts=_checked(router.experts), groups=router.groups)
+    threads = min(256, 32 * blocks_for(router.experts, 32))
+    return CudaKernel.of("route", threads, experts=_checked(router.experts), groups=router.groups)
 
 
 def grouping_kernel(experts: int) -> CudaKernel:
@@ -48,8 +48,7 @@ def route(
     assert 0 < router.used <= router.experts
     assert 0 < router.groups_used <= router.groups
     options = (router.used, router.sigmoid, router.groups_used, router.normalise, float(router.scale))
-    blocks = blocks_for(tokens, _ROUTE_THREADS // 32)
-    return Launch(route_kernel(router), blocks, ids, weights, *strided(logits), bias, tokens, *options)
+    return Launch(route_kernel(router), tokens, ids, weights, *strided(logits), bias, *options)
 
 
 def is_worth_grouping(pairs: int, expert_count: int) -> bool:

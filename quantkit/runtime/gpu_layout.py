@@ -47,7 +47,9 @@ class Layout:
         for segment in segments:
             self._find_families(weights, segment)
         self.stacks = {node: stacks for node in self.nodes if (stacks := self._stacks_of(weights, node))}
-        self.vectors = {(n.weight,): n.width for n in self.nodes if isinstance(n, graph.Vector)}
+        self.vectors: dict[Names, int] = {
+            (n.weight,): n.width for n in self.nodes if isinstance(n, graph.Vector)
+        }
         for family in self.families.values():
             if biases := self.biases(family):
                 self.vectors[biases] = sum(node.width for node in family)

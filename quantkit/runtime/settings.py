@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from quantkit.errors import ArgumentError
+from quantkit.errors import ArgumentError, DeviceError
 from quantkit.kernels.backends import Choice, named_choice
 from quantkit.runtime import rules
 from quantkit.runtime.checks import CACHE_TYPES, MAX_CONTEXT, MAX_THREADS, check_number
@@ -58,8 +58,8 @@ class Settings:
             )
         if self.wishes.tensor_split and self.wishes.gpu_layers == 0:
             raise ArgumentError("With -ngl 0 there are no layers for --tensor-split to share out. Drop one.")
-        if not self.is_described and (self.insists_on_gpu or self.wishes.needs_gpu):
-            (choice or Choice("cuda", self._first_wished_gpu())).open_gpu()
+        if not self.is_described:
+            self._check_gpu()
 
     def _check_rope(self) -> None:
         if self.rope_scaling is not None and str(self.rope_scaling).lower() not in SCALINGS:
@@ -73,8 +73,15 @@ class Settings:
         if self.yarn_orig_ctx is not None:
             check_number("YaRN's original context", self.yarn_orig_ctx, 1, MAX_CONTEXT, whole=True)
 
-    def _first_wished_gpu(self) -> int:
-        return next((index for index, share in enumerate(self.wishes.tensor_split or ()) if share), 0)
+    def _check_gpu(self) -> None:
+        if self.choice and self.insists_on_gpu:
+            self.choice.open_gpu()
+        elif self.wishes.needs_gpu:
+            first = next((index for index, share in enumerate(self.wishes.tensor_split or ()) if share), 0)
+            try:
+                Choice("cuda", first).open_gpu()
+            except DeviceError as error:
+                raise DeviceError(f"The placement (-ngl, -ts or a rule) needs a GPU. {error}") from error
 
     @cached_property
     def choice(self) -> Choice | None:

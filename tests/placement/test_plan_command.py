@@ -8,6 +8,7 @@ from quantkit.convert.resolve import resolve_model
 from quantkit.format import open_gguf
 from tests.commands import run_cli
 from tests.convert.checkpoints import write_checkpoint
+from tests.gpu import ON_HARDWARE
 from tests.placement.common import GIB, MIB, plan, refusal, total
 from tests.tiny_models import write_llama
 
@@ -111,6 +112,12 @@ def test_a_checkpoint_is_planned_as_it_will_be_converted(tmp_path, cache, quant)
     before = plan(model, "--ram", "1GiB")
     assert not cache.exists()
     assert before == plan(resolve_model(model), "--ram", "1GiB") | {"model": model}
+
+
+@pytest.mark.skipif(ON_HARDWARE, reason="there is a GPU")
+def test_options_for_a_gpu_are_refused_without_one_before_the_model_is_sought():
+    assert "needs a GPU" in refusal("run", "absent.gguf", "-p", "hi", "-ngl", 99)
+    assert "no GPU to apply to" in refusal("plan", "absent.gguf", "--vram-bandwidth", "1TB")
 
 
 def test_a_missing_tensor_is_named(tmp_path):

@@ -12,9 +12,10 @@ from bench.matrix import LEGEND, STEPS, print_backend
 from bench.workers import Child, CutOff, Failure, run_tasks
 from tests.gpu.cells import Cell
 
-_TEST_FILES = ("tests/gpu/test_models.py", "tests/gpu/test_tensors.py")
+_TESTED = ("models", "architectures", "attention", "routing", "tensors", "products", "matrix")
+# The matrix does the work of the first two, and the third uses the emulator.
+_NOT_TESTED = ("each_type", "each_cuda_gemm", "a_planted_bug")
 _TOY_TEST = "tests/gpu/test_tensors.py::test_gpu_tensors_are_used_in_place"
-_TEST_JOBS = 8  # each compiles into a cache of its own, so more gain little
 
 
 def check_matrix(run: Run, deadline: float) -> None:
@@ -50,14 +51,15 @@ def run_tests(run: Run, deadline: float) -> None:
         run.skip("the tests", f"they need {' and '.join(missing)}.")
         return
     card = run.card
-    arguments = [_TOY_TEST] if card.emulated else [*_TEST_FILES]
+    arguments = [_TOY_TEST] if card.emulated else [f"tests/gpu/test_{name}.py" for name in _TESTED]
     arguments += ["-v", "-rN", "--tb=short", "--color=no", "-p", "no:cacheprovider"]
+    arguments += [f"--deselect=tests/gpu/test_matrix.py::test_{name}" for name in _NOT_TESTED]
     if len(run.backends) == 1 and not card.emulated:
         selection = "triton" if "triton" in run.backends else "not triton"
         arguments += ["-k", selection]
         run.note(f"Tests are chosen by name: `{selection}`.")
     if importlib.util.find_spec("xdist"):
-        arguments += ["-n", str(min(card.jobs, _TEST_JOBS))]
+        arguments += ["-n", str(card.jobs)]
     command = [sys.executable, "-m", "pytest", *arguments]
     with Child(command, QUANTKIT_TEST_GPU=str(int(not card.emulated))) as child:
         status, output = child.wait(deadline), child.output()

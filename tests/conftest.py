@@ -1,5 +1,6 @@
 """Settings and fixtures for the whole suite. Files that fixtures give are shared: copy before changing."""
 
+import os
 import shutil
 import tempfile
 from functools import cache, partial
@@ -27,7 +28,8 @@ def pytest_configure(config):
     folder = tempfile.mkdtemp(prefix="quantkit-cache-")
     config.add_cleanup(partial(shutil.rmtree, folder, ignore_errors=True))
     patch = pytest.MonkeyPatch()
-    patch.setenv("QUANTKIT_CACHE", folder)
+    if not (ON_HARDWARE and os.environ.get("QUANTKIT_CACHE")):  # a GPU's time is too dear to compile twice
+        patch.setenv("QUANTKIT_CACHE", folder)
     if not ON_HARDWARE:  # or `auto` would move the CPU's tests to a GPU
         patch.setenv("CUDA_VISIBLE_DEVICES", "-1")
     config.add_cleanup(patch.undo)

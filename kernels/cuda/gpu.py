@@ -81,7 +81,7 @@ class Gpu:
     def _pinned(self) -> tuple[int, NDArray[np.uint8]]:
         """Small copies pass through here: the GPU reaches it directly, so the host need not wait."""
         address = self.driver.get(c_void_p, "cuMemAllocHost_v2", _PINNED_BYTES)
-        view = np.frombuffer((ctypes.c_ubyte * _PINNED_BYTES).from_address(address), np.uint8)
+        view = np.ctypeslib.as_array((ctypes.c_ubyte * _PINNED_BYTES).from_address(address))
         return address, view
 
     def _take_pinned(self, size: int) -> tuple[int, NDArray[np.uint8]]:

@@ -49,6 +49,7 @@ def gather(gpu: Gpu, matrix: Matrix, numbers: Buffer, count: int, out: Rows) -> 
 def matmul(
     gpu: Gpu, matrix: Matrix, x: Input, tokens: int, out: Rows, addend: Rows | None, workspace: Workspace
 ) -> list[Launch]:
+    assert x.floats
     product = _Product(gpu, matrix, x.floats, tokens, 1, out, addend, workspace)
     return product.by_gemv(None) if tokens <= FEW_TOKENS else product.by_gemm(None)
 
@@ -63,6 +64,7 @@ def expert_matmul(
     out: Rows,
     workspace: Workspace,
 ) -> list[Launch]:
+    assert x.floats
     product = _Product(gpu, matrix, x.floats, pairs, pairs_per_input, out, None, workspace)
     grouped = routing.is_worth_grouping(pairs, matrix.shape.experts)
     return product.by_gemm(experts) if grouped else product.by_gemv(experts)

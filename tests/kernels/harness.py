@@ -124,7 +124,7 @@ def gpu_backend(name: str) -> Backend:
         partial(_dequantize, name),
         partial(_matmul, name),
         kernels.gather,
-        {"cuda": partial(_cuda_rounding, kernels.gpu), "triton": _triton_rounding}[name],
+        partial(_cuda_rounding, kernels.gpu) if name == "cuda" else _triton_rounding,
         kernels.dequantize,
         kernels.expert_matmul,
     )

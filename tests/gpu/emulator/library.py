@@ -104,7 +104,8 @@ class Device:
         """What a launch may not write before it has waited, and whether it may read it."""
         if not overlaps:
             self.unsettled.clear()
-        readable, writable = set(), set()
+        readable: set[int] = set()
+        writable: set[int] = set()
         for kind, slot in zip(signature, slots, strict=True):
             if kind in "pw":
                 with suppress(AddressError):  # null, or freed since a capture

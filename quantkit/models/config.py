@@ -159,11 +159,22 @@ class Config:
         scaling = Scaling(kind, factor, original)
         if factor != 1 or asked.rope_scaling or asked.yarn_orig_ctx or asked.rope_freq_base:
             _LOG.info("RoPE scaling: %s. Frequency base: %s.", scaling, f"{self._base:,.10g}")
-        if self.context > (reach := max(self._trained_context, round(original * factor))):
+        self._check_reach(scaling, 1.0 if stored_kind == "none" else stored, stored_original)
+        return scaling
+
+    def _check_reach(self, scaling: Scaling, stored_factor: float, stored_original: int) -> None:
+        """The stated context counts on the file's own scaling, so a weaker one falls short of it."""
+        reach = max(self._trained_context, round(scaling.original_context * scaling.factor))
+        remedy = "a larger --rope-scale" if self._settings.rope_scale else "--rope-scaling yarn"
+        if scaling.factor < stored_factor:
+            remedy = "leave the RoPE options out"
+            unscaled = stored_original or self._trained_context / stored_factor
+            reach = round(max(unscaled, self._settings.yarn_orig_ctx or 0) * scaling.factor)
+        if self.context > reach:
             _LOG.warning(
                 "The context of %s tokens is beyond the %s that the model handles, so late tokens will be "
-                "poor. Use a smaller context, or --rope-scaling yarn.",
+                "poor. Use a smaller context, or %s.",
                 f"{self.context:,}",
                 f"{reach:,}",
+                remedy,
             )
-        return scaling

@@ -35,10 +35,10 @@ SMALL = {"embedding_length": 32, "feed_forward_length": 32}
         (YARN, {"context": 1024, "rope_scaling": "yarn"}, "yarn, 16 x 64"),
         (YARN, {"yarn_orig_ctx": 256}, "yarn, 2 x 256"),
         (YARN, {"rope_scale": 12}, "yarn, 12 x 64"),
-        (YARN, {"rope_scaling": "none"}, "none, 1 x 64"),
+        (YARN, {"context": 64, "rope_scaling": "none"}, "none, 1 x 64"),
         (LINEAR, {}, "linear, 4 x 128"),
         (LINEAR, {"context": 1024, "rope_scaling": "linear"}, "linear, 8 x 128"),
-        (LINEAR, {"context": 1024, "rope_scaling": "yarn"}, "yarn, 2 x 512"),
+        (LINEAR, {"context": 2048, "rope_scaling": "yarn"}, "yarn, 4 x 512"),
     ],
 )
 def test_the_values_in_force(tmp_path, caplog, keys, options, in_force):
@@ -49,15 +49,26 @@ def test_the_values_in_force(tmp_path, caplog, keys, options, in_force):
 
 
 @pytest.mark.parametrize(
-    ("keys", "options"),
-    [(PLAIN, {}), (LINEAR, {}), (YARN, {}), (YARN, {"rope_scaling": "none"}), (PLAIN, {"rope_scale": 1.5})],
+    ("keys", "options", "reach", "remedy"),
+    [
+        (PLAIN, {}, 512, "--rope-scaling yarn"),
+        (LINEAR, {}, 512, "--rope-scaling yarn"),
+        (YARN, {}, 512, "--rope-scaling yarn"),
+        (PLAIN, {"rope_scale": 1.5}, 768, "a larger --rope-scale"),
+        (PLAIN, {"rope_scale": 0.5}, 256, "leave the RoPE options out"),
+        (YARN, {"rope_scaling": "none"}, 64, "leave the RoPE options out"),
+        (YARN, {"rope_scale": 2}, 128, "leave the RoPE options out"),
+        (LINEAR, {"rope_scaling": "none"}, 128, "leave the RoPE options out"),
+        (LINEAR, {"rope_scaling": "yarn"}, 128, "leave the RoPE options out"),
+    ],
 )
-def test_a_context_beyond_the_scaling_gets_a_warning(tmp_path, caplog, keys, options):
+def test_a_context_beyond_the_scaling_gets_a_warning(tmp_path, caplog, keys, options, reach, remedy):
     file = quantkit.open(CASES["llama"].but(SMALL | keys).write(tmp_path / "model.gguf"))
-    _ = Config(file, Settings(context=512, **options)).scaling
+    _ = Config(file, Settings(context=reach, **options)).scaling
     assert "beyond" not in caplog.text
-    _ = Config(file, Settings(context=1024, **options)).scaling
-    assert "1,024 tokens is beyond" in caplog.text
+    _ = Config(file, Settings(context=reach + 1, **options)).scaling
+    assert f"{reach + 1} tokens is beyond the {reach} " in caplog.text
+    assert remedy in caplog.text
 
 
 @pytest.mark.parametrize("name", ["qwen2", "gemma3", "deepseek2"])

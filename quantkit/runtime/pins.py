@@ -24,14 +24,16 @@ def pinned_tensors(wishes: Wishes, recording: Recording, file: GGUFFile) -> dict
         pins |= dict.fromkeys(fresh, rule.device)
 
     on_cpu = [node for node in experts if recording.stages[node] < wishes.cpu_moe_layers]
+    flag = "--cpu-moe" if wishes.cpu_moe_layers == ALL_LAYERS else "--n-cpu-moe"
     if wishes.cpu_moe_layers and not on_cpu:
         if experts:
             raise ArgumentError(
                 f"--n-cpu-moe {wishes.cpu_moe_layers} matches nothing: the first layer with routed experts "
                 f"in {file.path} is layer {recording.stages[experts[0]]}, counting from 0. Give more."
             )
-        flag = "--cpu-moe" if wishes.cpu_moe_layers == ALL_LAYERS else "--n-cpu-moe"
         raise ArgumentError(f"{flag} matches nothing: {file.path} has no routed experts. Leave it out.")
+    if on_cpu and all(pins.get(name, CPU) != CPU for node in on_cpu for name in node.weights):
+        _LOG.warning("%s has no effect: the rules come first, and put all those experts on GPUs.", flag)
     pins = {name: CPU for node in on_cpu for name in node.weights} | pins
 
     parted = [node for node in experts if len({pins.get(name) for name in node.weights}) > 1]

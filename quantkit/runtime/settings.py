@@ -56,6 +56,10 @@ class Settings:
             raise ArgumentError(
                 "The placement asks for a GPU, but the device or backend is the CPU's. Leave one of them out."
             )
+        if self.insists_on_gpu and not self.wishes.allows_gpu:
+            raise ArgumentError(
+                "With -ngl 0 nothing runs on a GPU, but the device or backend asks for one. Drop one of them."
+            )
         if self.wishes.tensor_split and self.wishes.gpu_layers == 0:
             raise ArgumentError("With -ngl 0 there are no layers for --tensor-split to share out. Drop one.")
         if not self.is_described:

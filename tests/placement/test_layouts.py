@@ -131,6 +131,8 @@ def test_a_rule_that_comes_too_late_is_pointed_out(ling, caplog):
         ({"tensor_split": "1", "gpu_layers": 0}, "Drop one"),
         ({"gpu_layers": 1.5}, "number of layers"),
         ({"gpu_layers": 5, "device": "cpu"}, "asks for a GPU"),
+        ({"gpu_layers": 0, "device": "cuda"}, "nothing runs on a GPU"),
+        ({"gpu_layers": 0, "backend": "triton"}, "nothing runs on a GPU"),
         ({"device": "cuda:1"}, "--vram does not describe"),
         ({"cache_type_k": "q4_0"}, "Use f16 or q8_0"),
         ({"placement": 3}, "path of a YAML file"),
@@ -139,6 +141,13 @@ def test_a_rule_that_comes_too_late_is_pointed_out(ling, caplog):
 def test_wishes_that_cannot_be_met(ling, options, cause):
     with pytest.raises(ArgumentError, match=cause):
         layout_of(ling, 16, **options)
+
+
+def test_cpu_moe_that_rules_overrule_gets_a_warning(ling, caplog):
+    layout_of(ling, 16, n_cpu_moe=3, override_tensor=r"blk\.1\..*exps=CUDA0")
+    assert "no effect" not in caplog.text
+    layout_of(ling, 16, n_cpu_moe=2, override_tensor=r"blk\.1\..*exps=CUDA0")
+    assert "--n-cpu-moe has no effect" in caplog.text
 
 
 def test_options_that_would_do_nothing_are_refused(ling, r1, tmp_path):

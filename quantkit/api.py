@@ -78,6 +78,7 @@ def load(
     from quantkit.format import open_gguf
     from quantkit.runtime.engine import Engine
     from quantkit.runtime.model import Model
+    from quantkit.runtime.precheck import precheck
     from quantkit.runtime.settings import Settings
 
     settings = Settings(
@@ -98,6 +99,7 @@ def load(
         override_tensor,
         placement,
     )
-    engine = Engine(open_gguf(resolve_model(model)), settings)
+    path = resolve_model(model, check=lambda headers: precheck(settings, headers))
+    engine = Engine(open_gguf(path), settings)
     engine.load()
     return Model(engine)

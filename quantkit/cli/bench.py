@@ -50,12 +50,13 @@ def command(
     from quantkit.convert.resolve import resolve_model
     from quantkit.format import open_gguf
     from quantkit.runtime.engine import Engine
+    from quantkit.runtime.precheck import precheck
     from quantkit.runtime.settings import Settings
     from quantkit.runtime.timing import decode_speeds, prompt_speeds
 
     settings = Settings(context=max(prompt, decode), **options)
     with progress_bar("Preparing") as advance:
-        path = resolve_model(model, advance)
+        path = resolve_model(model, advance, lambda headers: precheck(settings, headers))
     engine = Engine(open_gguf(path), settings)
     engine.load()
     results: dict[str, float | None] = {}

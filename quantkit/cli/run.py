@@ -85,12 +85,13 @@ def command(
     from quantkit.format import open_gguf
     from quantkit.runtime.engine import Engine
     from quantkit.runtime.model import Model
+    from quantkit.runtime.precheck import precheck
     from quantkit.runtime.settings import Settings
 
     settings = Settings(**{f.name: options.pop(f.name) for f in fields(Settings) if f.name in options})
     options |= {"max_tokens": None if max_tokens < 0 else max_tokens, "seed": None if seed < 0 else seed}
     with progress_bar("Preparing") as advance:
-        path = resolve_model(model, advance)
+        path = resolve_model(model, advance, lambda headers: precheck(settings, headers))
     engine = Engine(open_gguf(path), settings)
     assistant = Model(engine)
     opening = [] if system is None else [{"role": "system", "content": system}]

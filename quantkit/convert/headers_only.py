@@ -2,16 +2,20 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from quantkit.format import GGUFFile, Tensor
-from quantkit.format.header import Header
+from quantkit.format.header import DEFAULT_ALIGNMENT, Header, aligned, read_header
 from quantkit.format.mapping import MappedFile
 from quantkit.format.reader import _check_shards_belong_together
 from quantkit.format.type_ids import stored_type
+from quantkit.format.writer import pack_header
 from quantkit.reference.types import type_named
+
+if TYPE_CHECKING:
+    from quantkit.convert.checkpoint import Checkpoint
 
 _READ_WHEN_CHECKING = "rope_freqs.weight"
 _MOST_FREQUENCIES = 1 << 16
@@ -38,3 +42,13 @@ def file_of(headers: Sequence[Header]) -> GGUFFile:
         stored, data = stored_type(type_named("F32").id), Beginning(file.path, ones, len(ones))
         file.tensors[tensor.name] = Tensor(tensor.name, tensor.shape, stored, data, 0, len(ones))
     return file
+
+
+def outlined(checkpoint: "Checkpoint", quant: str) -> GGUFFile:
+    """The file that conversion would write."""
+    from quantkit.quantizer.recipes import recipe_named
+
+    path, (metadata, tensors) = Path(checkpoint.name), checkpoint.outline(recipe_named(quant))
+    head = pack_header(path, metadata, tensors)
+    size = sum(aligned(size, DEFAULT_ALIGNMENT) for size in (len(head), *(t.nbytes for t in tensors)))
+    return file_of([read_header(Beginning(path, head, size))])

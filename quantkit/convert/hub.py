@@ -61,6 +61,14 @@ class Repository:
 
     def checkpoint(self) -> Checkpoint:
         """The weights come last, and only if the rest can be converted."""
+        checkpoint = self.checkpoint_without_weights()
+        self.download_weights(checkpoint)
+        return checkpoint
+
+    def download_weights(self, checkpoint: Checkpoint) -> None:
+        self.download(weight_files(checkpoint.folder, sorted(self.sizes), self.id))
+
+    def checkpoint_without_weights(self) -> Checkpoint:
         if not self.has_checkpoint:
             raise StorageError(
                 f"{self.id} has no safetensors checkpoint ({CONFIG} and .safetensors files). "
@@ -68,12 +76,8 @@ class Repository:
             )
         with _explained(self.id):
             hf_hub_download(self.id, CONFIG)  # unpinned, which records the commit for use offline
-        folder = self.download([name for name in (*SMALL_FILES, QUANT_CONFIG) if name in self.sizes])[
-            0
-        ].parent
-        checkpoint = Checkpoint(folder, self.id)
-        self.download(weight_files(folder, sorted(self.sizes), self.id))
-        return checkpoint
+        files = self.download([name for name in (*SMALL_FILES, QUANT_CONFIG) if name in self.sizes])
+        return Checkpoint(files[0].parent, self.id)
 
 
 def list_repository(repo: str) -> Repository:

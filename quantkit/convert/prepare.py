@@ -11,15 +11,18 @@ from quantkit.convert import cache
 from quantkit.convert.checkpoint import Checkpoint
 from quantkit.convert.folder import is_checkpoint, is_checkpoint_file
 from quantkit.convert.gguf_choice import GGUFChoice
+from quantkit.convert.headers_only import outlined
 from quantkit.convert.spec import DEFAULT_QUANT, ONLY_MODEL, parse_spec
 from quantkit.errors import ArgumentError, StorageError, UnsupportedError
-from quantkit.format import open_gguf
+from quantkit.format import GGUFFile, open_gguf
 from quantkit.quantizer.recipes import RECIPES, Recipe, recipe_named
+from quantkit.runtime.notices import no_notices
 
 if TYPE_CHECKING:
     from quantkit.convert.hub import Repository
 
 Progress = Callable[[int, int], None] | None
+Check = Callable[[GGUFFile], None] | None
 
 
 def convert_model(spec: str, target: Path, type_name: str | None = None, progress: Progress = None) -> None:
@@ -46,12 +49,12 @@ def convert_model(spec: str, target: Path, type_name: str | None = None, progres
     checkpoint.convert(target, recipe, progress)
 
 
-def prepare_local(folder: Path, quant: str, progress: Progress) -> Path:
+def prepare_local(folder: Path, quant: str, progress: Progress, check: Check) -> Path:
     recipe = recipe_named(quant)
     entry = cache.local_entry(folder, recipe.name)
 
     def write() -> list[Path]:
-        files = _convert_into(entry, _local_checkpoint(folder), recipe, progress)
+        files = _convert_into(entry, _checked(_local_checkpoint(folder), recipe, check), recipe, progress)
         if cache.local_entry(folder, recipe.name) != entry:
             raise StorageError(f"{folder} changed during its conversion. Try again once it is complete.")
         return files
@@ -59,29 +62,55 @@ def prepare_local(folder: Path, quant: str, progress: Progress) -> Path:
     return cache.fill(entry, str(folder.resolve()), write)
 
 
-def prepare_from_hub(repo: str, quant: str | None, progress: Progress) -> Path:
+def prepare_from_hub(repo: str, quant: str | None, progress: Progress, check: Check) -> Path:
     wanted = quant or DEFAULT_QUANT
     entry = cache.hub_entry(repo, wanted)
     found = _look_up(repo)
     if isinstance(found, Checkpoint):
         offline, recipe = found, recipe_named(wanted)
         source = f"{repo}@{offline.folder.name}"
-        return cache.fill(entry, source, lambda: _convert_into(entry, offline, recipe, progress))
+        return cache.fill(
+            entry, source, lambda: _convert_into(entry, _checked(offline, recipe, check), recipe, progress)
+        )
 
     repository, source = found, f"{found.id}@{found.commit}"
     choice = GGUFChoice(repo, repository.sizes)
     model = choice.matching(wanted)
     if model is None and repository.has_checkpoint and wanted.upper() in RECIPES:
         recipe = recipe_named(wanted)
-        return cache.fill(
-            entry, source, lambda: _convert_into(entry, repository.checkpoint(), recipe, progress)
-        )
+
+        def write() -> list[Path]:
+            checkpoint = _checked(repository.checkpoint_without_weights(), recipe, check)
+            repository.download_weights(checkpoint)
+            return _convert_into(entry, checkpoint, recipe, progress)
+
+        return cache.fill(entry, source, write)
     if model is None and quant is None and len(choice.models) == 1:
         model, entry = choice.models[0], cache.hub_entry(repo, ONLY_MODEL)
     if model is None:
         raise _not_on_offer(repository, wanted, choice)
     names = choice.files(model)
+    if check and (headers := _remote_headers(repository, names)):
+        check(headers)
     return cache.fill(entry, source, lambda: _download_into(entry, repository, names))
+
+
+def _checked(checkpoint: Checkpoint, recipe: Recipe, check: Check) -> Checkpoint:
+    if check:
+        with no_notices():
+            headers = outlined(checkpoint, recipe.name)
+        check(headers)
+    return checkpoint
+
+
+def _remote_headers(repository: "Repository", names: list[str]) -> GGUFFile | None:
+    """A mirror that cannot give them may still give the whole files."""
+    from quantkit.convert.remote import remote_file
+
+    try:
+        return remote_file(repository, names)
+    except StorageError:
+        return None
 
 
 def _look_up(repo: str) -> "Repository | Checkpoint":

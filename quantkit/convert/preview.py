@@ -3,22 +3,18 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from quantkit.convert.cache import cached_model, hub_entry, local_entry
-from quantkit.convert.folder import SMALL_FILES, is_checkpoint
+from quantkit.convert.folder import is_checkpoint
 from quantkit.convert.gguf_choice import GGUFChoice
-from quantkit.convert.headers_only import Beginning, file_of
+from quantkit.convert.headers_only import outlined
 from quantkit.convert.resolve import resolve_model
 from quantkit.convert.spec import DEFAULT_QUANT, ONLY_MODEL, parse_spec
 from quantkit.errors import ArgumentError, Error, FormatError, StorageError, UnsupportedError
 from quantkit.format import GGUFFile, open_gguf
-from quantkit.format.header import DEFAULT_ALIGNMENT, aligned, read_header
-from quantkit.format.writer import pack_header
 
 if TYPE_CHECKING:
-    from quantkit.convert.checkpoint import Checkpoint
     from quantkit.convert.hub import Repository
 
 _CONNECTIONS = 8
@@ -34,7 +30,7 @@ def preview(spec: str, progress: Progress) -> GGUFFile | dict[str, GGUFFile | Er
     if os.path.isdir(location) and is_checkpoint(location) and not cached_model(local_entry(location, quant)):
         from quantkit.convert.checkpoint import Checkpoint
 
-        return _outlined(Checkpoint(location, str(location)), quant)
+        return outlined(Checkpoint(location, str(location)), quant)
     return open_gguf(resolve_model(spec))
 
 
@@ -46,6 +42,7 @@ def _from_hub(repo: str, quant: str | None, progress: Progress) -> GGUFFile | di
 
     from quantkit.convert import hub, prepare
     from quantkit.convert.checkpoint import Checkpoint
+    from quantkit.convert.remote import remote_file
     from quantkit.quantizer.recipes import RECIPES
 
     try:
@@ -55,30 +52,31 @@ def _from_hub(repo: str, quant: str | None, progress: Progress) -> GGUFFile | di
             return open_gguf(cached)
         raise
     if isinstance(found, Checkpoint):
-        return open_gguf(cached) if cached else _outlined(found, wanted)
+        return open_gguf(cached) if cached else outlined(found, wanted)
     choice = GGUFChoice(repo, found.sizes)
     if choice.models and not quant:
         return _every_model(found, choice, progress)
     if model := choice.matching(wanted):
-        return _remote(found, choice.files(model))
+        return remote_file(found, choice.files(model))
     if cached:
         return open_gguf(cached)
     if not found.has_checkpoint or wanted.upper() not in RECIPES:
         raise prepare._not_on_offer(found, wanted, choice)
-    folder = found.download([name for name in SMALL_FILES if name in found.sizes])[0].parent
-    return _outlined(Checkpoint(folder, found.id), wanted)
+    return outlined(found.checkpoint_without_weights(), wanted)
 
 
 def _every_model(
     repository: "Repository", choice: GGUFChoice, progress: Progress
 ) -> dict[str, GGUFFile | Error]:
+    from quantkit.convert.remote import remote_file
+
     def read(model: str) -> GGUFFile | Error:
         try:
             names = choice.files(model)
         except StorageError as error:
             return error
         try:
-            return _remote(repository, names)
+            return remote_file(repository, names)
         except (FormatError, UnsupportedError) as error:  # a failing network ends the whole command
             return error
 
@@ -104,18 +102,3 @@ def _label(choice: GGUFChoice, model: str) -> str:
         except ArgumentError:
             continue
     return model
-
-
-def _remote(repository: "Repository", names: list[str]) -> GGUFFile:
-    from quantkit.convert.remote import remote_header
-
-    return file_of([remote_header(repository, name) for name in names])
-
-
-def _outlined(checkpoint: "Checkpoint", quant: str) -> GGUFFile:
-    from quantkit.quantizer.recipes import recipe_named
-
-    path, (metadata, tensors) = Path(checkpoint.name), checkpoint.outline(recipe_named(quant))
-    head = pack_header(path, metadata, tensors)
-    size = sum(aligned(size, DEFAULT_ALIGNMENT) for size in (len(head), *(t.nbytes for t in tensors)))
-    return file_of([read_header(Beginning(path, head, size))])

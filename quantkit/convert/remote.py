@@ -8,13 +8,18 @@ from typing import Any
 from huggingface_hub import get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
-from quantkit.convert.headers_only import Beginning
+from quantkit.convert.headers_only import Beginning, file_of
 from quantkit.convert.hub import Repository, _explained
 from quantkit.errors import StorageError
+from quantkit.format import GGUFFile
 from quantkit.format.header import Header, read_header
 
 _FIRST_BYTES = 64 << 10
 _SECONDS = 30
+
+
+def remote_file(repository: Repository, shards: list[str]) -> GGUFFile:
+    return file_of([remote_header(repository, name) for name in shards])
 
 
 def remote_header(repository: Repository, name: str) -> Header:

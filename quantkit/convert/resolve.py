@@ -3,15 +3,26 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from quantkit.convert.cache import cached_model, hub_entry, local_entry
 from quantkit.convert.folder import is_checkpoint
 from quantkit.convert.spec import DEFAULT_QUANT, ONLY_MODEL, parse_spec
 from quantkit.errors import ArgumentError
 
+if TYPE_CHECKING:
+    from quantkit.format import GGUFFile
 
-def resolve_model(spec: str | os.PathLike[str], progress: Callable[[int, int], None] | None = None) -> Path:
-    """Download and convert if need be. `progress` is given the bytes converted and their total."""
+
+def resolve_model(
+    spec: str | os.PathLike[str],
+    progress: Callable[[int, int], None] | None = None,
+    check: "Callable[[GGUFFile], None] | None" = None,
+) -> Path:
+    """Download and convert if need be. `progress` is given the bytes converted and their total.
+
+    `check` is given the headers before any weight is downloaded or converted, and may raise.
+    """
     model = parse_spec(spec)
     location, quant = model.location, model.quant or DEFAULT_QUANT
     if isinstance(location, str):
@@ -20,7 +31,7 @@ def resolve_model(spec: str | os.PathLike[str], progress: Callable[[int, int], N
                 return path
         from quantkit.convert.prepare import prepare_from_hub
 
-        return prepare_from_hub(location, model.quant, progress)
+        return prepare_from_hub(location, model.quant, progress, check)
 
     is_folder = os.path.isdir(location)
     if is_folder and is_checkpoint(location):
@@ -28,7 +39,7 @@ def resolve_model(spec: str | os.PathLike[str], progress: Callable[[int, int], N
             return path
         from quantkit.convert.prepare import prepare_local
 
-        return prepare_local(location, quant, progress)
+        return prepare_local(location, quant, progress, check)
 
     if model.quant:
         raise ArgumentError(f"{location} is not a checkpoint folder, so :{quant} cannot apply. Leave it out.")

@@ -1,8 +1,6 @@
 """What `quantkit plan` reports, as the JSON that docs/placement.md describes."""
 
-import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 from quantkit.errors import ArgumentError, Error
@@ -10,6 +8,7 @@ from quantkit.format import GGUFFile
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.hardware import gpus_for, measured_bandwidth
 from quantkit.runtime.layout import Layout
+from quantkit.runtime.notices import each_notice_once
 from quantkit.runtime.rules import CPU
 from quantkit.runtime.settings import Settings
 from quantkit.runtime.step import PAGE
@@ -17,7 +16,6 @@ from quantkit.runtime.traffic import decode_speed
 from quantkit.runtime.weights import Weights
 from quantkit.runtime.wording import contents_text, expert_layers_on, layers_on
 
-_LOG = logging.getLogger("quantkit")
 _USUAL_RAM_BANDWIDTH, _USUAL_VRAM_BANDWIDTH = 60e9, 500e9
 
 
@@ -59,7 +57,7 @@ class Forecaster:
     def compare(self, repo: str, files: Mapping[str, GGUFFile | Error]) -> dict[str, Any]:
         """The report on the largest that fits, or else on the smallest, with a verdict on each."""
         quants, errors = [], []
-        with _each_notice_once():
+        with each_notice_once():
             for label, file in files.items():
                 try:
                     if isinstance(file, Error):
@@ -115,19 +113,3 @@ class Forecaster:
 
 def _keeps_values(engine: Engine) -> bool:
     return any(node.cache and node.cache.value_size for node in engine.recording.nodes)
-
-
-@contextmanager
-def _each_notice_once() -> Iterator[None]:
-    seen: set[str] = set()
-
-    def is_new(record: logging.LogRecord) -> bool:
-        count = len(seen)
-        seen.add(record.getMessage())
-        return len(seen) > count
-
-    _LOG.addFilter(is_new)
-    try:
-        yield
-    finally:
-        _LOG.removeFilter(is_new)

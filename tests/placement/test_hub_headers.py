@@ -7,9 +7,11 @@ from urllib.parse import unquote
 
 import pytest
 
+import quantkit
 from quantkit.convert.remote import parsed
 from quantkit.convert.resolve import resolve_model
 from tests.commands import run_cli
+from tests.convert.checkpoints import write_checkpoint
 from tests.convert.mock_hub import _Handler
 from tests.convert.test_hub import GGUF_REPO, REPO, disconnect, hub  # noqa: F401
 from tests.large_models import write_deepseek_r1
@@ -105,6 +107,26 @@ def test_a_checkpoint_on_the_hub_needs_no_weights(store, disconnect):  # noqa: F
     resolve_model(REPO)
     disconnect()
     assert plan(REPO, *RAM) == before
+
+
+@pytest.mark.parametrize("command", [("run", "-p", "hi"), ("bench",)])
+def test_what_cannot_run_is_refused_before_its_download(store, command):
+    write_llama(store.folder / "m-Q8_0.gguf", tensors={"blk.1.ffn_up.weight": None})
+    assert "lacks the tensor blk.1.ffn_up.weight" in refusal(*command, GGUF_REPO)
+    assert sum(store.sent) < MIB
+    assert "--cpu-moe matches nothing" in refusal(*command, REPO, "--cpu-moe")
+    assert not [name for name in store.downloads if name.endswith((".safetensors", ".gguf"))]
+
+
+def test_a_checkpoint_is_checked_before_its_conversion(tmp_path, cache, monkeypatch):
+    write_checkpoint(folder := tmp_path / "checkpoint")
+    with pytest.raises(quantkit.Error, match="matches no tensor"):
+        quantkit.load(folder, override_tensor="exps=CPU")
+    assert not list(cache.rglob("*.gguf"))
+    monkeypatch.setattr("quantkit.runtime.hardware.available_memory", lambda: MIB)
+    notices = run_cli("run", folder, "--raw", "-p", "a", "-n", 1, "--rope-scale", 2).stderr
+    assert notices.index("more RAM than is free") < notices.index("Converting")
+    assert notices.count("RoPE scaling") == 1
 
 
 def test_failures_are_one_line(store, disconnect):  # noqa: F811

@@ -27,6 +27,7 @@ from quantkit.runtime.weights import Weights
 
 _LOG = logging.getLogger("quantkit")
 _NO_ROWS, _LAST_ROW, _EVERY_ROW = slice(0), slice(-1, None), slice(None)
+_FEWER = 8
 
 
 class Engine:
@@ -165,8 +166,14 @@ class Engine:
         logits = np.empty((len(tokens), self.architecture.vocabulary), np.float32)
         with self._lock:
             self._forget(0)
-            for first in range(0, len(tokens), self._plan.rows):
-                logits[first : first + self._plan.rows] = self._advance(tokens, _EVERY_ROW)
+            rows = len(tokens)
+            while (first := len(self._cached)) < len(tokens):
+                rows = min(rows, self._plan.rows)
+                try:
+                    logits[first : first + rows] = self._advance(tokens[: first + rows], _EVERY_ROW)
+                except DeviceMemoryError:  # a GPU is filled with room for only a few rows of logits
+                    if not (rows := rows // _FEWER):
+                        raise
         return logits
 
     def _forget(self, kept: int) -> None:

@@ -13,9 +13,10 @@ from quantkit.runtime.engine import Engine
 from quantkit.runtime.settings import Settings
 from tests.commands import run_cli
 from tests.gpu.emulator import emulation_of
+from tests.kernels.harness import nmse
 from tests.placement.common import GIB, MIB, plan, refusal, total
-from tests.runtime.common import F16_CACHE_ERROR, some_tokens
-from tests.tiny_models import CASES, YARN
+from tests.runtime.common import F16_CACHE_ERROR, INT8_MODEL_NMSE, some_tokens
+from tests.tiny_models import CASES, YARN, write_llama
 
 GREEDY = ("--raw", "-p", "the", "--temp", 0, "-n", 4)
 LONG = ("-c", 133072, "--rope-scaling", "yarn", "--yarn-orig-ctx", 32768)
@@ -54,6 +55,27 @@ def test_deepseek_runs_with_its_experts_left_in_ram(use_gpu, tmp_path):
     assert "Using the CPU: routed experts of layer 1" in result.stderr
     assert "layers 0-1 without routed experts, the head" in result.stderr
     assert result.stdout == run(path, "--backend", "reference").stdout
+
+
+def test_a_full_gpu_gives_every_rows_logits(use_gpu, tmp_path):
+    path = write_llama(
+        tmp_path / "m.gguf",
+        layers=1,
+        width=32,
+        ffn=32,
+        heads=1,
+        kv_heads=1,
+        vocab=20_000,
+        context_length=1024,
+        types="Q8_0",
+    )
+    needed = total(plan(path, "--vram", "1GiB")["devices"][1]) - 512 * MIB
+    emulation = emulation_of(use_gpu(emulated=True, memory=needed * 32 // 31 + MIB))
+    model, tokens = quantkit.load(path, device="cuda"), some_tokens(130)
+    assert needed - emulation.devices[0].memory.used < 4 * 1024 * 20_000
+    assert (
+        nmse(model.logits(tokens), quantkit.load(path, backend="reference").logits(tokens)) < INT8_MODEL_NMSE
+    )
 
 
 def test_an_expert_of_an_unknown_type_is_named_before_loading(tmp_path, monkeypatch):

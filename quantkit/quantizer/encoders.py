@@ -18,7 +18,9 @@ _BATCH_VALUES = 1 << 16
 _ALMOST_HALF = np.nextafter(np.float32(0.5), np.float32(0))
 
 
-def encode(values: Floats, ggml_type: GGMLType, importance: Floats | None = None) -> NDArray[np.uint8]:
+def encode(
+    values: Floats, ggml_type: GGMLType, importance: Floats | None = None, *, threads: int = 1
+) -> NDArray[np.uint8]:
     """Encode float32 [..., columns] as uint8 [..., row_bytes].
 
     `importance`, non-negative [columns], weighs each column's squared error in the choice of scales.
@@ -33,6 +35,17 @@ def encode(values: Floats, ggml_type: GGMLType, importance: Floats | None = None
     encoded = np.empty((*values.shape[:-1], ggml_type.row_bytes(columns)), np.uint8)
     if values.size == 0:
         return encoded
+    if ggml_type.is_quantized and ggml_type.name not in _BLOCK_ENCODERS:
+        from quantkit.kernels.cpu.encode import ENCODERS
+        from quantkit.kernels.cpu.encode.launch import encode_blocks
+
+        if ggml_type.name not in ENCODERS:
+            raise UnsupportedError(f"quantkit cannot write {ggml_type.name}. Use F32, F16, BF16, Q8_0, Q4_0.")
+        flat = np.ascontiguousarray(values, np.float32).reshape(-1)
+        data, peak = encode_blocks(flat, ggml_type, importance, threads)
+        if not np.isfinite(peak):
+            raise NumericError("The values include NaN or infinity. Check where they came from.")
+        return data.reshape(encoded.shape)
     rows = values.reshape(-1, columns)
     stored = encoded.reshape(len(rows), -1).view(ggml_type.layout)
     step = max(1, _BATCH_VALUES // columns)
@@ -53,7 +66,7 @@ def encode(values: Floats, ggml_type: GGMLType, importance: Floats | None = None
 
 
 def require_encoder(ggml_type: GGMLType) -> None:
-    if ggml_type.name not in ENCODABLE_TYPES:
+    if ggml_type.name not in ENCODABLE_TYPES and not ggml_type.is_quantized:
         raise UnsupportedError(
             f"quantkit can read {ggml_type.name} but cannot write it. "
             f"Use one of: {', '.join(ENCODABLE_TYPES)}."

@@ -1,0 +1,10 @@
+"""One encoder per quantized type. `lanes.py` says what an encoder sees, and `launch.py` runs them."""
+
+from quantkit.kernels.cpu.encode import lattices
+from quantkit.kernels.cpu.encode.lanes import Encoder
+
+__all__ = ["ENCODERS"]
+
+ENCODERS: dict[str, Encoder] = {
+    **lattices.ENCODERS,
+}

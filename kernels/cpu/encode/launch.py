@@ -1,0 +1,110 @@
+"""Runs an encoder over an array.
+
+Jobs are long and independent, so plain threads take them, with no barrier to spin at. Calls share nothing,
+and any number may run at once.
+"""
+
+import ctypes
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantkit.kernels.cpu import simd
+from quantkit.kernels.cpu.encode import ENCODERS
+from quantkit.kernels.cpu.encode.lanes import LEAST_IMPORTANCE, SCRATCH_BYTES, Blocks, splat
+from quantkit.kernels.cpu.flow import Variable, loop
+from quantkit.kernels.cpu.jit import Call, Job, kernel
+from quantkit.kernels.cpu.target import current_target
+from quantkit.kernels.cpu.values import Pointer, Value, maximum, minimum, target
+from quantkit.reference.types import GGMLType
+
+Floats = NDArray[np.float32]
+
+_VALUES_PER_JOB = 1 << 17
+_KernelType = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)  # releases the GIL
+
+
+@kernel("out", "peaks")
+def encode(
+    job: Job,
+    out: Pointer,
+    peaks: Pointer,
+    values: Pointer,
+    count: Value,
+    importance: Pointer,
+    columns: Value,
+    *,
+    ggml_type: GGMLType,
+    weighted: bool,
+) -> None:
+    """`count` values fill whole vectors of blocks, and `importance` repeats for one vector past `columns`."""
+    encoder, start = ENCODERS[ggml_type.name], job.index * _VALUES_PER_JOB
+    peak = Variable(splat(0, np.int32))
+    for first in loop(start, minimum(start + _VALUES_PER_JOB, count), target().lanes * ggml_type.block_size):
+        stored = out + first // ggml_type.block_size * ggml_type.block_bytes
+        blocks = Blocks(ggml_type, stored, job.scratch, weighted)
+        found = blocks.load(values + first, importance + first % columns, encoder.largest)
+        peak.set(maximum(peak.get(), found))
+        encoder.encode(blocks)
+    peaks[job.index] = simd.reduce(peak.get(), maximum)
+
+
+def encode_blocks(
+    values: Floats, ggml_type: GGMLType, importance: Floats | None, threads: int
+) -> tuple[NDArray[np.uint8], float]:
+    """Encode contiguous values, along which `importance` repeats.
+
+    Also gives their largest magnitude. If that is NaN or infinite, the bytes mean nothing.
+    """
+    step = current_target().lanes * ggml_type.block_size
+    whole = len(values) // step * step
+    out = np.empty(ggml_type.row_bytes(whole + step), np.uint8)
+    columns = 1 if importance is None else len(importance)
+    weights = values if importance is None else np.resize(_normalized(importance, ggml_type), columns + step)
+
+    def run(part: Floats, first: int) -> NDArray[np.int32]:
+        peaks = np.zeros(-(-len(part) // _VALUES_PER_JOB), np.int32)
+        arguments = (out[ggml_type.row_bytes(first) :], peaks, part, len(part), weights[first % columns :])
+        call = encode(*arguments, columns, ggml_type=ggml_type, weighted=importance is not None)
+        run_jobs(call, len(peaks), threads)
+        return peaks
+
+    peak = run(values[:whole], 0).max(initial=0)
+    if whole < len(values):
+        peak = max(peak, run(np.pad(values[whole:], (0, whole + step - len(values))), whole)[0])
+    return out[: ggml_type.row_bytes(len(values))], float(np.int32(peak).view(np.float32))
+
+
+def _normalized(importance: Floats, ggml_type: GGMLType) -> Floats:
+    """Only ratios within a block matter, and these keep every sum of the searches within float32."""
+    blocks = importance.reshape(-1, ggml_type.block_size)
+    largest = blocks.max(axis=1, keepdims=True)
+    scaled: Floats = np.maximum(blocks / np.where(largest > 0, largest, 1), np.float32(LEAST_IMPORTANCE))
+    return scaled
+
+
+def run_jobs(call: Call, jobs: int, threads: int) -> None:
+    function, slots, waiting = _KernelType(call.address), call.slots.ctypes.data, deque(range(jobs))
+
+    def work() -> None:
+        scratch = np.empty(SCRATCH_BYTES + simd.CACHE_LINE, np.uint8)
+        aligned = scratch.ctypes.data + -scratch.ctypes.data % simd.CACHE_LINE
+        with suppress(IndexError):
+            while True:
+                function(slots, waiting.popleft(), aligned)
+
+    helpers = min(threads, jobs) - 1
+    if helpers < 1:
+        work()
+        return
+    with ThreadPoolExecutor(helpers, "quantkit") as pool:
+        try:
+            started = [pool.submit(work) for _ in range(helpers)]
+            work()
+        finally:
+            waiting.clear()  # after Ctrl-C, the others stop with the job that they have
+    for helper in started:
+        helper.result()

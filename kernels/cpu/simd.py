@@ -132,6 +132,39 @@ def look_up(entries: Sequence[int] | NDArray[Any], words: Value) -> Value:
     return choices[0].view(np.uint32)
 
 
+def shuffle_bytes(entries: Value, indices: Value, used: Sequence[int]) -> Value:
+    """Pick from 16 bytes that are known only at run time. `used` lists the values that indices can have."""
+    if not (target().has_avx2 or target().is_arm):
+        found = constant(0, np.uint8).broadcast(indices.lanes)
+        for index in used:
+            found |= select(indices.equals(index), entries.lane(index), 0)
+        return found
+    width = 16 if target().is_arm else min(indices.lanes, 4 * target().lanes)
+    x86 = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}
+    name = "llvm.aarch64.neon.tbl1.v16i8" if target().is_arm else f"llvm.x86.{x86[width]}"
+    repeated = entries.shuffle([lane % 16 for lane in range(width)])
+    return concatenate(
+        [Value(intrinsic(name, part.raw.type, repeated, part), np.uint8) for part in indices.split(width)]
+    )
+
+
+def saturating_add(left: Value, right: Value) -> Value:
+    """For unsigned lanes, as is `least`."""
+    return _generic("uadd.sat", left, right)
+
+
+def least(values: Value) -> Value:
+    name = f"llvm.vector.reduce.umin.{values.mangled}"
+    return Value(intrinsic(name, values.raw.type.element, values), values.dtype)
+
+
+def first_true(conditions: Value) -> Value:
+    """The number of the first true lane, of 8 to 64. There must be one."""
+    bits = Value(builder().bitcast(conditions.raw, ir.IntType(conditions.lanes)), f"u{conditions.lanes // 8}")
+    count = builder().cttz(bits.raw, ir.Constant(ir.IntType(1), 1))
+    return Value(count, bits.dtype).astype(np.int64)
+
+
 def gather(entries: Pointer, indices: Value) -> Value:
     """Load one 32-bit entry for each lane."""
     lanes, signed = indices.lanes, indices.view(np.int32)

@@ -14,7 +14,7 @@ import click
 from quantkit.cli.terminal import printable
 from quantkit.errors import Error
 
-_COMMANDS = ("run", "plan", "inspect", "convert", "dequant", "tokenize", "bench", "doctor")
+_COMMANDS = ("run", "plan", "inspect", "convert", "dequant", "imatrix", "tokenize", "bench", "doctor")
 
 
 class _LazyCommands(click.Group):

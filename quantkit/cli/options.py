@@ -13,7 +13,7 @@ from quantkit.cli.terminal import printable
 from quantkit.errors import ArgumentError
 from quantkit.kernels import BACKEND_NAMES, DEVICE_PATTERN
 from quantkit.runtime import rules
-from quantkit.runtime.checks import CACHE_TYPES, MAX_CONTEXT, MAX_THREADS
+from quantkit.runtime.checks import CACHE_TYPES, CHUNK_SIZE, MAX_CONTEXT, MAX_THREADS
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?) ?(?:([kmgt])(i?))?b?", re.I)
@@ -86,14 +86,7 @@ def _checked_by(parse: Callable[[Any], object]) -> Callable[[click.Context, clic
     return check
 
 
-context_options = _together(
-    click.option(
-        "-c",
-        "--ctx-size",
-        "context",
-        type=click.IntRange(0, MAX_CONTEXT),
-        help="Context in tokens; 0 for the trained one.  [default: 4096 at most]",
-    ),
+rope_options = _together(
     click.option(
         "--rope-scaling",
         type=click.Choice(["none", "linear", "yarn"], case_sensitive=False),
@@ -108,6 +101,46 @@ context_options = _together(
         "--yarn-orig-ctx", type=click.IntRange(1, MAX_CONTEXT), help="The context that YaRN stretches."
     ),
     click.option("--rope-freq-base", type=FiniteFloat(1.001, 1e15), help="Override the file's RoPE base."),
+)
+
+context_options = _together(
+    click.option(
+        "-c",
+        "--ctx-size",
+        "context",
+        type=click.IntRange(0, MAX_CONTEXT),
+        help="Context in tokens; 0 for the trained one.  [default: 4096 at most]",
+    ),
+    rope_options,
+)
+
+
+def _chunk_limit(context: click.Context, parameter: click.Parameter, value: int) -> int | None:
+    if value == 0:
+        raise click.BadParameter("Give 1 or more, or -1 for all.")
+    return None if value < 0 else value
+
+
+chunk_options = _together(
+    click.option(
+        "-f", "--file", "text_file", required=True, type=click.Path(path_type=Path), help="The text to run."
+    ),
+    click.option(
+        "-c",
+        "--ctx-size",
+        "context",
+        type=click.IntRange(0, MAX_CONTEXT),
+        default=CHUNK_SIZE,
+        show_default=True,
+        help="Tokens in a chunk; 0 for the trained context.",
+    ),
+    click.option(
+        "--chunks",
+        type=click.IntRange(min=-1),
+        default=-1,
+        callback=_chunk_limit,
+        help="Use only the first so many.  [default: all]",
+    ),
 )
 
 _CACHE_TYPE = click.Choice(CACHE_TYPES, case_sensitive=False)

@@ -5,6 +5,7 @@ from numbers import Integral, Real
 
 from quantkit.errors import ArgumentError
 
+CHUNK_SIZE = 512  # llama.cpp's, for importance and perplexity
 MAX_CONTEXT = 1 << 24
 MAX_THREADS = 1024
 CACHE_TYPES = ("f16", "q8_0")

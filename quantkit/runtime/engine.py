@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -50,6 +50,8 @@ class Engine:
                 f"{file.architecture} model, or the tool that made this one."
             )
         self._check_cache_types()
+        self.taps: dict[str | tuple[str, int], Callable[[Floats], None]] = {}
+        """See `Plan`. Add them before loading."""
         self._cached: list[int] = []
         self._growing: list[int] | None = None
         """If set, `_cached` is a prefix of it."""
@@ -110,7 +112,7 @@ class Engine:
             }
             ranges = [(devices[name], layers) for name, layers in layout.ranges()]
             elsewhere = {tensor: devices[name] for tensor, name in layout.elsewhere.items()}
-            return Plan(self.architecture, self.ops, ranges, elsewhere)
+            return Plan(self.architecture, self.ops, ranges, elsewhere, taps=self.taps)
         except MemoryError as error:
             raise ArgumentError(
                 f"There is not enough memory for {self.file.path} with a context of {self.context:,} tokens. "
@@ -175,6 +177,23 @@ class Engine:
                     if not (rows := rows // _FEWER):
                         raise
         return logits
+
+    def logits_in_pieces(self, tokens: list[int], first: int) -> Iterator[Floats]:
+        """The logits of the rows from `first` on, from an empty cache, in the same pieces on any device.
+
+        No other call may come between them.
+        """
+        self.check(tokens)
+        with self._lock:
+            self._forget(0)
+            while len(self._cached) < first:
+                self._advance(tokens[:first], _NO_ROWS)
+        for stop in range(first + CPU_ROWS, len(tokens) + CPU_ROWS, CPU_ROWS):
+            with self._lock:
+                known, parts = tokens[:stop], []
+                while len(self._cached) < len(known):
+                    parts.append(self._advance(known, _EVERY_ROW))
+            yield parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def _forget(self, kept: int) -> None:
         self._growing = None

@@ -1,7 +1,7 @@
 """A step's route through the devices."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from quantkit.errors import ArgumentError
@@ -37,6 +37,8 @@ class Plan:
 
     The embedding goes with the first layer, and the head with the last range, which may be empty. Without
     `embed` it starts from hidden states, and without `head` it gives them in place of logits.
+
+    Besides a device's `Taps`, a tap may name the gain of a norm of whole rows, and then sees its result.
     """
 
     def __init__(
@@ -56,11 +58,16 @@ class Plan:
             raise ArgumentError("The ranges of layers have a gap or an overlap. Give consecutive ones.")
         homes[architecture.layer_count] = placement[-1][0]
         self._recording = Recording(architecture, ops, layers, embed=embed, head=head)
-        self._taps = taps or {}
+        self._taps = dict(taps or {})
+        self._shown: dict[Node, Callable[[Floats], None]] = {
+            node: self._taps.pop(node.gain.weight)
+            for node in self._recording.nodes
+            if isinstance(node, graph.RmsNorm) and node.heads == 1 and node.gain.weight in self._taps
+        }
         _check_taps(self._taps, self._recording.nodes)
         self._segments: defaultdict[Device, list[Segment]] = defaultdict(list)
         self.actions: list[Run | Transfer] = []
-        for device, segment in self._recording.cut(homes, elsewhere or {}):
+        for device, segment in self._recording.cut(homes, elsewhere or {}, self._shown):
             index = len(self._segments[device])
             self._segments[device].append(segment)
             self.actions.append(Run(device, index, segment.inputs))
@@ -110,6 +117,8 @@ class Plan:
                     del on_host[node]
             else:
                 on_host.update(zip(action.nodes, programs[action.device].fetch(action.index), strict=True))
+                for node in filter(self._shown.__contains__, action.nodes):
+                    self._shown[node](on_host[node])
         return on_host[self._recording.output]
 
 

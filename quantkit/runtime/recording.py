@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
@@ -54,9 +54,12 @@ class Recording:
         self._kept = frozenset(graph.logit_nodes(self.nodes))
 
     def cut(
-        self, homes: Mapping[int, _Place], elsewhere: Mapping[str, _Place]
+        self, homes: Mapping[int, _Place], elsewhere: Mapping[str, _Place], shown: Iterable[Node] = ()
     ) -> list[tuple[_Place, Segment]]:
-        """Segments in running order, given the place of each stage and of the tensors that lie apart."""
+        """Segments in running order, given the place of each stage and of the tensors that lie apart.
+
+        The nodes `shown` come to the host even if no other device reads them.
+        """
         places: dict[Node, _Place] = {}
         drafts: list[_Draft[_Place]] = []
         present: defaultdict[_Place, set[Node]] = defaultdict(set)
@@ -84,7 +87,7 @@ class Recording:
                 drafts.append(_Draft(place))
             add(node, drafts[-1], present[place])
 
-        wanted = {self.output}.union(*(draft.inputs for draft in drafts))
+        wanted = {self.output, *shown}.union(*(draft.inputs for draft in drafts))
         return [(draft.place, self._segment(draft, wanted)) for draft in drafts]
 
     def _segment(self, draft: _Draft[_Place], wanted: set[Node]) -> Segment:

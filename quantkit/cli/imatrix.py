@@ -1,0 +1,106 @@
+"""`quantkit imatrix`: measure which columns of a model's matrices matter."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from quantkit.cli.options import (
+    cache_options,
+    chunk_options,
+    device_options,
+    placement_options,
+    rope_options,
+    threads_option,
+)
+from quantkit.cli.progress import progress_bar
+from quantkit.cli.terminal import printable
+from quantkit.errors import ArgumentError, StorageError
+
+_LOG = logging.getLogger("quantkit")
+
+
+@click.command("imatrix")
+@click.argument("model")
+@click.option(
+    "-o", "--output", required=True, type=click.Path(path_type=Path), help="The GGUF file to write."
+)
+@chunk_options
+@click.option("--parse-special", is_flag=True, help="Read spellings such as <|im_start|> as control tokens.")
+@click.option("--process-output", is_flag=True, help="Measure the output head too.")
+@rope_options
+@cache_options
+@threads_option
+@device_options
+@placement_options
+def command(
+    model: str,
+    output: Path,
+    text_file: Path,
+    chunks: int | None,
+    parse_special: bool,
+    process_output: bool,
+    **options: Any,
+) -> None:
+    """Measure importance on a text, for `quantize --imatrix` or llama-quantize."""
+    from quantkit.convert.resolve import resolve_model
+    from quantkit.format import open_gguf
+    from quantkit.quantizer.calibration import Calibration
+    from quantkit.quantizer.importance_files import write_importance
+    from quantkit.runtime.precheck import precheck
+    from quantkit.runtime.settings import Settings
+    from quantkit.text.chunks import Corpus
+
+    output, settings, corpus = output.expanduser(), Settings(**options), Corpus(text_file.expanduser())
+    _refuse_inputs(output, [corpus.path, *filter(None, [options["placement"]]), *_checkpoint_files(model)])
+    _try_writing(output, 1)
+    with progress_bar("Preparing") as advance:
+        file = open_gguf(resolve_model(model, advance, lambda headers: precheck(settings, headers)))
+    _refuse_inputs(output, file.shards)
+    calibration = Calibration(
+        file, settings, corpus, chunks, parse_special=parse_special, with_head=process_output
+    )
+    _try_writing(output, sum(entry.sums.nbytes for entry in calibration.entries.values()))
+    if output.suffix.lower() == ".dat":
+        _LOG.warning("%s is written as GGUF, not in the older format that its name suggests.", output)
+    with progress_bar("Measuring") as advance:
+        importance = calibration.run(advance)
+    importance.warn_of_unreached({name: tensor.shape for name, tensor in file.tensors.items()})
+    write_importance(output, importance)
+    tokens = importance.chunk_count * importance.chunk_size
+    click.echo(printable(f"Wrote {output}: {len(importance.entries):,} tensors, from {tokens:,} tokens."))
+
+
+def _checkpoint_files(model: str) -> list[Path]:
+    from quantkit.convert.spec import parse_spec
+
+    location = parse_spec(model).location
+    if isinstance(location, str) or not os.path.isdir(location):
+        return []
+    return [
+        path for path in location.iterdir() if path.suffix in (".safetensors", ".json", ".model", ".jinja")
+    ]
+
+
+def _refuse_inputs(output: Path, inputs: Iterable[Path]) -> None:
+    if os.path.exists(output) and any(os.path.exists(path) and output.samefile(path) for path in inputs):
+        raise ArgumentError(f"{output} is an input, and would be overwritten. Give another output (-o).")
+
+
+def _try_writing(output: Path, size: int) -> None:
+    """Finds a wrong folder, a full disk or a quota before hours of measuring."""
+    if os.path.isdir(output):
+        raise StorageError(f"{output} is a folder. Give the name of a file to write.")
+    try:
+        with tempfile.TemporaryFile(dir=output.parent) as trial:
+            for done in range(0, size, 1 << 20):
+                trial.write(bytes(min(1 << 20, size - done)))
+    except OSError as error:
+        raise StorageError(
+            f"Cannot write {output}: {error.strerror or error}. "
+            "Check that its folder exists, is writable and has room."
+        ) from error

@@ -1,0 +1,49 @@
+"""A text file as equal runs of tokens, cut as llama-perplexity and llama-imatrix cut it."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantkit.errors import ArgumentError, FormatError
+from quantkit.files import read_text
+from quantkit.text.tokenizer import Tokenizer
+
+_LOG = logging.getLogger("quantkit")
+_SPARE_TOKENS = 1024
+"""Cutting a text changes its last few tokens, so this many more are made than are used."""
+
+
+class Corpus:
+    """Construction reads the text, and refuses what no model could use."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._text = read_text(path).removesuffix("\n")
+        if "\0" in self._text:
+            raise FormatError(f"{path} holds zero bytes, so it is not UTF-8 text. Give a plain text file.")
+        if not self._text or self._text.isspace():
+            raise FormatError(f"{path} is empty. Give a file with some pages of text.")
+
+    def chunks(
+        self, tokenizer: Tokenizer, size: int, limit: int | None = None, *, parse_special: bool = False
+    ) -> NDArray[np.int32]:
+        """[chunks, size], at most `limit`. If the model wants BOS, it replaces each chunk's first token."""
+        length = len(self._text) if limit is None else 5 * (limit * size + _SPARE_TOKENS)
+        while True:
+            tokens = tokenizer.encode(self._text[:length], parse_special=parse_special)
+            if limit is None or length >= len(self._text) or len(tokens) >= limit * size + _SPARE_TOKENS:
+                break
+            length *= 2
+        if not (count := len(tokens) // size):
+            raise ArgumentError(
+                f"{self.path} is too short: it has {len(tokens):,} tokens, and a chunk takes {size:,}. "
+                "Give a longer text, or a smaller context (-c)."
+            )
+        if limit is not None and count < limit:
+            _LOG.warning("%s fills only %d of the %d chunks asked for.", self.path, count, limit)
+        chunks = np.array(tokens[: min(count, limit or count) * size], np.int32).reshape(-1, size)
+        if tokenizer.adds_bos:
+            chunks[:, 0] = tokenizer.bos_id
+        return chunks

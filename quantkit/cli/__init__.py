@@ -14,7 +14,18 @@ import click
 from quantkit.cli.terminal import printable
 from quantkit.errors import Error
 
-_COMMANDS = ("run", "plan", "inspect", "convert", "dequant", "imatrix", "tokenize", "bench", "doctor")
+_COMMANDS = (
+    "run",
+    "plan",
+    "inspect",
+    "convert",
+    "dequant",
+    "imatrix",
+    "perplexity",
+    "tokenize",
+    "bench",
+    "doctor",
+)
 
 
 class _LazyCommands(click.Group):

@@ -62,7 +62,7 @@ def write_deepseek_r1(folder: Path, recipe: str = "IQ2_M", types: Mapping[str, s
         "attn_output": (7168, 128 * 128),
     }
     shapes = _shapes(attention, layers=61, dense=3, width=7168, ffn=18432, expert=2048, vocabulary=129280)
-    return _write(folder / f"DeepSeek-R1-{recipe}.gguf", "deepseek2", keys, shapes, types, shards=6)
+    return write_sparse(folder / f"DeepSeek-R1-{recipe}.gguf", "deepseek2", keys, shapes, types, shards=6)
 
 
 def write_ling_mini(folder: Path) -> Path:
@@ -90,7 +90,7 @@ def write_ling_mini(folder: Path) -> Path:
         "attn_output": (2048, 2048),
     }
     shapes = _shapes(attention, layers=20, dense=1, width=2048, ffn=5120, expert=512, vocabulary=157184)
-    return _write(folder / "Ling-mini-2.0-Q4_K_M.gguf", "bailingmoe2", keys, shapes, Q4_K_M, shards=1)
+    return write_sparse(folder / "Ling-mini-2.0-Q4_K_M.gguf", "bailingmoe2", keys, shapes, Q4_K_M, shards=1)
 
 
 _COMMON_KEYS = {
@@ -126,7 +126,7 @@ def _shapes(
     return shapes
 
 
-def _write(
+def write_sparse(
     path: Path,
     architecture: str,
     keys: Mapping[str, object],
@@ -136,7 +136,7 @@ def _write(
 ) -> Path:
     per_shard = -(-len(shapes) // shards) if shards > 1 else 0
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=per_shard)
-    stated = {f"{architecture}.{key}": value for key, value in {**_COMMON_KEYS, **keys}.items()}
+    stated = {f"{architecture}.{k}": v for k, v in {**_COMMON_KEYS, **keys}.items() if v is not None}
     for key, value in (stated | tokenizer_metadata(shapes["token_embd.weight"][0])).items():
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, kind)

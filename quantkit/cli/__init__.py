@@ -19,6 +19,8 @@ _COMMANDS = (
     "plan",
     "inspect",
     "convert",
+    "quantize",
+    "edit",
     "dequant",
     "imatrix",
     "perplexity",

@@ -12,7 +12,13 @@ from quantkit.cli.progress import progress_bar
 @click.option(
     "-o", "--output", required=True, type=click.Path(path_type=Path), help="The GGUF file to write."
 )
-@click.option("--type", "type_name", metavar="TYPE", help="F32, F16 (the default), BF16, Q8_0 or Q4_0.")
+@click.option(
+    "--type",
+    "type_name",
+    metavar="RECIPE",
+    help="F16 (the default), BF16, F32, Q8_0, Q4_K_M, Q4_0, or any other recipe of `quantkit quantize` that "
+    "needs no importance.",
+)
 def command(model: str, output: Path, type_name: str | None) -> None:
     """Convert a safetensors checkpoint to GGUF.
 

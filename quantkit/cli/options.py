@@ -65,6 +65,20 @@ def parse_size(text: str) -> int:
     return int(Fraction(number) * base**power)
 
 
+def _shard_size(context: click.Context, parameter: click.Parameter, value: str | None) -> int | None:
+    if value is not None and parse_size(value) < 1024:
+        raise click.BadParameter(f"{value!r} is under 1 KiB. Give a unit, as in 4GiB or 800M.")
+    return None if value is None else parse_size(value)
+
+
+shard_size_option = click.option(
+    "--shard-size",
+    metavar="SIZE",
+    callback=_shard_size,
+    help="Write shards of at most this size, such as 4GiB.",
+)
+
+
 def _together(*options: Callable[[Any], Any]) -> Callable[[_Command], _Command]:
     def decorate(command: _Command) -> _Command:
         for option in reversed(options):

@@ -46,7 +46,6 @@ class Slot:
     suffix: str = "weight"
     presence: Presence = Presence.REQUIRED
     bias: Presence | None = None
-    keeps_f32: bool = False
     rotary_head_size: int | None = None
     """If set, each head's rows go from two halves to the adjacent pairs that ggml rotates."""
     adjust: Callable[[NDArray[np.float32]], NDArray[np.float32]] | None = None

@@ -1,28 +1,31 @@
 """Converts a checkpoint folder to one GGUF file. Everything is checked before any weight is read."""
 
-import logging
-import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from gguf import GGML_QUANT_VERSION, MODEL_ARCH_NAMES, GGUFType, GGUFValue, GGUFWriter, LlamaFileType
+import numpy as np
+from gguf import MODEL_ARCH_NAMES, TENSOR_NAMES, GGUFType, GGUFWriter
+from numpy.typing import NDArray
 
 from quantkit.convert.architectures import architecture_of
-from quantkit.convert.folder import CONFIG, TOKENIZER, TOKENIZER_CONFIG
+from quantkit.convert.folder import CONFIG, TOKENIZER, TOKENIZER_CONFIG, file_names, is_checkpoint_file
 from quantkit.convert.fp8 import read_block_size, with_scales
-from quantkit.convert.matching import expected_tensors, match_weights
-from quantkit.convert.room import require_room
+from quantkit.convert.headers_only import header_of
+from quantkit.convert.matching import Match, expected_tensors, match_weights
 from quantkit.convert.settings import Settings, read_settings
 from quantkit.convert.special_tokens import add_chat_template, add_special_tokens
-from quantkit.convert.tensors import tensor_sources
+from quantkit.convert.tensors import computed_pieces, matched_pieces
 from quantkit.convert.vocabulary import add_vocabulary
 from quantkit.convert.weights import find_weights
 from quantkit.errors import StorageError
-from quantkit.format import TensorSource, write_gguf
+from quantkit.format import GGUFFile, TensorSource
+from quantkit.format.output import Output
+from quantkit.quantizer.quantization import Quantization
 from quantkit.quantizer.recipes import Recipe
-
-_log = logging.getLogger("quantkit")
+from quantkit.quantizer.selection import Selection
+from quantkit.quantizer.source import Piece, Source
+from quantkit.reference.types import type_named
 
 
 class Checkpoint:
@@ -50,32 +53,38 @@ class Checkpoint:
         add_special_tokens(tokenizer, tokenizer_config, config, writer, ids)
         add_chat_template(tokenizer_config, writer)
 
-    def outline(self, recipe: Recipe) -> tuple[dict[str, GGUFValue], list[TensorSource]]:
-        """The header that `convert` would write, without any weights. Only computed tensors have data."""
-        expected = expected_tensors(self._layout, self._config)
-        return self._metadata(recipe), tensor_sources(expected, self._layout, recipe)
+    def header(self) -> GGUFFile:
+        """What `source` will have, judged without the weights."""
+        return self._header(expected_tensors(self._layout, self._config))
+
+    def source(self) -> Source:
+        weights = find_weights(self.folder)
+        if self._fp8_block:
+            weights = with_scales(weights, self._fp8_block)
+        matches, computed = match_weights(weights, self._layout, self._config), self._computed()
+
+        def pieces(name: str) -> Iterator[Piece]:
+            if name in computed:
+                return computed_pieces(computed[name], f"{self._config.path}, {name}")
+            return matched_pieces(matches[name])
+
+        names = filter(is_checkpoint_file, file_names(self.folder))
+        return Source(self._header(matches), pieces, tuple(self.folder / name for name in names))
 
     def convert(
         self, target: Path, recipe: Recipe, progress: Callable[[int, int], None] | None = None
     ) -> None:
-        weights = find_weights(self.folder)
-        if self._fp8_block:
-            weights = with_scales(weights, self._fp8_block)
-        matches = match_weights(weights, self._layout, self._config)
-        tensors = tensor_sources(matches, self._layout, recipe)
-        size = sum(tensor.nbytes for tensor in tensors)
-        require_room(target.parent, size)
-        bits = 8 * size / sum(math.prod(tensor.shape) for tensor in tensors)
-        _log.info(
-            f"Converting {self.name} to {recipe.name}: {size / 1e6:,.1f} MB, {bits:.2f} bits per weight"
-        )
-        write_gguf(target, self._metadata(recipe), tensors, progress)
+        Quantization(Selection(recipe), Output(target)).run(self.source(), progress=progress)
 
-    def _metadata(self, recipe: Recipe) -> dict[str, GGUFValue]:
-        labels = GGUFWriter(None, self._writer.arch)
-        labels.add_file_type(LlamaFileType[recipe.file_type])
-        labels.add_quantization_version(GGML_QUANT_VERSION)
-        return self._writer.kv_data[0] | labels.kv_data[0]
+    def _computed(self) -> dict[str, NDArray[np.float32]]:
+        return {f"{TENSOR_NAMES[kind]}.weight": values for kind, values in self._layout.computed.items()}
+
+    def _header(self, matches: dict[str, Match]) -> GGUFFile:
+        shapes = {name: values.shape for name, values in self._computed().items()}
+        shapes |= {name: match.slot.shape for name, match in matches.items()}
+        tensors = [TensorSource(name, type_named("F32"), shape, tuple) for name, shape in shapes.items()]
+        (file,) = Output(Path(self.name)).lay_out(self._writer.kv_data[0], tensors)
+        return header_of(file)
 
 
 def _read_required(folder: Path, name: str) -> Settings:

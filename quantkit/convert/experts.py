@@ -39,8 +39,7 @@ class Experts:
         """Each argument has the names that checkpoints give that tensor."""
         inward, both = (self.count, self.hidden, self.width), (self.count, 2 * self.hidden, self.width)
         return {
-            # Rounding the router would change which experts are chosen.
-            MODEL_TENSOR.FFN_GATE_INP: Slot((self.count, self.width), router, keeps_f32=True),
+            MODEL_TENSOR.FFN_GATE_INP: Slot((self.count, self.width), router),
             MODEL_TENSOR.FFN_GATE_EXP: Slot(inward, (*gate, *(Part(name, both, 0) for name in gate_and_up))),
             MODEL_TENSOR.FFN_UP_EXP: Slot(
                 inward, (*up, *(Part(name, both, self.hidden) for name in gate_and_up))

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from quantkit.format import GGUFFile, Tensor
-from quantkit.format.header import DEFAULT_ALIGNMENT, Header, aligned, read_header
+from quantkit.format.header import Header, read_header
 from quantkit.format.mapping import MappedFile
+from quantkit.format.output import Output, OutputFile
 from quantkit.format.reader import _check_shards_belong_together
 from quantkit.format.type_ids import stored_type
-from quantkit.format.writer import pack_header
 from quantkit.reference.types import type_named
 
 if TYPE_CHECKING:
@@ -44,11 +44,16 @@ def file_of(headers: Sequence[Header]) -> GGUFFile:
     return file
 
 
+def header_of(file: OutputFile) -> GGUFFile:
+    return file_of([read_header(Beginning(file.path, file.header, file.size))])
+
+
 def outlined(checkpoint: "Checkpoint", quant: str) -> GGUFFile:
     """The file that conversion would write."""
-    from quantkit.quantizer.recipes import recipe_named
+    from quantkit.quantizer.quantization import Quantization
+    from quantkit.quantizer.recipes import plain_recipe_named
+    from quantkit.quantizer.selection import Selection
 
-    path, (metadata, tensors) = Path(checkpoint.name), checkpoint.outline(recipe_named(quant))
-    head = pack_header(path, metadata, tensors)
-    size = sum(aligned(size, DEFAULT_ALIGNMENT) for size in (len(head), *(t.nbytes for t in tensors)))
-    return file_of([read_header(Beginning(path, head, size))])
+    conversion = Quantization(Selection(plain_recipe_named(quant)), Output(Path(checkpoint.name)))
+    (file,) = conversion.plan(checkpoint.header()).files
+    return header_of(file)

@@ -13,9 +13,9 @@ from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_lo
 
 from quantkit.convert.checkpoint import Checkpoint
 from quantkit.convert.folder import CONFIG, QUANT_CONFIG, SMALL_FILES, TOKENIZER_CONFIG, file_names
-from quantkit.convert.room import require_room
 from quantkit.convert.weights import weight_files
 from quantkit.errors import Error, StorageError
+from quantkit.format.room import require_room
 
 _LISTING_SECONDS = 10
 # A name from the hub becomes a path here, so it must stay inside its folder on every system.

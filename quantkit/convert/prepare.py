@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING
 
 from quantkit.convert import cache
 from quantkit.convert.checkpoint import Checkpoint
-from quantkit.convert.folder import is_checkpoint, is_checkpoint_file
+from quantkit.convert.folder import is_checkpoint
 from quantkit.convert.gguf_choice import GGUFChoice
 from quantkit.convert.headers_only import outlined
 from quantkit.convert.spec import DEFAULT_QUANT, ONLY_MODEL, parse_spec
+from quantkit.convert.target import output_at
 from quantkit.errors import ArgumentError, StorageError, UnsupportedError
 from quantkit.format import GGUFFile, open_gguf
-from quantkit.quantizer.recipes import RECIPES, Recipe, recipe_named
+from quantkit.quantizer.recipes import PLAIN_RECIPES, Recipe, find_recipe, is_plain_recipe, plain_recipe_named
 from quantkit.runtime.notices import no_notices
 
 if TYPE_CHECKING:
@@ -28,33 +29,30 @@ Check = Callable[[GGUFFile], None] | None
 def convert_model(spec: str, target: Path, type_name: str | None = None, progress: Progress = None) -> None:
     """Convert a checkpoint folder or repository to `target`: as `type_name`, its own :QUANT, or F16."""
     model = parse_spec(spec)
-    if type_name and model.quant and type_name.upper() != model.quant.upper():
+    recipe = plain_recipe_named(type_name or model.quant or "F16")
+    if model.quant and find_recipe(model.quant) is not recipe:
         raise ArgumentError(f"{spec} asks for {model.quant}, but the type given is {type_name}. Drop one.")
-    recipe = recipe_named(type_name or model.quant or "F16")
-    if is_checkpoint_file(target.name):
-        raise ArgumentError(f"{target} is named like a checkpoint's file. Give a name that ends in .gguf.")
-    if os.path.isdir(target) or not os.path.isdir(target.parent):
-        raise StorageError(f"Cannot write {target}. Give a file's name, in a folder that exists.")
+    output_at(target)
 
     if isinstance(model.location, str):
-        found = _look_up(model.location)
+        found = look_up(model.location)
         checkpoint = found if isinstance(found, Checkpoint) else found.checkpoint()
     elif model.location.is_dir() and is_checkpoint(model.location):
-        checkpoint = _local_checkpoint(model.location)
+        checkpoint = local_checkpoint(model.location)
     else:
         raise ArgumentError(
             f"{model.location} is not a checkpoint folder. Give the folder that holds config.json and the "
-            ".safetensors files; `quantkit dequant` takes GGUF files."
+            ".safetensors files; `quantkit quantize` and `quantkit dequant` take GGUF files."
         )
     checkpoint.convert(target, recipe, progress)
 
 
 def prepare_local(folder: Path, quant: str, progress: Progress, check: Check) -> Path:
-    recipe = recipe_named(quant)
+    recipe = plain_recipe_named(quant)
     entry = cache.local_entry(folder, recipe.name)
 
     def write() -> list[Path]:
-        files = _convert_into(entry, _checked(_local_checkpoint(folder), recipe, check), recipe, progress)
+        files = _convert_into(entry, _checked(local_checkpoint(folder), recipe, check), recipe, progress)
         if cache.local_entry(folder, recipe.name) != entry:
             raise StorageError(f"{folder} changed during its conversion. Try again once it is complete.")
         return files
@@ -65,9 +63,9 @@ def prepare_local(folder: Path, quant: str, progress: Progress, check: Check) ->
 def prepare_from_hub(repo: str, quant: str | None, progress: Progress, check: Check) -> Path:
     wanted = quant or DEFAULT_QUANT
     entry = cache.hub_entry(repo, wanted)
-    found = _look_up(repo)
+    found = look_up(repo)
     if isinstance(found, Checkpoint):
-        offline, recipe = found, recipe_named(wanted)
+        offline, recipe = found, plain_recipe_named(wanted)
         source = f"{repo}@{offline.folder.name}"
         return cache.fill(
             entry, source, lambda: _convert_into(entry, _checked(offline, recipe, check), recipe, progress)
@@ -76,8 +74,8 @@ def prepare_from_hub(repo: str, quant: str | None, progress: Progress, check: Ch
     repository, source = found, f"{found.id}@{found.commit}"
     choice = GGUFChoice(repo, repository.sizes)
     model = choice.matching(wanted)
-    if model is None and repository.has_checkpoint and wanted.upper() in RECIPES:
-        recipe = recipe_named(wanted)
+    if model is None and repository.has_checkpoint and is_plain_recipe(wanted):
+        recipe = plain_recipe_named(wanted)
 
         def write() -> list[Path]:
             checkpoint = _checked(repository.checkpoint_without_weights(), recipe, check)
@@ -113,7 +111,7 @@ def _remote_headers(repository: "Repository", names: list[str]) -> GGUFFile | No
         return None
 
 
-def _look_up(repo: str) -> "Repository | Checkpoint":
+def look_up(repo: str) -> "Repository | Checkpoint":
     from quantkit.convert import hub
 
     try:
@@ -125,20 +123,25 @@ def _look_up(repo: str) -> "Repository | Checkpoint":
 
 
 def _not_on_offer(repository: "Repository", quant: str, choice: GGUFChoice) -> UnsupportedError:
-    offered = list(dict.fromkeys([*choice.labels(), *(RECIPES if repository.has_checkpoint else ())]))
+    offered = list(dict.fromkeys([*choice.labels(), *(PLAIN_RECIPES if repository.has_checkpoint else ())]))
     if not offered:
         return UnsupportedError(
             f"{repository.id} has neither GGUF files nor a safetensors checkpoint. "
             "Give a repository that has one of them."
         )
-    cause = ", and quantkit cannot encode that type" if repository.has_checkpoint else ""
+    cause = ""
+    if repository.has_checkpoint:
+        recipe = find_recipe(quant)
+        cause = ", and quantkit cannot encode that type"
+        if recipe and recipe.needs_importance:
+            cause = ", and making one takes `quantkit quantize --calibration TEXT_FILE`"
     return UnsupportedError(
         f"{repository.id} has no {quant} file{cause}. Use {repository.id}:QUANT with one of: "
         f"{', '.join(offered)}."
     )
 
 
-def _local_checkpoint(folder: Path) -> Checkpoint:
+def local_checkpoint(folder: Path) -> Checkpoint:
     return Checkpoint(folder, Path(os.path.abspath(folder)).name)
 
 

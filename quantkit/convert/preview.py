@@ -43,10 +43,10 @@ def _from_hub(repo: str, quant: str | None, progress: Progress) -> GGUFFile | di
     from quantkit.convert import hub, prepare
     from quantkit.convert.checkpoint import Checkpoint
     from quantkit.convert.remote import remote_file
-    from quantkit.quantizer.recipes import RECIPES
+    from quantkit.quantizer.recipes import is_plain_recipe
 
     try:
-        found = prepare._look_up(repo)
+        found = prepare.look_up(repo)
     except hub.UnreachableError:
         if not quant and (cached := cached or cached_model(hub_entry(repo, ONLY_MODEL))):
             return open_gguf(cached)
@@ -60,7 +60,7 @@ def _from_hub(repo: str, quant: str | None, progress: Progress) -> GGUFFile | di
         return remote_file(found, choice.files(model))
     if cached:
         return open_gguf(cached)
-    if not found.has_checkpoint or wanted.upper() not in RECIPES:
+    if not found.has_checkpoint or not is_plain_recipe(wanted):
         raise prepare._not_on_offer(found, wanted, choice)
     return outlined(found.checkpoint_without_weights(), wanted)
 

@@ -19,7 +19,7 @@ from quantkit.convert.settings import read_settings
 from quantkit.errors import FormatError, StorageError, UnsupportedError
 from quantkit.format import refuse_impostor
 from quantkit.reference.decode import decode
-from quantkit.reference.types import type_named
+from quantkit.reference.types import GGMLType, type_named
 
 _FLOAT_TYPES = ("F32", "F16", "BF16")
 FP8, FP8_EXPONENT = "F8_E4M3", "F8_E8M0"
@@ -81,6 +81,17 @@ class Weight:
 
     def read(self, start: int, stop: int) -> NDArray[np.float32]:
         """Those rows."""
+        piece, table = self._read_bytes(start, stop), _BYTE_VALUES.get(self.dtype)
+        values = decode(piece, type_named(self.dtype)) if table is None else table.take(piece)
+        return values.reshape(-1, *self.shape[1:][-1:])
+
+    def read_stored(self, start: int, stop: int) -> tuple[NDArray[np.uint8], GGMLType]:
+        """Those rows' bytes and their type: the file's own, if GGUF has it."""
+        if self.dtype in _FLOAT_TYPES:
+            return self._read_bytes(start, stop), type_named(self.dtype)
+        return self.read(start, stop).view(np.uint8), type_named("F32")
+
+    def _read_bytes(self, start: int, stop: int) -> NDArray[np.uint8]:
         piece = np.empty(self._bytes((stop - start) * self.row_size), np.uint8)
         try:
             with self.path.open("rb") as file:
@@ -89,9 +100,7 @@ class Weight:
                     raise _damaged(self.path, "it was cut short while being read")
         except OSError as error:
             raise _unreadable(self.path, error) from error
-        table = _BYTE_VALUES.get(self.dtype)
-        values = decode(piece, type_named(self.dtype)) if table is None else table.take(piece)
-        return values.reshape(-1, *self.shape[1:][-1:])
+        return piece
 
 
 def find_weights(folder: Path) -> dict[str, Weight]:

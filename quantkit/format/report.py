@@ -15,7 +15,7 @@ _WIDEST_COLUMN = 64  # one long name should not push every other row across the 
 def report(file: GGUFFile, *, with_tensors: bool) -> Iterator[str]:
     whole, by_type = totals(file)
     shards = f" ({len(file.shards)} shards)" if len(file.shards) > 1 else ""
-    yield from _table(
+    yield from table(
         "<<",
         [
             ("File", f"{file.path}{shards}"),
@@ -32,12 +32,12 @@ def report(file: GGUFFile, *, with_tensors: bool) -> Iterator[str]:
         yield f"Cannot decode: {reason}"
     if fields := file.metadata.fields:
         yield ""
-        values = [(key, _shown(field.value, field.type)) for key, field in fields.items()]
-        yield from _table("<<", [("Key", "Value"), *values])
+        values = [(key, shown(field.value, field.type)) for key, field in fields.items()]
+        yield from table("<<", [("Key", "Value"), *values])
     if with_tensors:
         yield ""
         rows = [(t.name, t.type, str(list(t.shape)), f"{t.nbytes:,}") for t in file.tensors.values()]
-        yield from _table("<<<>", [("Tensor", "Type", "Shape", "Bytes"), *rows])
+        yield from table("<<<>", [("Tensor", "Type", "Shape", "Bytes"), *rows])
 
 
 def readable_size(nbytes: int) -> str:
@@ -50,14 +50,14 @@ def _type_table(by_type: dict[str, Totals], whole: Totals) -> Iterator[str]:
     for name, group in by_type.items():
         counts = (f"{group.tensors:,}", f"{group.parameters:,}", f"{group.nbytes:,}")
         rows.append((name, *counts, f"{group.nbytes / max(whole.nbytes, 1):.1%}", _bits(group)))
-    return _table("<>>>>>", rows)
+    return table("<>>>>>", rows)
 
 
 def _bits(group: Totals) -> str:
     return "-" if group.bits_per_weight is None else f"{group.bits_per_weight:.2f}"
 
 
-def _shown(value: object, value_type: ValueType) -> str:
+def shown(value: object, value_type: ValueType) -> str:
     if isinstance(value, Array):
         return _shown_array(value)
     if isinstance(value, str):
@@ -69,15 +69,15 @@ def _shown(value: object, value_type: ValueType) -> str:
 
 
 def _shown_array(array: Array) -> str:
-    shown: list[str] = []
+    items: list[str] = []
     for item in array.stored if isinstance(array.stored, list) else array.first(_SHOWN_CHARACTERS):
-        if len(", ".join(shown)) > _SHOWN_CHARACTERS - 20:
-            return f"[{', '.join(shown)}, ...] ({array.length:,} items)"
-        shown.append(_shown(item, array.item_type))
-    return f"[{', '.join(shown)}]"
+        if len(", ".join(items)) > _SHOWN_CHARACTERS - 20:
+            return f"[{', '.join(items)}, ...] ({array.length:,} items)"
+        items.append(shown(item, array.item_type))
+    return f"[{', '.join(items)}]"
 
 
-def _table(alignments: str, rows: Sequence[Sequence[str]]) -> Iterator[str]:
+def table(alignments: str, rows: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = (f"{cell:{side}{width}}" for cell, side, width in zip(row, alignments, widths, strict=True))

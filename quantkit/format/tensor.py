@@ -35,6 +35,10 @@ class Tensor:
         return math.prod(self.shape)
 
     @property
+    def type_id(self) -> int:
+        return self._stored.id
+
+    @property
     def refusal(self) -> str | None:
         """Why the values cannot be read and what to do, to follow "tensor 'name' "; None if they can."""
         return self._stored.refusal

@@ -10,6 +10,7 @@ from quantkit.reference.types import TYPES_BY_ID, TYPES_BY_NAME, GGMLType
 @dataclass(frozen=True)
 class StoredType:
     name: str
+    id: int
     blocks: GGMLType | None
     """The block layout, if it is known well enough to size the tensor."""
     refusal: str | None = None
@@ -22,13 +23,16 @@ _GET_ANOTHER = "Get the model in another type, such as Q4_K_M or Q8_0."
 def _retired(name: str, type_id: int, successor: str) -> StoredType:
     return StoredType(
         f"{name} (retired id {type_id})",
+        type_id,
         None,
         f"has type {name} (id {type_id}), which ggml has retired. Get the model as {successor} instead.",
     )
 
 
 def _sized_only(name: str, type_id: int, block_size: int, block_bytes: int, refusal: str) -> StoredType:
-    return StoredType(name, GGMLType(name, type_id, block_size, np.dtype(f"V{block_bytes}")), refusal)
+    return StoredType(
+        name, type_id, GGMLType(name, type_id, block_size, np.dtype(f"V{block_bytes}")), refusal
+    )
 
 
 _UNREADABLE = {
@@ -39,6 +43,7 @@ _UNREADABLE = {
     33: _retired("Q4_0_8_8", 33, "Q4_0"),
     36: StoredType(
         "I2_S or IQ4_NL_4_4 (retired id 36)",
+        36,
         None,
         "has type id 36, which ggml has retired; the file is probably BitNet I2_S. "
         "Use bitnet.cpp, or get the model as TQ2_0 or TQ1_0.",
@@ -49,7 +54,7 @@ _UNREADABLE = {
         "F8_E4M3", 43, 1, 1, f"has type F8_E4M3 (id 43), which quantkit cannot decode. {_GET_ANOTHER}"
     ),
 }
-_BY_ID = _UNREADABLE | {id_: StoredType(known.name, known) for id_, known in TYPES_BY_ID.items()}
+_BY_ID = _UNREADABLE | {id_: StoredType(known.name, id_, known) for id_, known in TYPES_BY_ID.items()}
 
 # Two layouts share one id, and only the room that a tensor takes tells them apart.
 CONTESTED_ID = TYPES_BY_NAME["Q2_0"].id
@@ -74,6 +79,7 @@ Q2_0_UNDECIDED = replace(
 def stored_type(type_id: int) -> StoredType:
     return _BY_ID.get(type_id) or StoredType(
         f"unknown (id {type_id})",
+        type_id,
         None,
         f"has the unknown type id {type_id}, probably from a fork such as ik_llama.cpp or a newer ggml. "
         + _GET_ANOTHER,

@@ -8,9 +8,10 @@ import math
 import os
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,11 +26,15 @@ from quantkit.format.header import (
     aligned,
     is_valid_alignment,
 )
-from quantkit.format.values import SCALARS, U32, U64, ValueType
+from quantkit.format.values import SCALARS, U32, U64, Array, Field, ValueType
 from quantkit.reference.types import GGMLType
 
 if TYPE_CHECKING:
     import gguf
+
+Keys: TypeAlias = "Mapping[str, gguf.GGUFValue | Field]"
+
+_WRITEBACK_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -40,16 +45,20 @@ class TensorSource:
     """In values, in NumPy order."""
     chunks: Callable[[], Iterable[NDArray[Any]]]
     """Called once, when the tensor's turn comes. The arrays' bytes, end to end, are its data."""
+    stated_bytes: int | None = None
+    """For a type whose layout is unknown."""
 
     @property
     def nbytes(self) -> int:
+        if self.stated_bytes is not None:
+            return self.stated_bytes
         *rows, columns = self.shape or (1,)
         return math.prod(map(int, rows)) * self.ggml_type.row_bytes(int(columns))
 
 
 def write_gguf(
     path: str | os.PathLike[str],
-    metadata: "Mapping[str, gguf.GGUFValue]",
+    metadata: Keys,
     tensors: Iterable[TensorSource],
     progress: Callable[[int, int], None] | None = None,
 ) -> None:
@@ -58,23 +67,21 @@ def write_gguf(
     header = pack_header(path, metadata, tensors)
     with atomic_path(path) as partial, partial.open("wb") as file:
         file.write(header)
-        write_data(file, tensors, _alignment(path, metadata), progress)
+        write_data(file, tensors, alignment_of(path, metadata), progress)
 
 
-def pack_header(
-    path: Path, metadata: "Mapping[str, gguf.GGUFValue]", tensors: Sequence[TensorSource]
-) -> bytes:
+def pack_header(path: Path, metadata: Keys, tensors: Sequence[TensorSource]) -> bytes:
     """All that comes before the tensors' data, without the padding. `path` is only for messages."""
     return b"".join(
         [
             MAGIC + struct.pack("<IQQ", 3, len(tensors), len(metadata)),
             *(_pack_key_value(path, key, value) for key, value in metadata.items()),
-            *_pack_tensor_entries(path, tensors, _alignment(path, metadata)),
+            *_pack_tensor_entries(path, tensors, alignment_of(path, metadata)),
         ]
     )
 
 
-def _alignment(path: Path, metadata: "Mapping[str, gguf.GGUFValue]") -> int:
+def alignment_of(path: Path, metadata: Keys) -> int:
     alignment = metadata[ALIGNMENT_KEY].value if ALIGNMENT_KEY in metadata else DEFAULT_ALIGNMENT
     alignment = int(alignment) if isinstance(alignment, np.integer) else alignment
     if not is_valid_alignment(alignment):
@@ -91,10 +98,14 @@ def write_data(
     """Append the tensors' bytes, padding before, between and after them to `alignment`."""
     done, total = 0, sum(tensor.nbytes for tensor in tensors)
     file.write(bytes(-file.tell() % alignment))
+    sent = 0
     for tensor in tensors:
         start = done
         for chunk in tensor.chunks():
             done += file.write(np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data)
+            if done - sent >= _WRITEBACK_BYTES:
+                _start_writeback(file, done - sent)
+                sent = done
             if progress:
                 progress(done, total)
         if done - start != tensor.nbytes:
@@ -103,6 +114,16 @@ def write_data(
                 f"{list(tensor.shape)} takes {tensor.nbytes:,}. Check its type and shape."
             )
         file.write(bytes(-tensor.nbytes % alignment))
+
+
+def _start_writeback(file: BinaryIO, size: int) -> None:
+    """Have the disk work on the last `size` bytes meanwhile, so that the closing fsync finds little left.
+
+    On Linux this advice starts writing dirty pages without waiting, and they stay cached.
+    """
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError):
+            os.posix_fadvise(file.fileno(), file.tell() - size, size, os.POSIX_FADV_DONTNEED)
 
 
 def _pack_tensor_entries(path: Path, tensors: Sequence[TensorSource], alignment: int) -> Iterable[bytes]:
@@ -122,7 +143,7 @@ def _pack_tensor_entries(path: Path, tensors: Sequence[TensorSource], alignment:
         offset += aligned(tensor.nbytes, alignment)
 
 
-def _pack_key_value(path: Path, key: str, value: "gguf.GGUFValue") -> bytes:
+def _pack_key_value(path: Path, key: str, value: "gguf.GGUFValue | Field") -> bytes:
     try:
         return _pack_string(key) + U32.pack(value.type) + _pack_value(value)
     except (struct.error, OverflowError, TypeError, ValueError) as error:
@@ -131,11 +152,18 @@ def _pack_key_value(path: Path, key: str, value: "gguf.GGUFValue") -> bytes:
         ) from error
 
 
-def _pack_value(value: "gguf.GGUFValue") -> bytes:
+def _pack_value(value: "gguf.GGUFValue | Field") -> bytes:
     value_type = ValueType(value.type)
-    if value_type is ValueType.ARRAY:
+    if isinstance(value.value, Array):
+        return _pack_stored(value.value)
+    if value_type is ValueType.ARRAY and not isinstance(value, Field):
         return _pack_array(value.value, value.sub_type)
     return _pack_items([value.value], value_type)
+
+
+def _pack_stored(array: Array) -> bytes:
+    items = b"".join(map(_pack_stored, array.stored)) if isinstance(array.stored, list) else array.stored
+    return struct.pack("<IQ", array.item_type, array.length) + items
 
 
 def _pack_array(items: Any, item_type: int | None) -> bytes:

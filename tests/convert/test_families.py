@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.convert import tensors
 from quantkit.convert.checkpoint import Checkpoint
+from quantkit.convert.headers_only import outlined
+from quantkit.quantizer import source
 from quantkit.quantizer.recipes import RECIPES
 from quantkit.text.tokenizer import Tokenizer
 from tests.convert.checkpoints import edit_json, write_json
@@ -65,18 +66,16 @@ def test_the_header_is_known_without_the_weights(name, model, convert):
     write_family(model, name)
     file = convert(model, "Q4_0")
     (model / "model.safetensors").unlink()
-    metadata, sources = Checkpoint(model, "model").outline(RECIPES["Q4_0"])
-    assert list(metadata) == list(file.metadata)
-    assert [(source.name, source.shape, source.ggml_type.name) for source in sources] == [
-        (tensor.name, tensor.shape, tensor.type) for tensor in file.tensors.values()
-    ]
+    header = outlined(Checkpoint(model, "model"), "Q4_0")
+    assert header.metadata.fields == file.metadata.fields
+    assert list(map(repr, header.tensors.values())) == list(map(repr, file.tensors.values()))
 
 
 @pytest.mark.parametrize("name", ["granitemoe-shared", "deepseek-v3-fp8"])
 def test_the_size_of_the_pieces_does_not_change_the_file(name, model, convert, monkeypatch):
     write_family(model, name)
     want = convert(model, "Q8_0").path.read_bytes()
-    monkeypatch.setattr(tensors, "_PIECE_VALUES", 7 * 64)
+    monkeypatch.setattr(source, "PIECE_VALUES", 7 * 64)
     assert convert(model, "Q8_0").path.read_bytes() == want
 
 

@@ -80,8 +80,9 @@ def test_a_checkpoint_is_downloaded_once_and_then_needs_no_network(hub, disconne
 
 
 def test_a_type_without_an_encoder_is_refused_before_downloading(hub, refusal):
-    assert "one of: F32, F16, BF16, Q8_0, Q4_0" in failure(f"{REPO}:Q4_K_M")
-    assert "F32, F16, BF16, Q8_0, Q4_0" in refusal(REPO, "--type", "Q4_K_M")
+    assert "one of: F32, F16, BF16, Q8_0, Q6_K" in failure(f"{REPO}:Q4_K_XL")
+    assert "--calibration" in failure(f"{REPO}:IQ2_M")
+    assert "--calibration" in refusal(REPO, "--type", "IQ2_M")
     assert hub.downloads == []
 
 

@@ -2,8 +2,7 @@ import gguf
 import numpy as np
 import pytest
 
-from quantkit.convert import tensors
-from quantkit.quantizer.recipes import RECIPES
+from quantkit.quantizer import source
 from tests.commands import run_cli
 from tests.convert.checkpoints import CONFIG, edit_json, save_weights, source_logits, write_checkpoint
 
@@ -33,7 +32,7 @@ def test_llama_cpp_computes_the_source_models_logits(changes, tmp_path, convert,
 
 @pytest.mark.parametrize("piece_values", [1, 3 * 16 * 64 + 1, 1 << 20])
 def test_each_heads_rows_become_adjacent_pairs(piece_values, tmp_path, convert, monkeypatch):
-    monkeypatch.setattr(tensors, "_PIECE_VALUES", piece_values)
+    monkeypatch.setattr(source, "PIECE_VALUES", piece_values)
     weights = write_checkpoint(tmp_path / "model", attention_bias=True)
     file = convert(tmp_path / "model")
     within_head = [0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15]
@@ -142,7 +141,3 @@ def test_files_saved_on_windows_give_the_same_model(encoding, folder, convert):
     for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
         path.write_text(path.read_text(encoding="utf-8"), encoding=encoding, newline="\r\n")
     assert convert(folder).path.read_bytes() == want
-
-
-def test_the_help_names_every_type():
-    assert all(name in run_cli("convert", "--help").stdout for name in RECIPES)

@@ -168,7 +168,8 @@ def test_a_full_disk_is_found_before_the_work(folder, refusal, monkeypatch):
 
 
 def test_arguments_that_cannot_be_used(folder, refusal, convert):
-    assert "F32, F16, BF16, Q8_0, Q4_0" in refusal(folder, "--type", "Q4_K_M")
+    assert "F32, F16, BF16, Q8_0, Q6_K" in refusal(folder, "--type", "Q4_K_XL")
+    assert "IQ3_XS needs importance" in refusal(folder, "--type", "iq3_xs")
     assert "Drop one" in refusal(f"{folder}:Q4_0", "--type", "F16")
     assert "not a checkpoint folder" in refusal(convert(folder).path)
     assert "does not exist" in refusal(folder / "typo")

@@ -34,7 +34,9 @@ def never(done, total):
 
 
 def kept_files(cache):
-    return sorted(path.name for path in cache.rglob("*") if path.is_file() and path.suffix != ".lock")
+    return sorted(
+        path.name for path in cache.glob("models/**/*") if path.is_file() and path.suffix != ".lock"
+    )
 
 
 def matrix_type(path):
@@ -62,8 +64,8 @@ def test_a_checkpoint_is_converted_once_for_each_type(folder, cache):
     (folder / "notes.txt").touch()
     (folder / "own.gguf").touch()
     assert resolve_model(f"{folder}:Q8_0", never) == resolve_model(folder / ".." / folder.name, never) == path
-    with pytest.raises(UnsupportedError, match="F32, F16, BF16, Q8_0, Q4_0"):
-        resolve_model(f"{folder}:Q4_K_M")
+    with pytest.raises(UnsupportedError, match="F32, F16, BF16, Q8_0, Q6_K"):
+        resolve_model(f"{folder}:Q4_K_XL")
 
 
 def test_a_folder_wins_over_a_repository_of_its_name(tmp_path, monkeypatch):

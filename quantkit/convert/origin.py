@@ -1,0 +1,84 @@
+"""Finds the most exact weights that a MODEL has, to quantize from."""
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from quantkit.convert.folder import is_checkpoint
+from quantkit.convert.gguf_choice import GGUFChoice
+from quantkit.convert.resolve import resolve_model
+from quantkit.convert.spec import DEFAULT_QUANT, parse_spec
+from quantkit.errors import Error
+from quantkit.format import GGUFFile, open_gguf
+from quantkit.quantizer.source import Source, gguf_source
+
+if TYPE_CHECKING:
+    from quantkit.convert.checkpoint import Checkpoint
+    from quantkit.convert.hub import Repository
+
+Progress = Callable[[int, int], None]
+_MOST_EXACT_FIRST = ("BF16", "F16", "FP16", "F32", "FP32")
+
+
+class Origin:
+    """A checkpoint is read as it is, unless MODEL names a QUANT. Construction fetches no weights."""
+
+    def __init__(self, spec: str) -> None:
+        self.spec = spec
+        """What to give `resolve_model` for a file that can run."""
+        self._checkpoint: Checkpoint | None = None
+        self._repository: Repository | None = None
+        model = parse_spec(spec)
+        if model.quant:
+            return
+        if isinstance(model.location, str):
+            self._look_on_hub(model.location)
+        elif os.path.isdir(model.location) and is_checkpoint(model.location):
+            from quantkit.convert.prepare import local_checkpoint
+
+            self._checkpoint = local_checkpoint(model.location)
+
+    def _look_on_hub(self, repo: str) -> None:
+        from quantkit.convert import cache, hub, prepare
+
+        try:
+            found = prepare.look_up(repo)
+        except hub.UnreachableError:
+            at_hand = [name for name in _MOST_EXACT_FIRST if cache.cached_model(cache.hub_entry(repo, name))]
+            self.spec = f"{repo}:{at_hand[0]}" if at_hand else repo  # or else `resolve_model` explains
+            return
+        if not isinstance(found, hub.Repository):
+            self._checkpoint = found
+        elif found.has_checkpoint:
+            self._checkpoint, self._repository = found.checkpoint_without_weights(), found
+        elif name := next(filter(GGUFChoice(repo, found.sizes).matching, _MOST_EXACT_FIRST), None):
+            self.spec = f"{repo}:{name}"
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return self._checkpoint is not None
+
+    def header(self, progress: Progress) -> GGUFFile:
+        """Without downloading or converting any weights."""
+        from quantkit.convert.preview import preview
+
+        if self._checkpoint:
+            return self._checkpoint.header()
+        found = preview(self.spec, progress)
+        if not isinstance(found, dict):
+            return found
+        if len(found) > 1:
+            return Origin(f"{self.spec}:{DEFAULT_QUANT}").header(progress)
+        (only,) = found.values()
+        if isinstance(only, Error):
+            raise only
+        return only
+
+    def open(self, progress: Progress, check: Callable[[GGUFFile], None]) -> Source:
+        """`check` is given the headers before any weight is downloaded or converted, and may raise."""
+        if self._checkpoint is None:
+            return gguf_source(open_gguf(resolve_model(self.spec, progress, check)))
+        check(self._checkpoint.header())
+        if self._repository:
+            self._repository.download_weights(self._checkpoint)
+        return self._checkpoint.source()

@@ -1,0 +1,139 @@
+"""Streams tensors through the encoders: threads read and encode pieces, and the writer takes them in order.
+
+Only a few pieces for each thread exist at once. Rows are encoded independently, so neither the number of
+threads nor the size of the pieces changes a byte.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantkit.errors import NumericError
+from quantkit.format import TensorSource
+from quantkit.quantizer.encoders import encode
+from quantkit.quantizer.error_sample import RelativeError, Sample, relative_error, sampled_rows
+from quantkit.quantizer.selection import Choice
+from quantkit.quantizer.source import Piece, Source
+from quantkit.reference.decode import decode
+from quantkit.reference.types import GGMLType
+
+Floats = NDArray[np.float32]
+Weights = Callable[[str], Floats | None]
+"""A tensor's importance, as [matrices, columns]."""
+
+_PIECES_PER_THREAD = 3
+# Fewer values than this are not worth loading the compiler for: a model's norms, say.
+_FEW_VALUES = 1 << 15
+
+
+@dataclass(frozen=True)
+class _Encoded:
+    piece: Piece
+    data: NDArray[np.uint8]
+    sample: Sample | None = None
+
+
+class Pipeline:
+    """A context manager. The `tensors` must be written in their order."""
+
+    def __init__(
+        self, source: Source, choices: Sequence[Choice], threads: int, importance: Weights | None = None
+    ) -> None:
+        self._source, self._importance = source, importance
+        self._pool = ThreadPoolExecutor(threads, "quantkit-encode")
+        self._local = threading.local()
+        self._tasks = (task for choice in choices for task in self._tasks_of(choice))
+        self._pending: deque[Future[_Encoded]] = deque()
+        self._window = _PIECES_PER_THREAD * threads
+        self.tensors = [
+            TensorSource(c.tensor.name, c.ggml_type, c.tensor.shape, partial(self._chunks, c))
+            for c in choices
+        ]
+        self.errors: dict[str, RelativeError] = {}
+        """Of each tensor that has been written."""
+
+    def __enter__(self) -> "Pipeline":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def _chunks(self, choice: Choice) -> Iterator[NDArray[np.uint8]]:
+        left, samples = choice.nbytes, []
+        while left:
+            self._pending.extend(
+                map(self._pool.submit, islice(self._tasks, self._window - len(self._pending)))
+            )
+            done = self._pending.popleft().result()
+            yield done.data
+            done.piece.release()
+            left -= done.data.nbytes
+            if done.sample:
+                samples.append(done.sample)
+        self.errors[choice.tensor.name] = relative_error(samples, choice.ggml_type)
+
+    def _tasks_of(self, choice: Choice) -> Iterator[Callable[[], _Encoded]]:
+        tensor = choice.tensor
+        weights = self._importance(tensor.name) if self._importance and choice.uses_importance else None
+        for piece in self._source.pieces(tensor.name):
+            own = None if weights is None else weights[piece.rows.start // tensor.shape[-2] % len(weights)]
+            yield partial(self._encode, piece, choice, own)
+
+    def _encode(self, piece: Piece, choice: Choice, importance: Floats | None) -> _Encoded:
+        data, stored = piece.read()
+        try:
+            if stored == choice.ggml_type:
+                _require_finite(data, stored)
+                return _Encoded(piece, data)
+            values = self._decode(data, stored)
+            encoded = encode(values, choice.ggml_type, importance)
+        except NumericError as error:
+            raise NumericError(f"{piece.origin}: {error}") from error
+        rows = sampled_rows(piece.rows, choice.tensor.size)
+        sample = Sample(values[rows].copy(), encoded[rows].copy(), importance)
+        return _Encoded(piece, encoded, sample if len(sample.values) else None)
+
+    def _decode(self, data: NDArray[np.uint8], stored: GGMLType) -> Floats:
+        """Valid until the thread's next call."""
+        if stored.name == "F32":
+            return data.view(np.float32)
+        shape = (len(data), stored.columns(data.shape[-1]))
+        if (size := shape[0] * shape[1]) < _FEW_VALUES:
+            return decode(data, stored)
+        from quantkit.kernels.cpu.dequantize import VALUES_PER_JOB, dequantize
+        from quantkit.kernels.cpu.encode.launch import run_jobs
+
+        if len(getattr(self._local, "floats", ())) < size:
+            self._local.floats = np.empty(size, np.float32)
+        values: Floats = self._local.floats[:size]
+        call = dequantize(values, data.reshape(-1), size // stored.block_size, ggml_type=stored)
+        run_jobs(call, -(-size // VALUES_PER_JOB), threads=1)
+        return values.reshape(shape)
+
+
+def _require_finite(data: NDArray[np.uint8], stored: GGMLType) -> None:
+    """For what is copied. The bits of its floats, or of its scales, tell far sooner than decoding."""
+    items = data.reshape(-1).view(stored.layout)
+    if stored.layout.kind == "i":
+        return
+    if not stored.is_quantized:
+        floats = [items]
+    else:
+        floats = [items[name] for name in stored.layout.names or () if items.dtype[name].kind == "f"]
+    if not all(map(_is_finite, floats or [decode(data, stored)])):
+        raise NumericError("The values include NaN or infinity. Download or convert the model again.")
+
+
+def _is_finite(floats: NDArray[np.generic]) -> bool:
+    """uint16 stands for BF16. As integers, infinity and NaN are the largest of each sign."""
+    size = floats.itemsize
+    infinity = 0x7F80 if floats.dtype.kind == "u" else int(np.array(np.inf, floats.dtype).view(f"i{size}"))
+    sign = 1 << 8 * size - 1
+    return bool(floats.view(f"i{size}").max() < infinity and floats.view(f"u{size}").max() < sign | infinity)

@@ -1,0 +1,117 @@
+"""One model's way from a source to GGUF files: the checks, the metadata and the writing."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PureWindowsPath
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantkit.errors import ArgumentError
+from quantkit.format import GGUFFile, TensorSource
+from quantkit.format.output import Output, OutputFile
+from quantkit.format.values import Field, ValueType
+from quantkit.quantizer.error_sample import RelativeError
+from quantkit.quantizer.importance import Importance
+from quantkit.quantizer.selection import Choice, Selection, bits_per_weight, some_names, warn_of_losses
+from quantkit.quantizer.source import Source
+
+_QUANTIZATION_VERSION = 2
+_IMPORTANCE_KEYS = "quantize.imatrix."
+_LOG = logging.getLogger("quantkit")
+
+
+@dataclass(frozen=True)
+class Result:
+    choices: Sequence[Choice]
+    files: Sequence[OutputFile]
+    errors: dict[str, RelativeError] = field(default_factory=dict)
+    """Empty if nothing was written."""
+
+
+@dataclass(frozen=True)
+class Quantization:
+    selection: Selection
+    output: Output
+    importance: Importance | None = None
+    will_calibrate: bool = False
+    """Plan as if with importance, which is yet to be measured."""
+    other_inputs: tuple[Path, ...] = ()
+
+    @property
+    def _has_importance(self) -> bool:
+        return self.importance is not None or self.will_calibrate
+
+    def plan(self, header: GGUFFile) -> Result:
+        choices = self.selection.choose(header, self._has_importance)
+        if self._has_importance and not any(choice.uses_importance for choice in choices):
+            raise ArgumentError(
+                f"As {self.selection.recipe.name}, no tensor of {header.path} is newly quantized, so "
+                "importance would change nothing. Leave out --imatrix and --calibration."
+            )
+        if self.importance:
+            self.importance.check(header.path, {name: t.shape for name, t in header.tensors.items()})
+        tensors = [TensorSource(c.tensor.name, c.ggml_type, c.tensor.shape, tuple) for c in choices]
+        return Result(choices, self.output.lay_out(self._metadata(header, choices), tensors))
+
+    def lack_of_importance(self, choices: Sequence[Choice]) -> str | None:
+        needy = [choice for choice in choices if choice.needs_importance]
+        if self._has_importance or not needy:
+            return None
+        types = " and ".join(sorted({choice.ggml_type.name for choice in needy}))
+        return (
+            f"{self.selection.recipe.name} needs importance weights for its {types} tensors "
+            f"({some_names(needy)}). Add --calibration TEXT_FILE, or --imatrix FILE."
+        )
+
+    def check(self, header: GGUFFile, inputs: Sequence[Path] = ()) -> Result:
+        """Refuse all that can be foreseen without the weights."""
+        planned = self.plan(header)
+        if lack := self.lack_of_importance(planned.choices):
+            raise ArgumentError(lack)
+        self.output.check(planned.files, [*inputs, *self.other_inputs])
+        return planned
+
+    def run(
+        self, source: Source, threads: int | None = None, progress: Callable[[int, int], None] | None = None
+    ) -> Result:
+        from quantkit.kernels.cpu.machine import usable_cores
+        from quantkit.quantizer.pipeline import Pipeline
+
+        header = source.header
+        planned = self.check(header, source.files)
+        choices = planned.choices
+        warn_of_losses(choices)
+        _LOG.info(
+            f"Converting {header.path} to {self.selection.recipe.name}: "
+            f"{sum(c.nbytes for c in choices) / 1e6:,.1f} MB, {bits_per_weight(choices):.2f} bits per weight"
+        )
+
+        def weights(name: str) -> NDArray[np.float32] | None:
+            return self.importance.weights(name, header.tensors[name].shape) if self.importance else None
+
+        with Pipeline(source, choices, threads or usable_cores(), weights) as pipeline:
+            streams = {tensor.name: tensor for tensor in pipeline.tensors}
+            files = [replace(f, tensors=[streams[t.name] for t in f.tensors]) for f in planned.files]
+            self.output.write(files, progress)
+        return Result(choices, planned.files, pipeline.errors)
+
+    def _metadata(self, header: GGUFFile, choices: Sequence[Choice]) -> dict[str, Field]:
+        keys = dict(header.metadata.fields)
+        if (file_type := self.selection.recipe.file_type) is not None:
+            keys["general.file_type"] = Field(ValueType.UINT32, file_type)
+        if file_type is not None or any(choice.uses_importance for choice in choices):
+            keys["general.quantization_version"] = Field(ValueType.UINT32, _QUANTIZATION_VERSION)
+        if importance := self.importance:
+            keys = {key: value for key, value in keys.items() if not key.startswith(_IMPORTANCE_KEYS)}
+            # Only names: a model that is shared should not tell of its maker's folders.
+            names = {"file": importance.source, "dataset": next(iter(importance.datasets), "")}
+            counts = {"entries_count": len(importance.entries), "chunks_count": importance.chunk_count}
+            for key, name in names.items():
+                if name:
+                    keys[_IMPORTANCE_KEYS + key] = Field(ValueType.STRING, PureWindowsPath(name).name)
+            for key, count in counts.items():
+                if 0 < count < 1 << 32:
+                    keys[_IMPORTANCE_KEYS + key] = Field(ValueType.UINT32, count)
+        return keys

@@ -1,0 +1,55 @@
+"""What a quantization gave, or would give, as lines for a person to read."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from quantkit.format.report import readable_size, table
+from quantkit.quantizer.error_sample import RelativeError
+from quantkit.quantizer.quantization import Result
+from quantkit.quantizer.selection import Choice, bits_per_weight
+
+
+def tensor_lines(result: Result) -> Iterator[str]:
+    rows = [
+        (
+            choice.tensor.name,
+            str(list(choice.tensor.shape)),
+            choice.ggml_type.name,
+            readable_size(choice.nbytes),
+            "" if choice.wanted == choice.ggml_type else f"in place of {choice.wanted.name}",
+        )
+        for choice in result.choices
+    ]
+    return table("<<<><", [("Tensor", "Shape", "Type", "Size", ""), *rows])
+
+
+def type_lines(result: Result) -> Iterator[str]:
+    by_type: dict[str, list[Choice]] = {}
+    for choice in result.choices:
+        by_type.setdefault(choice.ggml_type.name, []).append(choice)
+    groups = sorted(by_type.items(), key=lambda item: -sum(choice.nbytes for choice in item[1]))
+    rows = [_row(name, group, result.errors) for name, group in [*groups, ("All", result.choices)]]
+    shown = [heading for heading in rows[-1] if any(row[heading] not in ("-", "0") for row in rows)]
+    return table(
+        "<" + ">" * (len(shown) - 1), [shown, *([row[heading] for heading in shown] for row in rows)]
+    )
+
+
+def _row(name: str, choices: Sequence[Choice], errors: dict[str, RelativeError]) -> dict[str, str]:
+    found = [(choice.tensor.size, errors[choice.tensor.name]) for choice in choices] if errors else []
+    bits = bits_per_weight(choices)
+    return {
+        "Type": name,
+        "Tensors": f"{len(choices):,}",
+        "Fallbacks": f"{sum(choice.wanted != choice.ggml_type for choice in choices):,}",
+        "Size": readable_size(sum(choice.nbytes for choice in choices)),
+        "Bits per weight": "-" if math.isnan(bits) else f"{bits:.2f}",
+        "Error": _root_mean([(size, error.plain) for size, error in found]),
+        "Weighted error": _root_mean([(size, e.weighted) for size, e in found if e.weighted is not None]),
+    }
+
+
+def _root_mean(errors: Sequence[tuple[int, float]]) -> str:
+    """Each tensor counts by its number of values, whatever their magnitude."""
+    values = sum(size for size, _ in errors)
+    return f"{math.sqrt(sum(size * error for size, error in errors) / values):.2%}" if values else "-"

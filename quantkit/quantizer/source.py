@@ -1,0 +1,67 @@
+"""A model to be encoded, whether a GGUF file or a checkpoint, as pieces that any thread may read."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantkit.format import GGUFFile, Tensor
+from quantkit.reference.types import GGMLType
+
+# Enough to hide Python's overhead, and little enough that a thread's floats stay in its caches.
+PIECE_VALUES = 1 << 19
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Whole rows of one matrix of a tensor."""
+
+    rows: range
+    """Counted through all of the tensor's matrices."""
+    read: Callable[[], tuple[NDArray[np.uint8], GGMLType]]
+    """Gives [rows, row_bytes] and their type."""
+    origin: str
+    """The file and the tensor, for messages."""
+    release: Callable[[], None] = lambda: None
+    """Called once its bytes have been written."""
+
+
+@dataclass(frozen=True)
+class Source:
+    header: GGUFFile
+    """A checkpoint's has every tensor in F32, and no data."""
+    pieces: Callable[[str], Iterator[Piece]]
+    """Of the tensor of that name, in order."""
+    files: tuple[Path, ...]
+    """All that must not be overwritten."""
+
+
+def row_ranges(rows: range, columns: int, unit: int = 1) -> Iterator[range]:
+    """Cut `rows` into pieces, each a multiple of `unit` rows."""
+    step = unit * max(1, PIECE_VALUES // (unit * columns))
+    return (rows[start : start + step] for start in range(0, len(rows), step))
+
+
+def gguf_source(file: GGUFFile) -> Source:
+    return Source(file, lambda name: _mapped_pieces(file.path, file.tensors[name]), file.shards)
+
+
+def _mapped_pieces(path: Path, tensor: Tensor) -> Iterator[Piece]:
+    if not tensor.size:
+        return
+    *stack, height, columns = (1, 1, *tensor.shape)
+    stored, origin = tensor.ggml_type, f"{path}, tensor {tensor.name!r}"
+    row_bytes = stored.row_bytes(columns)
+    data = tensor.data.reshape(-1, row_bytes)
+
+    def read(rows: range) -> tuple[NDArray[np.uint8], GGMLType]:
+        return data[rows.start : rows.stop], stored
+
+    for first in range(0, math.prod(stack) * height, height):
+        for rows in row_ranges(range(first, first + height), columns):
+            release = partial(tensor.release, rows.start * row_bytes, rows.stop * row_bytes)
+            yield Piece(rows, partial(read, rows), origin, release)

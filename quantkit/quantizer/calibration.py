@@ -79,15 +79,23 @@ class Calibration:
         engine, (count, size) = self._engine, self._chunks.shape
         engine.load()
         _LOG.info("Measuring importance on %s chunk(s) of %s tokens.", f"{count:,}", f"{size:,}")
-        for done, chunk in enumerate(self._chunks):
-            if progress:
-                progress(done, count)
-            with np.errstate(over="ignore", invalid="ignore"):
+        with np.errstate(over="ignore", invalid="ignore"):
+            if self._with_head:
+                self._rehearse()
+            for done, chunk in enumerate(self._chunks):
+                if progress:
+                    progress(done, count)
                 for _ in engine.logits_in_pieces(chunk.tolist(), 0 if self._with_head else size):
                     pass
-            self._check_finite()
+                self._check_finite()
         path = self._corpus.path
         return Importance(str(path), self.entries, (path.name,), count, size)
+
+    def _rehearse(self) -> None:
+        """A full GPU repeats its first step with fewer rows of logits, which the taps would count twice."""
+        next(self._engine.logits_in_pieces(self._chunks[0].tolist(), 0))
+        for entry in self.entries.values():
+            entry.sums[:] = entry.counts[:] = 0
 
     def _check_finite(self) -> None:
         for name, entry in self.entries.items():

@@ -56,6 +56,7 @@ class Engine:
         self._growing: list[int] | None = None
         """If set, `_cached` is a prefix of it."""
         self._steps = OneSequence(pages_for(self.context))
+        self._most_logit_rows = GPU_ROWS
         self._lock = threading.Lock()
 
     def _check_cache_types(self) -> None:
@@ -165,35 +166,36 @@ class Engine:
 
     def all_logits(self, tokens: list[int]) -> Floats:
         self.check(tokens)
-        logits = np.empty((len(tokens), self.architecture.vocabulary), np.float32)
         with self._lock:
             self._forget(0)
-            rows = len(tokens)
-            while (first := len(self._cached)) < len(tokens):
-                rows = min(rows, self._plan.rows)
-                try:
-                    logits[first : first + rows] = self._advance(tokens[: first + rows], _EVERY_ROW)
-                except DeviceMemoryError:  # a GPU is filled with room for only a few rows of logits
-                    if not (rows := rows // _FEWER):
-                        raise
-        return logits
+            return self._new_logits(tokens)
 
     def logits_in_pieces(self, tokens: list[int], first: int) -> Iterator[Floats]:
-        """The logits of the rows from `first` on, from an empty cache, in the same pieces on any device.
-
-        No other call may come between them.
-        """
+        """The logits of the rows from `first` on, from an empty cache. No other call may come in between."""
         self.check(tokens)
         with self._lock:
             self._forget(0)
             while len(self._cached) < first:
                 self._advance(tokens[:first], _NO_ROWS)
-        for stop in range(first + CPU_ROWS, len(tokens) + CPU_ROWS, CPU_ROWS):
+        for start in range(first, len(tokens), CPU_ROWS):
             with self._lock:
-                known, parts = tokens[:stop], []
-                while len(self._cached) < len(known):
-                    parts.append(self._advance(known, _EVERY_ROW))
-            yield parts[0] if len(parts) == 1 else np.concatenate(parts)
+                piece = self._new_logits(tokens[: start + CPU_ROWS])
+            yield piece
+            del piece  # before the next is made
+
+    def _new_logits(self, tokens: list[int]) -> Floats:
+        """Those of the rows that follow the cached ones."""
+        start = len(self._cached)
+        logits = np.empty((len(tokens) - start, self.architecture.vocabulary), np.float32)
+        while (first := len(self._cached)) < len(tokens):
+            rows = min(len(tokens) - first, self._plan.rows, self._most_logit_rows)
+            try:
+                logits[first - start :][:rows] = self._advance(tokens[: first + rows], _EVERY_ROW)
+            except DeviceMemoryError:  # a GPU is filled with room for only a few rows of logits
+                if rows < _FEWER:
+                    raise
+                self._most_logit_rows = rows // _FEWER
+        return logits
 
     def _forget(self, kept: int) -> None:
         self._growing = None

@@ -76,8 +76,8 @@ def score(
             f"A chunk of {size} has too few tokens to score. Use -c {_SMALLEST_CHUNK} or more."
         )
     engines = [engine, base] if base else [engine]
-    for each in engines:
-        each.load()
+    # The base loads at its first use, and so is placed in what the model leaves once it is at work.
+    engine.load()
     _LOG.info("Scoring %s chunk(s) of %s tokens.", f"{count:,}", f"{size:,}")
     parts = []
     for done, chunk in enumerate(chunks):

@@ -55,22 +55,24 @@ def importance_with_layers(path: Path, layers: int, target: Path) -> None:
     write_importance(target, replace(importance, entries=entries))
 
 
-def measured(command: Sequence[object]) -> Figures:
+def measured(command: Sequence[object], folder: Path) -> Figures:
     """Launch to exit. The system keeps no peak of anonymous memory, so it is read every 5 ms."""
     words, peak, start = [str(word) for word in command], 0, time.perf_counter()
-    with tempfile.TemporaryFile() as log, subprocess.Popen(words, stdout=log, stderr=log) as process:
+    # An installed package has its bytecode ready, which a checkout may be forbidden to write.
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder / "bytecode")}
+    with tempfile.TemporaryFile() as log, subprocess.Popen(words, stdout=log, stderr=log, env=env) as process:
         while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
             with suppress(OSError, IndexError):  # it has just ended
                 status = Path(f"/proc/{process.pid}/status").read_text()
                 peak = max(peak, 1024 * int(status.split("RssAnon:")[1].split()[0]))
             time.sleep(0.005)
         wall, (_, exit_status, usage) = time.perf_counter() - start, ended
-        if exit_status:
-            log.seek(0)
-            raise click.ClickException(
-                f"{' '.join(words)} failed:\n{log.read().decode(errors='replace')[-2000:]}"
-            )
-    return {"wall": wall, "cpu": usage.ru_utime + usage.ru_stime, "memory": peak}
+        log.seek(0)
+        said = log.read().decode(errors="replace")
+    if exit_status:
+        raise click.ClickException(f"{' '.join(words)} failed:\n{said[-2000:]}")
+    cpu = usage.ru_utime + usage.ru_stime
+    return {"wall": wall, "cpu": cpu, "memory": peak, "compiled": "Compiling kernels" in said}
 
 
 def _state(*things: object) -> str:
@@ -112,8 +114,7 @@ class Comparison:
         options = ["--type", recipe, "-t", self.threads, *(["--imatrix", importance] if importance else [])]
         with tempfile.TemporaryDirectory(dir=self.folder) as name:
             target = Path(name, "ours.gguf")
-            # One more run than the peer's, as the first may compile kernels.
-            figures = self._best([*QUANTKIT, "quantize", self.model, "-o", target, *options], target, extra=1)
+            figures = self._best([*QUANTKIT, "quantize", self.model, "-o", target, *options], target)
             return figures | self._divergence(target)
 
     def _peer(self, recipe: str, importance: Path | None) -> Figures:
@@ -142,14 +143,18 @@ class Comparison:
         figures: Figures = json.loads(path.read_text(encoding="utf-8"))
         return figures
 
-    def _best(self, command: Sequence[object], target: Path, extra: int = 0) -> Figures:
-        runs = []
-        for _ in range(self.repetitions + extra):
+    def _best(self, command: Sequence[object], target: Path) -> Figures:
+        runs: list[Figures] = []
+        has_compiled = False
+        while len(runs) < self.repetitions:
             target.unlink(missing_ok=True)
             if hasattr(os, "sync"):
                 os.sync()  # or this run would wait for what the peer left unwritten
-            runs.append(measured(command))
-        figures = {key: min(run[key] for run in runs[extra:]) for key in runs[0]}
+            run = measured(command, self.folder)
+            if not run.pop("compiled") or has_compiled:  # the first use of a type does not count
+                runs.append(run)
+            has_compiled = True
+        figures = {key: min(run[key] for run in runs) for key in runs[0]}
         with open_gguf(target) as file:
             types = sorted((name, tensor.type) for name, tensor in file.tensors.items())
             return figures | {"types": _state(types), "bytes": sum(t.nbytes for t in file.tensors.values())}

@@ -38,8 +38,8 @@ Fields = dict[str, Field]
 
 def read_template(path: Path) -> str:
     """From a Jinja file, or from the JSON file of a checkpoint that holds one."""
-    refuse_impostor(path)
-    text = read_text(path)
+    if text := read_text(path):  # an empty template has a message of its own
+        refuse_impostor(path)
     try:
         stated = json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -82,7 +82,7 @@ def pack_header(path: Path, metadata: Keys, tensors: Sequence[TensorSource]) -> 
 
 
 def alignment_of(path: Path, metadata: Keys) -> int:
-    alignment = metadata[ALIGNMENT_KEY].value if ALIGNMENT_KEY in metadata else DEFAULT_ALIGNMENT
+    alignment: Any = metadata[ALIGNMENT_KEY].value if ALIGNMENT_KEY in metadata else DEFAULT_ALIGNMENT
     alignment = int(alignment) if isinstance(alignment, np.integer) else alignment
     if not is_valid_alignment(alignment):
         raise ArgumentError(f"Cannot write {path}: {ALIGNMENT_KEY} is {alignment!r}. Use a power of two.")

@@ -106,7 +106,8 @@ class Quantization:
         if importance := self.importance:
             keys = {key: value for key, value in keys.items() if not key.startswith(_IMPORTANCE_KEYS)}
             # Only names: a model that is shared should not tell of its maker's folders.
-            names = {"file": importance.source, "dataset": next(iter(importance.datasets), "")}
+            file = "" if self.will_calibrate else importance.source
+            names = {"file": file, "dataset": next(iter(importance.datasets), "")}
             counts = {"entries_count": len(importance.entries), "chunks_count": importance.chunk_count}
             for key, name in names.items():
                 if name:

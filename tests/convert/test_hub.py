@@ -11,6 +11,7 @@ from quantkit import Error
 from quantkit.convert.gguf_choice import GGUFChoice
 from quantkit.convert.resolve import resolve_model
 from quantkit.format import open_gguf
+from tests.commands import run_cli
 from tests.convert.checkpoints import CONFIG, SHARDS, edit_json, write_checkpoint, write_json
 from tests.convert.mock_hub import MockHub
 from tests.convert.test_resolve import kept_files, matrix_type, never
@@ -84,6 +85,27 @@ def test_a_type_without_an_encoder_is_refused_before_downloading(hub, refusal):
     assert "--calibration" in failure(f"{REPO}:IQ2_M")
     assert "--calibration" in refusal(REPO, "--type", "IQ2_M")
     assert hub.downloads == []
+
+
+def test_quantize_reads_the_checkpoint_itself_and_refuses_before_downloading(hub, cache, tmp_path, convert):
+    out = tmp_path / "quantized.gguf"
+    assert "blk.1.ffn_down.weight" in run_cli("quantize", REPO, "--dry-run").stdout
+    assert "matches no" in run_cli("quantize", REPO, "-o", out, "--tensor-type", "absent=Q8_0").stderr
+    assert not set(hub.downloads) & set(SHARDS)
+    assert run_cli("quantize", REPO, "-o", out, "--type", "Q8_0").exit_code == 0
+    assert kept_files(cache) == []
+    assert out.read_bytes() == convert(REPO, "Q8_0").path.read_bytes()
+
+
+def test_quantize_takes_the_most_exact_file_of_a_gguf_repository(hub, publish, disconnect, tmp_path):
+    publish("tiny-Q8_0.gguf", "Q8_0")
+    publish("tiny-F16.gguf", "F16")
+    options = ("quantize", GGUF_REPO, "-o", tmp_path / "quantized.gguf", "--type", "Q4_0")
+    for _ in ("online", "offline"):
+        result = run_cli(*options)
+        assert (result.exit_code, "Requantizing" in result.stderr) == (0, False)
+        disconnect()
+    assert "tiny-Q8_0.gguf" not in hub.downloads
 
 
 def test_an_unknown_architecture_is_refused_before_any_weights_are_downloaded(hub):

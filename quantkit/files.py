@@ -21,11 +21,18 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path("quantkit", appauthor=False)
 
 
+def check_replaceable(target: Path) -> None:
+    """A rename would put a file in the place of a device, a pipe or a link such as /dev/stdout."""
+    if os.path.isdir(target):
+        raise StorageError(f"{target} is a folder. Give the name of a file to write.")
+    if os.path.exists(target) and (not os.path.isfile(target) or os.path.realpath(target.parent) == "/dev"):
+        raise StorageError(f"{target} is a device or a pipe. Give the name of a file to write.")
+
+
 @contextmanager
 def atomic_path(target: Path) -> Iterator[Path]:
     """Yield a temporary path beside `target`, which takes its place only if the block succeeds."""
-    if target.is_dir():
-        raise StorageError(f"{target} is a folder. Give the name of a file to write.")
+    check_replaceable(target)
     prefix = f".{target.name[:50]}."
     _remove_abandoned(target.parent, prefix)
     partial = target.with_name(f"{prefix}{secrets.token_hex(4)}.partial")

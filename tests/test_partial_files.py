@@ -110,3 +110,12 @@ def test_a_missing_folder_is_not_made(tmp_path):
     with pytest.raises(StorageError, match="folder exists"):
         write(tmp_path / "absent" / "file")
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_what_is_not_a_regular_file_is_never_replaced(target):
+    os.mkfifo(target)
+    with pytest.raises(StorageError, match="is a device or a pipe"):
+        write(target)
+    assert target.is_fifo()
+    assert list(target.parent.iterdir()) == [target]

@@ -20,6 +20,7 @@ from quantkit.cli.options import (
 from quantkit.cli.progress import progress_bar
 from quantkit.cli.terminal import printable
 from quantkit.errors import ArgumentError, StorageError
+from quantkit.files import check_replaceable
 
 _LOG = logging.getLogger("quantkit")
 
@@ -93,8 +94,7 @@ def _refuse_inputs(output: Path, inputs: Iterable[Path]) -> None:
 
 def _try_writing(output: Path, size: int) -> None:
     """Finds a wrong folder, a full disk or a quota before hours of measuring."""
-    if os.path.isdir(output):
-        raise StorageError(f"{output} is a folder. Give the name of a file to write.")
+    check_replaceable(output)
     try:
         with tempfile.TemporaryFile(dir=output.parent) as trial:
             for done in range(0, size, 1 << 20):

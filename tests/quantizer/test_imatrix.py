@@ -157,6 +157,12 @@ def test_an_output_that_is_an_input_or_cannot_be_written(tmp_path):
         assert "Measuring" not in assert_refused(tmp_path, cause, model, text, output).stderr
 
 
+def test_an_output_that_is_part_of_a_checkpoint(text, tmp_path):
+    for name in ("config.json", "model.safetensors"):
+        (tmp_path / name).write_text("{}")
+    assert_refused(tmp_path, "is an input", tmp_path, text, tmp_path / "model.safetensors")
+
+
 def test_a_disk_that_fills_meanwhile(model, text, tmp_path, monkeypatch):
     def full(file):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -48,7 +48,7 @@ def importance_gaps(path: Path, options: Sequence[object]) -> list[str]:
 @click.command(context_settings={"show_default": True})
 @click.argument("models", nargs=-1, type=FILE)
 @click.option("-f", "text_file", type=FILE, required=True, help="The text; its start is used.")
-@click.option("--chunks", type=COUNT, default=8, help="Of 512 tokens.")
+@click.option("--chunks", type=COUNT, default=16, help="Of 512 tokens.")
 @click.option("--importance", is_flag=True, help="Compare with llama-imatrix too.")
 @threads_option
 def main(models: Sequence[Path], text_file: Path, chunks: int, importance: bool, threads: int) -> None:

@@ -215,5 +215,5 @@ def _rowwise(kernel: Kernel, result: _Forms, width: int, *inputs: Argument, **co
 
 def _rows_for(matrix: int, x: Floats, batches: Batches) -> Floats:
     table = batches.table[: batches.count[0]]
-    tokens = [first + offset for _, first, count in table[table[:, 0] == matrix] for offset in range(count)]
-    return x[batches.sources[tokens]]
+    own = table[table[:, 0] == matrix].tolist()
+    return x[np.concatenate([batches.sources[first : first + n] for _, first, n in own])] if own else x[:0]

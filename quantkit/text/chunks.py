@@ -44,6 +44,6 @@ class Corpus:
         if limit is not None and count < limit:
             _LOG.warning("%s fills only %d of the %d chunks asked for.", self.path, count, limit)
         chunks = np.array(tokens[: min(count, limit or count) * size], np.int32).reshape(-1, size)
-        if tokenizer.adds_bos:
+        if tokenizer.adds_bos and tokenizer.bos_id is not None:
             chunks[:, 0] = tokenizer.bos_id
         return chunks

@@ -150,8 +150,11 @@ class Comparison:
             target.unlink(missing_ok=True)
             if hasattr(os, "sync"):
                 os.sync()  # or this run would wait for what the peer left unwritten
+            is_first = not (self.folder / "bytecode").exists() and command[0] == QUANTKIT[0]
             run = measured(command, self.folder)
-            if not run.pop("compiled") or has_compiled:  # the first use of a type does not count
+            if (
+                not (run.pop("compiled") or is_first) or has_compiled
+            ):  # the first use of a type does not count
                 runs.append(run)
             has_compiled = True
         figures = {key: min(run[key] for run in runs) for key in runs[0]}

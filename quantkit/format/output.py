@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantkit.errors import ArgumentError, StorageError
-from quantkit.files import atomic_path
+from quantkit.files import atomic_path, check_replaceable
 from quantkit.format.header import ALIGNMENT_KEY, aligned
 from quantkit.format.report import readable_size
 from quantkit.format.room import require_room
@@ -42,6 +42,7 @@ class Output:
     def check_place(self) -> None:
         if os.path.isdir(self.path) or not os.path.isdir(self.path.parent):
             raise StorageError(f"Cannot write {self.path}. Give a file's name, in a folder that exists.")
+        check_replaceable(self.path)
 
     def lay_out(self, metadata: Keys, tensors: Sequence[TensorSource]) -> list[OutputFile]:
         keys = {key: value for key, value in metadata.items() if key not in SPLIT_KEYS}
@@ -70,6 +71,7 @@ class Output:
         self.check_place()
         read = {identity: path for path in inputs if (identity := _identity(path))}
         for file in files:
+            check_replaceable(file.path)
             if (same := read.get(_identity(file.path) or (-1, -1))) is not None:
                 what = "a file being read" if same == file.path else f"the same file as the input {same}"
                 raise ArgumentError(f"{file.path} is {what}. Give another name for the output.")

@@ -255,6 +255,12 @@ def test_no_spelling_of_the_input_is_overwritten(command, moe, out):
     assert {path: path.read_bytes() for path in out.parent.iterdir()} == before
 
 
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_is_refused_before_the_model_is_looked_for(out):
+    os.mkfifo(out)
+    assert "device or a pipe" in refusal("absent.gguf", out)
+
+
 def test_a_full_disk_is_foreseen(moe, out, monkeypatch):
     usage = shutil.disk_usage(out.parent)._replace(free=100_000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)

@@ -29,9 +29,9 @@ class Grid:
     def __init__(self, blocks: Blocks) -> None:
         points = grid(blocks.ggml_type.name)
         self.dimensions: int = points.shape[1]
-        self.levels = np.unique(points)
+        self._levels = np.unique(points)
         self._bits = 16 // self.dimensions
-        numbers = np.searchsorted(self.levels, points)
+        numbers = np.searchsorted(self._levels, points)
         codes = (numbers << self._bits * np.arange(self.dimensions)).sum(axis=1)
         self._entries = (codes | np.arange(len(points)) << INDEX_SHIFT).astype(np.int32)
         self.smallest = int(self._entries[np.abs(points).sum(axis=1).argmin()])
@@ -40,7 +40,7 @@ class Grid:
 
     def coordinates(self, entry: Value) -> list[Value]:
         numbers = (entry >> self._bits * axis & (1 << self._bits) - 1 for axis in range(self.dimensions))
-        levels = (simd.look_up(self.levels.view(np.uint8), number) for number in numbers)
+        levels = (simd.look_up(self._levels.view(np.uint8), number) for number in numbers)
         return [(level.view(np.int32) << 24 >> 24).astype(np.float32) for level in levels]
 
     def nearest(self, targets: list[Value], weights: list[Value], known: Value) -> Value:
@@ -52,7 +52,7 @@ class Grid:
 
     def _store_costs(self, targets: list[Value], weights: list[Value], known: Value) -> None:
         """Two words for each table: a byte for each level of its one or two coordinates."""
-        squares = [[_square(x - float(level)) for level in self.levels] for x in targets]
+        squares = [[_square(x - float(level)) for level in self._levels] for x in targets]
         floors = [reduce(minimum, row) for row in squares]
         bound = splat(0)
         for x, weight, floor, level in zip(targets, weights, floors, self.coordinates(known), strict=True):
@@ -61,10 +61,8 @@ class Grid:
         words = []
         for row, weight, floor in zip(squares, weights, floors, strict=True):
             costs = [simd.nearest_integers(minimum((s - floor) * (weight * unit), 255.0)) for s in row]
-            for first in range(0, len(costs), 4):
-                words.append(
-                    reduce(Value.__or__, (c << 8 * i for i, c in enumerate(costs[first : first + 4])))
-                )
+            placed = [cost << index % 4 * 8 for index, cost in enumerate(costs)]
+            words += [reduce(Value.__or__, placed[first : first + 4]) for first in range(0, len(placed), 4)]
         for index, word in enumerate(words):
             self._costs[index] = word
 

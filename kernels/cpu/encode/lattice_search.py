@@ -1,4 +1,4 @@
-"""The search that the IQ1, IQ2 and IQ3 types share. A value is d * (2 * scale + 1) * a point's coordinate.
+"""The search that the IQ1, IQ2 and IQ3 types share. A value is d * (2 * scale + 1) * a level.
 
 1. Each group finds its nearest points at a few trial scales. With the points fixed, its error is a parabola
    in the scale.
@@ -20,8 +20,20 @@ SHIFT_BIT = 31
 """Set in an entry whose point is shifted down."""
 
 _SHIFT = 0.125
+_D_FACTORS = np.geomspace(0.85, 1.1, 12, dtype=np.float32)  # of the d that just reaches the largest scale
 _LEAST_HALF = 2.0**-24
 _LEAST_SCALE = 1e-6  # of the block's peak
+
+
+@dataclass(frozen=True)
+class Trials:
+    """The scales at which each group is searched, around a guess."""
+
+    level: float
+    """The guess puts the group's fourth-power mean at this level of the grid."""
+    count: int
+    spread: float
+    """The largest scale over the guess, and the guess over the smallest."""
 
 
 @dataclass(frozen=True)
@@ -31,22 +43,13 @@ class Lattice:
     top_scale: int
     unit: float
     """What the type multiplies d by."""
-    typical: float
-    """A group's first guess at its scale puts its fourth-power mean at this level."""
-    trials: int
-    spread: float
-    """The largest trial scale over that guess, and the guess over the smallest."""
-    gain: float = 1.0
+    trials: Trials
+    stretch: float
+    """How much larger a value of typical importance is made before the search. See `_stretch`."""
     parity: bool = False
     """Of each 8 signs, an even number is negative."""
     shift_span: int = 0
     """IQ1 has no signs, but shifts each run of this many values up or down by an eighth."""
-    power: int = 0
-    nd: int = 12
-    dlo: float = 0.85
-    dhi: float = 1.1
-    flips: int = 1
-    rounds: int = 1
 
 
 @dataclass(frozen=True)
@@ -58,8 +61,23 @@ class Codes:
     """A byte for each 8 values."""
 
 
+class _Best:
+    """Keeps, in each lane, the first choice with the least error."""
+
+    def __init__(self, *fallback: Value) -> None:
+        self._kept = [Variable(value) for value in (splat(np.inf), *fallback)]
+
+    def offer(self, error: Value, *choice: Value) -> None:
+        better = error < self._kept[0].get()
+        for variable, value in zip(self._kept, (error, *choice), strict=True):
+            variable.set(select(better, value, variable.get()))
+
+    def get(self) -> list[Value]:
+        return [variable.get() for variable in self._kept[1:]]
+
+
 class _Fit:
-    """Sums for one choice of points q: at a scale s, they lower the error by 2 s xq - s**2 qq."""
+    """Sums for one choice of points q: at a scale s, the error is a constant + s**2 qq - 2 s xq."""
 
     def __init__(self) -> None:
         self.xq, self.qq = Variable(splat(0)), Variable(splat(0))
@@ -69,24 +87,25 @@ class _Fit:
         self.qq.set(self.qq.get() + qq)
 
 
-def _benefit(xq: Value, qq: Value, scale: Value) -> Value:
-    return scale * (2 * xq - scale * qq)
+def _error(xq: Value, qq: Value, scale: Value) -> Value:
+    return scale * (scale * qq - 2 * xq)
 
 
 class Search:
     def __init__(self, blocks: Blocks, lattice: Lattice) -> None:
         self._blocks, self._lattice, self._grid = blocks, lattice, Grid(blocks)
         self._groups, self._points = blocks.size // lattice.group, lattice.group // self._grid.dimensions
+        self._trials = lattice.trials.count
         self._peak = maximum(blocks.peak, _LEAST_HALF)
         self._signs = blocks.column(blocks.size // 8, np.int32)
         self._entries = blocks.column(self._groups * self._points, np.int32)
-        self._shifted = blocks.column(2 * self._points, np.int32)
+        self._shifted = blocks.column(self._points, np.int32)
         # Of each trial of each group:
-        self._xq, self._qq = (blocks.column(self._groups * lattice.trials) for _ in range(2))
-        self._tried = blocks.column(self._groups * lattice.trials * self._points, np.int32)
+        self._xq, self._qq = (blocks.column(self._groups * self._trials) for _ in range(2))
+        self._tried = blocks.column(self._groups * self._trials * self._points, np.int32)
 
     def run(self) -> Codes:
-        self._normalize()
+        self._stretch()
         if not self._lattice.shift_span:
             self._take_signs()
         d = self._choose_d(self._try_scales())
@@ -96,30 +115,32 @@ class Search:
             scales[group] = simd.nearest_integers(odd) >> 1
             for point in loop(0, self._points):
                 entry = splat(0, np.int32)
-                for index in range(self._lattice.trials):
+                for index in range(self._trials):
                     entry = select(trial.equals(index), self._trial_entries(group, index)[point], entry)
                 self._entries[group * self._points + point] = entry
             fit = self._pick_points(group, d * odd)
             whole.add(fit.xq.get() * odd, fit.qq.get() * odd * odd)
-        d = maximum(whole.xq.get() / whole.qq.get(), 0.0) * self._lattice.gain
+        d = maximum(whole.xq.get() / whole.qq.get(), 0.0)
         return Codes(d * self._peak / self._lattice.unit, scales, self._entries, self._signs)
 
-    def _normalize(self) -> None:
+    def _stretch(self) -> None:
+        """Divide by the peak, and enlarge each value by about as much as least squares will shrink it.
+
+        Shrinking compounds from matrix to matrix, where rounding errors mostly cancel. It falls on the values
+        of least importance: a larger d would instead spoil the important ones, which are fitted closely.
+        """
         values, importance = self._blocks.values, self._blocks.importance
-        inverse, energy = 1 / self._peak, Variable(splat(0))
+        logarithms = Variable(splat(0, np.int32))  # a float's bits are nearly its logarithm
         for index in loop(0, self._blocks.size):
-            value = values[index] * inverse
-            value = select(magnitude(value) > 1e-9, value, 0.0)  # squares would be subnormal, and slow
-            values[index] = value
-            energy.set(simd.multiply_add(value, value, energy.get()))
-        if self._lattice.power:
-            floor = maximum(energy.get() * (2 / self._blocks.size), 1e-6)
-            for index in loop(0, self._blocks.size):
-                f = simd.square_root(simd.multiply_add(values[index], values[index], floor))
-                importance[index] *= f if self._lattice.power == 1 else simd.square_root(f)
+            logarithms.set(logarithms.get() + importance[index].view(np.int32) // self._blocks.size)
+        typical, inverse = logarithms.get().view(np.float32), 1 / self._peak
+        for index in loop(0, self._blocks.size):
+            factor = 1 + 2 * self._lattice.stretch * typical / (typical + importance[index])
+            value = values[index] * inverse * factor
+            values[index] = select(magnitude(value) > 1e-9, value, 0.0)  # squares would be subnormal: slow
 
     def _take_signs(self) -> None:
-        """Leave magnitudes. Where parity demands a wrong sign, the cheapest value takes it and is negative."""
+        """Leave magnitudes. Where parity demands a wrong sign, the cheapest value is left negative."""
         for byte in loop(0, self._blocks.size // 8):
             values, importance = self._blocks.values + 8 * byte, self._blocks.importance + 8 * byte
             signs, cheapest, price = splat(0, np.int32), splat(0, np.int32), splat(np.inf)
@@ -134,28 +155,27 @@ class Search:
                 values[index] = select((signs & 1 << index).equals(0), values[index], -values[index])
 
     def _trial_entries(self, group: Value, trial: Index) -> Column:
-        return self._tried + (group * self._lattice.trials + trial) * self._points
+        return self._tried + (group * self._trials + trial) * self._points
 
     def _try_scales(self) -> Value:
         """Give the largest of the groups' best scales."""
-        lattice, largest = self._lattice, Variable(splat(0))
+        spread, largest = self._lattice.trials.spread, Variable(splat(0))
         # From large to small, so that the points found last are always near those to be found next.
-        factors = np.geomspace(lattice.spread, 1 / lattice.spread, lattice.trials, dtype=np.float32)
+        factors = np.geomspace(spread, 1 / spread, self._trials, dtype=np.float32)
         for group in loop(0, self._groups):
             entries, guess = self._entries + group * self._points, self._guess_scale(group)
             for point in range(self._points):
                 entries[point] = splat(self._grid.smallest, np.int32)
-            best, best_benefit = Variable(splat(0)), Variable(splat(0))
-            for trial in loop(0, lattice.trials):
+            best = _Best(splat(0))
+            for trial in loop(0, self._trials):
                 fit = self._pick_points(group, guess * table(factors)[trial])
                 xq, qq = fit.xq.get(), fit.qq.get()
-                self._xq[group * lattice.trials + trial], self._qq[group * lattice.trials + trial] = xq, qq
+                self._xq[group * self._trials + trial], self._qq[group * self._trials + trial] = xq, qq
                 for point in range(self._points):
                     self._trial_entries(group, trial)[point] = entries[point]
                 scale = maximum(xq / qq, 0.0)
-                best.set(select(scale * xq > best_benefit.get(), scale, best.get()))
-                best_benefit.set(maximum(best_benefit.get(), scale * xq))
-            largest.set(maximum(largest.get(), best.get()))
+                best.offer(_error(xq, qq, scale), scale)
+            largest.set(maximum(largest.get(), best.get()[0]))
         return largest.get()
 
     def _guess_scale(self, group: Value) -> Value:
@@ -165,60 +185,59 @@ class Search:
             weight = simd.square_root(self._blocks.importance[index])
             powers.set(simd.multiply_add(square * square, weight, powers.get()))
             weights.set(weights.get() + weight)
-        return simd.square_root(simd.square_root(powers.get() / weights.get())) / self._lattice.typical
+        mean = simd.square_root(simd.square_root(powers.get() / weights.get()))
+        return mean / self._lattice.trials.level
 
     def _choose_d(self, largest: Value) -> Value:
-        L = self._lattice
-        factors = np.geomspace(L.dlo, L.dhi, L.nd, dtype=np.float32) / (2 * self._lattice.top_scale + 1)
+        factors = _D_FACTORS / (2 * self._lattice.top_scale + 1)
         stored_unit = self._lattice.unit / self._peak
-        best, best_benefit = Variable(splat(0)), Variable(splat(-np.inf))
+        best = _Best(splat(0))
         for trial in loop(0, len(factors)):
             d = maximum(as_half(largest * table(factors)[trial] / stored_unit), _LEAST_HALF) * stored_unit
-            benefit = Variable(splat(0))
+            error = Variable(splat(0))
             for group in loop(0, self._groups):
-                benefit.set(benefit.get() + self._choose_scale(group, d)[0])
-            best.set(select(benefit.get() > best_benefit.get(), d, best.get()))
-            best_benefit.set(maximum(best_benefit.get(), benefit.get()))
-        return best.get()
+                error.set(error.get() + self._choose_scale(group, d)[0])
+            best.offer(error.get(), d)
+        return best.get()[0]
 
-    def _choose_scale(self, group: Value, d: Value) -> tuple[Value, Value, Value]:
-        """The benefit of a group's best odd multiple of d, that odd number, and the trial that it is from."""
-        best, best_odd, best_trial = splat(-np.inf), splat(1), splat(0, np.int32)
-        for trial in range(self._lattice.trials):
-            xq, qq = (sums[group * self._lattice.trials + trial] for sums in (self._xq, self._qq))
+    def _choose_scale(self, group: Value, d: Value) -> list[Value]:
+        """The error at a group's best odd multiple of d, that odd number, and the trial that it is from."""
+        best = _Best(splat(0), splat(1), splat(0, np.int32))
+        for trial in range(self._trials):
+            xq, qq = (sums[group * self._trials + trial] for sums in (self._xq, self._qq))
             wanted = minimum(maximum(xq / (2 * qq * d) - 0.5, 0.0), float(self._lattice.top_scale))
             odd = (2 * simd.nearest_integers(wanted) + 1).astype(np.float32)
-            benefit = _benefit(xq, qq, d * odd)
-            better = benefit > best
-            best_odd, best_trial = select(better, odd, best_odd), select(better, trial, best_trial)
-            best = maximum(best, benefit)
-        return best, best_odd, best_trial
+            error = _error(xq, qq, d * odd)
+            best.offer(error, error, odd, splat(trial, np.int32))
+        return best.get()
 
     def _pick_points(self, group: Value, scale: Value) -> _Fit:
         """Replace a group's entries with the best at this scale."""
         scale, fit = maximum(scale, _LEAST_SCALE), _Fit()
         first, span = group * self._points, self._lattice.shift_span // self._grid.dimensions
-        if not span:
+        if span:
+            for start in loop(first, first + self._points, span):
+                self._pick_shifted(start, span, scale, fit)
+        else:
             for point in loop(first, first + self._points):
                 self._entries[point] = self._pick_point(point, scale, splat(0), fit)
-            return fit
-        for start in loop(first, first + self._points, span):
-            xq, qq, benefit = Variable(splat(0)), Variable(splat(0)), Variable(splat(-np.inf))
-            for down in loop(0, 2):
-                shift, shifted = (_SHIFT - 2 * _SHIFT * down.astype(np.float32)), _Fit()
-                for point in loop(0, span):
-                    entry = self._pick_point(start + point, scale, shift, shifted)
-                    self._shifted[point] = entry | down.astype(np.int32) << SHIFT_BIT
-                found = _benefit(shifted.xq.get(), shifted.qq.get(), scale)
-                better = found > benefit.get()
-                for kept, new in ((xq, shifted.xq.get()), (qq, shifted.qq.get()), (benefit, found)):
-                    kept.set(select(better, new, kept.get()))
-                for index in range(span):
-                    self._entries[start + index] = select(
-                        better, self._shifted[index], self._entries[start + index]
-                    )
-            fit.add(xq.get(), qq.get())
         return fit
+
+    def _pick_shifted(self, first: Value, count: int, scale: Value, fit: _Fit) -> None:
+        """Search points that share a shift with both of its signs."""
+        entries = self._entries + first
+        best = _Best(splat(0), splat(0), *(entries[point] for point in range(count)))
+        for down in loop(0, 2):
+            shift, shifted = _SHIFT - 2 * _SHIFT * down.astype(np.float32), _Fit()
+            for point in loop(0, count):
+                entry = self._pick_point(first + point, scale, shift, shifted)
+                self._shifted[point] = entry | down.astype(np.int32) << SHIFT_BIT
+            xq, qq = shifted.xq.get(), shifted.qq.get()
+            best.offer(_error(xq, qq, scale), xq, qq, *(self._shifted[point] for point in range(count)))
+        xq, qq, *chosen = best.get()
+        fit.add(xq, qq)
+        for index, entry in enumerate(chosen):
+            entries[index] = entry
 
     def _pick_point(self, point: Value, scale: Value, shift: Value, fit: _Fit) -> Value:
         first, axes = point * self._grid.dimensions, range(self._grid.dimensions)
@@ -229,9 +248,7 @@ class Search:
         xq, qq = splat(0), splat(0)
         for axis, level in enumerate(self._grid.coordinates(entry)):
             weighted = weights[axis] * (level + shift)
-            xq, qq = (
-                simd.multiply_add(weighted, values[axis], xq),
-                simd.multiply_add(weighted, level + shift, qq),
-            )
+            xq = simd.multiply_add(weighted, values[axis], xq)
+            qq = simd.multiply_add(weighted, level + shift, qq)
         fit.add(xq, qq)
         return entry

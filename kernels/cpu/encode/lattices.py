@@ -8,7 +8,7 @@ import numpy as np
 from quantkit.kernels.cpu import simd
 from quantkit.kernels.cpu.encode.lanes import LARGEST_HALF, Blocks, Encoder
 from quantkit.kernels.cpu.encode.lattice_nearest import INDEX_SHIFT
-from quantkit.kernels.cpu.encode.lattice_search import SHIFT_BIT, Codes, Lattice, Search
+from quantkit.kernels.cpu.encode.lattice_search import SHIFT_BIT, Codes, Lattice, Search, Trials
 from quantkit.kernels.cpu.flow import loop
 from quantkit.kernels.cpu.values import Value
 
@@ -81,13 +81,13 @@ def _encoder(pack: Callable[[Blocks, Codes], None], top_level: float, lattice: L
     return Encoder(lambda blocks: pack(blocks, Search(blocks, lattice).run()), largest)
 
 
-SPECS = {
-    "IQ1_S": (_pack_iq1_s, 1.125, Lattice(32, 7, 1, 1.1, 3, 1.2, shift_span=32)),
-    "IQ1_M": (_pack_iq1_m, 1.125, Lattice(16, 7, 1, 1.1, 3, 1.2, shift_span=8)),
-    "IQ2_XXS": (_pack_iq2_xxs, 43, Lattice(32, 15, 1 / 8, 28, 6, 1.25, parity=True)),
-    "IQ2_XS": (_pack_iq2_xs, 43, Lattice(16, 15, 1 / 8, 28, 6, 1.25, parity=True)),
-    "IQ2_S": (_pack_with_all_signs, 43, Lattice(16, 15, 1 / 8, 28, 6, 1.25)),
-    "IQ3_XXS": (_pack_iq3_xxs, 62, Lattice(32, 15, 1 / 4, 34, 6, 1.25, parity=True)),
-    "IQ3_S": (_pack_with_all_signs, 15, Lattice(32, 15, 1, 8.5, 6, 1.25)),
+# The trials and the stretch come from measurements on real weights. The other numbers are the formats'.
+ENCODERS = {
+    "IQ1_S": _encoder(_pack_iq1_s, 1.125, Lattice(32, 7, 1, Trials(1.03, 2, 1.15), 0.1, shift_span=32)),
+    "IQ1_M": _encoder(_pack_iq1_m, 1.125, Lattice(16, 7, 1, Trials(1.03, 2, 1.15), 0.1, shift_span=8)),
+    "IQ2_XXS": _encoder(_pack_iq2_xxs, 43, Lattice(32, 15, 1 / 8, Trials(29.5, 4, 1.22), 0.07, parity=True)),
+    "IQ2_XS": _encoder(_pack_iq2_xs, 43, Lattice(16, 15, 1 / 8, Trials(29.5, 4, 1.25), 0.06, parity=True)),
+    "IQ2_S": _encoder(_pack_with_all_signs, 43, Lattice(16, 15, 1 / 8, Trials(29.5, 3, 1.2), 0.06)),
+    "IQ3_XXS": _encoder(_pack_iq3_xxs, 62, Lattice(32, 15, 1 / 4, Trials(35, 6, 1.25), 0.025, parity=True)),
+    "IQ3_S": _encoder(_pack_with_all_signs, 15, Lattice(32, 15, 1, Trials(8.3, 4, 1.18), 0.02)),
 }
-ENCODERS = {name: _encoder(*spec) for name, spec in SPECS.items()}

@@ -17,10 +17,12 @@ from quantkit.kernels.cpu.values import (
     concatenate,
     constant,
     intrinsic,
+    ir_type,
     matched,
     maximum,
     minimum,
     select,
+    table,
     target,
 )
 
@@ -69,6 +71,18 @@ def below(limit: Value, lanes: int) -> Value:
 def nearest_integers(values: Value) -> Value:
     """Round floats of magnitude under 2**22 to int32, ties to even."""
     return (values + _ROUNDER).view(np.int32) - int(np.float32(_ROUNDER).view(np.int32))
+
+
+def rounded(values: Value) -> Value:
+    """The same integers, as floats."""
+    if target().has_avx2 or target().is_arm:
+        return _generic("roundeven", values)
+    return values + _ROUNDER - _ROUNDER
+
+
+def truncated(values: Value) -> Value:
+    """Round toward zero to int32. The caller must rule out NaN and whatever does not fit."""
+    return Value(builder().fptosi(values.raw, ir_type(np.int32, values.lanes)), np.int32)
 
 
 def exp(values: Value) -> Value:
@@ -178,6 +192,17 @@ def gather(entries: Pointer, indices: Value) -> Value:
         raw = intrinsic(f"llvm.x86.{name}", blank.raw.type, blank, entries, signed, every, size)
         return Value(raw, np.int32).view(entries.dtype)
     return Value.from_lanes([entries[indices.lane(lane)] for lane in range(lanes)])
+
+
+def pick(entries: NDArray[Any], indices: Value) -> Value:
+    """Like `gather`, from 16 constant entries, which fit in registers."""
+    signed = indices.view(np.int32)
+    if not target().has_avx2:
+        return gather(table(entries), signed)
+    name = "llvm.x86.avx512.permvar.si.512" if indices.lanes == 16 else "llvm.x86.avx2.permd"
+    parts = [constant(part, np.int32) for part in entries.view(np.int32).reshape(-1, indices.lanes)]
+    picked = [Value(intrinsic(name, signed.raw.type, part, signed), np.int32) for part in parts]
+    return (picked[0] if len(picked) == 1 else select(signed < 8, *picked)).view(entries.dtype)
 
 
 def transpose_quads(vectors: Sequence[Value]) -> list[Value]:

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from quantkit.errors import ArgumentError
+from quantkit.kernels.cpu.machine import usable_cores
 from quantkit.quantizer.encoders import encode
 from quantkit.reference.types import type_named
 
@@ -13,13 +14,13 @@ __all__ = ["quantize"]
 def quantize(values: ArrayLike, type_name: str, importance: ArrayLike | None = None) -> NDArray[np.uint8]:
     """Encode float32 [..., columns] as uint8 [..., row_bytes]: the inverse of `dequantize`.
 
-    `importance`, non-negative [columns], says how much each column's squared error counts. With it, Q8_0
-    and Q4_0 search for each block's scale, and the weighted error is never above the plain encoder's.
+    `importance`, non-negative [columns], says how much each column's squared error counts. With it, the
+    weighted error of Q8_0 and Q4_0 is never above the plain encoder's.
     """
     ggml_type = type_named(type_name)
     floats = _as_floats(values, "values")
     if importance is None:
-        return encode(floats, ggml_type)
+        return encode(floats, ggml_type, threads=usable_cores())
     weights = _as_floats(importance, "importance")
     if weights.shape != floats.shape[-1:]:
         raise ArgumentError(
@@ -28,7 +29,7 @@ def quantize(values: ArrayLike, type_name: str, importance: ArrayLike | None = N
         )
     if not (np.isfinite(weights) & (weights >= 0)).all():
         raise ArgumentError("importance has a negative, NaN or infinite entry. Give weights of 0 or more.")
-    return encode(floats, ggml_type, weights)
+    return encode(floats, ggml_type, weights, threads=usable_cores())
 
 
 def _as_floats(given: ArrayLike, name: str) -> NDArray[np.float32]:

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 
 from quantkit.kernels.cpu import simd
 from quantkit.kernels.cpu.encode import ENCODERS
-from quantkit.kernels.cpu.encode.lanes import LEAST_IMPORTANCE, SCRATCH_BYTES, Blocks, splat
-from quantkit.kernels.cpu.flow import Variable, loop
+from quantkit.kernels.cpu.encode.lanes import LEAST_IMPORTANCE, SCRATCH_BYTES, Blocks, magnitude, splat
+from quantkit.kernels.cpu.encode.plain import from_floats
+from quantkit.kernels.cpu.flow import Variable, in_batches, loop
 from quantkit.kernels.cpu.jit import Call, Job, kernel
 from quantkit.kernels.cpu.target import current_target
 from quantkit.kernels.cpu.values import Pointer, Value, maximum, minimum, target
@@ -52,6 +53,29 @@ def encode(
     peaks[job.index] = simd.reduce(peak.get(), maximum)
 
 
+@kernel("out", "peaks")
+def narrow(
+    job: Job, out: Pointer, peaks: Pointer, values: Pointer, count: Value, *, ggml_type: GGMLType
+) -> None:
+    start, peak = job.index * _VALUES_PER_JOB, Variable(splat(0, np.int32))
+    for first, lanes in in_batches(start, minimum(start + _VALUES_PER_JOB, count), [target().lanes, 1]):
+        floats = values.load(first, lanes)
+        peak.set(maximum(peak.get(), magnitude(floats).view(np.int32)))
+        out.view(f"u{ggml_type.block_bytes}")[first] = from_floats(floats, ggml_type)
+    peaks[job.index] = simd.reduce(peak.get(), maximum)
+
+
+def encode_plain(values: Floats, ggml_type: GGMLType, threads: int) -> tuple[NDArray[np.uint8], float]:
+    """Like `encode_blocks`, for F32, F16 and BF16."""
+    out, peaks = np.empty(ggml_type.row_bytes(len(values)), np.uint8), _peaks_of_jobs(values)
+    run_jobs(narrow(out, peaks, values, len(values), ggml_type=ggml_type), len(peaks), threads)
+    return out, float(peaks.max().view(np.float32))
+
+
+def _peaks_of_jobs(values: Floats) -> NDArray[np.int32]:
+    return np.zeros(-(-len(values) // _VALUES_PER_JOB), np.int32)
+
+
 def encode_blocks(
     values: Floats, ggml_type: GGMLType, importance: Floats | None, threads: int
 ) -> tuple[NDArray[np.uint8], float]:
@@ -66,7 +90,7 @@ def encode_blocks(
     weights = values if importance is None else np.resize(_normalized(importance, ggml_type), columns + step)
 
     def run(part: Floats, first: int) -> NDArray[np.int32]:
-        peaks = np.zeros(-(-len(part) // _VALUES_PER_JOB), np.int32)
+        peaks = _peaks_of_jobs(part)
         arguments = (out[ggml_type.row_bytes(first) :], peaks, part, len(part), weights[first % columns :])
         call = encode(*arguments, columns, ggml_type=ggml_type, weighted=importance is not None)
         run_jobs(call, len(peaks), threads)

@@ -92,7 +92,7 @@ class Blocks:
         return Column((self._scratch + start).view(dtype))
 
     def load(self, values: Pointer, importance: Pointer, largest: float) -> Value:
-        """Give the bits of each block's largest magnitude before clipping. As integers, NaN is the largest."""
+        """Give the bits of each block's peak before clipping. As integers, NaN is the largest."""
         self.values, self.importance = self.column(self.size), self.column(self.size)
         peak = Variable(splat(0, np.int32))
         for first in loop(0, self.size, 4):
@@ -139,7 +139,7 @@ class Blocks:
         self.write(name, [simd.to_half(values).astype(np.uint32)])
 
     def write_bits(self, name: str, codes: Column, bits: int, *, run: int = 1, shift: int = 0) -> None:
-        """Fill a field with `bits` bits of each int32 code, from bit `shift` up. See `bit_fields` for `run`."""
+        """Fill a field with `bits` bits of each int32 code, from bit `shift` up. `run`: see `bit_fields`."""
         size, per_byte = self._field(name)[1], 8 // bits
         step = min(size, 16)
         for byte in loop(0, size, step):
@@ -151,7 +151,7 @@ class Blocks:
 def packed(
     codes: Column, size: int, bits: int, *, run: int = 1, stride: int = 0, shift: int = 0
 ) -> list[Value]:
-    """The words of `size` bytes: the inverse of `bit_fields`. A byte's codes are `stride` (or `run`) apart."""
+    """The inverse of `bit_fields`, for `size` bytes. A byte's codes are `stride` (or `run`) apart."""
     words = [splat(0, np.int32)] * -(-size // 4)
     per_byte = 8 // bits
     for byte in range(size):

@@ -13,6 +13,7 @@ import numpy as np
 from quantkit.kernels.cpu import simd
 from quantkit.kernels.cpu.encode.lanes import Blocks, Column, as_half, magnitude, splat
 from quantkit.kernels.cpu.encode.lattice_nearest import Grid
+from quantkit.kernels.cpu.encode.search import Best
 from quantkit.kernels.cpu.flow import Variable, loop
 from quantkit.kernels.cpu.values import Index, Value, maximum, minimum, select, table
 
@@ -59,21 +60,6 @@ class Codes:
     entries: Column
     signs: Column
     """A byte for each 8 values."""
-
-
-class _Best:
-    """Keeps, in each lane, the first choice with the least error."""
-
-    def __init__(self, *fallback: Value) -> None:
-        self._kept = [Variable(value) for value in (splat(np.inf), *fallback)]
-
-    def offer(self, error: Value, *choice: Value) -> None:
-        better = error < self._kept[0].get()
-        for variable, value in zip(self._kept, (error, *choice), strict=True):
-            variable.set(select(better, value, variable.get()))
-
-    def get(self) -> list[Value]:
-        return [variable.get() for variable in self._kept[1:]]
 
 
 class _Fit:
@@ -166,7 +152,7 @@ class Search:
             entries, guess = self._entries + group * self._points, self._guess_scale(group)
             for point in range(self._points):
                 entries[point] = splat(self._grid.smallest, np.int32)
-            best = _Best(splat(0))
+            best = Best(splat(0))
             for trial in loop(0, self._trials):
                 fit = self._pick_points(group, guess * table(factors)[trial])
                 xq, qq = fit.xq.get(), fit.qq.get()
@@ -191,7 +177,7 @@ class Search:
     def _choose_d(self, largest: Value) -> Value:
         factors = _D_FACTORS / (2 * self._lattice.top_scale + 1)
         stored_unit = self._lattice.unit / self._peak
-        best = _Best(splat(0))
+        best = Best(splat(0))
         for trial in loop(0, len(factors)):
             d = maximum(as_half(largest * table(factors)[trial] / stored_unit), _LEAST_HALF) * stored_unit
             error = Variable(splat(0))
@@ -202,7 +188,7 @@ class Search:
 
     def _choose_scale(self, group: Value, d: Value) -> list[Value]:
         """The error at a group's best odd multiple of d, that odd number, and the trial that it is from."""
-        best = _Best(splat(0), splat(1), splat(0, np.int32))
+        best = Best(splat(0), splat(1), splat(0, np.int32))
         for trial in range(self._trials):
             xq, qq = (sums[group * self._trials + trial] for sums in (self._xq, self._qq))
             wanted = minimum(maximum(xq / (2 * qq * d) - 0.5, 0.0), float(self._lattice.top_scale))
@@ -226,7 +212,7 @@ class Search:
     def _pick_shifted(self, first: Value, count: int, scale: Value, fit: _Fit) -> None:
         """Search points that share a shift with both of its signs."""
         entries = self._entries + first
-        best = _Best(splat(0), splat(0), *(entries[point] for point in range(count)))
+        best = Best(splat(0), splat(0), *(entries[point] for point in range(count)))
         for down in loop(0, 2):
             shift, shifted = _SHIFT - 2 * _SHIFT * down.astype(np.float32), _Fit()
             for point in loop(0, count):

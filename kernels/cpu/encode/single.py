@@ -72,7 +72,7 @@ def _plain_codes(blocks: Blocks, exact_scale: Value, levels: Even) -> Column:
 
 
 def _improve(blocks: Blocks, zero: int, plain: Value, codes: Column, scale: Value, tried: Column) -> Value:
-    """Switch `codes` to `scale` in the blocks whose error it lowers, by the importance alone."""
+    """Switch `codes` to `scale` and `tried` in the blocks whose error that lowers."""
     gain = Variable(splat(0))
     for index in loop(0, blocks.size):
         x, weight = blocks.values[index], blocks.importance[index]
@@ -97,7 +97,8 @@ def _eight_bits(blocks: Blocks) -> tuple[Value, Column]:
         for (fraction,) in each([(1 / reach,) for reach in spaced(127.4, 122.5, 8)]):
             tried = as_half(blocks.peak * fraction)
             best.offer(group.error(tried), tried)
-        scale = _improve(blocks, 0, scale, codes, *best.get(), group.codes(blocks, *best.get()))
+        (chosen,) = best.get()
+        scale = _improve(blocks, 0, scale, codes, chosen, group.codes(blocks, chosen))
     blocks.write_half("d", scale)
     blocks.write_bits("qs", codes, 8)
     return scale, codes

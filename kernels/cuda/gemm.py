@@ -43,9 +43,9 @@ def mma_batches(ggml_type: GGMLType, architecture: int) -> tuple[int, int]:
 
 def mma_kernel(ggml_type: GGMLType, batch: int, architecture: int) -> CudaKernel:
     number = format_number(mma_format(ggml_type, architecture))
-    return CudaKernel.of(
-        "gemm", _BAND_ROWS, ggml_type, tokens=batch, format=number, blocks=2, ahead=1, unroll=0
-    )
+    is_light = batch <= 16 and ggml_type.is_quantized and architecture >= 75
+    options = {"blocks": 3 if is_light else 2, "ahead": 1, "unroll": is_light}
+    return CudaKernel.of("gemm", _BAND_ROWS, ggml_type, tokens=batch, format=number, **options)
 
 
 def has_wgmma(ggml_type: GGMLType, architecture: int) -> bool:

@@ -25,7 +25,8 @@ class Schedule:
 def kernel_for(ggml_type: GGMLType, tokens: int) -> CudaKernel:
     """The more threads a block may have, the fewer registers each gets."""
     size = next(size for size in TOKENS if size >= tokens)
-    threads = 256 if size > 1 else 768 if span_bytes(ggml_type) <= 110 else 512
+    loaded = span_bytes(ggml_type)
+    threads = 256 if size > 1 else 640 if loaded <= 160 else 384
     return CudaKernel.of("gemv", threads, ggml_type, tokens=size, tiles=1, stream=0)
 
 

@@ -34,6 +34,14 @@ DEVICE void keep_apart(int branch) {
   if (branch == 3) asm volatile("/* 3 */");
 }
 
+// Makes the span seem to change. Else the compiler unpacks much of it before the loop over its steps, and spills.
+DEVICE void disguise(Span& span) {
+#pragma unroll
+  for (int c = 0; c < SPAN_CHUNKS; c++)
+#pragma unroll
+    for (int w = 0; w < (CHUNK_BYTES + 3) / 4; w++) asm volatile("" : "+r"(span.chunks[c].words[w]));
+}
+
 DEVICE void stage(u32* to, const u32* __restrict__ x, const i64* starts, int step) {
   constexpr int PIECES = STAGE_STEPS * STEP_WORDS / 4;
 #pragma unroll 2
@@ -85,7 +93,7 @@ gemm(float* out, i64 stride, i64 split_stride, const float* addend, i64 addend_s
   Sums sums;
 #pragma unroll 1
   for (int place = start; place < stop; place++) {
-    const Span span = tile.span(place, lane_id());
+    Span span = tile.span(place, lane_id());
     if (AHEAD && place + AHEAD < stop) tile.prefetch_span(place + AHEAD);
 #pragma unroll UNROLLED
     for (int s = 0; s < SPAN_STEPS; s++) {
@@ -98,6 +106,7 @@ gemm(float* out, i64 stride, i64 split_stride, const float* addend, i64 addend_s
         __syncthreads();
         if (step + STAGE_STEPS < stop_step) stage(staged[1 - buffer], x, starts, step + STAGE_STEPS);
       }
+      if (!UNROLL) disguise(span);
       Group groups[2];
 #pragma unroll
       for (int known = 0; known < SPAN_STEPS; known++)

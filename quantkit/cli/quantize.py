@@ -1,26 +1,29 @@
 """`quantkit quantize`."""
 
 import logging
-from dataclasses import replace
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 from click.core import ParameterSource
 
-from quantkit.cli.options import device_options, shard_size_option, threads_option
+from quantkit.cli.options import FiniteFloat, device_options, parse_size, shard_size_option, threads_option
 from quantkit.cli.progress import progress_bar
 from quantkit.cli.terminal import printable
 from quantkit.errors import ArgumentError, Error
 from quantkit.runtime.checks import CHUNK_SIZE, MAX_CONTEXT
 
 if TYPE_CHECKING:
+    from quantkit.cli.measurement import Measurement
     from quantkit.convert.origin import Origin
     from quantkit.format import GGUFFile
-    from quantkit.quantizer.calibration import Calibration
-    from quantkit.quantizer.importance import Importance
     from quantkit.quantizer.quantization import Quantization, Result
     from quantkit.quantizer.selection import Selection
+    from quantkit.quantizer.source import Source
 
 _PATH = click.Path(path_type=Path)
 _RECIPES = """\b
@@ -34,10 +37,28 @@ For models that were trained with ternary or binary weights:
 """
 
 
+def _size(context: click.Context, parameter: click.Parameter, value: str | None) -> int | None:
+    return None if value is None else parse_size(value)
+
+
 @click.command("quantize", epilog=_RECIPES)
 @click.argument("model")
 @click.option("-o", "--output", type=_PATH, help="The GGUF file to write.")
 @click.option("--type", "recipe", metavar="RECIPE", default="Q4_K_M", show_default=True, help="See below.")
+@click.option(
+    "--target-size",
+    metavar="SIZE",
+    callback=_size,
+    help="Choose the types for a file of this size, such as 600M.",
+)
+@click.option(
+    "--target-bpw",
+    metavar="BITS",
+    type=FiniteFloat(0, 64, min_open=True),
+    help="Choose them for so many bits per weight.",
+)
+@click.option("--mix", type=_PATH, metavar="FILE", help="Take the types from a saved mix.")
+@click.option("--save-mix", type=_PATH, metavar="FILE", help="Save each matrix's type, as JSON.")
 @click.option("--pure", is_flag=True, help="Give every matrix the recipe's base type.")
 @click.option(
     "--tensor-type",
@@ -47,7 +68,13 @@ For models that were trained with ternary or binary weights:
     help="The type of the matrices that match. Repeatable; the first that matches wins.",
 )
 @click.option("--imatrix", type=_PATH, metavar="FILE", help="Importance weights, as GGUF or .dat.")
-@click.option("--calibration", type=_PATH, metavar="TEXT_FILE", help="Measure importance on this text first.")
+@click.option(
+    "--calibration",
+    type=_PATH,
+    metavar="TEXT_FILE",
+    help="Run the model on this text, and round so that its output changes least.",
+)
+@click.option("--no-compensation", is_flag=True, help="Take only importance weights from that text.")
 @click.option(
     "-c",
     "--ctx-size",
@@ -57,7 +84,11 @@ For models that were trained with ternary or binary weights:
     show_default=True,
     help="Tokens in a chunk of that text.",
 )
-@click.option("--chunks", type=click.IntRange(min=1), help="Use only its first so many.  [default: all]")
+@click.option(
+    "--chunks",
+    type=click.IntRange(min=1),
+    help="Use only its first so many.  [default: 65,536 tokens; with --no-compensation, all]",
+)
 @device_options
 @shard_size_option
 @click.option("--dry-run", is_flag=True, help="Show each tensor's type and size, and write nothing.")
@@ -66,6 +97,10 @@ def command(
     model: str,
     output: Path | None,
     recipe: str,
+    target_size: int | None,
+    target_bpw: float | None,
+    mix: Path | None,
+    save_mix: Path | None,
     pure: bool,
     overrides: tuple[str, ...],
     imatrix: Path | None,
@@ -79,6 +114,7 @@ def command(
     from quantkit.convert.origin import Origin
     from quantkit.convert.target import output_at
     from quantkit.quantizer.importance_files import read_importance
+    from quantkit.quantizer.mix import MIXED, read_mix
     from quantkit.quantizer.quantization import Quantization
     from quantkit.runtime.notices import each_notice_once
 
@@ -86,33 +122,48 @@ def command(
         raise click.UsageError("Missing option '-o' / '--output'.")
     if imatrix and calibration:
         raise click.UsageError("--imatrix and --calibration both give the importance. Drop one.")
-    if not calibration:
-        _refuse_given(list(measuring))
+    if not calibration and (flags := _given("target_size", "target_bpw", *measuring)):
+        raise click.UsageError(f"{flags[0]} applies only to --calibration. Add that, or drop it.")
+    choosers = _given("target_size", "target_bpw", "mix")
+    if choosers and len(flags := choosers + _given("recipe", "pure")) > 1:
+        raise click.UsageError(f"{flags[0]} and {flags[1]} both choose the types. Drop one.")
     selection = _selection(recipe, pure, overrides)
-    imatrix, calibration = (path and path.expanduser() for path in (imatrix, calibration))
+    imatrix, calibration, mix, save_mix = (
+        p and p.expanduser() for p in (imatrix, calibration, mix, save_mix)
+    )
+    if choosers:
+        selection = replace(selection, recipe=MIXED, mix=read_mix(mix) if mix else None)
     quantization = Quantization(
         selection,
         output_at(output or Path("model.gguf"), shard_size),
         read_importance(imatrix) if imatrix else None,
-        will_calibrate=calibration is not None,
-        other_inputs=tuple(filter(None, (imatrix, calibration))),
+        calibration,
+        other_inputs=tuple(filter(None, (imatrix, calibration, mix))),
     )
-    measurement = _Measurement(calibration, threads=threads, **measuring) if calibration else None
+    measurement = None
+    if calibration:
+        from quantkit.cli.measurement import Measurement
+
+        measurement = Measurement(calibration, target_size, target_bpw, threads=threads, **measuring)
     origin = Origin(model)
-    if origin.is_checkpoint and selection.recipe.base is None:
+    if origin.is_checkpoint and selection.recipe.name == "COPY":
         raise ArgumentError(f"COPY keeps a GGUF file's types, and {model} is a checkpoint. Use BF16 or F16.")
+    job = _Job(quantization, origin, measurement, save_mix)
     with each_notice_once():
         if dry_run:
-            _rehearse(quantization, origin, measurement)
+            job.rehearse()
         else:
-            _quantize(quantization, origin, measurement, threads)
+            job.quantize(threads)
 
 
-def _refuse_given(names: list[str]) -> None:
+def _given(*names: str) -> list[str]:
+    """The flags, among those of these parameters, that are on the command line."""
     context = click.get_current_context()
-    for option in context.command.params:
-        if option.name in names and context.get_parameter_source(option.name) is not ParameterSource.DEFAULT:
-            raise click.UsageError(f"{option.opts[-1]} applies only to --calibration. Add that, or drop it.")
+    return [
+        option.opts[-1]
+        for option in context.command.params
+        if option.name in names and context.get_parameter_source(option.name) is not ParameterSource.DEFAULT
+    ]
 
 
 def _selection(recipe_name: str, pure: bool, overrides: tuple[str, ...]) -> "Selection":
@@ -129,64 +180,81 @@ def _selection(recipe_name: str, pure: bool, overrides: tuple[str, ...]) -> "Sel
     return selection
 
 
-class _Measurement:
-    """The first step of --calibration. A checkpoint runs as its cached Q8_0 conversion."""
+@dataclass(frozen=True)
+class _Job:
+    quantization: "Quantization"
+    origin: "Origin"
+    measurement: "Measurement | None"
+    save_mix: Path | None
 
-    def __init__(self, text: Path, chunks: int | None, **options: Any) -> None:
-        from quantkit.runtime.settings import Settings
-        from quantkit.text.chunks import Corpus
+    def _prepared(self, header: "GGUFFile", inputs: Sequence[Path] = ()) -> "Quantization":
+        """For a target, the smallest mix stands in for the one that is yet to be chosen."""
+        quantization = (
+            self.measurement.prepare(self.quantization, header) if self.measurement else self.quantization
+        )
+        if self.save_mix:
+            outputs = [file.path for file in quantization.lay_out(header).files]
+            _check_mix_path(self.save_mix, [*outputs, *header.shards, *inputs, *quantization.other_inputs])
+        return quantization
 
-        self._corpus, self._chunks, self._settings = Corpus(text), chunks, Settings(**options)
+    def _chosen(self, source: "Source") -> "Quantization":
+        quantization = self._prepared(source.header, source.files)
+        if self.measurement and self.measurement.target:
+            quantization = self.measurement.meet_target(quantization, source, self.origin.spec)
+        return quantization
 
-    def prepare(self, file: "GGUFFile") -> "Calibration":
-        """Headers are enough to refuse a model that cannot run, or a text that is too short."""
-        from quantkit.quantizer.calibration import Calibration
+    def _save_mix(self, result: "Result") -> None:
+        from quantkit.quantizer.mix import Mix
 
-        return Calibration(file, self._settings, self._corpus, self._chunks)
+        if self.save_mix:
+            Mix({c.tensor.name: c.ggml_type for c in result.choices if c.is_matrix}).write(self.save_mix)
 
-    def run(self, spec: str) -> "Importance":
-        from quantkit.convert.resolve import resolve_model
-        from quantkit.format import open_gguf
+    def rehearse(self) -> None:
+        from quantkit.quantizer.report import tensor_lines
+        from quantkit.quantizer.selection import warn_of_losses
+
+        if self.measurement and self.measurement.target:  # headers cannot tell its types
+            with progress_bar("Preparing") as advance:
+                source = self.origin.open(advance, lambda header: self._prepared(header).plan(header))
+            with source.header as header:
+                quantization = self._chosen(source)
+        else:
+            with progress_bar("Reading headers") as advance:
+                header = self.origin.header(advance)
+            quantization = self._prepared(header)
+        result = quantization.plan(header)
+        warn_of_losses(result.choices)
+        if lack := quantization.lack_of_importance(result.choices):
+            logging.getLogger("quantkit").warning(lack)
+        self._save_mix(result)
+        click.echo("".join(f"{printable(line)}\n" for line in tensor_lines(result)))
+        _show(result, "Would write")
+
+    def quantize(self, threads: int | None) -> None:
+        from quantkit.quantizer.report import mix_lines
 
         with progress_bar("Preparing") as advance:
-            path = resolve_model(spec, advance)
-        with open_gguf(path) as file, progress_bar("Measuring") as advance:
-            return self.prepare(file).run(advance)
+            source = self.origin.open(advance, lambda header: self._prepared(header).check(header))
+        with source.header, ExitStack() as cleanup:
+            if self.measurement:
+                self._prepared(source.header).check(source.header, source.files)
+            quantization, finished = self._chosen(source), None
+            if self.measurement:
+                quantization, finished = self.measurement.run(quantization, source, self.origin.spec, cleanup)
+            with progress_bar("Quantizing") as advance:
+                result = quantization.run(source, threads, advance, finished)
+        self._save_mix(result)
+        if quantization.selection.mix:
+            click.echo("".join(f"{printable(line)}\n" for line in mix_lines(result)))
+        _show(result, "Wrote")
 
 
-def _rehearse(quantization: "Quantization", origin: "Origin", measurement: _Measurement | None) -> None:
-    from quantkit.quantizer.report import tensor_lines
-    from quantkit.quantizer.selection import warn_of_losses
+def _check_mix_path(path: Path, others: Sequence[Path]) -> None:
+    from quantkit.convert.target import output_at
 
-    with progress_bar("Reading headers") as advance:
-        header = origin.header(advance)
-    result = quantization.plan(header)
-    if measurement:
-        measurement.prepare(header)
-    warn_of_losses(result.choices)
-    if lack := quantization.lack_of_importance(result.choices):
-        logging.getLogger("quantkit").warning(lack)
-    click.echo("".join(f"{printable(line)}\n" for line in tensor_lines(result)))
-    _show(result, "Would write")
-
-
-def _quantize(
-    quantization: "Quantization", origin: "Origin", measurement: _Measurement | None, threads: int | None
-) -> None:
-    def check(header: "GGUFFile") -> None:
-        quantization.check(header)
-        if measurement:
-            measurement.prepare(header)
-
-    with progress_bar("Preparing") as advance:
-        source = origin.open(advance, check)
-    with source.header:
-        if measurement:
-            quantization.check(source.header, source.files)
-            quantization = replace(quantization, importance=measurement.run(origin.spec))
-        with progress_bar("Quantizing") as advance:
-            result = quantization.run(source, threads, advance)
-    _show(result, "Wrote")
+    if any(os.path.realpath(path) == os.path.realpath(other) for other in others):
+        raise ArgumentError(f"{path} is an input or the output too. Give another name for --save-mix.")
+    output_at(path)
 
 
 def _show(result: "Result", verb: str) -> None:

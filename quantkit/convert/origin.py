@@ -74,7 +74,7 @@ class Origin:
             raise only
         return only
 
-    def open(self, progress: Progress, check: Callable[[GGUFFile], None]) -> Source:
+    def open(self, progress: Progress, check: Callable[[GGUFFile], object]) -> Source:
         """`check` is given the headers before any weight is downloaded or converted, and may raise."""
         if self._checkpoint is None:
             return gguf_source(open_gguf(resolve_model(self.spec, progress, check)))

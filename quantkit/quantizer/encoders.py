@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.errors import ArgumentError, NumericError, UnsupportedError
+from quantkit.reference.decode import decode
 from quantkit.reference.types import QUANTIZED_TYPES, GGMLType
 
 Floats = NDArray[np.float32]
@@ -19,6 +20,8 @@ ENCODABLE_TYPES = ("F32", "F16", "BF16", *(ggml_type.name for ggml_type in QUANT
 _HALF_DIVISORS = {"F16": 1, "Q8_0": 127, "Q4_0": 8}
 _BEYOND_HALF = 65520.0
 _BEYOND_BFLOAT = 2.0**128 - 2.0**119
+# Fewer values than this are not worth loading the compiler for: a model's norms, say.
+_FEW_VALUES = 1 << 15
 
 
 def encode(
@@ -29,7 +32,7 @@ def encode(
     `importance`, non-negative [columns], weighs each column's squared error in the choice of scales.
     """
     # Imported here, so that planning a conversion loads no compiler.
-    from quantkit.kernels.cpu.encode import ENCODERS, launch
+    from quantkit.kernels.cpu.encode import launch
 
     require_encoder(ggml_type)
     if importance is not None and not ggml_type.is_quantized:
@@ -45,10 +48,24 @@ def encode(
         encoded, peak = launch.encode_blocks(flat, ggml_type, importance, threads)
     else:
         encoded, peak = launch.encode_plain(flat, ggml_type, threads)
-    _check_peak(peak, ggml_type)
-    if ggml_type.is_quantized and peak > (largest := ENCODERS[ggml_type.name].largest):
-        _warn_of_clipping(ggml_type.name, largest)
+    check_range(peak, ggml_type)
     return encoded.reshape(shape)
+
+
+def floats_of(data: NDArray[np.uint8], stored: GGMLType, room: Floats | None = None) -> Floats:
+    """Decode contiguous [rows, row_bytes] on this thread, into `room` if that is of use."""
+    if stored.name == "F32":
+        return data.view(np.float32)
+    shape = (len(data), stored.columns(data.shape[-1]))
+    if (size := shape[0] * shape[1]) < _FEW_VALUES:
+        return decode(data, stored)
+    from quantkit.kernels.cpu.dequantize import VALUES_PER_JOB, dequantize
+    from quantkit.kernels.cpu.encode.launch import run_jobs
+
+    values = np.empty(size, np.float32) if room is None or len(room) < size else room[:size]
+    call = dequantize(values, data.reshape(-1), size // stored.block_size, ggml_type=stored)
+    run_jobs(call, -(-size // VALUES_PER_JOB), threads=1)
+    return values.reshape(shape)
 
 
 def require_encoder(ggml_type: GGMLType) -> None:
@@ -59,7 +76,10 @@ def require_encoder(ggml_type: GGMLType) -> None:
         )
 
 
-def _check_peak(peak: float, ggml_type: GGMLType) -> None:
+def check_range(peak: float, ggml_type: GGMLType) -> None:
+    """Refuse, or warn of, the largest magnitude among some values."""
+    from quantkit.kernels.cpu.encode import ENCODERS
+
     if not math.isfinite(peak):
         raise NumericError(
             f"The values include NaN or infinity, which have no useful {ggml_type.name} form. "
@@ -72,6 +92,8 @@ def _check_peak(peak: float, ggml_type: GGMLType) -> None:
         raise NumericError(
             f"{what} of {peak / divisor:.6g} is beyond float16's largest, 65504. Use BF16 or F32."
         )
+    if ggml_type.is_quantized and peak > (largest := ENCODERS[ggml_type.name].largest):
+        _warn_of_clipping(ggml_type.name, largest)
 
 
 @cache

@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 
 from quantkit.errors import NumericError
 from quantkit.format import TensorSource
-from quantkit.quantizer.encoders import encode
+from quantkit.quantizer.encoders import encode, floats_of
 from quantkit.quantizer.error_sample import RelativeError, Sample, relative_error, sampled_rows
 from quantkit.quantizer.selection import Choice
-from quantkit.quantizer.source import Piece, Source
+from quantkit.quantizer.source import PIECE_VALUES, Piece, Source
 from quantkit.reference.decode import decode
 from quantkit.reference.types import GGMLType
 
@@ -29,8 +29,6 @@ Weights = Callable[[str], Floats | None]
 """A tensor's importance, as [matrices, columns]."""
 
 _PIECES_PER_THREAD = 3
-# Fewer values than this are not worth loading the compiler for: a model's norms, say.
-_FEW_VALUES = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -88,34 +86,17 @@ class Pipeline:
 
     def _encode(self, piece: Piece, choice: Choice, importance: Floats | None) -> _Encoded:
         data, stored = piece.read()
-        try:
+        with piece.blamed():
             if stored == choice.ggml_type:
                 _require_finite(data, stored)
                 return _Encoded(piece, data)
-            values = self._decode(data, stored)
+            if not hasattr(self._local, "floats"):
+                self._local.floats = np.empty(PIECE_VALUES, np.float32)
+            values = floats_of(data, stored, self._local.floats)
             encoded = encode(values, choice.ggml_type, importance)
-        except NumericError as error:
-            raise NumericError(f"{piece.origin}: {error}") from error
         rows = sampled_rows(piece.rows, choice.tensor.size)
         sample = Sample(values[rows].copy(), encoded[rows].copy(), importance)
         return _Encoded(piece, encoded, sample if len(sample.values) else None)
-
-    def _decode(self, data: NDArray[np.uint8], stored: GGMLType) -> Floats:
-        """Valid until the thread's next call."""
-        if stored.name == "F32":
-            return data.view(np.float32)
-        shape = (len(data), stored.columns(data.shape[-1]))
-        if (size := shape[0] * shape[1]) < _FEW_VALUES:
-            return decode(data, stored)
-        from quantkit.kernels.cpu.dequantize import VALUES_PER_JOB, dequantize
-        from quantkit.kernels.cpu.encode.launch import run_jobs
-
-        if len(getattr(self._local, "floats", ())) < size:
-            self._local.floats = np.empty(size, np.float32)
-        values: Floats = self._local.floats[:size]
-        call = dequantize(values, data.reshape(-1), size // stored.block_size, ggml_type=stored)
-        run_jobs(call, -(-size // VALUES_PER_JOB), threads=1)
-        return values.reshape(shape)
 
 
 def _require_finite(data: NDArray[np.uint8], stored: GGMLType) -> None:

@@ -1,7 +1,7 @@
 """One model's way from a source to GGUF files: the checks, the metadata and the writing."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PureWindowsPath
 
@@ -31,37 +31,52 @@ class Result:
 
 
 @dataclass(frozen=True)
+class Finished:
+    """A tensor that was encoded before the writing began."""
+
+    chunks: Callable[[], Iterable[NDArray[np.uint8]]]
+    error: RelativeError
+
+
+@dataclass(frozen=True)
 class Quantization:
     selection: Selection
     output: Output
     importance: Importance | None = None
-    will_calibrate: bool = False
-    """Plan as if with importance, which is yet to be measured."""
+    text: Path | None = None
+    """To calibrate on. With it, plans are made as with importance."""
+    chunk_count: int = 0
+    """Of that text."""
     other_inputs: tuple[Path, ...] = ()
 
     @property
     def _has_importance(self) -> bool:
-        return self.importance is not None or self.will_calibrate
+        return self.importance is not None or self.text is not None
+
+    def lay_out(self, header: GGUFFile) -> Result:
+        choices = self.selection.choose(header, self._has_importance)
+        tensors = [TensorSource(c.tensor.name, c.ggml_type, c.tensor.shape, tuple) for c in choices]
+        return Result(choices, self.output.lay_out(self._metadata(header, choices), tensors))
 
     def plan(self, header: GGUFFile) -> Result:
-        choices = self.selection.choose(header, self._has_importance)
-        if self._has_importance and not any(choice.uses_importance for choice in choices):
+        planned = self.lay_out(header)
+        if self._has_importance and not any(choice.uses_importance for choice in planned.choices):
             raise ArgumentError(
                 f"As {self.selection.recipe.name}, no tensor of {header.path} is newly quantized, so "
                 "importance would change nothing. Leave out --imatrix and --calibration."
             )
         if self.importance:
             self.importance.check(header.path, {name: t.shape for name, t in header.tensors.items()})
-        tensors = [TensorSource(c.tensor.name, c.ggml_type, c.tensor.shape, tuple) for c in choices]
-        return Result(choices, self.output.lay_out(self._metadata(header, choices), tensors))
+        return planned
 
     def lack_of_importance(self, choices: Sequence[Choice]) -> str | None:
         needy = [choice for choice in choices if choice.needs_importance]
         if self._has_importance or not needy:
             return None
+        name = self.selection.recipe.name
         types = " and ".join(sorted({choice.ggml_type.name for choice in needy}))
         return (
-            f"{self.selection.recipe.name} needs importance weights for its {types} tensors "
+            f"{name[0].upper()}{name[1:]} needs importance weights for its {types} tensors "
             f"({some_names(needy)}). Add --calibration TEXT_FILE, or --imatrix FILE."
         )
 
@@ -74,7 +89,11 @@ class Quantization:
         return planned
 
     def run(
-        self, source: Source, threads: int | None = None, progress: Callable[[int, int], None] | None = None
+        self,
+        source: Source,
+        threads: int | None = None,
+        progress: Callable[[int, int], None] | None = None,
+        finished: Mapping[str, Finished] | None = None,
     ) -> Result:
         from quantkit.kernels.cpu.machine import usable_cores
         from quantkit.quantizer.pipeline import Pipeline
@@ -91,28 +110,37 @@ class Quantization:
         def weights(name: str) -> NDArray[np.float32] | None:
             return self.importance.weights(name, header.tensors[name].shape) if self.importance else None
 
-        with Pipeline(source, choices, threads or usable_cores(), weights) as pipeline:
-            streams = {tensor.name: tensor for tensor in pipeline.tensors}
-            files = [replace(f, tensors=[streams[t.name] for t in f.tensors]) for f in planned.files]
+        finished = finished or {}
+        rest = [choice for choice in choices if choice.tensor.name not in finished]
+        chunks = {name: done.chunks for name, done in finished.items()}
+        with Pipeline(source, rest, threads or usable_cores(), weights) as pipeline:
+            chunks |= {tensor.name: tensor.chunks for tensor in pipeline.tensors}
+            files = [
+                replace(file, tensors=[replace(one, chunks=chunks[one.name]) for one in file.tensors])
+                for file in planned.files
+            ]
             self.output.write(files, progress)
-        return Result(choices, planned.files, pipeline.errors)
+        errors = pipeline.errors | {name: done.error for name, done in finished.items()}
+        return Result(choices, planned.files, errors)
 
     def _metadata(self, header: GGUFFile, choices: Sequence[Choice]) -> dict[str, Field]:
         keys = dict(header.metadata.fields)
-        if (file_type := self.selection.recipe.file_type) is not None:
+        if (file_type := self.selection.file_type(choices)) is not None:
             keys["general.file_type"] = Field(ValueType.UINT32, file_type)
         if file_type is not None or any(choice.uses_importance for choice in choices):
             keys["general.quantization_version"] = Field(ValueType.UINT32, _QUANTIZATION_VERSION)
-        if importance := self.importance:
-            keys = {key: value for key, value in keys.items() if not key.startswith(_IMPORTANCE_KEYS)}
-            # Only names: a model that is shared should not tell of its maker's folders.
-            file = "" if self.will_calibrate else importance.source
-            names = {"file": file, "dataset": next(iter(importance.datasets), "")}
+        if self.text:
+            names, counts = {"dataset": self.text.name}, {"chunks_count": self.chunk_count}
+        elif importance := self.importance:
+            names = {"file": importance.source, "dataset": next(iter(importance.datasets), "")}
             counts = {"entries_count": len(importance.entries), "chunks_count": importance.chunk_count}
-            for key, name in names.items():
-                if name:
-                    keys[_IMPORTANCE_KEYS + key] = Field(ValueType.STRING, PureWindowsPath(name).name)
-            for key, count in counts.items():
-                if 0 < count < 1 << 32:
-                    keys[_IMPORTANCE_KEYS + key] = Field(ValueType.UINT32, count)
+        else:
+            return keys
+        keys = {key: value for key, value in keys.items() if not key.startswith(_IMPORTANCE_KEYS)}
+        for key, name in names.items():
+            if name:  # only names: a model that is shared should not tell of its maker's folders
+                keys[_IMPORTANCE_KEYS + key] = Field(ValueType.STRING, PureWindowsPath(name).name)
+        for key, count in counts.items():
+            if 0 < count < 1 << 32:
+                keys[_IMPORTANCE_KEYS + key] = Field(ValueType.UINT32, count)
         return keys

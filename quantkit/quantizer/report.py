@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from quantkit.format.report import readable_size, table
 from quantkit.quantizer.error_sample import RelativeError
 from quantkit.quantizer.quantization import Result
+from quantkit.quantizer.roles import block_of
 from quantkit.quantizer.selection import Choice, bits_per_weight
 
 
@@ -21,6 +22,19 @@ def tensor_lines(result: Result) -> Iterator[str]:
         for choice in result.choices
     ]
     return table("<<<><", [("Tensor", "Shape", "Type", "Size", ""), *rows])
+
+
+def mix_lines(result: Result) -> Iterator[str]:
+    """A row for each block and a column for each of its matrices. The other matrices follow."""
+    types = {c.tensor.name: c.ggml_type.name for c in result.choices if c.is_matrix}
+    blocks: dict[int, dict[str, str]] = {}
+    for name, type_name in types.items():
+        if (block := block_of(name)) >= 0:
+            blocks.setdefault(block, {})[name.split(".", 2)[2].removesuffix(".weight")] = type_name
+    roles = list(dict.fromkeys(role for row in blocks.values() for role in row))
+    rows = [[str(block), *(blocks[block].get(role, "") for role in roles)] for block in sorted(blocks)]
+    yield from table(">" + "<" * len(roles), [["Block", *roles], *rows])
+    yield from (f"{name}: {type_name}" for name, type_name in types.items() if block_of(name) < 0)
 
 
 def type_lines(result: Result) -> Iterator[str]:

@@ -3,12 +3,14 @@
 import logging
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from quantkit.errors import ArgumentError
 from quantkit.format import GGUFFile, Tensor
-from quantkit.quantizer.recipes import Recipe
+from quantkit.quantizer.mix import Mix, weight_type_named
+from quantkit.quantizer.recipes import RECIPES, Recipe
 from quantkit.quantizer.roles import Place, Role, places
 from quantkit.reference.types import GGMLType, type_named
 
@@ -37,11 +39,7 @@ class Override:
         pattern, _, name = text.rpartition("=")
         if not pattern:
             raise ArgumentError(f"--tensor-type {text!r} is not REGEX=TYPE. Write it like attn_v=Q6_K.")
-        ggml_type = type_named(name.strip())
-        if not ggml_type.is_quantized and ggml_type.name not in ("F32", "F16", "BF16"):
-            raise ArgumentError(
-                f"Weights cannot be {ggml_type.name}. Use F32, F16, BF16 or a quantized type."
-            )
+        ggml_type = weight_type_named(name)
         try:
             return cls(re.compile(pattern.strip(), re.IGNORECASE), ggml_type)
         except (re.error, OverflowError, RecursionError) as error:
@@ -56,6 +54,8 @@ class Choice:
     wanted: GGMLType
     """Differs from `ggml_type` if its blocks do not divide the rows."""
     needs_importance: bool = False
+    is_matrix: bool = True
+    """If not, it keeps its type whatever is asked."""
 
     @property
     def nbytes(self) -> int:
@@ -76,8 +76,25 @@ class Selection:
     pure: bool = False
     overrides: Sequence[Override] = ()
     """The first that matches wins."""
+    mix: Mix | None = None
+    """Takes the place of the recipe's rules."""
+
+    def stated_type(self, name: str) -> GGMLType | None:
+        return next((one.ggml_type for one in self.overrides if one.pattern.search(name)), None)
+
+    def file_type(self, choices: Sequence[Choice]) -> int | None:
+        """The key can only name a recipe, so a mix takes one that is based on its commonest type."""
+        if self.mix is None:
+            return self.recipe.file_type
+        values: Counter[GGMLType] = Counter()
+        for choice in choices:
+            values[choice.ggml_type] += choice.tensor.size
+        alike = (one for common, _ in values.most_common() for one in RECIPES.values() if one.base == common)
+        return next((recipe.file_type for recipe in alike), RECIPES["F32"].file_type)
 
     def choose(self, file: GGUFFile, has_importance: bool = False) -> list[Choice]:
+        if self.mix:
+            self.mix.check(file)
         found = places(file, has_importance)
         for override in self.overrides:
             if not any(map(override.pattern.search, found)):
@@ -89,9 +106,9 @@ class Selection:
 
     def _choice(self, tensor: Tensor, place: Place | None) -> Choice:
         if place is None:
-            return Choice(tensor, tensor.ggml_type, tensor.ggml_type)
+            return Choice(tensor, tensor.ggml_type, tensor.ggml_type, is_matrix=False)
         base, columns = self.recipe.base, tensor.shape[-1]
-        stated = next((one.ggml_type for one in self.overrides if one.pattern.search(tensor.name)), None)
+        stated = self.stated_type(tensor.name) or (self.mix.types[tensor.name] if self.mix else None)
         wanted = stated or (base if self.pure else self.recipe.type_at(place)) or tensor.ggml_type
         stand_in = _STAND_INS.get(wanted.name, wanted)
         candidates = [wanted, stand_in]

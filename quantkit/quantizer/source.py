@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from quantkit.errors import NumericError
 from quantkit.format import GGUFFile, Tensor
 from quantkit.reference.types import GGMLType
 
@@ -28,6 +30,14 @@ class Piece:
     """The file and the tensor, for messages."""
     release: Callable[[], None] = lambda: None
     """Called once its bytes have been written."""
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Names the piece in complaints about its values."""
+        try:
+            yield
+        except NumericError as error:
+            raise NumericError(f"{self.origin}: {error}") from error
 
 
 @dataclass(frozen=True)

@@ -36,9 +36,11 @@ class Weighted:
                 variable.set(value)
         return [variable.get() for variable in kept]
 
-    def extremes(self) -> list[Value]:
+    def span(self, positive_offsets: bool) -> list[Value]:
+        """The least and the greatest value. Without positive offsets, it starts no higher than 0."""
         first = self.values[0]
-        return self.fold([first, first], lambda x, _, low, high: (minimum(low, x), maximum(high, x)))
+        low, high = self.fold([first, first], lambda x, _, low, high: (minimum(low, x), maximum(high, x)))
+        return [low if positive_offsets else select(low < 0, low, 0.0), high]
 
     def signed_peak(self) -> Value:
         """The first value of the largest magnitude, or +0."""
@@ -71,7 +73,7 @@ class Group(Weighted):
 
     def error(self, scale: Value, offset: Value | None = None) -> Value:
         """The weighted squared error, with each value rounded to its nearest level."""
-        to_steps = _to_steps(scale, offset)
+        to_steps = steps_at(scale, offset)
 
         def step(x: Value, weight: Value, total: Value, other: Value) -> Sequence[Value]:
             shifted = x if offset is None else x - offset
@@ -87,7 +89,7 @@ class Group(Weighted):
         With an offset, the sum of the levels follows. Sums of misses, unlike sums of values, cancel little
         when one weight dwarfs the rest.
         """
-        to_steps = _to_steps(scale, offset)
+        to_steps = steps_at(scale, offset)
 
         def step(x: Value, weight: Value, *sums: Value) -> Sequence[Value]:
             level = self.levels.nearest(to_steps(x))
@@ -108,7 +110,7 @@ class Group(Weighted):
         self, scale: Value, offset: Value, total: Value, mean: Value, *, positive_offsets: bool
     ) -> tuple[Value, Value, Value]:
         """The same for a scale and an offset. `total` and `mean` are those of `total_and_mean`."""
-        to_steps = _to_steps(scale, offset)
+        to_steps = steps_at(scale, offset)
         levels, cross, misses, level_sum = self.moments(scale, offset)
         mean_level = level_sum / total
         mean_miss = to_steps(mean) - mean_level
@@ -128,7 +130,7 @@ class Group(Weighted):
         return error * (scale * scale), scale + change * scale, offset + shift * scale
 
     def round(self, codes: Column, scale: Value, offset: Value | None = None) -> None:
-        to_steps = _to_steps(scale, offset)
+        to_steps = steps_at(scale, offset)
         for first in loop(0, self.size, _UNROLL):
             values, out = self.values + first, codes + first
             for index in range(_UNROLL):
@@ -140,7 +142,7 @@ class Group(Weighted):
         return codes
 
 
-def _to_steps(scale: Value, offset: Value | None) -> Callable[[Value], Value]:
+def steps_at(scale: Value, offset: Value | None) -> Callable[[Value], Value]:
     inverse = ratio(1, scale)
     if offset is None:
         return lambda x: x * inverse

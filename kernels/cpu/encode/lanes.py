@@ -79,6 +79,8 @@ class Blocks:
         self.ggml_type = ggml_type
         self.size = ggml_type.block_size
         self.weighted = weighted
+        self.unit = splat(1)
+        """What an encoder that rescales the values has divided them by."""
         self._out = out
         self._scratch = scratch
         self._used = 0
@@ -108,6 +110,13 @@ class Blocks:
                 self.importance[first + index] = weight
         self.peak = minimum(peak.get(), int(np.float32(largest).view(np.int32))).view(np.float32)
         return peak.get()
+
+    def place(self, index: Index) -> Value:
+        """Where `values[index]` belongs in the block. Only with feedback is that anywhere else."""
+        return as_index(index)
+
+    def restore_order(self) -> None:
+        """Move each of `values` to its `place`."""
 
     def _transposed(self, start: Pointer) -> list[Value]:
         quads = [start.load(lane * self.size, 4) for lane in range(target().lanes)]
@@ -167,3 +176,7 @@ class Encoder:
     """Writes every field of the blocks."""
     largest: float
     """The magnitude that the type reaches with its largest scale. Values beyond it are clipped."""
+    group: int = 0
+    """Values that share a scale, if not the whole block."""
+    point: int = 1
+    """Neighbouring values that are rounded together."""

@@ -20,9 +20,10 @@ from quantkit.kernels.cpu.values import Index, Value, maximum, minimum, select, 
 SHIFT_BIT = 31
 """Set in an entry whose point is shifted down."""
 
-_SHIFT = 0.125
+SHIFT = 0.125
+LEAST_HALF = 2.0**-24
+
 _D_FACTORS = np.geomspace(0.85, 1.1, 12, dtype=np.float32)  # of the d that just reaches the largest scale
-_LEAST_HALF = 2.0**-24
 _LEAST_SCALE = 1e-6  # of the block's peak
 
 
@@ -77,12 +78,36 @@ def _error(xq: Value, qq: Value, scale: Value) -> Value:
     return scale * (scale * qq - 2 * xq)
 
 
+def sign_byte(values: list[Value], weights: list[Value], parity: bool) -> Value:
+    """A bit for each negative one of 8 values. Where parity demands a wrong sign, the cheapest takes it."""
+    signs, cheapest, price = splat(0, np.int32), splat(0, np.int32), splat(np.inf)
+    for index, (value, weight) in enumerate(zip(values, weights, strict=True)):
+        signs = select(value < 0.0, signs | 1 << index, signs)
+        cost = magnitude(value) * weight
+        cheapest, price = select(cost < price, 1 << index, cheapest), minimum(price, cost)
+    return select((simd.count_ones(signs) & 1).equals(1), signs ^ cheapest, signs) if parity else signs
+
+
+def with_signs(values: list[Value], signs: Value) -> list[Value]:
+    return [select((signs & 1 << index).equals(0), value, -value) for index, value in enumerate(values)]
+
+
+def guess_scale(blocks: Blocks, lattice: Lattice, group: Value) -> Value:
+    powers, weights = Variable(splat(0)), Variable(splat(0))
+    for index in loop(group * lattice.group, (group + 1) * lattice.group):
+        square = maximum(blocks.values[index] * blocks.values[index], 1e-12)
+        weight = simd.square_root(blocks.importance[index])
+        powers.set(simd.multiply_add(square * square, weight, powers.get()))
+        weights.set(weights.get() + weight)
+    return simd.square_root(simd.square_root(powers.get() / weights.get())) / lattice.trials.level
+
+
 class Search:
     def __init__(self, blocks: Blocks, lattice: Lattice) -> None:
         self._blocks, self._lattice, self._grid = blocks, lattice, Grid(blocks)
         self._groups, self._points = blocks.size // lattice.group, lattice.group // self._grid.dimensions
         self._trials = lattice.trials.count
-        self._peak = maximum(blocks.peak, _LEAST_HALF)
+        self._peak = maximum(blocks.peak, LEAST_HALF)
         self._signs = blocks.column(blocks.size // 8, np.int32)
         self._entries = blocks.column(self._groups * self._points, np.int32)
         self._shifted = blocks.column(self._points, np.int32)
@@ -126,19 +151,13 @@ class Search:
             values[index] = select(magnitude(value) > 1e-9, value, 0.0)  # squares would be subnormal: slow
 
     def _take_signs(self) -> None:
-        """Leave magnitudes. Where parity demands a wrong sign, the cheapest value is left negative."""
+        """Leave magnitudes. A value with the wrong sign is left negative."""
         for byte in loop(0, self._blocks.size // 8):
-            values, importance = self._blocks.values + 8 * byte, self._blocks.importance + 8 * byte
-            signs, cheapest, price = splat(0, np.int32), splat(0, np.int32), splat(np.inf)
-            for index in range(8):
-                signs = select(values[index] < 0.0, signs | 1 << index, signs)
-                cost = magnitude(values[index]) * importance[index]
-                cheapest, price = select(cost < price, 1 << index, cheapest), minimum(price, cost)
-            if self._lattice.parity:
-                signs = select((simd.count_ones(signs) & 1).equals(1), signs ^ cheapest, signs)
-            self._signs[byte] = signs
-            for index in range(8):
-                values[index] = select((signs & 1 << index).equals(0), values[index], -values[index])
+            column, importance = self._blocks.values + 8 * byte, self._blocks.importance + 8 * byte
+            values, weights = ([each[index] for index in range(8)] for each in (column, importance))
+            signs = self._signs[byte] = sign_byte(values, weights, self._lattice.parity)
+            for index, value in enumerate(with_signs(values, signs)):
+                column[index] = value
 
     def _trial_entries(self, group: Value, trial: Index) -> Column:
         return self._tried + (group * self._trials + trial) * self._points
@@ -149,7 +168,10 @@ class Search:
         # From large to small, so that the points found last are always near those to be found next.
         factors = np.geomspace(spread, 1 / spread, self._trials, dtype=np.float32)
         for group in loop(0, self._groups):
-            entries, guess = self._entries + group * self._points, self._guess_scale(group)
+            entries, guess = (
+                self._entries + group * self._points,
+                guess_scale(self._blocks, self._lattice, group),
+            )
             for point in range(self._points):
                 entries[point] = splat(self._grid.smallest, np.int32)
             best = Best(splat(0))
@@ -164,22 +186,12 @@ class Search:
             largest.set(maximum(largest.get(), best.get()[0]))
         return largest.get()
 
-    def _guess_scale(self, group: Value) -> Value:
-        powers, weights = Variable(splat(0)), Variable(splat(0))
-        for index in loop(group * self._lattice.group, (group + 1) * self._lattice.group):
-            square = maximum(self._blocks.values[index] * self._blocks.values[index], 1e-12)
-            weight = simd.square_root(self._blocks.importance[index])
-            powers.set(simd.multiply_add(square * square, weight, powers.get()))
-            weights.set(weights.get() + weight)
-        mean = simd.square_root(simd.square_root(powers.get() / weights.get()))
-        return mean / self._lattice.trials.level
-
     def _choose_d(self, largest: Value) -> Value:
         factors = _D_FACTORS / (2 * self._lattice.top_scale + 1)
         stored_unit = self._lattice.unit / self._peak
         best = Best(splat(0))
         for trial in loop(0, len(factors)):
-            d = maximum(as_half(largest * table(factors)[trial] / stored_unit), _LEAST_HALF) * stored_unit
+            d = maximum(as_half(largest * table(factors)[trial] / stored_unit), LEAST_HALF) * stored_unit
             error = Variable(splat(0))
             for group in loop(0, self._groups):
                 error.set(error.get() + self._choose_scale(group, d)[0])
@@ -214,7 +226,7 @@ class Search:
         entries = self._entries + first
         best = Best(splat(0), splat(0), *(entries[point] for point in range(count)))
         for down in loop(0, 2):
-            shift, shifted = _SHIFT - 2 * _SHIFT * down.astype(np.float32), _Fit()
+            shift, shifted = SHIFT - 2 * SHIFT * down.astype(np.float32), _Fit()
             for point in loop(0, count):
                 entry = self._pick_point(first + point, scale, shift, shifted)
                 self._shifted[point] = entry | down.astype(np.int32) << SHIFT_BIT

@@ -6,7 +6,9 @@ from functools import reduce
 import numpy as np
 
 from quantkit.kernels.cpu import simd
+from quantkit.kernels.cpu.encode.feedback import RUN, FedBlocks
 from quantkit.kernels.cpu.encode.lanes import LARGEST_HALF, Blocks, Encoder
+from quantkit.kernels.cpu.encode.lattice_feedback import FedSearch
 from quantkit.kernels.cpu.encode.lattice_nearest import INDEX_SHIFT
 from quantkit.kernels.cpu.encode.lattice_search import SHIFT_BIT, Codes, Lattice, Search, Trials
 from quantkit.kernels.cpu.flow import loop
@@ -78,7 +80,12 @@ def _pack_with_all_signs(blocks: Blocks, codes: Codes) -> None:
 
 def _encoder(pack: Callable[[Blocks, Codes], None], top_level: float, lattice: Lattice) -> Encoder:
     largest = LARGEST_HALF * lattice.unit * (2 * lattice.top_scale + 1) * top_level
-    return Encoder(lambda blocks: pack(blocks, Search(blocks, lattice).run()), largest)
+
+    def encode(blocks: Blocks) -> None:
+        search = FedSearch(blocks, lattice) if isinstance(blocks, FedBlocks) else Search(blocks, lattice)
+        pack(blocks, search.run())
+
+    return Encoder(encode, largest, lattice.group, RUN)
 
 
 # The trials and the stretch come from measurements on real weights. The other numbers are the formats'.

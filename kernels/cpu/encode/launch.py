@@ -14,12 +14,13 @@ from numpy.typing import NDArray
 
 from quantkit.kernels.cpu import simd
 from quantkit.kernels.cpu.encode import ENCODERS
+from quantkit.kernels.cpu.encode.feedback import FedBlocks
 from quantkit.kernels.cpu.encode.lanes import LEAST_IMPORTANCE, SCRATCH_BYTES, Blocks, magnitude, splat
 from quantkit.kernels.cpu.encode.plain import from_floats
 from quantkit.kernels.cpu.flow import Variable, in_batches, loop
 from quantkit.kernels.cpu.jit import Call, Job, kernel
 from quantkit.kernels.cpu.target import current_target
-from quantkit.kernels.cpu.values import Pointer, Value, maximum, minimum, target
+from quantkit.kernels.cpu.values import Pointer, Rows, Value, maximum, minimum, target
 from quantkit.reference.types import GGMLType
 
 Floats = NDArray[np.float32]
@@ -51,6 +52,30 @@ def encode(
         peak.set(maximum(peak.get(), found))
         encoder.encode(blocks)
     peaks[job.index] = simd.reduce(peak.get(), maximum)
+
+
+@kernel("out", "columns")
+def encode_with_feedback(
+    job: Job,
+    out: Pointer,
+    columns: Rows,
+    rows: Value,
+    importance: Pointer,
+    spread: Rows,
+    order: Pointer,
+    *,
+    ggml_type: GGMLType,
+) -> None:
+    """One block of each row, in one job. `columns` is [block size, rows], and is left holding the misses.
+
+    `rows` fill whole vectors. See `feedback.py` for the rest.
+    """
+    encoder = ENCODERS[ggml_type.name]
+    for row in loop(0, rows, target().lanes):
+        blocks = FedBlocks(ggml_type, out + row * ggml_type.block_bytes, job.scratch, spread, order)
+        blocks.load_columns(columns.starting_at(0, row), importance, encoder.largest)
+        encoder.encode(blocks)
+        blocks.store_misses(columns.starting_at(0, row))
 
 
 @kernel("out", "peaks")

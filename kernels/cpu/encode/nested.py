@@ -1,16 +1,18 @@
 """Encoders for the K-quants and IQ4_XS, where a group's scale is a small integer times the block's `d`.
 
 Each group is first fitted as if its scale were free. The same search, run on those scales, then gives `d`.
-Last, each group tries the integers next to its fit, by the error that they really give.
+Last, each group tries the integers next to its fit, by the error that they really give. With error feedback,
+a group's values are known only at its turn, so `d` comes from a quick fit and the search follows it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from quantkit.kernels.cpu import simd
-from quantkit.kernels.cpu.encode.groups import Group, makeup_gain, stress_large_values
+from quantkit.kernels.cpu.encode.feedback import FedBlocks, Try, fitted_pairs, fitted_scales, integers_of
+from quantkit.kernels.cpu.encode.groups import Group, Weighted, makeup_gain, stress_large_values
 from quantkit.kernels.cpu.encode.lanes import (
     LARGEST_HALF,
     Blocks,
@@ -59,13 +61,19 @@ def _common_unit(wanted: Column, stiffness: Column, count: int, integers: Even) 
     """The float16 whose multiples come nearest to what the groups want, each by what a miss would cost it."""
     end = integers.lowest or integers.highest
     exact = fit_scale(Group(wanted, stiffness, count, integers), spaced(end * 1.005, end * 0.8, 20), 0).scale
-    # Subnormal ones are so coarse that they round away from zero, lest the largest group be clipped.
+    return _half_unit(exact)
+
+
+def _half_unit(exact: Value) -> Value:
+    """Subnormal ones are so coarse that they round away from zero, lest the largest group be clipped."""
     return as_half(exact + select(exact < 0, splat(-(2.0**-25)), select(exact > 0, splat(2.0**-25), 0.0)))
 
 
 def choose_signed(blocks: Blocks, levels: Levels, size: int, limit: int, reaches: Sequence[float]) -> Scales:
     """Integers from -limit to limit - 1."""
     count, integers = blocks.size // size, Even(-limit, limit - 1)
+    if isinstance(blocks, FedBlocks):
+        return _feed_signed(blocks, levels, size, integers, reaches)
     free, stiffness, scales = blocks.column(count), blocks.column(count), blocks.column(count, np.int32)
     for index in loop(0, count):
         group = Group.of(blocks, levels, size, index)
@@ -86,6 +94,8 @@ def choose_with_minimums(blocks: Blocks, top: int, size: int, limit: int, margin
     """Integers from 0 to `limit`. The least and the greatest value each try every margin from their end."""
     count, levels, integers = blocks.size // size, Even(0, top), Even(0, limit)
     reaches = [(low, top - high) for low in margins for high in margins]
+    if isinstance(blocks, FedBlocks):
+        return _feed_with_minimums(blocks, levels, size, integers, reaches)
     free_scales, free_minimums, totals, means = (blocks.column(count) for _ in range(4))
     for index in loop(0, count):
         group = Group.of(blocks, levels, size, index)
@@ -108,6 +118,56 @@ def choose_with_minimums(blocks: Blocks, top: int, size: int, limit: int, margin
         scales[index], minimums[index] = map(simd.nearest_integers, best.get())
         error.set(error.get() + best.error())
     return Scales(levels, size, makeup_gain(blocks, error.get()), d, scales, dmin, minimums)
+
+
+def _unit_reaching(wanted: Column, count: int, end: int) -> Value:
+    """The float16 that puts the largest of the wanted multiples at the integer `end`."""
+    return _half_unit(Weighted(wanted, wanted, count).signed_peak() / end)
+
+
+def _feed_signed(
+    blocks: FedBlocks, levels: Levels, size: int, integers: Even, reaches: Sequence[float]
+) -> Scales:
+    count = blocks.size // size
+    free, scales = blocks.column(count), blocks.column(count, np.int32)
+    for index in loop(0, count):
+        free[index] = fit_scale(Group.of(blocks, levels, size, index), reaches[:1], 0).scale
+    d = _unit_reaching(free, count, integers.lowest)
+    for index in loop(0, count):
+        fits = fitted_scales(Group.of(blocks, levels, size, index), reaches)
+        tries = ((d * integers.nearest(ratio(scale, d)),) for scale in fits)
+        (scale,) = blocks.settle(levels, index * size, size, tries)
+        scales[blocks.place(index * size) // size] = integers_of(scale, d)
+    blocks.restore_order()
+    return Scales(levels, size, splat(1), d, scales)
+
+
+def _feed_with_minimums(
+    blocks: FedBlocks, levels: Even, size: int, integers: Even, reaches: Sequence[tuple[float, float]]
+) -> Scales:
+    count = blocks.size // size
+    free_scales, free_minimums = blocks.column(count), blocks.column(count)
+    for index in loop(0, count):
+        group = Group.of(blocks, levels, size, index)
+        for scale, offset, _ in fitted_pairs(group, [(0, levels.highest)], positive_offsets=False):
+            free_scales[index], free_minimums[index] = scale, -offset
+    d, dmin = (_unit_reaching(free, count, integers.highest) for free in (free_scales, free_minimums))
+
+    def tries(group: Group) -> Iterator[Try]:
+        for free, offset, mean in fitted_pairs(group, reaches, positive_offsets=False):
+            scale = d * integers.nearest(ratio(free, d))
+            wanted = (scale - free) * ratio(mean - offset, free) - offset  # keeps the mean where it was
+            yield scale, -dmin * integers.nearest(ratio(wanted, dmin))
+
+    scales, minimums = blocks.column(count, np.int32), blocks.column(count, np.int32)
+    for index in loop(0, count):
+        scale, offset = blocks.settle(
+            levels, index * size, size, tries(Group.of(blocks, levels, size, index))
+        )
+        own = blocks.place(index * size) // size
+        scales[own], minimums[own] = integers_of(scale, d), integers_of(-offset, dmin)
+    blocks.restore_order()
+    return Scales(levels, size, splat(1), d, scales, dmin, minimums)
 
 
 def _biased(blocks: Blocks, scales: Column, count: int) -> Column:
@@ -182,10 +242,10 @@ def encode_iq4_xs(blocks: Blocks) -> None:
 
 
 ENCODERS = {
-    "Q2_K": Encoder(encode_q2_k, 15 * LARGEST_HALF),
-    "Q3_K": Encoder(encode_q3_k, 4 * 32 * LARGEST_HALF),
-    "Q4_K": Encoder(encode_q4_k, 63 * LARGEST_HALF),
-    "Q5_K": Encoder(encode_q5_k, 63 * LARGEST_HALF),
-    "Q6_K": Encoder(encode_q6_k, 32 * 128 * LARGEST_HALF),
-    "IQ4_XS": Encoder(encode_iq4_xs, 127 * 32 * LARGEST_HALF),
+    "Q2_K": Encoder(encode_q2_k, 15 * LARGEST_HALF, 16),
+    "Q3_K": Encoder(encode_q3_k, 4 * 32 * LARGEST_HALF, 16),
+    "Q4_K": Encoder(encode_q4_k, 63 * LARGEST_HALF, 32),
+    "Q5_K": Encoder(encode_q5_k, 63 * LARGEST_HALF, 32),
+    "Q6_K": Encoder(encode_q6_k, 32 * 128 * LARGEST_HALF, 16),
+    "IQ4_XS": Encoder(encode_iq4_xs, 127 * 32 * LARGEST_HALF, 32),
 }

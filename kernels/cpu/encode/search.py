@@ -64,9 +64,7 @@ def fit_scale_and_offset(
     group: Group, reaches: Sequence[tuple[float, float]], polish: int, *, positive_offsets: bool
 ) -> Fit:
     """The same, where a reach is the two levels that the least and the greatest value land on."""
-    (low, high), (total, mean) = group.extremes(), group.total_and_mean()
-    if not positive_offsets:
-        low = select(low < 0, low, 0.0)
+    (low, high), (total, mean) = group.span(positive_offsets), group.total_and_mean()
     best = Best(splat(0), low)
     rows = [(1 / (top - bottom), bottom, 0) for bottom, top in reaches] + [(0, 0, 1)] * polish
     for fraction, bottom, again in each(rows):

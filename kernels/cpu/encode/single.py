@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from quantkit.kernels.cpu import simd
+from quantkit.kernels.cpu.encode.feedback import FedBlocks, fitted_pairs, fitted_scales
 from quantkit.kernels.cpu.encode.groups import Group, makeup_gain, stress_large_values
 from quantkit.kernels.cpu.encode.lanes import (
     LARGEST_HALF,
@@ -29,10 +30,21 @@ _ALMOST_HALF = float(np.nextafter(np.float32(0.5), np.float32(0)))  # 0.5 would 
 
 def _scaled(blocks: Blocks, levels: Levels, reaches: Sequence[float], polish: int) -> Column:
     """Choose and write `d`, and give the codes."""
+    if isinstance(blocks, FedBlocks):
+        return _scaled_with_feedback(blocks, levels, reaches)[1]
     group = Group.of(blocks, levels)
     fit = fit_scale(group, reaches, polish)
     blocks.write_half("d", fit.scale * makeup_gain(blocks, fit.error))
     return group.codes(blocks, as_half(fit.scale))
+
+
+def _scaled_with_feedback(
+    blocks: FedBlocks, levels: Levels, reaches: Sequence[float]
+) -> tuple[Value, Column]:
+    tries = ((as_half(scale),) for scale in fitted_scales(Group.of(blocks, levels), reaches))
+    (scale,) = blocks.settle_whole(levels, tries)
+    blocks.write_half("d", scale)
+    return scale, Group.of(blocks, levels).codes(blocks, scale)
 
 
 def _scaled_and_shifted(blocks: Blocks, top: int) -> Column:
@@ -41,12 +53,17 @@ def _scaled_and_shifted(blocks: Blocks, top: int) -> Column:
     group = Group.of(blocks, Even(0, top))
     margins = spaced(-0.9, 0.6, 5) if blocks.weighted else [0.0, -0.35]
     reaches = [(low, top - high) for low in margins for high in margins]
-    fitted = fit_scale_and_offset(group, reaches, 2 * blocks.weighted, positive_offsets=True)
-    assert fitted.offset is not None
-    gain = makeup_gain(blocks, fitted.error)
-    blocks.write_half("d", fitted.scale * gain)
-    blocks.write_half("m", fitted.offset * gain)
-    return group.codes(blocks, as_half(fitted.scale), as_half(fitted.offset))
+    if isinstance(blocks, FedBlocks):
+        pairs = fitted_pairs(group, reaches, positive_offsets=True)
+        scale, offset = blocks.settle_whole(group.levels, ((as_half(d), as_half(m)) for d, m, _ in pairs))
+        gain = splat(1)
+    else:
+        fitted = fit_scale_and_offset(group, reaches, 2 * blocks.weighted, positive_offsets=True)
+        assert fitted.offset is not None
+        scale, offset, gain = fitted.scale, fitted.offset, makeup_gain(blocks, fitted.error)
+    blocks.write_half("d", scale * gain)
+    blocks.write_half("m", offset * gain)
+    return Group.of(blocks, group.levels).codes(blocks, as_half(scale), as_half(offset))
 
 
 def _both_ends(levels: Even, weighted: bool) -> list[float]:
@@ -89,18 +106,20 @@ def _improve(blocks: Blocks, zero: int, plain: Value, codes: Column, scale: Valu
 
 
 def _eight_bits(blocks: Blocks) -> tuple[Value, Column]:
+    reaches = spaced(127.4, 122.5, 8)
+    if isinstance(blocks, FedBlocks):
+        return _scaled_with_feedback(blocks, BYTES, reaches)
     exact = blocks.peak / 127
     scale, codes = as_half(exact), _plain_codes(blocks, exact, BYTES)
     if blocks.weighted:
         # The levels are so fine that float16's rounding of a scale counts, so the stored ones are tried.
         group, best = Group.of(blocks, BYTES), Best(scale)
-        for (fraction,) in each([(1 / reach,) for reach in spaced(127.4, 122.5, 8)]):
+        for (fraction,) in each([(1 / reach,) for reach in reaches]):
             tried = as_half(blocks.peak * fraction)
             best.offer(group.error(tried), tried)
         (chosen,) = best.get()
         scale = _improve(blocks, 0, scale, codes, chosen, group.codes(blocks, chosen))
     blocks.write_half("d", scale)
-    blocks.write_bits("qs", codes, 8)
     return scale, codes
 
 
@@ -112,16 +131,20 @@ def sum_of(codes: Column, count: int) -> Value:
 
 
 def encode_q8_0(blocks: Blocks) -> None:
-    _eight_bits(blocks)
+    blocks.write_bits("qs", _eight_bits(blocks)[1], 8)
 
 
 def encode_q8_1(blocks: Blocks) -> None:
     scale, codes = _eight_bits(blocks)
+    blocks.write_bits("qs", codes, 8)
     blocks.write_half("s", scale * sum_of(codes, blocks.size).astype(np.float32))
 
 
 def encode_q4_0(blocks: Blocks) -> None:
     levels = Even(-8, 7, zero=8)
+    if isinstance(blocks, FedBlocks):
+        blocks.write_bits("qs", _scaled(blocks, levels, _both_ends(levels, True), 1), 4, run=16)
+        return
     group = Group.of(blocks, levels)
     exact = group.signed_peak() / -8
     scale, codes = as_half(exact), _plain_codes(blocks, exact, levels)
@@ -161,6 +184,9 @@ def encode_iq4_nl(blocks: Blocks) -> None:
 
 
 def encode_q1_0(blocks: Blocks) -> None:
+    if isinstance(blocks, FedBlocks):
+        blocks.write_bits("qs", _scaled(blocks, Signs(), [1], 0), 1)
+        return
     group = Group.of(blocks, Signs())
     _, scale = group.refit(blocks.peak)  # the signs do not depend on the scale, so one fit is exact
     blocks.write_half("d", scale)

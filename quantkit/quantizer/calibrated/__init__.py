@@ -1,0 +1,1 @@
+"""Quantizing that runs the model on a text, layer by layer: error compensation, and the mix for a size."""

@@ -1,0 +1,124 @@
+"""Runs a model one part at a time, over hidden states that the caller keeps: [sequences, tokens, width]."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantkit.errors import NumericError
+from quantkit.format import GGUFFile
+from quantkit.kernels.cpu.machine import usable_cores
+from quantkit.quantizer.calibrated.algebra import Workers
+from quantkit.quantizer.encoders import encode, floats_of
+from quantkit.quantizer.roles import places
+from quantkit.quantizer.source import Piece, gguf_source
+from quantkit.reference.types import type_named
+from quantkit.runtime import graph
+from quantkit.runtime.derived import source_of
+from quantkit.runtime.device import Floats, Segment
+from quantkit.runtime.engine import Engine
+from quantkit.runtime.graph import Node
+from quantkit.runtime.recording import Recording
+from quantkit.runtime.settings import Settings
+from quantkit.runtime.step import OneSequence, pages_for
+from quantkit.runtime.weights import Weight
+
+Q8_0 = type_named("Q8_0")
+Watched = Node | str
+"""A node's result, or the input of the weight of that name."""
+
+
+class Trial:
+    """A model and the tokens to run it on. Construction loads no weight."""
+
+    def __init__(self, file: GGUFFile, settings: Settings, chunks: NDArray[np.int32]) -> None:
+        self.file, self.settings, self.engine = file, settings, Engine(file, settings)
+        self.chunks = chunks
+        self.layer_count = self.engine.architecture.layer_count
+        self.matrices = places(file, has_importance=True)
+        self.embedding = next(n.weight for n in self.engine.recording.nodes if isinstance(n, graph.Embedding))
+        self.threads = settings.threads or usable_cores()
+
+    def running(self) -> set[str]:
+        """The tensors that the text passes through."""
+        return {source_of(name) for node in self.engine.recording.nodes for name in node.weights}
+
+    def recording(self, layer: int) -> Recording:
+        """Layer -1 is the embedding, and `layer_count` the head."""
+        engine, is_head = self.engine, layer == self.layer_count
+        layers = range(0) if layer < 0 or is_head else range(layer, layer + 1)
+        return Recording(engine.architecture, engine.ops, layers, embed=layer < 0, head=is_head)
+
+
+class Layer:
+    """Holds one layer's weights on a device, with its matrices in Q8_0: as good as exact here, and quicker."""
+
+    def __init__(self, trial: Trial, index: int, workers: Workers) -> None:
+        self._trial, self._device = trial, trial.engine.new_device()
+        self.recording = trial.recording(index)
+        self.output, self.is_head = self.recording.output, index == trial.layer_count
+        names = dict.fromkeys(source_of(name) for node in self.recording.nodes for name in node.weights)
+        self.matrices = [name for name in names if name in trial.matrices]
+        self.weights: dict[str, Weight] = {}
+        """Those in Q8_0, before any was replaced."""
+        for name in self.matrices:
+            if trial.file.tensors[name].shape[-1] % Q8_0.block_size == 0:
+                parts = workers.map(_in_q8_0, gguf_source(trial.file).pieces(name))
+                self.weights[name] = Weight(np.concatenate(parts), Q8_0)
+                self.replace(name, self.weights[name])
+
+    def replace(self, name: str, weight: Weight) -> None:
+        self._device.replace_weight(name, weight)
+
+    def vector(self, name: str) -> Floats:
+        return self._device.weight(name).decoded()
+
+    def embed(self, tokens: NDArray[np.int32]) -> Floats:
+        return np.stack([rows for (rows,) in self.watch(tokens, [self.output])])
+
+    def advance(self, hidden: Floats) -> None:
+        """Replace hidden states with the layer's output."""
+        for index, (rows,) in enumerate(self.watch(hidden, [self.output])):
+            hidden[index] = rows
+
+    def watch(
+        self, sequences: Floats | NDArray[np.int32] | Sequence[Floats], watched: Sequence[Watched]
+    ) -> Iterator[list[Floats]]:
+        """For each sequence, all rows of what is `watched`. Nothing is computed that they do not need."""
+        found: dict[Watched, list[Floats]] = {key: [] for key in watched}
+        hidden, names = self.recording.hidden, [key for key in found if isinstance(key, str)]
+        outputs = tuple(node for node in self.recording.nodes if node in found)
+        ends = [*outputs, *(node for node in self.recording.nodes if set(names) & set(node.weights))]
+        needed = {node for end in ends for node in graph.in_order(end)}
+        nodes = [node for node in self.recording.nodes if node in needed]
+        segment = Segment(
+            (hidden,) if hidden else (), tuple(nodes), outputs, frozenset(graph.logit_nodes(nodes))
+        )
+        taps = {name: lambda rows, own=found[name]: own.append(rows.copy()) for name in names}
+        program = self._device.load([segment], taps)
+        steps, most = OneSequence(pages_for(self._trial.engine.context)), self._device.room.rows
+        for sequence in sequences:
+            for first in range(0, len(sequence), most):
+                part = sequence[first : first + most]
+                program.begin(steps.step([0] * len(part) if hidden else part.tolist(), first, slice(None)))
+                program.run(0, [np.asarray(part, np.float32)] if hidden else [])
+                for node, rows in zip(outputs, program.fetch(0), strict=True):
+                    found[node].append(rows)
+            joined = {key: self._finite(np.concatenate(parts)) for key, parts in found.items()}
+            for parts in found.values():
+                parts.clear()
+            yield [joined[key] for key in watched]
+
+    def _finite(self, rows: Floats) -> Floats:
+        if not np.isfinite(rows).all():
+            raise NumericError(
+                f"{self._trial.file.path} computes NaN or infinity near {self.matrices[0]}. Its weights are "
+                "probably damaged: scan them with `quantkit inspect --check`."
+            )
+        return rows
+
+
+def _in_q8_0(piece: Piece) -> NDArray[np.uint8]:
+    with piece.blamed():
+        data, stored = piece.read()
+        return data if stored == Q8_0 else encode(floats_of(data, stored), Q8_0)

@@ -1,21 +1,15 @@
 """`quantkit quantize` beside llama-quantize: time, memory, size, and KL divergence by llama-perplexity."""
 
-import hashlib
-import json
-import os
-import re
-import subprocess
 import tempfile
-import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from bench.common import COUNT, FILE, MODEL_FOLDER, QUANTKIT, output_of, print_table, threads_option
+from bench.common import COUNT, FILE, QUANTKIT, print_table, threads_option
+from bench.peer import Figures, Peer, programs_option, results_option, shown, state
 from quantkit.convert.editing import copied_tensors
 from quantkit.format import open_gguf, write_gguf
 from quantkit.format.values import Field
@@ -23,7 +17,6 @@ from quantkit.quantizer.importance_files import read_importance, write_importanc
 from quantkit.quantizer.recipes import RECIPES, recipe_named
 from quantkit.quantizer.roles import block_of
 
-Figures = dict[str, Any]
 _HEADINGS = [
     "Recipe",
     "Importance",
@@ -55,151 +48,77 @@ def importance_with_layers(path: Path, layers: int, target: Path) -> None:
     write_importance(target, replace(importance, entries=entries))
 
 
-def measured(command: Sequence[object], folder: Path) -> Figures:
-    """Launch to exit. The system keeps no peak of anonymous memory, so it is read every 5 ms."""
-    words, peak, start = [str(word) for word in command], 0, time.perf_counter()
-    # An installed package has its bytecode ready, which a checkout may be forbidden to write.
-    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder / "bytecode")}
-    with tempfile.TemporaryFile() as log, subprocess.Popen(words, stdout=log, stderr=log, env=env) as process:
-        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
-            with suppress(OSError, IndexError):  # it has just ended
-                status = Path(f"/proc/{process.pid}/status").read_text()
-                peak = max(peak, 1024 * int(status.split("RssAnon:")[1].split()[0]))
-            time.sleep(0.005)
-        wall, (_, exit_status, usage) = time.perf_counter() - start, ended
-        log.seek(0)
-        said = log.read().decode(errors="replace")
-    if exit_status:
-        raise click.ClickException(f"{' '.join(words)} failed:\n{said[-2000:]}")
-    cpu = usage.ru_utime + usage.ru_stime
-    return {"wall": wall, "cpu": cpu, "memory": peak, "compiled": "Compiling kernels" in said}
-
-
-def _state(*things: object) -> str:
-    """Changes when any of the files or values does."""
-    states = [(str(t), t.stat().st_size, t.stat().st_mtime_ns) if isinstance(t, Path) else t for t in things]
-    return hashlib.sha256(repr(states).encode()).hexdigest()[:10]
+def _best(runs: Sequence[Figures]) -> Figures:
+    return {key: min(run[key] for run in runs) for key in ("wall", "cpu", "memory")}
 
 
 @dataclass(frozen=True)
 class Comparison:
     model: Path
-    programs: Path
-    folder: Path
+    peer: Peer
     text: Path | None
     chunks: int
-    threads: int
     repetitions: int
     retime: bool
 
     def row(self, recipe: str, importance: Path | None) -> list[object]:
         click.echo(f"{recipe}{' with importance' if importance else ''}", err=True)
-        peer, ours = self._peer(recipe, importance), self._ours(recipe, importance)
-        row: list[object] = [
-            recipe,
-            "yes" if importance else "no",
-            f"{ours['wall']:.2f}",
-            f"{peer['wall']:.2f}",
-        ]
+        peer, ours = self._theirs(recipe, importance), self._ours(recipe, importance)
+        row: list[object] = [recipe, "yes" if importance else "no"]
+        row += [f"{side['wall']:.2f}" for side in (ours, peer)]
         row += [f"{peer[kind] / ours[kind]:.2f}" for kind in ("wall", "cpu")]
         row += [round(side["memory"] / 2**20) for side in (ours, peer)]
         sizes = dict.fromkeys(f"{side['bytes'] / 1e6:,.1f}" for side in (ours, peer))
         row += [" against ".join(sizes), "yes" if ours["types"] == peer["types"] else "NO"]
-        row += [side.get("divergence", "-") for side in (ours, peer)]
-        row.append(f"{ours['kl'] / peer['kl']:.3f}" if "kl" in ours and peer.get("kl", 0) > 1e-6 else "-")
+        own, other = ours["divergence"], peer["divergence"]
+        row += [shown(one) if self.text else "-" for one in (own, other)]
+        row.append(f"{own['kl'] / other['kl']:.3f}" if own and other.get("kl", 0) > 1e-6 else "-")
         click.echo("  " + "  ".join(map(str, row[2:])), err=True)
         return row
 
     def _ours(self, recipe: str, importance: Path | None) -> Figures:
-        options = ["--type", recipe, "-t", self.threads, *(["--imatrix", importance] if importance else [])]
-        with tempfile.TemporaryDirectory(dir=self.folder) as name:
+        with tempfile.TemporaryDirectory(dir=self.peer.folder) as name:
             target = Path(name, "ours.gguf")
-            figures = self._best([*QUANTKIT, "quantize", self.model, "-o", target, *options], target)
-            return figures | self._divergence(target)
+            command = [*QUANTKIT, "quantize", self.model, "-o", target, "--type", recipe]
+            command += ["-t", self.peer.threads, *(["--imatrix", importance] if importance else [])]
 
-    def _peer(self, recipe: str, importance: Path | None) -> Figures:
-        program = self.programs / "llama-quantize"
-        stem = f"{recipe}-{_state(program, self.model, importance)}"
-        target = self.folder / f"{stem}.gguf"
-        command = [program, *(["--imatrix", importance] if importance else []), self.model, target, recipe]
-        timing = f"{stem}-{self.threads}-threads"
-        figures = self._kept(timing, lambda: self._best([*command, self.threads], target), self.retime)
+            def run() -> Figures:
+                target.unlink(missing_ok=True)
+                return self.peer.measured(command)
 
-        def divergence() -> Figures:
-            if not target.exists():
-                output_of(*command, self.threads)
-            return self._divergence(target)
+            runs = [run() for _ in range(self.repetitions)]
+            if "Compiling kernels" in runs[0]["said"]:  # the first use of a type does not count
+                runs.append(run())
+            return _best(runs) | self._contents(target)
 
-        if self.text:
-            figures |= self._kept(f"{stem}-kl-{_state(self.text, self.chunks)}", divergence)
+    def _theirs(self, recipe: str, importance: Path | None) -> Figures:
+        runs = []
+        for index in range(self.repetitions):
+            target, figures = self.peer.quantized(self.model, recipe, importance, self.retime or index > 0)
+            runs.append(figures)
+        figures = _best(runs) | self._contents(target)
         if figures["cpu"] < 10:  # quicker to make again than it is worth in room
-            target.unlink(missing_ok=True)
+            target.unlink()
         return figures
 
-    def _kept(self, name: str, measure: Callable[[], Figures], afresh: bool = False) -> Figures:
-        path = self.folder / f"{name}.json"
-        if afresh or not path.exists():
-            path.write_text(json.dumps(measure()), encoding="utf-8")
-        figures: Figures = json.loads(path.read_text(encoding="utf-8"))
-        return figures
-
-    def _best(self, command: Sequence[object], target: Path) -> Figures:
-        runs: list[Figures] = []
-        has_compiled = False
-        while len(runs) < self.repetitions:
-            target.unlink(missing_ok=True)
-            if hasattr(os, "sync"):
-                os.sync()  # or this run would wait for what the peer left unwritten
-            is_first = not (self.folder / "bytecode").exists() and command[0] == QUANTKIT[0]
-            run = measured(command, self.folder)
-            if (
-                not (run.pop("compiled") or is_first) or has_compiled
-            ):  # the first use of a type does not count
-                runs.append(run)
-            has_compiled = True
-        figures = {key: min(run[key] for run in runs) for key in runs[0]}
+    def _contents(self, target: Path) -> Figures:
         with open_gguf(target) as file:
-            types = sorted((name, tensor.type) for name, tensor in file.tensors.items())
-            return figures | {"types": _state(types), "bytes": sum(t.nbytes for t in file.tensors.values())}
-
-    def _divergence(self, model: Path) -> Figures:
-        if self.text is None:
-            return {}
-        base = self.folder / f"logits-{_state(self.model, self.text, self.chunks)}"
-        run = [self.programs / "llama-perplexity", "-c", 512, "-b", 512, "--chunks", self.chunks]
-        run += ["-t", self.threads, "--no-warmup", "--kl-divergence-base"]
-        if not base.exists():
-            output_of(*run, partial := base.with_suffix(".partial"), "-m", self.model, "-f", self.text)
-            partial.replace(base)
-        words = [str(word) for word in (*run, base, "--kl-divergence", "-m", model)]
-        done = subprocess.run(words, capture_output=True, encoding="utf-8", errors="replace")
-        found = re.search(r"Mean +KLD: +(-?[\d.]+) +± +([\d.]+)", done.stdout + done.stderr)
-        if done.returncode or not found:
-            return {"divergence": "FAILS in llama.cpp"}
-        return {"kl": float(found[1]), "divergence": f"{found[1]} ± {found[2]}"}
+            types = {name: tensor.type for name, tensor in file.tensors.items()}
+            size = sum(tensor.nbytes for tensor in file.tensors.values())
+        divergence = self.peer.divergence(target, self.model, self.text, self.chunks) if self.text else {}
+        return {"types": types, "bytes": size, "divergence": divergence}
 
 
 @click.command(context_settings={"show_default": True})
 @click.argument("model", type=FILE)
 @click.argument("recipes", nargs=-1)
-@click.option(
-    "--llama-cpp",
-    "programs",
-    required=True,
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="The folder of natively built llama-quantize and llama-perplexity.",
-)
+@programs_option
 @click.option("--imatrix", type=FILE, help="For the recipes that need importance.")
 @click.option("--imatrix-for-all", is_flag=True, help="Give it to every quantized recipe.")
 @click.option("-f", "text", type=FILE, help="WikiText-2's test split. Without it, files are not run.")
 @click.option("--chunks", type=COUNT, default=16, help="Of 512 tokens, for the KL divergence.")
 @click.option("--layers", type=COUNT, help="Cut the model to so many blocks, or repeat its blocks.")
-@click.option(
-    "--results",
-    type=click.Path(file_okay=False, path_type=Path),
-    default=MODEL_FOLDER / "quantize",
-    help="Keeps the peer's files and figures, so that it runs only once.",
-)
+@results_option
 @click.option("--retime", is_flag=True, help="Time the peer again.")
 @click.option("-r", "repetitions", type=COUNT, default=1, help="Runs of each; the best counts.")
 @threads_option
@@ -209,7 +128,9 @@ def main(
     imatrix: Path | None,
     imatrix_for_all: bool,
     layers: int | None,
+    programs: Path,
     results: Path,
+    threads: int,
     **options: Any,
 ) -> None:
     """Quantize MODEL, a 16-bit GGUF file, to RECIPES: by default, all. Needs Linux."""
@@ -221,12 +142,12 @@ def main(
     def shortened(path: Path, write: Callable[[Path, int, Path], None]) -> Path:
         if layers is None:
             return path.resolve()
-        target = results.resolve() / f"{path.stem}-{layers}-layers-{_state(path.resolve())}.gguf"
+        target = results.resolve() / f"{path.stem}-{layers}-layers-{state(path.resolve())}.gguf"
         if not target.exists():
             write(path, layers, target)
         return target
 
-    comparison = Comparison(shortened(model, with_layers), folder=results, **options)
+    comparison = Comparison(shortened(model, with_layers), Peer(programs, results, threads), **options)
     importance = shortened(imatrix, importance_with_layers) if imatrix else None
     rows = []
     for recipe in chosen:

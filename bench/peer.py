@@ -1,0 +1,122 @@
+"""Runs llama.cpp's tools for the quantizing benchmarks. They are slow, so files and figures are kept."""
+
+import hashlib
+import json
+import os
+import re
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from bench.common import MODEL_FOLDER, output_of
+
+Figures = dict[str, Any]
+
+programs_option: Callable[[Callable[..., None]], Callable[..., None]] = click.option(
+    "--llama-cpp",
+    "programs",
+    required=True,
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="The folder of natively built llama-quantize, llama-imatrix and llama-perplexity.",
+)
+results_option: Callable[[Callable[..., None]], Callable[..., None]] = click.option(
+    "--results",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=MODEL_FOLDER / "quantize",
+    help="Keeps files and figures, so that slow runs are made only once.",
+)
+
+
+def state(*things: object) -> str:
+    """Changes when any of the files or values does."""
+    states = [
+        (str(t.resolve()), t.stat().st_size, t.stat().st_mtime_ns) if isinstance(t, Path) else t
+        for t in things
+    ]
+    return hashlib.sha256(repr(states).encode()).hexdigest()[:10]
+
+
+@dataclass(frozen=True)
+class Peer:
+    programs: Path
+    folder: Path
+    threads: int
+
+    def kept(self, name: str, measure: Callable[[], Figures], afresh: bool = False) -> Figures:
+        path = self.folder / f"{name}.json"
+        if afresh or not path.exists():
+            path.write_text(json.dumps(measure()), encoding="utf-8")
+        figures: Figures = json.loads(path.read_text(encoding="utf-8"))
+        return figures
+
+    def measured(self, command: Sequence[object], **environment: str) -> Figures:
+        """Launch to exit. The system keeps no peak of anonymous memory, so it is read every 5 ms."""
+        # An installed package has its bytecode ready, which a checkout may be forbidden to write.
+        environment |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(self.folder / "bytecode")}
+        words, env = [str(word) for word in command], os.environ | environment
+        os.sync()  # or this run would wait for what the last one left unwritten
+        peak, start = 0, time.perf_counter()
+        with tempfile.TemporaryFile() as log, subprocess.Popen(words, stdout=log, stderr=log, env=env) as run:
+            while not (ended := os.wait4(run.pid, os.WNOHANG))[0]:
+                with suppress(OSError, IndexError):  # it has just ended
+                    status = Path(f"/proc/{run.pid}/status").read_text()
+                    peak = max(peak, 1024 * int(status.split("RssAnon:")[1].split()[0]))
+                time.sleep(0.005)
+            wall, (_, exit_status, usage) = time.perf_counter() - start, ended
+            log.seek(0)
+            said = log.read().decode(errors="replace")[-20000:]
+        if exit_status:
+            raise click.ClickException(f"{' '.join(words)} failed:\n{said[-2000:]}")
+        return {"wall": wall, "cpu": usage.ru_utime + usage.ru_stime, "memory": peak, "said": said}
+
+    def importance(self, model: Path, text: Path, chunks: int) -> tuple[Path, Figures]:
+        program = self.programs / "llama-imatrix"
+        target = self.folder / f"imatrix-{state(program, model, text, chunks)}.gguf"
+        command = [program, "-m", model, "-f", text, "-o", target, "--no-ppl", *self._running(chunks)]
+        return target, self._timed(command, target)
+
+    def quantized(
+        self, model: Path, recipe: str, importance: Path | None, afresh: bool = False
+    ) -> tuple[Path, Figures]:
+        program = self.programs / "llama-quantize"
+        target = self.folder / f"{recipe}-{state(program, model, importance)}.gguf"
+        options = ["--imatrix", importance] if importance else []
+        return target, self._timed([program, *options, model, target, recipe, self.threads], target, afresh)
+
+    def _timed(self, command: Sequence[object], target: Path, afresh: bool = False) -> Figures:
+        def measure() -> Figures:
+            target.unlink(missing_ok=True)
+            return self.measured(command)
+
+        return self.kept(f"{target.stem}-{self.threads}-threads", measure, afresh or not target.exists())
+
+    def _running(self, chunks: int) -> list[object]:
+        return ["-c", 512, "-b", 512, "--chunks", chunks, "-t", self.threads, "--no-warmup"]
+
+    def divergence(self, model: Path, base: Path, text: Path, chunks: int) -> Figures:
+        """The mean KL divergence, as `kl`, and its standard `error`. Empty if llama.cpp cannot run `model`."""
+        logits = self.folder / f"logits-{state(base, text, chunks)}"
+        run = [self.programs / "llama-perplexity", *self._running(chunks), "--kl-divergence-base"]
+        if not logits.exists():
+            output_of(*run, partial := logits.with_suffix(".partial"), "-m", base, "-f", text)
+            partial.replace(logits)
+
+        def measure() -> Figures:
+            words = [str(word) for word in (*run, logits, "--kl-divergence", "-m", model)]
+            done = subprocess.run(words, capture_output=True, encoding="utf-8", errors="replace")
+            found = re.search(r"Mean +KLD: +(-?[\d.]+) +± +([\d.]+)", done.stdout + done.stderr)
+            return {"kl": float(found[1]), "error": float(found[2])} if found and not done.returncode else {}
+
+        name = f"kl-{state(model, logits)}"
+        return self.kept(name, measure) or self.kept(name, measure, afresh=True)
+
+
+def shown(divergence: Figures) -> str:
+    return f"{divergence['kl']:.4f} ± {divergence['error']:.4f}" if divergence else "FAILS in llama.cpp"

@@ -1,78 +1,110 @@
-"""Adds one group's products to a block of sums: a few tiles of weights by a few tokens.
+"""Adds the products of 32 columns to a block of sums: a few tiles of weights by a few tokens.
 
 Integer sums are exact and the float steps are always the same, so a result does not depend on the block that
 it was computed in.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from quantkit.kernels.cpu import simd
 from quantkit.kernels.cpu.activations import Activations
 from quantkit.kernels.cpu.flow import Variable
+from quantkit.kernels.cpu.memory import GROUP
 from quantkit.kernels.cpu.unpack import Coding, Group
 from quantkit.kernels.cpu.values import Pointer, Value, concatenate, constant, intrinsic, ir_type, target
 
+Sums: TypeAlias = Sequence[Sequence[Variable]]
+"""[token][tile]"""
+
 
 def accumulate(
-    sums: Sequence[Sequence[Variable]],
-    groups: Sequence[Group],
+    sums: Sums,
+    groups: Sequence[Sequence[Group]],
     tokens: Sequence[Pointer],
-    first: int,
     coding: Coding,
+    meanwhile: Callable[[int, int], None] = lambda step, steps: None,
 ) -> None:
-    """`sums` is [token][tile]. A token points at a record or 32 floats, and the group starts at `first`."""
+    """`groups` is [part of the 32][tile]. A token points at its record, its floats or its pairs of bf16."""
+
+    def words(part: int) -> Iterator[tuple[int, tuple[Value, ...]]]:
+        for index, each_tile in enumerate(zip(*(group.words for group in groups[part]), strict=True)):
+            meanwhile(part * coding.word_count + index, len(groups) * coding.word_count)
+            yield index, each_tile
+
     if coding.largest is None:
-        _accumulate_floats(sums, groups, tokens)
+        _accumulate_floats(sums, words(0), tokens)
         return
-    inputs = [Activations(record, first, coding.size) for record in tokens]
-    dots = [[_IntegerDot(x, coding.largest, coding.zero) for _ in groups] for x in inputs]
-    for index, words in enumerate(zip(*(group.words for group in groups), strict=True)):
+    scaled: dict[tuple[int, int], Value] = {}
+    for part, first in enumerate(range(0, GROUP, coding.size)):
+        inputs = [Activations(record, first, coding.size) for record in tokens]
+        for token, (x, dots) in enumerate(zip(inputs, _dots(inputs, words(part), len(sums[0]), coding), strict=True)):
+            for tile, (group, dot, total) in enumerate(zip(groups[part], dots, sums[token], strict=True)):
+                assert group.scale is not None
+                floats, earlier = dot.result().astype(np.float32), scaled.get((token, tile))
+                scaled[token, tile] = (
+                    floats * group.scale if earlier is None else simd.multiply_add(floats, group.scale, earlier)
+                )
+                if first + coding.size == GROUP:
+                    total.set(simd.multiply_add(scaled[token, tile], x.scale(), total.get()))
+                if group.offset is not None:
+                    total.set(simd.multiply_add(group.offset, x.scaled_sum(), total.get()))
+                if len(tokens) > 1:
+                    total.set(simd.in_turn(total.get()))
+
+
+def _dots(
+    inputs: Sequence[Activations], words: Iterator[tuple[int, tuple[Value, ...]]], tiles: int, coding: Coding
+) -> "list[list[IntegerDot]]":
+    assert coding.largest
+    dots = [[IntegerDot(_start(x, coding), coding.largest) for _ in range(tiles)] for x in inputs]
+    for index, each_tile in words:
         for x, token_dots in zip(inputs, dots, strict=True):
             repeated = x.word(index).broadcast(target().lanes)
-            for dot, word in zip(token_dots, words, strict=True):
+            for dot, word in zip(token_dots, each_tile, strict=True):
                 dot.add(word, repeated)
-                if len(tokens) > 1:
+                if len(inputs) > 1:
                     dot.settle()
-    for x, token_dots, token_sums in zip(inputs, dots, sums, strict=True):
-        for group, dot, total in zip(groups, token_dots, token_sums, strict=True):
-            assert group.scale is not None
-            total.set(
-                simd.multiply_add(dot.result().astype(np.float32), group.scale * x.scale(), total.get())
-            )
-            if group.offset is not None:
-                total.set(simd.multiply_add(group.offset, x.scaled_sum(), total.get()))
-            if len(tokens) > 1:
-                total.set(simd.in_turn(total.get()))
+    return dots
 
 
-def _accumulate_floats(
-    sums: Sequence[Sequence[Variable]], groups: Sequence[Group], tokens: Sequence[Pointer]
-) -> None:
+def _accumulate_floats(sums: Sums, words: Iterator[tuple[int, tuple[Value, ...]]], tokens: Sequence[Pointer]) -> None:
     # Summing each group apart lets one group's chain of additions overlap the next one's.
-    parts = [[simd.zeros(target().lanes) for _ in groups] for _ in tokens]
-    for index, weights in enumerate(zip(*(group.words for group in groups), strict=True)):
+    parts = [[simd.zeros(target().lanes) for _ in row] for row in sums]
+    for index, weights in words:
+        add = simd.multiply_add if weights[0].dtype == np.float32 else simd.multiply_add_pairs
         for x, row in zip(tokens, parts, strict=True):
             value = x[index]
-            row[:] = [
-                simd.multiply_add(weight, value, part) for weight, part in zip(weights, row, strict=True)
-            ]
+            row[:] = [add(weight, value, part) for weight, part in zip(weights, row, strict=True)]
+        if len(tokens) > 1:
+            parts[-1][-1] = simd.in_turn(parts[-1][-1])
     for token_sums, row in zip(sums, parts, strict=True):
         for total, part in zip(token_sums, row, strict=True):
             total.set(total.get() + part)
 
 
-class _IntegerDot:
-    """Sums `(code - zero) * activation` over the four bytes of each lane, word after word."""
+def _is_signed(largest: int) -> bool:
+    """Only VNNI multiplies a whole unsigned byte safely. Elsewhere such codes go back to being signed."""
+    return largest > 127 and not target().has_vnni
 
-    def __init__(self, x: Activations, largest: int, zero: int) -> None:
-        # Only VNNI multiplies a whole unsigned byte safely. Elsewhere such codes go back to being signed.
-        self._signed = largest > 127 and not target().has_vnni
+
+def _start(x: Activations, coding: Coding) -> Value:
+    """Cancels the zero point."""
+    assert coding.largest
+    has_zero = coding.zero and not _is_signed(coding.largest)
+    return (x.minus_sum() * coding.zero if has_zero else constant(0, np.int32)).broadcast(target().lanes)
+
+
+class IntegerDot:
+    """Adds `code * activation` over the four bytes of each lane to `start`, word after word."""
+
+    def __init__(self, start: Value, largest: int) -> None:
+        self._signed = _is_signed(largest)
         self._room = 32767 // (2 * 127 * (128 if self._signed else largest))
         self._pairs: list[Value] = []
-        start = x.minus_sum() * zero if zero and not self._signed else constant(0, np.int32)
-        self._total = start.broadcast(target().lanes)
+        self._total = start
 
     def add(self, codes: Value, activations: Value) -> None:
         codes = (codes ^ 0x80808080 if self._signed else codes).view(np.int32)

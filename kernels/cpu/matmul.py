@@ -3,31 +3,33 @@
 Batches  (matrix, first token, tokens), where the weights are a stack of matrices: one for a dense layer, or
          one for each expert or head. Heads also lie side by side in `x` and `out`, which the steps allow for.
 Jobs     Two tiles of rows by one batch. Rows are padded to whole jobs, in `out` and `addend` too.
-Few      With one or two tokens, memory sets the speed: each group is unpacked in registers and used at once.
-Many     Arithmetic sets the speed: a few hundred columns are unpacked into a panel, and every token of the
-         batch passes over it, several at a time with their sums in registers.
+Few      With one token, memory sets the speed: each group is unpacked in registers and used at once. Plain
+         types, which have little to unpack, take up to four tokens that way.
+Many     A few hundred columns are unpacked into a panel, and every token of the batch passes over it, several
+         at a time with their sums in registers. Meanwhile the next panel's weights come from memory.
 Same     Both ways add the groups in order, so they give the same bits.
 x        Records from `activations.py` for quantized types, and floats for plain ones.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from quantkit.kernels.cpu import simd
-from quantkit.kernels.cpu.blocks import block_values
+from quantkit.kernels.cpu.blocks import block_bytes, block_values
 from quantkit.kernels.cpu.dot import accumulate
 from quantkit.kernels.cpu.flow import Variable, in_batches, loop, when
 from quantkit.kernels.cpu.jit import Job, kernel
 from quantkit.kernels.cpu.memory import GROUP, RECORD_WORDS
-from quantkit.kernels.cpu.panel import Panel
+from quantkit.kernels.cpu.panel import PANEL_BYTES, Panel
 from quantkit.kernels.cpu.tiles import Tile
 from quantkit.kernels.cpu.unpack import CODINGS
-from quantkit.kernels.cpu.values import Pointer, Rows, Value, as_index, minimum, table, target
+from quantkit.kernels.cpu.values import Index, Pointer, Rows, Value, as_index, maximum, minimum, select, table, target
 from quantkit.reference.types import GGMLType
 
 TILES_PER_JOB = 2
-_FEW_TOKENS = 2
+_TOKENS_AT_ONCE = (4, 2, 1)
 
 
 @kernel("out")
@@ -61,9 +63,12 @@ def matmul(
     def tile(index: Value) -> Tile:
         return Tile(weights[matrix], rows, blocks, first_tile + index, ggml_type, tiled)
 
-    with when(tokens <= _FEW_TOKENS):
-        _multiply_few(out, inputs, tokens, tile, blocks, ggml_type)
-    with when(tokens > _FEW_TOKENS):
+    few = (1,) if ggml_type.is_quantized else (1, 2, 4)
+    for size in few:
+        with when((tokens > size // 2) & (tokens <= size)):
+            numbers = [minimum(as_index(i), tokens - 1) for i in range(size)]  # three make four
+            _multiply_few([out[i] for i in numbers], list(map(inputs, numbers)), tile, blocks, ggml_type, job.scratch)
+    with when(tokens > few[-1]):
         _multiply_many(out, inputs, tokens, tile, blocks, ggml_type, job.scratch)
     for token in loop(0, tokens):
         products, addends = (sums[token].load(0, TILES_PER_JOB * lanes) for sums in (out, addend))
@@ -74,27 +79,63 @@ def _group_stride(ggml_type: GGMLType) -> int:
     return RECORD_WORDS if ggml_type.is_quantized else GROUP
 
 
+def _operands(x: list[Pointer], records: Index, ggml_type: GGMLType, scratch: Pointer) -> tuple[list[Pointer], int]:
+    """So many groups of each token in the form that `accumulate` takes, and the stride between them."""
+    if not CODINGS[ggml_type.name].in_pairs:
+        return x, _group_stride(ggml_type)
+    rounded = [(scratch + PANEL_BYTES).view(np.uint32) + index * (GROUP // 2) for index in range(len(x))]
+    stride = len(x) * GROUP // 2
+    for record in loop(0, records):
+        for pairs, floats in zip(rounded, x, strict=True):
+            pairs[record * stride] = words = simd.to_pairs(floats.load(record * GROUP, GROUP))
+        simd.in_turn(words)  # so that they are loaded again: shuffles would be slower
+    return rounded, stride
+
+
+def _prefetch(weights: Tile, block: Value, record: int, records: int, step: int, steps: int) -> None:
+    weights.prefetch(block, record * steps + step, records * steps)
+
+
 def _multiply_few(
-    out: Rows,
-    x: Callable[[Value], Pointer],
-    tokens: Value,
+    out: list[Pointer],
+    x: list[Pointer],
     tile: Callable[[Value], Tile],
     blocks: Value,
     ggml_type: GGMLType,
+    scratch: Pointer,
 ) -> None:
-    coding, lanes, values = CODINGS[ggml_type.name], target().lanes, block_values(ggml_type)
+    coding, lanes, records = CODINGS[ggml_type.name], target().lanes, block_values(ggml_type) // GROUP
     for index in loop(0, TILES_PER_JOB):
-        weights = tile(index)
-        for token in loop(0, tokens):
-            total, source = Variable(simd.zeros(lanes)), x(token)
-            for block in loop(0, blocks):
-                for number, group in enumerate(coding.unpack(weights.block(block))):
-                    weights.prefetch(block, number, values // coding.size)
-                    record, first = divmod(number * coding.size, GROUP)
-                    inputs = source + (block * (values // GROUP) + record) * _group_stride(ggml_type)
-                    accumulate([[total]], [group], [inputs], first, coding)
-                    total.set(simd.in_turn(total.get()))
-            out[token][index * lanes] = total.get()
+        weights, sums = tile(index), [[Variable(simd.zeros(lanes))] for _ in x]
+        for block in loop(0, blocks):
+            groups = coding.unpack(weights.block(block))
+            for record in range(records):
+                parts = [[next(groups)] for _ in range(GROUP // coding.size)]
+                column = (block * records + record) * _group_stride(ggml_type)
+                operands, _ = _operands([source + column for source in x], 1, ggml_type, scratch)
+                accumulate(sums, parts, operands, coding, partial(_prefetch, weights, block, record, records))
+                sums[0][0].set(simd.in_turn(sums[0][0].get()))
+        for row, (total,) in zip(out, sums, strict=True):
+            row[index * lanes] = total.get()
+
+
+class _Lookahead:
+    """Brings the next panel's weights to the second-level cache, at a pace that ends with this panel."""
+
+    def __init__(self, starts: list[Pointer], tokens: Value, ggml_type: GGMLType) -> None:
+        self._starts, self._done = starts, Variable(0)
+        self._bytes = block_bytes(ggml_type) * target().lanes * GROUP // block_values(ggml_type)
+        sweeps = maximum(tokens // max(_TOKENS_AT_ONCE), 1)
+        self._pace = (sweeps + (self._bytes - 1)) // sweeps
+
+    def fetch(self, step: int, steps: int) -> None:
+        """The steps of one sweep over 32 columns ask for as much as those hold, a little at a time."""
+        lines = -(-self._bytes // simd.CACHE_LINE)
+        first, stop = (lines * cut // steps * simd.CACHE_LINE for cut in (step, step + 1))
+        for start in self._starts:
+            simd.prefetch(start, self._done.get() + first, stop - first, level=2)
+        if step == steps - 1:
+            self._done.set(self._done.get() + self._pace)
 
 
 def _multiply_many(
@@ -107,45 +148,28 @@ def _multiply_many(
     scratch: Pointer,
 ) -> None:
     panel, records_per_block = Panel(scratch, ggml_type, TILES_PER_JOB), block_values(ggml_type) // GROUP
+    coding, lanes, stride, tiles = panel.coding, target().lanes, _group_stride(ggml_type), range(TILES_PER_JOB)
     passes = (blocks + panel.capacity - 1) // panel.capacity
     blocks_per_pass = (blocks + passes - 1) // passes
-    nothing = Rows(table(np.zeros(TILES_PER_JOB * target().lanes, np.float32)), as_index(0))
+    nothing = Rows(table(np.zeros(TILES_PER_JOB * lanes, np.float32)), as_index(0))
     for first_block in loop(0, blocks, blocks_per_pass):
         count = minimum(blocks - first_block, blocks_per_pass)
         for index in loop(0, TILES_PER_JOB):
             panel.fill(tile(index), first_block, count, index)
-        so_far = nothing.where(first_block.equals(0), out)
-        column = first_block * records_per_block * _group_stride(ggml_type)
-        for token, size in in_batches(0, tokens, (6, 3, 1) if target().has_avx512 else (4, 2, 1)):
-            inputs = [x(token + i) + column for i in range(size)]
+        # After the last panel comes the first of the next job.
+        following = select(first_block + count < blocks, first_block + count, TILES_PER_JOB * blocks)
+        lookahead = _Lookahead([tile(as_index(i)).start_of(following) for i in tiles], tokens, ggml_type)
+        so_far, column = nothing.where(first_block.equals(0), out), first_block * records_per_block * stride
+        for token, size in in_batches(0, tokens, _TOKENS_AT_ONCE):
+            sources = [x(token + i) + column for i in range(size)]
+            inputs, step = _operands(sources, count * records_per_block, ggml_type, scratch)
             upcoming = [x(minimum(token + size + i, tokens - 1)) + column for i in range(size)]
-            sums = out.starting_at(token, 0), so_far.starting_at(token, 0)
-            _multiply_panel(*sums, inputs, upcoming, panel, count * records_per_block, ggml_type)
-
-
-def _multiply_panel(
-    out: Rows,
-    so_far: Rows,
-    x: list[Pointer],
-    upcoming: list[Pointer],
-    panel: Panel,
-    records: Value,
-    ggml_type: GGMLType,
-) -> None:
-    lanes, tiles, coding, stride = (
-        target().lanes,
-        range(TILES_PER_JOB),
-        panel.coding,
-        _group_stride(ggml_type),
-    )
-    sums = [[Variable(so_far[token].load(tile * lanes, lanes)) for tile in tiles] for token in range(len(x))]
-    for record in loop(0, records):
-        inputs = [source + record * stride for source in x]
-        for source in upcoming:
-            simd.prefetch(source + record * stride, 0, 4 * stride)
-        for part, first in enumerate(range(0, GROUP, coding.size)):
-            groups = [panel.group(record * (GROUP // coding.size) + part, tile) for tile in tiles]
-            accumulate(sums, groups, inputs, first, coding)
-    for token, token_sums in enumerate(sums):
-        for tile, total in enumerate(token_sums):
-            out[token][tile * lanes] = total.get()
+            sums = [[Variable(so_far[token + i].load(t * lanes, lanes)) for t in tiles] for i in range(size)]
+            for record in loop(0, count * records_per_block):
+                for source in upcoming:
+                    simd.prefetch(source + record * stride, 0, 4 * stride)
+                operands = [source + record * step for source in inputs]
+                accumulate(sums, panel.groups(record), operands, coding, lookahead.fetch)
+            for i, row in enumerate(sums):
+                for t, total in enumerate(row):
+                    out[token + i][t * lanes] = total.get()

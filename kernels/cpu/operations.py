@@ -1,5 +1,7 @@
 """Dequantize and matmul on NumPy arrays."""
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -32,22 +34,36 @@ def matmul(
 
 
 def multiply(x: NDArray[np.float32], matrix: Matrix, threads: int | None = None) -> NDArray[np.float32]:
-    capacity = min(len(x), _TOKENS_PER_PASS)
-    inputs, out = float_rows(capacity, matrix.columns), float_rows(capacity, matrix.rows)
-    tokens, batches = np.zeros(1, np.int64), Batches.empty(capacity)
-    program = Program(threads or usable_cores())
-    if matrix.ggml_type.is_quantized:
-        records = record_rows(capacity, matrix.columns)
-        program.add(rowwise.copy(inputs, records, matrix.columns, inputs, quantize=True), times=tokens)
-        program.add(matrix.multiply(out, records, batches), matrix.jobs, batches.count)
-    else:
-        program.add(matrix.multiply(out, inputs, batches), matrix.jobs, batches.count)
-    result = np.empty((len(x), matrix.rows), np.float32)
-    for first in range(0, len(x), capacity):
-        part = x[first : first + capacity]
-        inputs[: len(part), : matrix.columns] = part
-        tokens[0] = len(part)
-        batches.cover(len(part))
-        program.run()
-        result[first : first + capacity] = out[: len(part), : matrix.rows]
-    return result
+    return Product([matrix], min(len(x), _TOKENS_PER_PASS), threads or usable_cores()).of(x)
+
+
+class Product:
+    """Multiplies up to `capacity` tokens at a time by any of some matrices of one type and shape."""
+
+    def __init__(self, matrices: Sequence[Matrix], capacity: int, threads: int) -> None:
+        self._first = first = matrices[0]
+        self._inputs, self._out = float_rows(capacity, first.columns), float_rows(capacity, first.rows)
+        self._tokens, self._batches = np.zeros(1, np.int64), Batches.empty(capacity)
+        x = record_rows(capacity, first.columns) if first.ggml_type.is_quantized else self._inputs
+        self._programs = [Program(threads) for _ in matrices]
+        for program, matrix in zip(self._programs, matrices, strict=True):
+            if first.ggml_type.is_quantized:
+                convert = rowwise.copy(self._inputs, x, first.columns, self._inputs, quantize=True)
+                program.add(convert, times=self._tokens)
+            program.add(matrix.multiply(self._out, x, self._batches), matrix.jobs, self._batches.count)
+
+    def of(self, x: NDArray[np.float32]) -> NDArray[np.float32]:
+        """By the first matrix."""
+        capacity, result = len(self._inputs), np.empty((len(x), self._first.rows), np.float32)
+        for first in range(0, len(x), capacity):
+            part = x[first : first + capacity]
+            self._inputs[: len(part), : self._first.columns] = part
+            self._tokens[0] = len(part)
+            self._batches.cover(len(part))
+            self._programs[0].run()
+            result[first : first + capacity] = self._out[: len(part), : self._first.rows]
+        return result
+
+    def replay(self, index: int) -> Callable[[], None]:
+        """Multiplies the last tokens by that matrix, with no copying: for timing."""
+        return self._programs[index].run

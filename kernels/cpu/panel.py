@@ -10,7 +10,7 @@ from quantkit.kernels.cpu.unpack import CODINGS, Group
 from quantkit.kernels.cpu.values import Index, Pointer, Value, target
 from quantkit.reference.types import GGMLType
 
-_PANEL_BYTES = 24 << 10
+PANEL_BYTES = 24 << 10
 
 
 class Panel:
@@ -27,7 +27,7 @@ class Panel:
     @property
     def capacity(self) -> int:
         """In blocks."""
-        return _PANEL_BYTES // (self._groups_per_block * self._tiles * self._vectors * 4 * target().lanes)
+        return PANEL_BYTES // (self._groups_per_block * self._tiles * self._vectors * 4 * target().lanes)
 
     def _at(self, group: Index, tile: Index) -> Pointer:
         return self._start + (group * self._tiles + tile) * (self._vectors * target().lanes)
@@ -41,9 +41,14 @@ class Panel:
                 for position, vector in enumerate([*group.words, *factors]):
                     start[position * target().lanes] = vector.view(np.float32)
 
-    def group(self, index: Index, tile: int) -> Group:
+    def groups(self, record: Index) -> list[list[Group]]:
+        """Those of 32 columns, as [part][tile]."""
+        parts = GROUP // self.coding.size
+        return [[self._group(record * parts + part, tile) for tile in range(self._tiles)] for part in range(parts)]
+
+    def _group(self, index: Index, tile: int) -> Group:
         start, lanes, count = self._at(index, tile), target().lanes, self.coding.word_count
-        words = start.view(np.uint32) if self._quantized else start
+        words = start.view(np.uint32) if self._quantized or self.coding.in_pairs else start
         factors = [start.load(position * lanes, lanes) for position in range(count, self._vectors)]
         return Group((words.load(position * lanes, lanes) for position in range(count)), *factors)
 
@@ -52,6 +57,11 @@ class Panel:
         coding, lanes = self.coding, target().lanes
         for index in loop(0, self._groups_per_block):
             start = self._at(index, 0) + lane
+            if coding.in_pairs:
+                for position in loop(0, GROUP // 2):
+                    pair = start[position * lanes].view(np.uint16)
+                    out[2 * position] = (pair.astype(np.uint32) << 16).view(np.float32)
+                continue
             if not self._quantized:
                 for position in loop(0, GROUP):
                     out[position] = start[position * lanes]

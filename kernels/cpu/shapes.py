@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from quantkit.kernels.cpu.memory import GROUP, integer_rows, round_up
 
-BATCH_TOKENS = 132  # a multiple of every count of tokens that registers hold, and half of a full step
+BATCH_TOKENS = 128  # a multiple of every count of tokens that registers hold, and half of a full step
 
 # See `attention.py`.
 SPAN = 256

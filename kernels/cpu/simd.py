@@ -31,6 +31,14 @@ _HALF_MAX = 65504.0
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits of a float32
 
 
+class _Bfloat(ir.Type):  # type: ignore[misc]
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_BF16_VECTOR = ir.VectorType(_Bfloat(), 32)
+
+
 def _generic(name: str, *operands: Operand) -> Value:
     values = matched(*operands)
     return Value(intrinsic(f"llvm.{name}.{values[0].mangled}", values[0].raw.type, *values), values[0].dtype)
@@ -38,6 +46,18 @@ def _generic(name: str, *operands: Operand) -> Value:
 
 def multiply_add(left: Operand, right: Operand, addend: Operand) -> Value:
     return _generic("fmuladd", left, right, addend)
+
+
+def to_pairs(floats: Value) -> Value:
+    """Round 32 floats to bf16, two to a word. This and `multiply_add_pairs` need `Target.has_bf16`."""
+    low, high = floats.split(16)
+    raw = intrinsic("llvm.x86.avx512bf16.cvtne2ps2bf16.512", _BF16_VECTOR, high, low)
+    return Value(builder().bitcast(raw, ir_type(np.uint32, 16)), np.uint32)
+
+
+def multiply_add_pairs(left: Value, right: Value, addend: Value) -> Value:
+    pairs = (Value(builder().bitcast(words.raw, _BF16_VECTOR), np.uint16) for words in matched(left, right))
+    return Value(intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", addend.raw.type, addend, *pairs), np.float32)
 
 
 def square_root(value: Value) -> Value:

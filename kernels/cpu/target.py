@@ -38,6 +38,16 @@ class Target:
         return self.features >= _AVX512
 
     @property
+    def has_vbmi(self) -> bool:
+        """Byte permutes across a whole vector, and the bit shuffle that came with them: Ice Lake and Zen 4."""
+        return self.has_avx512 and self.features >= {"avx512vbmi", "avx512bitalg"}
+
+    @property
+    def has_bf16(self) -> bool:
+        """Counted only on AMD, where its dot product has twice the rate of float32."""
+        return self.has_avx512 and "avx512bf16" in self.features and self.cpu.startswith("znver")
+
+    @property
     def has_vnni(self) -> bool:
         return self.has_avx512 or (self.has_avx2 and "avxvnni" in self.features)
 
@@ -57,8 +67,8 @@ class Target:
         )
 
     def __str__(self) -> str:
-        paths = {"AVX-512": self.has_avx512, "AVX-VNNI": self.has_vnni, "AVX2": self.has_avx2}
-        paths |= {"NEON dot product": self.has_sdot, "portable": True}
+        paths = {"AVX-512 VBMI": self.has_vbmi, "AVX-512": self.has_avx512, "AVX-VNNI": self.has_vnni}
+        paths |= {"AVX2": self.has_avx2, "NEON dot product": self.has_sdot, "portable": True}
         return f"{self.cpu}, {next(name for name, present in paths.items() if present)}"
 
 
@@ -73,6 +83,8 @@ def _target_named(name: str) -> Target:
     choices = {"native": host, "portable": Target(host.triple, "generic")}
     if host.has_avx2:
         choices["avx2"] = Target(host.triple, "x86-64", _AVX2)
+    if host.has_avx512:
+        choices["avx512"] = Target(host.triple, "x86-64", _AVX512)
     if name.lower() not in choices:
         raise ArgumentError(f"QUANTKIT_CPU is {name!r}. On this CPU, set it to one of: {', '.join(choices)}.")
     return choices[name.lower()]

@@ -112,6 +112,10 @@ class Tile:
             return _TiledBlock(self._type, self._start + offset * target().lanes)
         return _MappedBlock(self._type, [row + offset for row in self._rows])
 
+    def start_of(self, index: Index) -> Pointer:
+        """Of a block, if tiled. Else of as large a share of the tile's rows."""
+        return self._start + index * (block_bytes(self._type) * target().lanes)
+
     def prefetch(self, index: Index, part: int = 0, parts: int = 1) -> None:
         """Ask for a block's worth of later weights. Called part by part, it does not flood the load queue."""
         size = block_bytes(self._type) * target().lanes
@@ -119,7 +123,7 @@ class Tile:
         first, stop = (lines * cut // parts * simd.CACHE_LINE for cut in (part, part + 1))
         # Mapped rows are read side by side, so whole tiles are fetched: too much for the first level.
         ahead, level = (_prefetch_distance(), 1) if self._tiled else (2 * self._row_bytes * target().lanes, 2)
-        simd.prefetch(self._start + index * size, ahead + first, stop - first, level=level)
+        simd.prefetch(self.start_of(index), ahead + first, stop - first, level=level)
 
 
 @kernel("tiles")

@@ -6,7 +6,13 @@ from typing import Any
 
 import click
 
-from quantkit.cli.options import cache_options, device_options, placement_options, threads_option
+from quantkit.cli.options import (
+    cache_options,
+    device_options,
+    placement_options,
+    rope_options,
+    threads_option,
+)
 from quantkit.cli.progress import progress_bar
 from quantkit.runtime.checks import MAX_CONTEXT
 
@@ -29,8 +35,17 @@ from quantkit.runtime.checks import MAX_CONTEXT
     default=128,
     help="Tokens to decode; 0 skips it.",
 )
+@click.option(
+    "-d",
+    "--n-depth",
+    "depth",
+    type=click.IntRange(0, MAX_CONTEXT),
+    default=0,
+    help="Tokens that are in the cache before each run.",
+)
 @click.option("-r", "--repetitions", type=click.IntRange(min=1), default=5, help="Timed runs of each.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@rope_options
 @cache_options
 @threads_option
 @device_options
@@ -39,6 +54,7 @@ def command(
     model: str,
     prompt: int,
     decode: int,
+    depth: int,
     repetitions: int,
     as_json: bool,
     **options: Any,
@@ -54,14 +70,14 @@ def command(
     from quantkit.runtime.settings import Settings
     from quantkit.runtime.timing import decode_speeds, prompt_speeds
 
-    settings = Settings(context=max(prompt, decode), **options)
+    settings = Settings(context=depth + max(prompt, decode), **options)
     with progress_bar("Preparing") as advance:
         path = resolve_model(model, advance, lambda headers: precheck(settings, headers))
     engine = Engine(open_gguf(path), settings)
     engine.load()
     results: dict[str, float | None] = {}
     for phase, count, measure in (("prompt", prompt, prompt_speeds), ("decode", decode, decode_speeds)):
-        speeds = measure(engine, count, repetitions) if count else []
+        speeds = measure(engine, count, repetitions, depth) if count else []
         results[f"{phase}_tokens_per_s"] = statistics.fmean(speeds) if speeds else None
         if speeds and not as_json:
             spread = f" ± {statistics.stdev(speeds):,.1f}" if repetitions > 1 else ""

@@ -48,6 +48,14 @@ _SHARE = FiniteFloat(0, 1)
     "--repeat-last-n", type=click.IntRange(min=-1), default=64, help="Tokens it covers; -1 for all."
 )
 @click.option("-s", "--seed", type=click.IntRange(min=-1), default=-1, help="-1 for a random one.")
+@click.option(
+    "--draft-max",
+    "--draft",
+    "--draft-n",
+    type=click.IntRange(min=0),
+    default=0,
+    help="Most tokens to guess in a step, from repeats in the text; a step holds 15.",
+)
 @context_options
 @cache_options
 @threads_option

@@ -26,7 +26,7 @@ from quantkit.runtime.step import CPU_ROWS, GPU_ROWS, OneSequence, pages_for
 from quantkit.runtime.weights import Weights
 
 _LOG = logging.getLogger("quantkit")
-_NO_ROWS, _LAST_ROW, _EVERY_ROW = slice(0), slice(-1, None), slice(None)
+_NO_ROWS, _EVERY_ROW = slice(0), slice(None)
 _FEWER = 8
 
 
@@ -54,7 +54,8 @@ class Engine:
         """See `Plan`. Add them before loading."""
         self._cached: list[int] = []
         self._growing: list[int] | None = None
-        """If set, `_cached` is a prefix of it."""
+        self._compared = 0
+        """So many tokens of `_growing` are known to be those of `_cached`."""
         self._steps = OneSequence(pages_for(self.context))
         self._most_logit_rows = GPU_ROWS
         self._lock = threading.Lock()
@@ -139,29 +140,33 @@ class Engine:
 
     def clear(self) -> None:
         with self._lock:
-            self._cached = []
+            self._forget(0)
 
     def reusable(self, tokens: list[int]) -> int:
         """How many leading tokens need no computing. The last always does, for its logits."""
         count = min(len(tokens) - 1, len(self._cached))
-        if tokens[:count] == self._cached[:count]:
+        first = self._compared if tokens is self._growing else 0
+        if tokens[first:count] == self._cached[first:count]:
             return count
-        return next(index for index in range(count) if tokens[index] != self._cached[index])
+        return next(index for index in range(first, count) if tokens[index] != self._cached[index])
 
     def next_logits(self, tokens: list[int], *, growing: bool = False) -> Floats:
         """The logits that follow `tokens`. A `growing` list is only ever appended to, and compared once."""
+        logits: Floats = self.logits_through(tokens, [], growing=growing)[0]
+        return logits
+
+    def logits_through(self, tokens: list[int], draft: list[int], *, growing: bool = False) -> Floats:
+        """Like `next_logits`, with a further row for each token of a draft of what may follow."""
         with self._lock:
-            if tokens is self._growing:
-                kept = min(len(tokens) - 1, len(self._cached))
-            else:
-                kept = self.reusable(tokens)
-                self._forget(kept)
-                self._growing = tokens if growing else None
+            kept = self.reusable(tokens)
+            self._forget(kept)
             self.check(tokens, kept)
-            del self._cached[kept:]
-            while len(tokens) - len(self._cached) > self._plan.rows:
-                self._advance(tokens, _NO_ROWS)
-            logits: Floats = self._advance(tokens, _LAST_ROW)[0]
+            self._growing, self._compared = tokens if growing else None, kept
+            while len(tokens) + len(draft) - len(self._cached) > self._plan.rows:
+                first = len(self._cached)
+                self._advance(tokens[first : min(first + self._plan.rows, len(tokens) - 1)], _NO_ROWS)
+            logits = self._advance(tokens[len(self._cached) :] + draft, slice(-1 - len(draft), None))
+            self._compared = len(tokens)
         return logits
 
     def all_logits(self, tokens: list[int]) -> Floats:
@@ -175,8 +180,8 @@ class Engine:
         self.check(tokens)
         with self._lock:
             self._forget(0)
-            while len(self._cached) < first:
-                self._advance(tokens[:first], _NO_ROWS)
+            for start in range(0, first, self._plan.rows):
+                self._advance(tokens[start : min(start + self._plan.rows, first)], _NO_ROWS)
         for start in range(first, len(tokens), CPU_ROWS):
             with self._lock:
                 piece = self._new_logits(tokens[: start + CPU_ROWS])
@@ -190,7 +195,7 @@ class Engine:
         while (first := len(self._cached)) < len(tokens):
             rows = min(len(tokens) - first, self._plan.rows, self._most_logit_rows)
             try:
-                logits[first - start :][:rows] = self._advance(tokens[: first + rows], _EVERY_ROW)
+                logits[first - start :][:rows] = self._advance(tokens[first : first + rows], _EVERY_ROW)
             except DeviceMemoryError:  # a GPU is filled with room for only a few rows of logits
                 if rows < _FEWER:
                     raise
@@ -201,11 +206,9 @@ class Engine:
         self._growing = None
         del self._cached[kept:]
 
-    def _advance(self, tokens: list[int], wanted: slice) -> Floats:
+    def _advance(self, part: list[int], wanted: slice) -> Floats:
         """Run the next step. `_cached` grows only after it has finished, so an interrupt is safe."""
-        plan, first = self._plan, len(self._cached)
-        part = tokens[first : first + plan.rows]
-        logits = plan.run(self._steps.step(part, first, wanted))
+        logits = self._plan.run(self._steps.step(part, len(self._cached), wanted))
         if not np.isfinite(logits).all():
             raise NumericError(
                 f"{self.file.path} gave logits that are NaN or infinite. Its weights are probably "

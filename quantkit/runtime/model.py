@@ -45,20 +45,24 @@ class Model:
         return self._engine.all_logits(ids.tolist())
 
     def chat(
-        self, messages: Sequence[Mapping[str, Any]], *, max_tokens: int | None = None, **sampling: Any
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        max_tokens: int | None = None,
+        draft_max: int = 0,
+        **sampling: Any,
     ) -> Reply:
         """Stream the assistant's next message. It raises `quantkit.Error` if it fills the context.
 
-        Sampling takes temperature, top_k, top_p, min_p, repeat_penalty, repeat_last_n and seed.
+        Sampling takes temperature, top_k, top_p, min_p, repeat_penalty, repeat_last_n and seed. With
+        `draft_max`, a step also tries up to so many tokens, copied from where the text was the same before.
         """
-        prompt = self._template.encode(messages)
-        return Reply(
-            self._engine, self.tokenizer, prompt, max_tokens, Sampling.of(sampling), continuing=False
-        )
+        request = self._template.encode(messages), max_tokens, Sampling.of(sampling)
+        return Reply(self._engine, self.tokenizer, *request, continuing=False, draft_max=draft_max)
 
-    def complete(self, text: str, *, max_tokens: int | None = None, **sampling: Any) -> Reply:
+    def complete(
+        self, text: str, *, max_tokens: int | None = None, draft_max: int = 0, **sampling: Any
+    ) -> Reply:
         """Stream a continuation of `text`, with no chat template. Options are those of `chat`."""
-        prompt = self.tokenizer.encode(text)
-        return Reply(
-            self._engine, self.tokenizer, prompt, max_tokens, Sampling.of(sampling), continuing=bool(text)
-        )
+        request = self.tokenizer.encode(text), max_tokens, Sampling.of(sampling)
+        return Reply(self._engine, self.tokenizer, *request, continuing=bool(text), draft_max=draft_max)

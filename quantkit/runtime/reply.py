@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 from quantkit.errors import ArgumentError, ContextFullError
 from quantkit.runtime.checks import check_number
+from quantkit.runtime.device import Floats
+from quantkit.runtime.drafting import Drafter
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.sampling import Sampler, Sampling
 from quantkit.text.tokenizer import Tokenizer
@@ -22,7 +24,9 @@ class Reply:
         sampling: Sampling,
         *,
         continuing: bool,
+        draft_max: int = 0,
     ) -> None:
+        check_number("draft-max", draft_max, 0, whole=True)
         if max_tokens is not None:
             check_number("The number of tokens to generate", max_tokens, 0, whole=True)
         if not prompt:
@@ -30,6 +34,8 @@ class Reply:
         engine.check(prompt)
         self._engine, self._stop_ids, self._sampler = engine, tokenizer.stop_ids, Sampler(sampling)
         self._tokens = list(prompt)
+        self._drafter = Drafter(self._tokens, draft_max)
+        self._drafted = self._accepted = 0
         self._pieces = self._generate(tokenizer, max_tokens, continuing)
         self._prompt_length = len(prompt)
         self._reused = 0
@@ -50,22 +56,18 @@ class Reply:
         prompt = f"prompt: {fresh:,} tokens, {fresh / (first - start):,.0f}/s"
         cached = f", {self._reused:,} more from the cache" if self._reused else ""
         speed = f", {(chosen - 1) / (last - first):,.1f}/s" if last > first else ""
-        return f"{prompt}{cached}; reply: {chosen:,} tokens{speed}"
+        drafts = f"; {self._accepted:,} of {self._drafted:,} drafted tokens were right" * bool(self._drafted)
+        return f"{prompt}{cached}; reply: {chosen:,} tokens{speed}{drafts}"
 
     def _generate(self, tokenizer: Tokenizer, max_tokens: int | None, continuing: bool) -> Iterator[str]:
         engine, tokens, decoder = self._engine, self._tokens, tokenizer.stream_decoder(continuing)
         engine.load()
         self._reused = engine.reusable(tokens)
         self._times.append(time.perf_counter())
+        upcoming = self._logits(None if max_tokens is None else self._prompt_length + max_tokens)
         while len(tokens) - self._prompt_length != max_tokens:
-            if len(tokens) > engine.context:
-                raise ContextFullError(
-                    f"The context of {engine.context:,} tokens is full, so the reply stops here. "
-                    "Use a larger context (-c)."
-                )
             # The head may have rows of padding, past the tokenizer's last token.
-            logits = engine.next_logits(tokens, growing=True)[: tokenizer.vocab_size]
-            token = self._sampler.choose(logits, tokens)
+            token = self._sampler.choose(next(upcoming)[: tokenizer.vocab_size], tokens)
             self._times.append(time.perf_counter())
             if token in self._stop_ids:
                 break
@@ -74,3 +76,22 @@ class Reply:
                 yield piece
         if piece := decoder.flush():
             yield piece
+
+    def _logits(self, final_length: int | None) -> Iterator[Floats]:
+        """Those that follow the tokens so far. Sampling never sees a draft, so it cannot change the reply."""
+        engine, tokens = self._engine, self._tokens
+        last = engine.context if final_length is None else min(engine.context, final_length - 1)
+        while len(tokens) <= engine.context:
+            draft = self._drafter.draft(last - len(tokens))
+            self._drafted += len(draft)
+            first, *further = engine.logits_through(tokens, draft, growing=True)
+            yield first
+            for guess, logits in zip(draft, further, strict=True):
+                if guess != tokens[-1]:
+                    break
+                self._accepted += 1
+                yield logits
+        raise ContextFullError(
+            f"The context of {engine.context:,} tokens is full, so the reply stops here. "
+            "Use a larger context (-c)."
+        )

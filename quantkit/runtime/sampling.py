@@ -32,7 +32,8 @@ class Sampling:
     def of(cls, options: Mapping[str, Any]) -> "Sampling":
         names = [field.name for field in fields(cls)]
         if strays := options.keys() - names:
-            raise ArgumentError(f"There is no option {min(strays)}. Use max_tokens, {', '.join(names)}.")
+            known = ", ".join(["max_tokens", *names, "draft_max"])
+            raise ArgumentError(f"There is no option {min(strays)}. Use {known}.")
         return cls(**options)
 
     def __post_init__(self) -> None:

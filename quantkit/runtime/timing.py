@@ -1,36 +1,42 @@
-"""Times a model as llama-bench does: random tokens, an empty cache, a warm-up and no sampling."""
+"""Times a model as llama-bench does: random tokens, a warm-up and no sampling."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from quantkit.runtime.engine import Engine
 
 
-def prompt_speeds(engine: Engine, count: int, repetitions: int) -> list[float]:
-    return _speeds(engine, count, repetitions, engine.next_logits, warm_up=count)
+def prompt_speeds(engine: Engine, count: int, repetitions: int, depth: int = 0) -> list[float]:
+    def read(before: list[int], tokens: Sequence[int]) -> None:
+        engine.next_logits([*before, *tokens])
+
+    return _speeds(engine, [count] * (1 + repetitions), depth, read)[1:]
 
 
-def decode_speeds(engine: Engine, count: int, repetitions: int) -> list[float]:
-    def decode(tokens: list[int]) -> None:
-        so_far = []
+def decode_speeds(engine: Engine, count: int, repetitions: int, depth: int = 0) -> list[float]:
+    def decode(so_far: list[int], tokens: Sequence[int]) -> None:
         for token in tokens:
             so_far.append(token)
             engine.next_logits(so_far, growing=True)
 
-    return _speeds(engine, count, repetitions, decode, warm_up=1)
+    return _speeds(engine, [1] + [count] * repetitions, depth, decode)[1:]
 
 
 def _speeds(
-    engine: Engine, count: int, repetitions: int, compute: Callable[[list[int]], object], warm_up: int
+    engine: Engine, lengths: list[int], depth: int, compute: Callable[[list[int], Sequence[int]], None]
 ) -> list[float]:
-    """Tokens per second, for each repetition."""
+    """Tokens per second for each length, after `depth` tokens that stay in the cache."""
     random, speeds = np.random.default_rng(0), []
-    for length in [warm_up] + [count] * repetitions:
+    before = random.integers(engine.architecture.vocabulary, size=depth).tolist()
+    for length in lengths:
         tokens = random.integers(engine.architecture.vocabulary, size=length).tolist()
-        engine.clear()
+        if before:
+            engine.next_logits(before)  # forgets whatever came after
+        else:
+            engine.clear()
         start = time.perf_counter()
-        compute(tokens)
+        compute(list(before), tokens)
         speeds.append(length / (time.perf_counter() - start))
-    return speeds[1:]
+    return speeds

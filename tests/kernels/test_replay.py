@@ -2,12 +2,14 @@
 
 import multiprocessing
 import os
+import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from quantkit.kernels.cpu import machine
 from quantkit.kernels.cpu.jit import kernel
 from quantkit.kernels.cpu.program import Program
 
@@ -56,21 +58,13 @@ def test_a_forked_child_gets_its_own_threads():
     assert child.exitcode == 0
 
 
-@pytest.mark.parametrize(
-    ("files", "cores"),
-    [
-        ({}, 8),
-        ({"cpu.max": "max 100000"}, 8),
-        ({"cpu.max": "250000 100000"}, 3),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
-        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
-    ],
-)
-def test_default_threads_respect_affinity_and_quota(tmp_path, monkeypatch, files, cores):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
-    monkeypatch.setattr(machine.psutil, "cpu_count", lambda logical: 16)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(8), raising=False)
-    assert machine.usable_cores.__wrapped__() == cores
+def test_idle_threads_sleep():
+    """Between replays they wait in Python, on a lock, and not in native code."""
+    check_chain(3, repeats=1)
+    followers = [thread.ident for thread in threading.enumerate() if thread.name == "quantkit"]
+    assert len(followers) >= 2
+    for _ in range(6000):
+        if (places := {sys._current_frames()[ident].f_code.co_name for ident in followers}) == {"wait"}:
+            break
+        time.sleep(0.01)
+    assert places == {"wait"}

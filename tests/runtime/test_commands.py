@@ -11,6 +11,7 @@ import pytest
 
 import quantkit
 from quantkit.cli.terminal import printable
+from quantkit.runtime.plan import Plan
 from quantkit.runtime.model import Model
 from tests.commands import run_cli
 from tests.runtime.common import ask
@@ -161,3 +162,19 @@ def test_bench(tiny):
         "decode: 2 tokens"
     )
     assert run_cli("bench", tiny, "-p", 0, "-n", 0).exit_code == 2
+
+
+def test_bench_keeps_its_depth_in_the_cache(tiny, monkeypatch):
+    steps, run = [], Plan.run
+    monkeypatch.setattr(
+        Plan, "run", lambda plan, step: steps.append(step.positions.tolist()) or run(plan, step)
+    )
+    assert run_cli("bench", tiny, "-p", 5, "-n", 2, "-d", 70, "-r", 2, "--rope-scale", 2).exit_code == 0
+    assert steps[0] == list(range(70))
+    assert [step for step in steps if step[0] >= 70] == [list(range(70, 75))] * 3 + [
+        [70],
+        [70],
+        [71],
+        [70],
+        [71],
+    ]

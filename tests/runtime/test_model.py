@@ -97,7 +97,7 @@ def test_an_interrupt_at_any_line_leaves_the_cache_sound(model):
         lines = itertools.count()
 
         def interrupt(frame, event, argument, line=line, lines=lines):
-            if frame.f_code.co_name == "next_logits" or "runtime" not in frame.f_code.co_filename:
+            if frame.f_code.co_name == "logits_through" or "runtime" not in frame.f_code.co_filename:
                 return None  # a traced line can lie outside its own `with`, where no real interrupt arrives
             if event == "line" and next(lines) == line:
                 raise KeyboardInterrupt

@@ -8,6 +8,7 @@ __all__ = ["CODINGS", "Coding", "Group"]
 
 CODINGS: dict[str, Coding] = {
     **{ggml_type.name: Coding(plain.unpack_plain, largest=None) for ggml_type in PLAIN_TYPES},
+    "BF16": Coding(plain.unpack_bf16, largest=None, is_bf16=True),
     "Q1_0": Coding(uniform.unpack_q1_0, largest=2, zero=1),
     "Q2_0": Coding(uniform.unpack_q2_0, largest=3, zero=1),
     "Q4_0": Coding(uniform.unpack_q4_0, largest=15, zero=8),

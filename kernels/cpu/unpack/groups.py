@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from quantkit.kernels.cpu import permutes
 from quantkit.kernels.cpu.blocks import Block
 from quantkit.kernels.cpu.memory import GROUP
-from quantkit.kernels.cpu.values import Value, constant
+from quantkit.kernels.cpu.values import Value, constant, target
 
 EACH_BYTE = 0x01010101
 
@@ -31,10 +32,16 @@ class Coding:
     """The code that stands for 0. It must be 128 if `largest` is above that."""
     size: int = GROUP
     has_offset: bool = False
+    is_bf16: bool = False
+
+    @property
+    def in_pairs(self) -> bool:
+        """Then each word is two bf16 weights, and activations are rounded to match."""
+        return self.is_bf16 and target().has_bf16
 
     @property
     def word_count(self) -> int:
-        return self.size if self.largest is None else self.size // 4
+        return self.size // (2 if self.in_pairs else 1 if self.largest is None else 4)
 
 
 def byte_fields(word: Value, shift: int, bits: int, to: int = 0) -> Value:
@@ -62,7 +69,20 @@ def byte_as_float(word: Value, index: int) -> Value:
 
 def four_bits(word: Value, index: int) -> Value:
     """Spread nibble `index` into a condition on the four bytes of a word."""
+    if target().has_vbmi:
+        return permutes.bits_at(word, range(4 * index, 4 * index + 4))
     octets = word.view(np.uint8)
     copies = octets.shuffle([lane - lane % 4 + index // 2 for lane in range(octets.lanes)])
     bits = constant([1 << lane % 4 + index % 2 * 4 for lane in range(octets.lanes)], np.uint8)
     return (copies & bits).differs(0)
+
+
+def spread(word: Value, shift: int, bits: int) -> Value:
+    """Give each byte one of four fields that lie side by side from bit `shift` on."""
+    if target().has_vbmi:
+        return byte_fields(permutes.bytes_at(word, range(shift, shift + 4 * bits, bits)), 0, bits)
+    pairs = bit_field(word, shift, 2 * bits) | bit_field(word, shift + 2 * bits, 2 * bits) << 16
+    if bits <= 4:
+        return byte_fields(pairs | pairs << 8 - bits, 0, bits)
+    first = ((1 << bits) - 1) * 0x00010001
+    return pairs & first | pairs << 8 - bits & first << 8

@@ -8,7 +8,7 @@ from quantkit.kernels.cpu import simd
 from quantkit.kernels.cpu.blocks import Block
 from quantkit.kernels.cpu.memory import GROUP
 from quantkit.kernels.cpu.unpack.groups import Group
-from quantkit.kernels.cpu.values import Value
+from quantkit.kernels.cpu.values import Value, target
 from quantkit.reference.types import GGMLType
 
 
@@ -22,3 +22,9 @@ def to_floats(bits: Value, ggml_type: GGMLType) -> Value:
 
 def unpack_plain(block: Block) -> Iterator[Group]:
     yield Group(to_floats(block.unit("values", index), block.ggml_type) for index in range(GROUP))
+
+
+def unpack_bf16(block: Block) -> Iterator[Group]:
+    if target().has_bf16:
+        return iter([Group(block.read(4 * pair, 4) for pair in range(GROUP // 2))])
+    return unpack_plain(block)

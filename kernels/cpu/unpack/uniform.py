@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from quantkit.kernels.cpu import simd
 from quantkit.kernels.cpu.blocks import Block
-from quantkit.kernels.cpu.unpack.groups import EACH_BYTE, Group, bit_field, byte_fields, four_bits, nibbles
+from quantkit.kernels.cpu.unpack.groups import EACH_BYTE, Group, byte_fields, four_bits, nibbles, spread
 from quantkit.kernels.cpu.values import Value, constant, select
 
 
@@ -29,7 +30,10 @@ def _base_three_digits(words: list[Value], count: int) -> Iterator[Value]:
     for _ in range(count):
         for fraction in fractions:
             yield select(fraction > 170, 2, select(fraction > 85, constant(1, np.uint8), 0)).view(np.uint32)
-        fractions = [fraction + fraction + fraction for fraction in fractions]
+        fractions = [
+            simd.in_turn(fraction + fraction) + fraction  # or LLVM would multiply bytes, which is slow
+            for fraction in fractions
+        ]
 
 
 def unpack_q1_0(block: Block) -> Iterator[Group]:
@@ -39,13 +43,7 @@ def unpack_q1_0(block: Block) -> Iterator[Group]:
 
 
 def unpack_q2_0(block: Block) -> Iterator[Group]:
-    def spread(byte: Value) -> Value:
-        halves = byte | byte << 12
-        return byte_fields(halves | halves << 6, 0, 2)
-
-    codes = [
-        spread(bit_field(word, shift, 8)) for word in block.words("qs", 0, 4) for shift in (0, 8, 16, 24)
-    ]
+    codes = [spread(word, shift, 2) for word in block.words("qs", 0, 4) for shift in (0, 8, 16, 24)]
     return _groups(codes, block.half("d"))
 
 

@@ -1,0 +1,41 @@
+"""Guesses the next tokens by prompt lookup: where the text ended this way before, it may go on the same."""
+
+MOST_DRAFTED = 15
+"""With the token before them, they fill a step of 16 rows."""
+
+_SHORTEST_MATCH = 2
+_LONGEST_MATCH = 32
+_PLACES_TRIED = 8
+
+
+class Drafter:
+    """Follows a list that is only ever appended to."""
+
+    def __init__(self, tokens: list[int], most: int) -> None:
+        self._tokens, self._most = tokens, min(most, MOST_DRAFTED)
+        self._followers: dict[tuple[int, ...], list[int]] = {}
+        """For each short run of tokens, the places that come after it."""
+        self._indexed = _SHORTEST_MATCH
+
+    def draft(self, room: int) -> list[int]:
+        """A wrong guess costs time, and a longer match is likelier to go on. So the match sets the length."""
+        tokens, most = self._tokens, min(self._most, room)
+        if most < 1:
+            return []
+        for place in range(self._indexed, len(tokens)):
+            self._followers.setdefault(self._run_before(place), []).append(place)
+            self._indexed = place + 1
+        places = self._followers.get(self._run_before(len(tokens)), [])[-_PLACES_TRIED:]
+        matched, start = max(((self._match(place), place) for place in places), default=(0, 0))
+        # A match may reach the end of the text, which then repeats with that period.
+        return [tokens[start + ahead % (len(tokens) - start)] for ahead in range(min(most, matched - 1))]
+
+    def _run_before(self, place: int) -> tuple[int, ...]:
+        return tuple(self._tokens[max(place - _SHORTEST_MATCH, 0) : place])
+
+    def _match(self, place: int) -> int:
+        """How many tokens before `place` are the same as the last ones."""
+        tokens, longest = self._tokens, min(place, _LONGEST_MATCH)
+        return next(
+            (back for back in range(longest) if tokens[place - 1 - back] != tokens[-1 - back]), longest
+        )

@@ -89,7 +89,7 @@ def time_dequantize(card: Card, backend: str, type_name: str) -> Timing:
             _check_rows(gpu, out, want, lambda got: got == want[: got.shape[1]])
 
         work = [device.kernels.dequantize(gpu, matrix, out, "f16") for matrix in matrices]
-        return _time_graph(gpu, work, check, sizes, matrices[0].shape.bytes(False) + out.size)
+        return _time_graph(gpu, work, check, sizes, matrices[0].shape.file_bytes + out.size)
 
 
 def time_matmul(card: Card, backend: str, type_name: str, tokens: int) -> Timing:
@@ -112,7 +112,7 @@ def time_matmul(card: Card, backend: str, type_name: str, tokens: int) -> Timing
             device.kernels.matmul(gpu, matrix, inputs, tokens, out, None, workspace) for matrix in matrices
         ]
         check = partial(_check_rows, gpu, out.buffer, want.astype(np.float32), is_close)
-        return _time_graph(gpu, work, check, sizes, matrices[0].shape.bytes(False))
+        return _time_graph(gpu, work, check, sizes, matrices[0].shape.file_bytes)
 
 
 def torch_refusal(card: Card) -> str | None:
@@ -188,7 +188,7 @@ def _poisoned(gpu: Gpu, size: int) -> Buffer:
 def _matrices(device: GpuBackend, data: NDArray[np.uint8], ggml_type: GGMLType, sizes: Sizes) -> list[Matrix]:
     """Enough copies that each has left L2 when its turn comes again."""
     shape = Shape(ggml_type, sizes.rows, sizes.columns)
-    packed = _repeated(device.gpu, data, shape.bytes(False))
+    packed = _repeated(device.gpu, data, shape.file_bytes)
     return [device.matrix(packed, shape) for _ in range(blocks_for(sizes.cold_bytes, packed.size))]
 
 

@@ -38,9 +38,8 @@ class GpuBackend:
         self.kernels = kernels
 
     def matrix(self, data: Packed, shape: Shape) -> Matrix:
-        tiled = self.kernels.TILED
-        matrix = Matrix(shape, self.gpu.allocate(shape.bytes(tiled), "the weights"))
-        place(self.gpu, matrix.data, data, shape, tiled, Workspace(self.gpu))
+        matrix = Matrix(shape, self.gpu.allocate(shape.tiled_bytes, "the weights"))
+        place(self.gpu, matrix.data, data, shape, Workspace(self.gpu))
         return matrix
 
     def dequantize(self, data: NDArray[np.uint8], ggml_type: GGMLType, dtype: str = "f32") -> NDArray[Any]:
@@ -66,7 +65,7 @@ class GpuBackend:
         for first, rows, columns in ((0, whole // width, width), (whole, 1, count - whole)):
             if rows * columns:
                 shape = Shape(ggml_type, rows, columns)
-                matrix = self.matrix(data.part(ggml_type.row_bytes(first), shape.bytes(False)), shape)
+                matrix = self.matrix(data.part(ggml_type.row_bytes(first), shape.file_bytes), shape)
                 part = out.part(first * OUTPUT_BYTES[dtype], rows * columns * OUTPUT_BYTES[dtype])
                 self.gpu.run(self.kernels.dequantize(self.gpu, matrix, part, dtype))
 

@@ -44,8 +44,7 @@ def mma_batches(ggml_type: GGMLType, architecture: int) -> tuple[int, int]:
 def mma_kernel(ggml_type: GGMLType, batch: int, architecture: int) -> CudaKernel:
     number = format_number(mma_format(ggml_type, architecture))
     is_light = batch <= 16 and ggml_type.is_quantized and architecture >= 75
-    options = {"blocks": 3 if is_light else 2, "ahead": 1, "unroll": is_light}
-    return CudaKernel.of("gemm", _BAND_ROWS, ggml_type, tokens=batch, format=number, **options)
+    return CudaKernel.of("gemm", _BAND_ROWS, ggml_type, tokens=batch, format=number, light=is_light)
 
 
 def has_wgmma(ggml_type: GGMLType, architecture: int) -> bool:
@@ -57,9 +56,7 @@ def wgmma_kernel(ggml_type: GGMLType, batch: int) -> CudaKernel:
     """The sums of the largest batch leave registers for only one warpgroup to fill the stages."""
     fillers = 2 if batch < 256 and span_values(ggml_type) > 64 else 1
     shared = _WGMMA_STAGES[batch] * 128 * (_BAND_ROWS + batch) + 1024
-    return CudaKernel.of(
-        "wgmma", 128 * (2 + fillers), ggml_type, tokens=batch, dynamic_shared=shared, early=0
-    )
+    return CudaKernel.of("wgmma", 128 * (2 + fillers), ggml_type, tokens=batch, dynamic_shared=shared)
 
 
 def takes_wgmma(gpu: Gpu, shape: Shape, tokens: int) -> bool:

@@ -19,7 +19,6 @@ class Schedule:
     kernel: CudaKernel
     warps: int
     splits: int
-    ahead: int
 
 
 def kernel_for(ggml_type: GGMLType, tokens: int) -> CudaKernel:
@@ -27,7 +26,7 @@ def kernel_for(ggml_type: GGMLType, tokens: int) -> CudaKernel:
     size = next(size for size in TOKENS if size >= tokens)
     loaded = span_bytes(ggml_type)
     threads = 256 if size > 1 else 640 if loaded <= 160 else 384
-    return CudaKernel.of("gemv", threads, ggml_type, tokens=size, tiles=1, stream=0)
+    return CudaKernel.of("gemv", threads, ggml_type, tokens=size)
 
 
 def schedule(gpu: Gpu, shape: Shape, tokens: int, pairs: int, may_split: bool) -> Schedule:
@@ -36,7 +35,7 @@ def schedule(gpu: Gpu, shape: Shape, tokens: int, pairs: int, may_split: bool) -
     splits = splits_for(shape, blocks, gpu.processors // 2) if may_split else 1
     spans = blocks_for(shape.spans, splits)
     most = max(2, kernel.threads // 32 // blocks_for(blocks * splits, gpu.processors))
-    return Schedule(kernel, blocks_for(spans, blocks_for(spans, most)), splits, 1)
+    return Schedule(kernel, blocks_for(spans, blocks_for(spans, most)), splits)
 
 
 def launches(
@@ -55,11 +54,11 @@ def launches(
     plan = schedule(gpu, shape, tokens, pairs, may_split=x.norm is None)
     result = Result(out, addend, count, shape.rows, plan.splits)
     (parts,) = workspace.take(result.part_bytes)
-    blocks = pairs * plan.splits * blocks_for(shape.tiles, dict(plan.kernel.constants)["tiles"])
+    blocks = pairs * plan.splits * shape.tiles
     arguments = (
         *result.arguments(parts),
         *_input_arguments(x),
-        *(tokens, matrix.data, shape.rows, shape.columns, plan.splits, plan.ahead, experts, pairs_per_input),
+        *(tokens, matrix.data, shape.rows, shape.columns, plan.splits, experts, pairs_per_input),
     )
     return [Launch(plan.kernel, blocks, *arguments, threads=32 * plan.warps), *result.finish(parts)]
 

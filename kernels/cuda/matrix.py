@@ -63,16 +63,20 @@ class Shape:
     def chunk_bytes(self) -> int:
         return self.ggml_type.row_bytes(chunk_values(self.ggml_type))
 
-    def bytes(self, tiled: bool) -> int:
-        one = self.tiles * TILE_ROWS * self.chunks * self.chunk_bytes if tiled else self.rows * self.row_bytes
-        return self.experts * one
+    @property
+    def file_bytes(self) -> int:
+        return self.experts * self.rows * self.row_bytes
+
+    @property
+    def tiled_bytes(self) -> int:
+        return self.experts * self.tiles * TILE_ROWS * self.chunks * self.chunk_bytes
 
 
 @dataclass(frozen=True)
 class Matrix:
     shape: Shape
     data: Buffer
-    """In the layout that its backend's `TILED` asks for, and aligned to 256 bytes."""
+    """In tiles, and aligned to 256 bytes."""
 
 
 @dataclass(frozen=True)
@@ -107,8 +111,6 @@ class Input:
 
 class MatrixKernels(Protocol):
     """A module that builds launches; it runs none and reads nothing back. No size is 0. Indices are int32."""
-
-    TILED: bool
 
     def fuses(self, gpu: Gpu, shape: Shape, tokens: int) -> bool:
         """Whether `matmul` takes a norm, gate or scale in its input. For `expert_matmul`, count the pairs."""

@@ -7,11 +7,9 @@ from quantkit.kernels.cuda.matrix import FEW_TOKENS, OUTPUT_BYTES, Input, Matrix
 from quantkit.kernels.cuda.source import CudaKernel
 from quantkit.reference.types import GGMLType
 
-TILED = True
-
 
 def dequantize_kernel(ggml_type: GGMLType) -> CudaKernel:
-    return CudaKernel.of("dequantize", 128, ggml_type, turned=64)
+    return CudaKernel.of("dequantize", 128, ggml_type)
 
 
 def gather_kernel(ggml_type: GGMLType) -> CudaKernel:

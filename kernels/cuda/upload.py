@@ -1,4 +1,4 @@
-"""Puts packed rows on the GPU, in the layout that a backend wants."""
+"""Puts packed rows on the GPU, in tiles."""
 
 from collections.abc import Callable
 from typing import TypeAlias
@@ -24,28 +24,23 @@ def place(
     into: Buffer,
     data: Packed,
     shape: Shape,
-    tiled: bool,
     staging: Workspace,
     consumed: Callable[[int], None] | None = None,
 ) -> None:
     """Work piece by piece, telling `consumed` how many bytes of the source are done with."""
-    if shape.rows % TILE_ROWS == 0 or not tiled:  # no padding lies between the experts
+    if shape.rows % TILE_ROWS == 0:  # no padding lies between the experts
         shape = Shape(shape.ggml_type, shape.experts * shape.rows, shape.columns)
     step, done = blocks_for(_PIECE_BYTES, TILE_ROWS * shape.row_bytes) * TILE_ROWS, 0
     for expert in range(shape.experts):
         for first in range(expert * shape.rows, (expert + 1) * shape.rows, step):
             piece = Shape(shape.ggml_type, min(step, (expert + 1) * shape.rows - first), shape.columns)
-            target = into.part(done, piece.bytes(tiled))
+            target = into.part(done, piece.tiled_bytes)
             if isinstance(data, Buffer):
-                source = data.part(first * shape.row_bytes, piece.bytes(False))
+                source = data.part(first * shape.row_bytes, piece.file_bytes)
             else:
-                landing = staging.take(piece.bytes(False))[0] if tiled else target
-                source = gpu.upload(data[first : first + piece.rows], landing)
-            if tiled:
-                sizes = (piece.rows, piece.row_bytes, piece.chunks, piece.chunk_bytes)
-                gpu.run([Launch(REPACK, piece.tiles * piece.chunks, target, source, *sizes)])
-            elif isinstance(data, Buffer):
-                gpu.copy(target, source)
+                source = gpu.upload(data[first : first + piece.rows], staging.take(piece.file_bytes)[0])
+            sizes = (piece.rows, piece.row_bytes, piece.chunks, piece.chunk_bytes)
+            gpu.run([Launch(REPACK, piece.tiles * piece.chunks, target, source, *sizes)])
             done += target.size
             if consumed:
                 consumed((first + piece.rows) * shape.row_bytes)

@@ -19,8 +19,6 @@ from quantkit.kernels.cuda.matrix import (
 from quantkit.kernels.triton import catalog
 from quantkit.kernels.triton.layout import PART_VALUES, lookup_table
 
-TILED = True
-
 _TABLES: WeakKeyDictionary[Matrix, Buffer] = WeakKeyDictionary()
 
 

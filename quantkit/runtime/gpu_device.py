@@ -45,7 +45,7 @@ class GpuDevice(Device):
         _check_sizes(layout)
         with self.gpu as gpu:
             self._check_room(
-                gpu_memory.taken([*(s.bytes(True) for s in shapes.values()), *vectors.values()]),
+                gpu_memory.taken([*(s.tiled_bytes for s in shapes.values()), *vectors.values()]),
                 gpu_memory.taken(chain(*caches.values())),
                 gpu_memory.work_bytes(layout),
             )
@@ -72,22 +72,22 @@ class GpuDevice(Device):
         }
 
     def _load(self, stack: Stack, shape: Shape, staging: Workspace) -> Matrix:
-        tiled, offset = True, 0
-        matrix = Matrix(shape, self.gpu.allocate(shape.bytes(tiled), "the weights"))
+        offset = 0
+        matrix = Matrix(shape, self.gpu.allocate(shape.tiled_bytes, "the weights"))
         for name in stack.names:
             weight, part = self.weight(name), Stack((name,), stack.experts).shape(self.weights)
             data, _ = on_gpu_type(weight.data, weight.ggml_type)
             if len(stack.names) == 1 or stack.experts == 1:
-                into = matrix.data.part(offset, part.bytes(tiled))
-                place(self.gpu, into, data, part, tiled, staging, weight.release)
+                into = matrix.data.part(offset, part.tiled_bytes)
+                place(self.gpu, into, data, part, staging, weight.release)
             else:
                 one, stride = (
                     Shape(part.ggml_type, part.rows, part.columns),
                     matrix.data.size // stack.experts,
                 )
                 for expert, rows in enumerate(np.split(data, stack.experts)):
-                    into = matrix.data.part(expert * stride + offset, one.bytes(tiled))
-                    place(self.gpu, into, rows, one, tiled, staging)
+                    into = matrix.data.part(expert * stride + offset, one.tiled_bytes)
+                    place(self.gpu, into, rows, one, staging)
                 if weight.release:
                     weight.release(weight.data.nbytes)
             offset += into.size

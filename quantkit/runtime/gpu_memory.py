@@ -27,7 +27,7 @@ def footprint(weights: Weights, segments: Sequence[Segment], room: Room) -> Foot
     layout = Layout(weights, segments, room)
     stacks = {stack for stacks in layout.stacks.values() for stack in stacks}
     loaded = [
-        *(stack.shape(weights).bytes(True) for stack in stacks),
+        *(stack.shape(weights).tiled_bytes for stack in stacks),
         *(4 * w for w in layout.vectors.values()),
     ]
     caches = [size for heads in layout.heads.values() for size in heads.cache_bytes(room.page_count)]

@@ -80,7 +80,7 @@ def test_the_last_expert_of_more_than_4_gb(use_gpu, name):
     backend, shape = Choice(name, 0).open_gpu(), Shape(q8_0, 2048, 7168, experts=300)
     data, x = random_blocks(q8_0, 2048, 7168, rng), rng.standard_normal((1, 7168), dtype=np.float32)
     whole, last = (
-        gpu.allocate(shape.bytes(backend.kernels.TILED)),
+        gpu.allocate(shape.tiled_bytes),
         backend.matrix(data, Shape(q8_0, 2048, 7168)),
     )
     assert whole.size - last.data.size > 1 << 32
@@ -120,7 +120,7 @@ def test_weights_are_uploaded_in_pieces(use_gpu, monkeypatch):
     ("file", "right", "wrong", "capability", "operation"),
     [
         ("tiles.cuh", "start + 32 * p + lane", "(start + 2) + 32 * p + lane", 80, "gemv"),
-        ("gemv.cu", "if (row < rows)", "if (row <= rows)", 80, "gemv"),
+        ("gemv.cu", "if (own_row < rows)", "if (own_row <= rows)", 80, "gemv"),
         ("gemm.cu", "min(tile_index, tiles - 1)", "tile_index", 80, "gemm"),
         ("gemm.cu", "    wait_for_copies();", "", 80, "gemm"),
         ("gemm.cu", "#endif\n        __syncthreads();", "#endif", 75, "gemm"),

@@ -185,9 +185,9 @@ def test_weights_beyond_4_gib(gpu, rng, pairs):
     """Only the last expert is written, so the rest takes no memory."""
     shape, one = Shape(F32, 32, 64, experts=600_000), Shape(F32, 32, 64)
     data, x = random_blocks(F32, 32, 64, rng), rng.standard_normal((pairs, 64), np.float32)
-    matrix = Matrix(shape, gpu.allocate(shape.bytes(True)))
+    matrix = Matrix(shape, gpu.allocate(shape.tiled_bytes))
     gpu.copy(
-        matrix.data.part(matrix.data.size - one.bytes(True)), GpuBackend(gpu, products).matrix(data, one).data
+        matrix.data.part(matrix.data.size - one.tiled_bytes), GpuBackend(gpu, products).matrix(data, one).data
     )
     out = Rows(gpu.allocate(4 * 32 * pairs), 32)
     (*before, launch) = products.matmul(
@@ -209,7 +209,7 @@ def test_weights_beyond_4_gib(gpu, rng, pairs):
 
 def test_a_lookup_table_is_uploaded_once_and_freed_with_its_matrix(gpu):
     free, shape = gpu.memory()[0], Shape(IQ2_XS, 1, 256)
-    matrix = Matrix(shape, gpu.allocate(shape.bytes(True)))
+    matrix = Matrix(shape, gpu.allocate(shape.tiled_bytes))
     tables = {products.dequantize(gpu, matrix, None, "f32")[0].arguments[1].address for _ in range(2)}
     assert len(tables) == 1
     del matrix

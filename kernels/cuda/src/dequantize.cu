@@ -1,10 +1,10 @@
 // Tiled weights to contiguous rows of f32 (kind 0), f16 (1) or bf16 (2).
 //
-// Threads  One warp to each span of each tile. A lane unpacks its own row. The warp then turns TURNED columns at
-//          a time in shared memory, so that its stores fill whole cache lines.
+// Threads  One warp to each span of each tile. A lane unpacks its own row. The warp then turns 64 columns at a
+//          time in shared memory, so that its stores fill whole cache lines.
 #include "weights.cuh"
 
-constexpr int COLUMNS = TURNED < SPAN_VALUES ? TURNED : SPAN_VALUES, ROW_LANES = COLUMNS / 4;
+constexpr int COLUMNS = 64, ROW_LANES = COLUMNS / 4;
 
 DEVICE void write_four(void* out, int kind, i64 at, const float* shared, int count, bool is_aligned) {
   const float4 four = *(const float4*)shared;

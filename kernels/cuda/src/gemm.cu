@@ -25,7 +25,8 @@ static_assert(FORMAT == (QUANTIZED ? INT8_AS_F16 : F16));
 static_assert(value_words(FORMAT) == GROUP_WORDS);
 #endif
 
-constexpr int UNROLLED = UNROLL ? SPAN_STEPS : 1, HALVES_UNROLLED = UNROLL ? 2 : 1;
+// A LIGHT kernel has so few sums that its steps can be unrolled, and that a third block fits a processor.
+constexpr int UNROLLED = LIGHT ? SPAN_STEPS : 1, HALVES_UNROLLED = LIGHT ? 2 : 1;
 
 // Branches that differ only in an index get merged, which puts the span on the stack.
 DEVICE void keep_apart(int branch) {
@@ -56,7 +57,7 @@ DEVICE void stage(u32* to, const u32* __restrict__ x, const i64* starts, int ste
   }
 }
 
-KERNEL_WITH_ROOM(BLOCKS)
+KERNEL_WITH_ROOM(LIGHT ? 3 : 2)
 gemm(float* out, i64 stride, i64 split_stride, const float* addend, i64 addend_stride, const u32* __restrict__ x,
      int tokens, const u8* weights, int rows, int columns, int splits, int batch_count, const int* __restrict__ batches,
      const int* __restrict__ order, int pairs_per_input) {
@@ -79,7 +80,7 @@ gemm(float* out, i64 stride, i64 split_stride, const float* addend, i64 addend_s
   if (count == 0) return;
   // Warps past the last tile, like tokens past the last, repeat it and write nothing.
   const Tile tile(weights, (batches ? (i64)batches[3 * batch] * tiles : 0) + min(tile_index, tiles - 1), columns);
-  for (int place = start; place < min(start + AHEAD, stop); place++) tile.prefetch_span(place);
+  if (start < stop) tile.prefetch_span(start);
   if (threadIdx.x < TOKENS) {
     const int place = first + min((int)threadIdx.x, count - 1), target = batches ? order[place] : place;
     targets[threadIdx.x] = target;
@@ -94,7 +95,7 @@ gemm(float* out, i64 stride, i64 split_stride, const float* addend, i64 addend_s
 #pragma unroll 1
   for (int place = start; place < stop; place++) {
     Span span = tile.span(place, lane_id());
-    if (AHEAD && place + AHEAD < stop) tile.prefetch_span(place + AHEAD);
+    if (place + 1 < stop) tile.prefetch_span(place + 1);
 #pragma unroll UNROLLED
     for (int s = 0; s < SPAN_STEPS; s++) {
       const int step = place * SPAN_STEPS + s, buffer = step / STAGE_STEPS % 2;
@@ -106,7 +107,7 @@ gemm(float* out, i64 stride, i64 split_stride, const float* addend, i64 addend_s
         __syncthreads();
         if (step + STAGE_STEPS < stop_step) stage(staged[1 - buffer], x, starts, step + STAGE_STEPS);
       }
-      if (!UNROLL) disguise(span);
+      if (!LIGHT) disguise(span);
       Group groups[2];
 #pragma unroll
       for (int known = 0; known < SPAN_STEPS; known++)

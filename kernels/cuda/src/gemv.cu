@@ -1,14 +1,13 @@
 // out[t] = scale * weights @ prepared(x[t]) + addend[t], for up to TOKENS tokens: the matmul of decoding.
 //
-// Threads  One block, of up to THREADS, to each (pair, split, TILES tiles). A lane keeps one row of each tile, so
-//          it needs no shuffles. Warps take the split's spans in turn, and shared memory joins their sums in a
-//          fixed order.
+// Threads  One block, of up to THREADS, to each (pair, split, tile). A lane keeps one row, so it needs no
+//          shuffles. Warps take the split's spans in turn, and shared memory joins their sums in a fixed order.
 // Input    A warp turns its own span of floats into records in shared memory, while its weights are on their way.
 //          Doing a norm or a gate there too saves a launch. A norm's factor waits until the end, since rounding
 //          does not depend on it; that needs the whole row, and so a single split.
 // Splits   With more than one, split s writes to out + s * split_stride, for reduce.cu to add up.
 // Experts  If `experts` is given, pair p multiplies x[p / pairs_per_input] by matrix experts[p] into out[p].
-// Start    Each warp loads its first span, and asks L2 for `ahead` more, before the kernel before has ended.
+// Start    Each warp loads its first span, and asks L2 for its second, before the kernel before has ended.
 #define GRID_IN_SHARED
 #include "activation.cuh"
 #include "dot.cuh"
@@ -50,13 +49,13 @@ DEVICE float prepare(u32* records, const float* x, const float* other, int prepa
 KERNEL_WITH_ROOM(1)
 gemv(float* out, i64 stride, i64 split_stride, const float* addend, i64 addend_stride, const float* x, i64 x_stride,
      int preparation, const float* other, i64 other_stride, float epsilon, float scale, int tokens, const u8* weights,
-     int rows, int columns, int splits, int ahead, const int* experts, int pairs_per_input) {
+     int rows, int columns, int splits, const int* experts, int pairs_per_input) {
   __shared__ __align__(16) u32 all_records[WARPS][TOKENS][SPAN_GROUPS * RECORD_WORDS];
-  __shared__ float parts[TOKENS][TILES][WARPS][32], all_squares[TOKENS][WARPS];
+  __shared__ float parts[TOKENS][WARPS][32], all_squares[TOKENS][WARPS];
   const int warps = blockDim.x / 32, warp = uniform_warp_id(), lane = lane_id();
   auto& records = all_records[warp];
-  const u32 tiles = (rows + 31) / 32, bands = (tiles + TILES - 1) / TILES, spans = spans_in(columns);
-  const int first_tile = blockIdx.x % bands * TILES, split = blockIdx.x / bands % splits, pair = blockIdx.x / bands / splits;
+  const u32 tiles = (rows + 31) / 32, spans = spans_in(columns);
+  const int tile_index = blockIdx.x % tiles, split = blockIdx.x / tiles % splits, pair = blockIdx.x / tiles / splits;
   const int stop = spans * (split + 1) / splits, input = pair / pairs_per_input;
   int place = spans * split / splits + warp;
   x += input * x_stride, other += input * other_stride;
@@ -64,30 +63,22 @@ gemv(float* out, i64 stride, i64 split_stride, const float* addend, i64 addend_s
 
   let_next_kernel_start();
   if (experts) wait_for_earlier_kernels();
-  const i64 expert_start = experts ? (i64)experts[pair] * tiles : 0;
-  // Tiles past the last, like tokens past the last, repeat it and write nothing.
-  const auto tile = [&](int i) { return Tile(weights, expert_start + min(first_tile + i, (int)tiles - 1), columns); };
-  Span loaded[TILES];
-#pragma unroll
-  for (int i = 0; i < TILES; i++) {
-    if (place < stop) loaded[i] = tile(i).span(place, lane);
-#pragma unroll 1
-    for (int next = place + warps; next < min(stop, place + warps * (ahead + 1)); next += warps) tile(i).prefetch_span(next);
-  }
+  const Tile tile(weights, (experts ? (i64)experts[pair] * tiles : 0) + tile_index, columns);
+  Span loaded;
+  if (place < stop) loaded = tile.span(place, lane);
+  if (place + warps < stop) tile.prefetch_span(place + warps);
   copy_grid_to_shared();
   wait_for_earlier_kernels();
 
-  const auto addend_of = [&](int unit) {
-    const int t = unit / TILES, row = 32 * (first_tile + unit % TILES) + lane;
-    return addend && t < tokens && row < rows ? addend[t * addend_stride + row] : 0;
-  };
+  const int own_row = 32 * tile_index + lane;
+  const auto addend_of = [&](int t) { return addend && t < tokens && own_row < rows ? addend[t * addend_stride + own_row] : 0; };
   const float first_addend = addend_of(warp);  // asked for now, since at the end nothing would hide its latency
-  float sums[TOKENS][TILES] = {}, squares[TOKENS] = {};
+  float sums[TOKENS] = {}, squares[TOKENS] = {};
 #pragma unroll 1
   while (place < stop) {
 #pragma unroll
     for (int t = 0; t < TOKENS; t++) {
-      const i64 row = TOKENS == 1 ? 0 : min(t, tokens - 1);
+      const i64 row = TOKENS == 1 ? 0 : min(t, tokens - 1);  // those past the last repeat it, and write nothing
       squares[t] += prepare(records[t], x + row * x_stride, other + row * other_stride, preparation, place * SPAN_VALUES,
                             columns, is_aligned);
     }
@@ -96,41 +87,32 @@ gemv(float* out, i64 stride, i64 split_stride, const float* addend, i64 addend_s
     for (int g = 0; g < SPAN_GROUPS; g++) {
       // The assembler loads all of a loop body's activations at once, and spills. It moves no load over a branch.
       if (TOKENS > 1 && g > 0 && place * SPAN_VALUES + 32 * g >= columns) break;
+      const Group group = group_of(loaded, g);
 #pragma unroll
-      for (int i = 0; i < TILES; i++) {
-        const Group group = group_of(loaded[i], g);
-#pragma unroll
-        for (int t = 0; t < TOKENS; t++) {
-          if (TOKENS > 1 && !QUANTIZED && t >= tokens) break;
-          sums[t][i] = add_dot(sums[t][i], group, records[t] + g * RECORD_WORDS);
-        }
+      for (int t = 0; t < TOKENS; t++) {
+        if (TOKENS > 1 && !QUANTIZED && t >= tokens) break;
+        sums[t] = add_dot(sums[t], group, records[t] + g * RECORD_WORDS);
       }
     }
     __syncwarp();
     if ((place += warps) >= stop) break;
-#pragma unroll
-    for (int i = 0; i < TILES; i++) {
-      loaded[i] = tile(i).span(place, lane);
-      if (STREAM && ahead && place + warps * ahead < stop) tile(i).prefetch_span(place + warps * ahead);
-    }
+    loaded = tile.span(place, lane);
   }
 
 #pragma unroll
   for (int t = 0; t < TOKENS; t++) {
-#pragma unroll
-    for (int i = 0; i < TILES; i++) parts[t][i][warp][lane] = sums[t][i];
+    parts[t][warp][lane] = sums[t];
     if (preparation == NORM) squares[t] = warp_sum(squares[t]);
     if (lane == 0) all_squares[t][warp] = squares[t];
   }
   __syncthreads();
 #pragma unroll 1
-  for (int unit = warp; unit < tokens * TILES; unit += warps) {
-    const int t = unit / TILES, row = 32 * (first_tile + unit % TILES) + lane;
+  for (int t = warp; t < tokens; t += warps) {
     float sum = 0, square_sum = 0;
 #pragma unroll 4
-    for (int from = 0; from < warps; from++) sum += parts[t][unit % TILES][from][lane], square_sum += all_squares[t][from];
+    for (int from = 0; from < warps; from++) sum += parts[t][from][lane], square_sum += all_squares[t][from];
     if (preparation == NORM) sum *= rms_scale(__fdividef(square_sum, columns), epsilon);
-    if (row < rows)
-      out[split * split_stride + (pair + t) * stride + row] = fmaf(sum, scale, unit < warps ? first_addend : addend_of(unit));
+    if (own_row < rows)
+      out[split * split_stride + (pair + t) * stride + own_row] = fmaf(sum, scale, t < warps ? first_addend : addend_of(t));
   }
 }

@@ -67,7 +67,6 @@ template <int FILLER> DEVICE void fill(Ring ring, Problem problem, const u8* x, 
 #pragma unroll 1
     for (int place = unit.start; place < unit.stop; place++) {
       const Span span = next;
-      if (EARLY) next = tile.span(min(place + 1, unit.stop - 1), lane_id());
       if (FILLER == 0 && place + 2 < unit.stop) tile.prefetch_span(place + 2);
 #pragma unroll
       for (int s = FILLER; s < SPAN_STEPS; s += FILLERS) {
@@ -91,7 +90,7 @@ template <int FILLER> DEVICE void fill(Ring ring, Problem problem, const u8* x, 
         if (lane_id() == 0) barrier_arrive(ring.full + ring.index);
         ring.advance(FILLERS);
       }
-      if (!EARLY) next = tile.span(min(place + 1, unit.stop - 1), lane_id());
+      next = tile.span(min(place + 1, unit.stop - 1), lane_id());
     }
   }
 }

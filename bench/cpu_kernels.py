@@ -113,7 +113,8 @@ def main(
         rows.append(row)
     click.echo(
         f"{current_target()}, {threads} threads, {shape[0]:,} x {shape[1]:,}. The machine reads "
-        f"{median_and_spread(bandwidths, 1)} GB/s, and makes {median_and_spread(rates, 0)} G int8 products/s.\n"
+        f"{median_and_spread(bandwidths, 1)} GB/s, "
+        f"and makes {median_and_spread(rates, 0)} G int8 products/s.\n"
     )
     units = [f"{count}: {'GB/s' if count <= _MEMORY_BOUND_TOKENS else 'G products/s'}" for count in counts]
     print_table(["Type", *(heading for unit in units for heading in (unit, "Over ggml"))], rows)

@@ -46,7 +46,7 @@ class Ggml:
         return bool(traits[1])  # vec_dot
 
     def buffer_kinds(self) -> list[c_void_p]:
-        """The plain one, then those that reorder weights at load, which llama.cpp prefers where they apply."""
+        """The plain one, then those that reorder weights, which llama.cpp prefers where they apply."""
         registry = self.call("backend_dev_backend_reg", self.device)
         address = self.call("backend_reg_get_proc_address", registry, b"ggml_backend_dev_get_extra_bufts")
         extra = ctypes.CFUNCTYPE(POINTER(c_void_p), c_void_p)(address.value)(self.device)

@@ -3,7 +3,8 @@
 import json
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -13,6 +14,25 @@ import click
 from bench.common import COUNT, FILE, QUANTKIT, median_and_spread, output_of, print_table, threads_option
 from bench.standard_models import standard_models
 
+HEADINGS = ["Model", "Depth", "Phase", "quantkit", "llama.cpp", "Its `-fa`, `--repack`", "Ratio"]
+_CLOSE_TO_BEST = 0.95
+
+
+def _llama_bench_in(_context: click.Context, _option: click.Parameter, folder: str) -> str:
+    if not (program := shutil.which("llama-bench", path=folder)):
+        raise click.BadParameter(f"{folder} has no llama-bench.")
+    return program
+
+
+llama_bench_option: Callable[[Callable[..., None]], Callable[..., None]] = click.option(
+    "--llama-cpp",
+    "program",
+    required=True,
+    metavar="BIN_FOLDER",
+    callback=_llama_bench_in,
+    help="Holds a natively built llama-bench.",
+)
+
 
 class Speed(NamedTuple):
     """In tokens per second."""
@@ -21,67 +41,105 @@ class Speed(NamedTuple):
     decode: float
 
 
-def quantkit_speed(model: Path, options: Sequence[object]) -> Speed:
-    result = json.loads(output_of(*QUANTKIT, "bench", model, *options, "--device", "cpu", "--json"))
-    return Speed(result["prompt_tokens_per_s"], result["decode_tokens_per_s"])
+class Setting(NamedTuple):
+    """What changes llama.cpp's speed on a CPU."""
+
+    flash_attention: int
+    repack: int
 
 
-def llama_cpp_speed(program: str, model: Path, options: Sequence[object], flash_attention: int) -> Speed:
-    output = output_of(program, "-m", model, *options, "-ngl", 0, "-fa", flash_attention, "-o", "json")
-    prompt, decode = sorted(json.loads(output), key=lambda test: test["n_gen"])
-    return Speed(prompt["avg_ts"], decode["avg_ts"])
+@dataclass(frozen=True)
+class Race:
+    program: str
+    model: Path
+    options: Sequence[object]
+    rounds: int
 
+    def rows(self, depths: Sequence[int]) -> Iterator[list[object]]:
+        """The best layout of weights does not depend on the depth, so only the first tries both."""
+        layouts = {0, 1}
+        for depth in depths:
+            ours, theirs = self._interleave(depth, [Setting(*pair) for pair in product((0, 1), layouts)])
+            layouts = {setting.repack for setting in theirs}
+            for index, phase in enumerate(Speed._fields):
+                own = [speed[index] for speed in ours]
+                runs = {setting: [speed[index] for speed in speeds] for setting, speeds in theirs.items()}
+                setting, best = max(runs.items(), key=lambda run: median(run[1]))
+                row = [self.model.stem, f"{depth:,}", phase, *(median_and_spread(s, 1) for s in (own, best))]
+                row += [", ".join(map(str, setting)), f"{median(own) / median(best):.2f}"]
+                click.echo("  ".join(row), err=True)
+                yield list(row)
 
-def interleave(name: str, contenders: Sequence[Callable[[], Speed]], rounds: int) -> list[list[Speed]]:
-    """Take turns, with a different contender first each round, so that drift favours none."""
-    speeds: list[list[Speed]] = [[] for _ in contenders]
-    for number in range(rounds):
-        click.echo(f"{name}: round {number + 1} of {rounds}", err=True)
-        for turn in range(len(contenders)):
-            index = (number + turn) % len(contenders)
-            speeds[index].append(contenders[index]())
-    return speeds
+    def _interleave(
+        self, depth: int, settings: list[Setting]
+    ) -> tuple[list[Speed], dict[Setting, list[Speed]]]:
+        """Take turns, with another program first each round. Only the first round has every setting."""
+        speeds: dict[Setting | None, list[Speed]] = {contender: [] for contender in [None, *settings]}
+        for number in range(self.rounds):
+            contenders = [None, *settings]
+            for turn in range(len(contenders)):
+                contender = contenders[(number + turn) % len(contenders)]
+                speeds[contender].append(self._theirs(depth, contender) if contender else self._ours(depth))
+            if number == 0:
+                best = [max(phase) for phase in zip(*(speeds[s][0] for s in settings), strict=True)]
+                settings = [
+                    setting
+                    for setting in settings
+                    if any(
+                        own >= _CLOSE_TO_BEST * top for own, top in zip(speeds[setting][0], best, strict=True)
+                    )
+                ]
+        return speeds[None], {setting: speeds[setting] for setting in settings}
 
+    def _ours(self, depth: int) -> Speed:
+        options = [*self.options, "-d", depth, "--device", "cpu", "--json"]
+        result = json.loads(output_of(*QUANTKIT, "bench", self.model, *options))
+        return Speed(result["prompt_tokens_per_s"], result["decode_tokens_per_s"])
 
-def compare(program: str, model: Path, options: Sequence[object], rounds: int) -> Iterator[list[object]]:
-    peers = [partial(llama_cpp_speed, program, model, options, flash_attention) for flash_attention in (0, 1)]
-    speeds = interleave(model.stem, [partial(quantkit_speed, model, options), *peers], rounds)
-    for phase in Speed._fields:
-        ours, *theirs = ([getattr(speed, phase) for speed in runs] for runs in speeds)
-        best = max(theirs, key=median)
-        cells = [median_and_spread(ours, 1), median_and_spread(best, 1), theirs.index(best)]
-        yield [model.stem, phase, *cells, f"{median(ours) / median(best):.2f}"]
+    def _theirs(self, depth: int, setting: Setting) -> Speed:
+        options = [*self.options, "-d", depth, "-fa", setting.flash_attention, "--repack", setting.repack]
+        output = output_of(self.program, "-m", self.model, *options, "-ngl", 0, "-o", "json")
+        prompt, decode = sorted(json.loads(output), key=lambda test: test["n_gen"])
+        return Speed(prompt["avg_ts"], decode["avg_ts"])
 
 
 @click.command(context_settings={"show_default": True})
 @click.argument("models", nargs=-1, type=FILE)
-@click.option("--llama-cpp", required=True, metavar="BIN_FOLDER", help="Holds a natively built llama-bench.")
+@llama_bench_option
 @click.option("-p", "prompt", type=COUNT, default=512, help="Tokens in the prompt.")
 @click.option("-n", "decode", type=COUNT, default=128, help="Tokens to decode.")
+@click.option(
+    "-d",
+    "depths",
+    type=click.IntRange(min=0),
+    multiple=True,
+    default=[0, 4096],
+    help="Tokens already in the cache. Repeatable.",
+)
 @threads_option
 @click.option("-r", "repetitions", type=COUNT, default=2, help="Repetitions within one launch.")
 @click.option("--rounds", type=COUNT, default=5, help="Launches of each program.")
 def main(
     models: Sequence[Path],
-    llama_cpp: str,
+    program: str,
     prompt: int,
     decode: int,
+    depths: Sequence[int],
     threads: int,
     repetitions: int,
     rounds: int,
 ) -> None:
-    """Time `quantkit bench` and llama-bench on MODELS, by default SmolLM2, the synthetic model and granite.
+    """Time `quantkit bench` and llama-bench on MODELS, by default SmolLM2, granite and a synthetic 7B.
 
-    llama.cpp is given whichever flash attention setting is faster, for each model and phase.
+    llama.cpp is given its fastest settings, for each model and phase.
     """
-    if not (program := shutil.which("llama-bench", path=llama_cpp)):
-        raise click.BadParameter(f"{llama_cpp} has no llama-bench.", param_hint="--llama-cpp")
     options = ("-p", prompt, "-n", decode, "-t", threads, "-r", repetitions)
-    rows = [row for model in models or standard_models() for row in compare(program, model, options, rounds)]
+    races = [Race(program, model, options, rounds) for model in models or standard_models()]
+    rows = [row for race in races for row in race.rows(depths)]
     click.echo(
         f"Tokens per second with `{' '.join(map(str, options))}`: median (range) of {rounds} rounds.\n"
     )
-    print_table(["Model", "Phase", "quantkit", "llama.cpp", "Its `-fa`", "Ratio"], rows)
+    print_table(HEADINGS, rows)
 
 
 if __name__ == "__main__":

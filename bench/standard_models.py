@@ -1,11 +1,13 @@
 """The models that the scripts measure by default, each made on first use."""
 
+import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import click
 
 from bench.common import MODEL_FOLDER, QUANTKIT, output_of
-from bench.synthetic import SYNTHETIC, write_synthetic
+from bench.synthetic import LLAMA_2_7B, write_synthetic
 from quantkit.files import atomic_path
 from tests.llama_cpp import find_llama_cpp
 
@@ -21,6 +23,12 @@ def _converted(name: str, recipe: str) -> Path:
         return path
     if recipe in ("F16", "Q8_0", "Q4_0"):
         output_of(*QUANTKIT, "convert", _REPOSITORIES[name], "-o", path, "--type", recipe)
+    elif recipe.startswith("IQ"):  # for timing only, so any text will do: the manual
+        pages = sorted((MODEL_FOLDER.parent.parent / "docs").glob("*.md"))
+        with tempfile.TemporaryDirectory() as folder:
+            (text := Path(folder, "manual.txt")).write_bytes(b"".join(page.read_bytes() for page in pages))
+            options = ["--type", recipe, "--calibration", text, "--chunks", 8]
+            output_of(*QUANTKIT, "quantize", _converted(name, "F16"), "-o", path, *options)
     else:
         with atomic_path(path) as partial:
             find_llama_cpp().quantize(_converted(name, "F16"), partial, recipe)
@@ -31,15 +39,26 @@ def smollm(recipe: str) -> Path:
     return _converted("SmolLM2-135M", recipe)
 
 
-def granite_models() -> list[Path]:
+def granite(recipe: str) -> Path:
     """A mixture of 32 experts, of which each token uses 8."""
-    return [_converted("granite-3.1-1b-a400m", recipe) for recipe in ("Q8_0", "Q4_K_M")]
+    return _converted("granite-3.1-1b-a400m", recipe)
+
+
+def granite_models() -> list[Path]:
+    return [granite(recipe) for recipe in ("Q8_0", "Q4_K_M")]
+
+
+def synthetic(recipe: str) -> Path:
+    llama = replace(LLAMA_2_7B, recipe=recipe)
+    if _must_make(path := MODEL_FOLDER / llama.file_name):
+        write_synthetic(path, llama)
+    return path
 
 
 def standard_models() -> list[Path]:
-    if _must_make(SYNTHETIC):
-        write_synthetic(SYNTHETIC)
-    return [*map(smollm, ("Q8_0", "Q4_0", "Q4_K_M")), SYNTHETIC, *granite_models()]
+    """SmolLM2's rows suit no IQ type but IQ4_NL."""
+    recipes = ("Q8_0", "Q4_0", "Q4_K_M", "IQ4_XS", "IQ2_M")
+    return [*map(smollm, recipes[:3]), *map(granite, recipes), *map(synthetic, recipes)]
 
 
 def _must_make(path: Path) -> bool:

@@ -97,7 +97,7 @@ def measure(
 @threads_option
 @click.option("-r", "repetitions", type=COUNT, default=5, help="Launches with a warm kernel cache.")
 def main(models: Sequence[Path], context: int, long_tokens: int, threads: int, repetitions: int) -> None:
-    """Launch `quantkit run` on MODELS, by default SmolLM2, the synthetic model and granite.
+    """Launch `quantkit run` on MODELS, by default SmolLM2, granite and a synthetic 7B.
 
     Each model starts from its own empty kernel cache. The memory limit is file size + KV cache + 400 MB.
     """

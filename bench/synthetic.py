@@ -1,8 +1,4 @@
-"""Random llamas with the shapes of real ones.
-
-SmolLM2's rows are no multiple of 256, so most of its "Q4_K_M" is other types. The rows of the model shaped
-like TinyLlama 1.1B are, and at 670 MB it does not fit in a processor's cache. The 7B one is for GPUs.
-"""
+"""Random llamas with the shapes of real ones, and the tensor types that a recipe gives those."""
 
 import tempfile
 from dataclasses import dataclass, replace
@@ -12,18 +8,16 @@ import click
 import gguf
 
 from bench.common import MODEL_FOLDER
-from quantkit.files import atomic_path
-from quantkit.format import Tensor, TensorSource, open_gguf, write_gguf
+from quantkit.format import GGUFFile, Tensor, TensorSource, open_gguf, write_gguf
+from quantkit.quantizer.recipes import RECIPES, recipe_named
+from quantkit.quantizer.selection import Selection
 from tests.tiny_models import write_llama
-
-LAYERS = 22
 
 
 @dataclass(frozen=True)
 class Llama:
     size: str
     recipe: str
-    """Q4_0 or Q4_K_M."""
     layers: int
     width: int
     ffn: int
@@ -36,34 +30,41 @@ class Llama:
         return f"synthetic-{self.size}-{self.recipe}.gguf"
 
 
-TINYLLAMA = Llama("1.1B", "Q4_K_M", LAYERS, width=2048, ffn=5632, heads=32, kv_heads=4)
 LLAMA_2_7B = Llama("7B", "Q4_0", 32, width=4096, ffn=11008, heads=32, kv_heads=32)
 TOY = Llama("toy", "Q4_0", 2, width=64, ffn=96, heads=2, kv_heads=2, vocab=300)
-SYNTHETIC = MODEL_FOLDER / TINYLLAMA.file_name
 
 
-def q4_k_m_types(layers: int) -> dict[str, str]:
-    """llama-quantize spends more bits on the first and last eighth of the layers, and every third between."""
-    first, last = layers // 8, 7 * layers // 8
-    favoured = [*range(first), *range(first + 2, last, 3), *range(last, layers)]
-    six_bits = [f"blk.{layer}.{name}.weight" for layer in favoured for name in ("attn_v", "ffn_down")]
-    return dict.fromkeys(["output.weight", *six_bits], "Q6_K") | {"*": "Q4_K"}
-
-
-def write_synthetic(path: Path, llama: Llama = TINYLLAMA) -> None:
-    if llama.recipe == "Q4_K_M":
-        with atomic_path(path) as partial:
-            _write_random(partial, llama, q4_k_m_types(llama.layers))
-        return
-    # All layers have the same types, so one is drawn and repeated, which is many times faster.
-    types = {"output.weight": "Q6_K" if llama.width % 256 == 0 else "Q8_0", "*": llama.recipe}
+def write_synthetic(path: Path, llama: Llama) -> None:
+    """Layers of the same types are drawn once and repeated, which is many times faster."""
     with tempfile.TemporaryDirectory() as folder:
-        _write_random(Path(folder, "layer.gguf"), replace(llama, layers=1), types)
-        _repeat_layer(Path(folder, "layer.gguf"), path, llama.layers)
+        types, sources = _types(llama, Path(folder, "narrow.gguf")), []
+        drawn: dict[tuple[tuple[str, str], ...], GGUFFile] = {}
+        for layer in range(llama.layers):
+            prefix = f"blk.{layer}."
+            own = tuple((n.replace(prefix, "blk.0."), t) for n, t in types.items() if n.startswith(prefix))
+            if own not in drawn:
+                one = replace(llama, layers=1, vocab=TOY.vocab if drawn else llama.vocab)
+                drawn[own] = open_gguf(_write_random(Path(folder, prefix + "gguf"), one, types | dict(own)))
+            tensors = drawn[own].tensors.values()
+            sources += [_copy(each, prefix) for each in tensors if layer == 0 or each.name.startswith("blk.")]
+        metadata = next(iter(drawn.values())).typed_metadata()
+        metadata["llama.block_count"].value = llama.layers
+        write_gguf(path, metadata, sources)
+        for file in drawn.values():
+            file.close()
 
 
-def _write_random(path: Path, llama: Llama, types: dict[str, str]) -> None:
-    write_llama(
+def _types(llama: Llama, scratch: Path) -> dict[str, str]:
+    """A narrow model whose rows divide as the real one's do gets the same types."""
+    width, ffn = (size % 256 or 256 for size in (llama.width, llama.ffn))
+    narrow = replace(llama, width=width, ffn=ffn, vocab=TOY.vocab)
+    with open_gguf(_write_random(scratch, narrow, {"*": "F16"})) as file:
+        choices = Selection(recipe_named(llama.recipe)).choose(file)
+        return {choice.tensor.name: choice.ggml_type.name for choice in choices if choice.is_matrix}
+
+
+def _write_random(path: Path, llama: Llama, types: dict[str, str]) -> Path:
+    return write_llama(
         path,
         layers=llama.layers,
         width=llama.width,
@@ -73,45 +74,29 @@ def _write_random(path: Path, llama: Llama, types: dict[str, str]) -> None:
         key_length=None,
         rope_base=10000,
         vocab=llama.vocab,
-        context_length=4096,
+        context_length=8192,
         types=types,
         metadata={
-            "general.file_type": int(gguf.LlamaFileType[f"MOSTLY_{llama.recipe}"]),
+            "general.file_type": recipe_named(llama.recipe).file_type,
             "general.quantization_version": gguf.GGML_QUANT_VERSION,
         },
     )
 
 
-def _repeat_layer(source: Path, target: Path, layers: int) -> None:
-    def copy_of(tensor: Tensor, layer: int) -> TensorSource:
-        name = tensor.name.replace("blk.0.", f"blk.{layer}.")
-        return TensorSource(name, tensor.ggml_type, tensor.shape, lambda: [tensor.data])
-
-    with open_gguf(source) as file:
-        metadata = file.typed_metadata()
-        metadata["llama.block_count"].value = layers
-        copies = [
-            copy_of(tensor, layer)
-            for layer in range(layers)
-            for tensor in file.tensors.values()
-            if layer == 0 or tensor.name.startswith("blk.")
-        ]
-        write_gguf(target, metadata, copies)
+def _copy(tensor: Tensor, prefix: str) -> TensorSource:
+    name = tensor.name.replace("blk.0.", prefix)
+    return TensorSource(name, tensor.ggml_type, tensor.shape, lambda: [tensor.data])
 
 
-_BY_SIZE = {llama.size: llama for llama in (TINYLLAMA, LLAMA_2_7B)}
-
-
-@click.command()
-@click.option(
-    "--size", type=click.Choice(list(_BY_SIZE), case_sensitive=False), default="1.1B", show_default=True
-)
+@click.command(context_settings={"show_default": True})
+@click.option("--type", "recipe", type=click.Choice(list(RECIPES), case_sensitive=False), default="Q4_0")
 @click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path))
-def main(size: str, output: Path | None) -> None:
-    """Write a synthetic model, 1.1B in Q4_K_M or 7B in Q4_0, and print its path."""
-    output = output or MODEL_FOLDER / _BY_SIZE[size].file_name
+def main(recipe: str, output: Path | None) -> None:
+    """Write a model shaped like Llama 2 7B, and print its path."""
+    llama = replace(LLAMA_2_7B, recipe=recipe)
+    output = output or MODEL_FOLDER / llama.file_name
     output.parent.mkdir(parents=True, exist_ok=True)
-    write_synthetic(output, _BY_SIZE[size])
+    write_synthetic(output, llama)
     click.echo(output)
 
 

@@ -1,4 +1,4 @@
-from bench.synthetic import LAYERS, q4_k_m_types
+from bench.synthetic import Llama, write_synthetic
 from quantkit.format import open_gguf
 from tests.tiny_models import write_llama
 
@@ -8,8 +8,8 @@ def tensor_types(path):
 
 
 def test_types_are_those_that_llama_quantize_gives_q4_k_m(llama_cpp, tmp_path):
-    narrow = {"layers": LAYERS, "ffn": 256, "heads": 32, "kv_heads": 4, "key_length": None}
-    source = write_llama(tmp_path / "source.gguf", **narrow)
+    shape = {"layers": 22, "width": 512, "ffn": 256, "heads": 32, "kv_heads": 4}
+    source = write_llama(tmp_path / "source.gguf", **shape, key_length=None)
     theirs = llama_cpp.quantize(source, tmp_path / "theirs.gguf", "Q4_K_M")
-    ours = write_llama(tmp_path / "ours.gguf", **narrow, types=q4_k_m_types(LAYERS))
-    assert tensor_types(ours) == tensor_types(theirs)
+    write_synthetic(tmp_path / "ours.gguf", Llama("narrow", "Q4_K_M", **shape, vocab=512))
+    assert tensor_types(tmp_path / "ours.gguf") == tensor_types(theirs)

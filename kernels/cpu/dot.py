@@ -40,12 +40,16 @@ def accumulate(
     scaled: dict[tuple[int, int], Value] = {}
     for part, first in enumerate(range(0, GROUP, coding.size)):
         inputs = [Activations(record, first, coding.size) for record in tokens]
-        for token, (x, dots) in enumerate(zip(inputs, _dots(inputs, words(part), len(sums[0]), coding), strict=True)):
+        for token, (x, dots) in enumerate(
+            zip(inputs, _dots(inputs, words(part), len(sums[0]), coding), strict=True)
+        ):
             for tile, (group, dot, total) in enumerate(zip(groups[part], dots, sums[token], strict=True)):
                 assert group.scale is not None
                 floats, earlier = dot.result().astype(np.float32), scaled.get((token, tile))
                 scaled[token, tile] = (
-                    floats * group.scale if earlier is None else simd.multiply_add(floats, group.scale, earlier)
+                    floats * group.scale
+                    if earlier is None
+                    else simd.multiply_add(floats, group.scale, earlier)
                 )
                 if first + coding.size == GROUP:
                     total.set(simd.multiply_add(scaled[token, tile], x.scale(), total.get()))
@@ -70,7 +74,9 @@ def _dots(
     return dots
 
 
-def _accumulate_floats(sums: Sums, words: Iterator[tuple[int, tuple[Value, ...]]], tokens: Sequence[Pointer]) -> None:
+def _accumulate_floats(
+    sums: Sums, words: Iterator[tuple[int, tuple[Value, ...]]], tokens: Sequence[Pointer]
+) -> None:
     # Summing each group apart lets one group's chain of additions overlap the next one's.
     parts = [[simd.zeros(target().lanes) for _ in row] for row in sums]
     for index, weights in words:

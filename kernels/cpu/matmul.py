@@ -25,7 +25,18 @@ from quantkit.kernels.cpu.memory import GROUP, RECORD_WORDS
 from quantkit.kernels.cpu.panel import PANEL_BYTES, Panel
 from quantkit.kernels.cpu.tiles import Tile
 from quantkit.kernels.cpu.unpack import CODINGS
-from quantkit.kernels.cpu.values import Index, Pointer, Rows, Value, as_index, maximum, minimum, select, table, target
+from quantkit.kernels.cpu.values import (
+    Index,
+    Pointer,
+    Rows,
+    Value,
+    as_index,
+    maximum,
+    minimum,
+    select,
+    table,
+    target,
+)
 from quantkit.reference.types import GGMLType
 
 TILES_PER_JOB = 2
@@ -67,7 +78,9 @@ def matmul(
     for size in few:
         with when((tokens > size // 2) & (tokens <= size)):
             numbers = [minimum(as_index(i), tokens - 1) for i in range(size)]  # three make four
-            _multiply_few([out[i] for i in numbers], list(map(inputs, numbers)), tile, blocks, ggml_type, job.scratch)
+            _multiply_few(
+                [out[i] for i in numbers], list(map(inputs, numbers)), tile, blocks, ggml_type, job.scratch
+            )
     with when(tokens > few[-1]):
         _multiply_many(out, inputs, tokens, tile, blocks, ggml_type, job.scratch)
     for token in loop(0, tokens):
@@ -79,7 +92,9 @@ def _group_stride(ggml_type: GGMLType) -> int:
     return RECORD_WORDS if ggml_type.is_quantized else GROUP
 
 
-def _operands(x: list[Pointer], records: Index, ggml_type: GGMLType, scratch: Pointer) -> tuple[list[Pointer], int]:
+def _operands(
+    x: list[Pointer], records: Index, ggml_type: GGMLType, scratch: Pointer
+) -> tuple[list[Pointer], int]:
     """So many groups of each token in the form that `accumulate` takes, and the stride between them."""
     if not CODINGS[ggml_type.name].in_pairs:
         return x, _group_stride(ggml_type)
@@ -148,7 +163,12 @@ def _multiply_many(
     scratch: Pointer,
 ) -> None:
     panel, records_per_block = Panel(scratch, ggml_type, TILES_PER_JOB), block_values(ggml_type) // GROUP
-    coding, lanes, stride, tiles = panel.coding, target().lanes, _group_stride(ggml_type), range(TILES_PER_JOB)
+    coding, lanes, stride, tiles = (
+        panel.coding,
+        target().lanes,
+        _group_stride(ggml_type),
+        range(TILES_PER_JOB),
+    )
     passes = (blocks + panel.capacity - 1) // panel.capacity
     blocks_per_pass = (blocks + passes - 1) // passes
     nothing = Rows(table(np.zeros(TILES_PER_JOB * lanes, np.float32)), as_index(0))

@@ -44,7 +44,9 @@ class Panel:
     def groups(self, record: Index) -> list[list[Group]]:
         """Those of 32 columns, as [part][tile]."""
         parts = GROUP // self.coding.size
-        return [[self._group(record * parts + part, tile) for tile in range(self._tiles)] for part in range(parts)]
+        return [
+            [self._group(record * parts + part, tile) for tile in range(self._tiles)] for part in range(parts)
+        ]
 
     def _group(self, index: Index, tile: int) -> Group:
         start, lanes, count = self._at(index, tile), target().lanes, self.coding.word_count

@@ -36,7 +36,9 @@ def by_low_bits(entries: NDArray[np.uint8], word: Value) -> Value:
     return Value(raw, np.uint8).view(np.uint32)
 
 
-def from_tables(tables: NDArray[np.uint8], indices: Sequence[tuple[Value, Value | None]]) -> list[list[Value]]:
+def from_tables(
+    tables: NDArray[np.uint8], indices: Sequence[tuple[Value, Value | None]]
+) -> list[list[Value]]:
     """For each (lows, highs), and each row of `tables`, each byte's entry number `low + 256 * high`.
 
     One instruction searches 128 entries, and overwrites the indices that lie among them. Loading the entries
@@ -47,7 +49,9 @@ def from_tables(tables: NDArray[np.uint8], indices: Sequence[tuple[Value, Value 
     start = _in_place(table(tables))
     for piece in range(tables.shape[1] // (2 * _BYTES)):
         for row in range(len(tables)):
-            first, second = (start.load(row * tables.shape[1] + (2 * piece + i) * _BYTES, _BYTES) for i in (0, 1))
+            first, second = (
+                start.load(row * tables.shape[1] + (2 * piece + i) * _BYTES, _BYTES) for i in (0, 1)
+            )
             for numbers, own in zip(pieces, found, strict=True):
                 raw = intrinsic("llvm.x86.avx512.vpermi2var.qi.512", first.raw.type, first, own[row], second)
                 own[row] = select(numbers.view(np.uint8).equals(piece), Value(raw, np.uint8), own[row])

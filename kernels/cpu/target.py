@@ -39,7 +39,7 @@ class Target:
 
     @property
     def has_vbmi(self) -> bool:
-        """Byte permutes across a whole vector, and the bit shuffle that came with them: Ice Lake and Zen 4."""
+        """Byte permutes across a whole vector, and a bit shuffle. They came with Ice Lake and Zen 4."""
         return self.has_avx512 and self.features >= {"avx512vbmi", "avx512bitalg"}
 
     @property

@@ -14,6 +14,7 @@ from quantkit.kernels.cpu.matrix import Matrix
 from quantkit.kernels.cpu.memory import float_rows
 from quantkit.kernels.cpu.operations import multiply
 from quantkit.kernels.cpu.program import run_once
+from quantkit.kernels.cpu.target import current_target
 from quantkit.kernels.cuda import gemm
 from quantkit.kernels.cuda.gpu import Gpu
 from quantkit.kernels.cuda.matrix import FEW_TOKENS, Shape
@@ -61,7 +62,8 @@ class Backend:
 
 
 def _cpu_rounding(ggml_type: GGMLType, tokens: int) -> Rounding:
-    return Rounding(int8=ggml_type.is_quantized)
+    in_pairs = ggml_type.name == "BF16" and current_target().has_bf16
+    return Rounding(ggml_type.is_quantized, (8,) if in_pairs else ())
 
 
 def _cuda_rounding(gpu: Gpu, ggml_type: GGMLType, tokens: int, experts: int = 1) -> Rounding:

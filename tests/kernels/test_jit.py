@@ -4,13 +4,14 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import quantkit
 from quantkit.kernels.cpu import attention, experts, matmul, replay
 from quantkit.kernels.cpu.shapes import Heads
 from quantkit.kernels.cpu.target import Target, current_target
-from quantkit.reference.types import type_named
+from quantkit.reference.types import QUANTIZED_TYPES, type_named
 
 SCRIPT = """
 import logging, numpy, quantkit
@@ -59,32 +60,44 @@ def test_an_unknown_cpu_is_refused(monkeypatch):
 
 
 AVX2 = frozenset({"avx", "avx2", "fma", "f16c"})
+AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"}
 FOREIGN = {
     "arm": Target("aarch64-unknown-linux-gnu", "cortex-a72"),
     "apple": Target("arm64-apple-darwin", "apple-m1", frozenset({"dotprod"})),
     "avx-vnni-windows": Target("x86_64-pc-windows-msvc", "alderlake", AVX2 | {"avxvnni"}),
-    "avx512": Target(
-        "x86_64-unknown-linux-gnu",
-        "cascadelake",
-        AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"},
+    "avx512": Target("x86_64-unknown-linux-gnu", "cascadelake", AVX512),
+    "vbmi": Target(
+        "x86_64-unknown-linux-gnu", "znver4", AVX512 | {"avx512vbmi", "avx512bitalg", "avx512bf16"}
     ),
 }
+FLOATS, WORDS, OCTETS, TABLE, NUMBERS, NUMBER = "<f4**", "<i4**", "|u1**", "<i8**", "<i8*", "<i8"
+
+
+def product(ggml_type):
+    x = WORDS if ggml_type.is_quantized else FLOATS
+    kinds = [FLOATS, FLOATS, "<f4", x, NUMBERS, TABLE, OCTETS, *[NUMBER] * 5]
+    return matmul.matmul, kinds, {"ggml_type": ggml_type, "tiled": True}
 
 
 @pytest.mark.parametrize("target", FOREIGN.values(), ids=FOREIGN)
 def test_other_cpus_compile(target):
-    floats, words, octets, table, numbers, number = "<f4**", "<i4**", "|u1**", "<i8**", "<i8*", "<i8"
-    product = [floats, floats, "<f4", words, numbers, table, octets, *[number] * 5]
-    attend = [floats, floats, octets, octets, numbers, table, table, numbers, number, number]
-    route = [floats, floats, floats, "<f4*", "<f4", table, table, *[numbers] * 4]
+    attend = [FLOATS, FLOATS, OCTETS, OCTETS, NUMBERS, TABLE, TABLE, NUMBERS, NUMBER, NUMBER]
+    route = [FLOATS, FLOATS, FLOATS, "<f4*", "<f4", TABLE, TABLE, *[NUMBERS] * 4]
     cases = [
-        *(
-            (matmul.matmul, product, {"ggml_type": type_named(n), "tiled": True})
-            for n in ("IQ4_NL", "IQ3_XXS")
-        ),
+        *(product(type_named(name)) for name in ("IQ4_NL", "IQ3_XXS", "BF16")),
         (attention.attend, attend, {"heads": Heads(6, 64, 64, 64, quantized_values=True)}),
         (experts.route, route, {"routing": experts.Routing(12, 3, True, 4, 2, True)}),
-        (replay.lead, [numbers, number, number], {}),
+        (replay.lead, [NUMBERS, NUMBER, NUMBER], {}),
     ]
     for kernel, kinds, constants in cases:
         assert b"the_kernel" in kernel.compile(target, "the_kernel", kinds, constants)
+
+
+@pytest.mark.parametrize("ggml_type", QUANTIZED_TYPES, ids=lambda ggml_type: ggml_type.name)
+def test_arm_multiplies_every_type_with_its_dot_product(ggml_type):
+    kernel, kinds, constants = product(ggml_type)
+    target = Target("aarch64-unknown-linux-gnu", "neoverse-n1", frozenset({"dotprod"}))
+    code = kernel.compile(target, "the_kernel", kinds, constants)
+    instructions = np.frombuffer(code, "<u4", len(code) // 4)
+    by_vector, by_element = instructions & 0xFFE0FC00 == 0x4E809400, instructions & 0xFFC0F400 == 0x4F80E000
+    assert np.sum(by_vector | by_element) >= 64  # SDOT; four tokens by two tiles need more than that

@@ -10,6 +10,7 @@ BACKENDS = {
     "reference": (reference_backend(), "native"),
     "cpu-mapped": (cpu_backend(tiled=False), "native"),
     "cpu-tiled": (cpu_backend(tiled=True), "native"),
+    "cpu-avx512": (cpu_backend(tiled=True), "avx512"),
     "cpu-avx2": (cpu_backend(tiled=True), "avx2"),
     "cpu-portable": (cpu_backend(tiled=True), "portable"),
 }

@@ -11,8 +11,8 @@ import pytest
 
 import quantkit
 from quantkit.cli.terminal import printable
-from quantkit.runtime.plan import Plan
 from quantkit.runtime.model import Model
+from quantkit.runtime.plan import Plan
 from tests.commands import run_cli
 from tests.runtime.common import ask
 from tests.tiny_models import write_llama

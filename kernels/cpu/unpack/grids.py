@@ -15,7 +15,6 @@ from quantkit.kernels.cpu import permutes, simd
 from quantkit.kernels.cpu.unpack.groups import bit_field, nibbles
 from quantkit.kernels.cpu.values import Value, table, target
 
-
 _AT_ONCE = 4
 
 
@@ -34,7 +33,9 @@ def points(grid: NDArray[Any], indices: Iterable[tuple[Value, Value | None]]) ->
             yield from _widened(levels, bits, first, second)
 
 
-def _gathered(levels: NDArray[np.uint8], ranks: NDArray[np.uint8], lows: Value, highs: Value | None) -> Iterator[Value]:
+def _gathered(
+    levels: NDArray[np.uint8], ranks: NDArray[np.uint8], lows: Value, highs: Value | None
+) -> Iterator[Value]:
     for shift in (0, 8, 16, 24):
         index = bit_field(lows, shift, 8) | (0 if highs is None else bit_field(highs, shift, 8) << 8)
         if ranks.shape[1] == 4:

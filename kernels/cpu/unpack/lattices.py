@@ -32,7 +32,9 @@ def _points(block: Block, indices: Iterable[tuple[Value, Value | None]], zero: i
 def _signed(words: Iterator[Value], signs: Value, zero: int = ZERO) -> list[Value]:
     """The next eight words."""
     octets = (word.view(np.uint8) for word in islice(words, 8))
-    return [select(four_bits(signs, i), 2 * zero - code, code).view(np.uint32) for i, code in enumerate(octets)]
+    return [
+        select(four_bits(signs, i), 2 * zero - code, code).view(np.uint32) for i, code in enumerate(octets)
+    ]
 
 
 def _eighths(block: Block, highs: Callable[[Value, int], Value]) -> Iterator[Value]:
@@ -106,7 +108,9 @@ def unpack_iq2_s(block: Block) -> Iterator[Group]:
     indices = ((block.unit("qs", i), spread(block.unit("qh", i // 4), i % 4 * 8, 2)) for i in range(8))
     d, words = block.half("d"), _points(block, indices)
     for pair in range(8):
-        yield from _halves(d, _signed(words, block.unit("signs", pair)), block.unit("scales", pair // 4), pair)
+        yield from _halves(
+            d, _signed(words, block.unit("signs", pair)), block.unit("scales", pair // 4), pair
+        )
 
 
 def unpack_iq3_xxs(block: Block) -> Iterator[Group]:

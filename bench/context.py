@@ -1,0 +1,52 @@
+"""What a token costs as the context grows, beside what attention must read and multiply."""
+
+from pathlib import Path
+from statistics import median
+
+import click
+
+from bench.common import COUNT, FILE, print_table, threads_option
+from bench.standard_models import smollm
+from bench.startup import kv_cache_bytes
+from quantkit.format import open_gguf
+from quantkit.runtime.engine import Engine
+from quantkit.runtime.settings import Settings
+from quantkit.runtime.timing import decode_speeds, prompt_speeds
+
+_PROMPT, _DECODED = 128, 32
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("model", type=FILE, required=False)
+@click.option(
+    "-d", "depth", type=COUNT, default=800, help="It is compared with none, and with ten times as many."
+)
+@click.option("-r", "repetitions", type=COUNT, default=7)
+@threads_option
+def main(model: Path | None, depth: int, repetitions: int, threads: int) -> None:
+    """Time MODEL, by default SmolLM2. Attention's share is what a token costs more than at depth 0."""
+    file, depths = open_gguf(model or smollm("Q8_0")), (0, depth, 10 * depth)
+    engine = Engine(file, Settings(context=depths[-1] + _PROMPT, threads=threads, device="cpu"))
+    engine.load()
+    # Each value of a query meets one of a key, and each output value one of the cache's.
+    products = 2 * sum(t.shape[0] for name, t in file.tensors.items() if name.endswith(".attn_q.weight"))
+    phases = {"prompt": (prompt_speeds, _PROMPT), "decode": (decode_speeds, _DECODED)}
+    seconds = {
+        (phase, each): 1 / median(measure(engine, count, repetitions, each))
+        for each in depths
+        for phase, (measure, count) in phases.items()
+    }
+    rows = []
+    for phase, work, unit in [
+        ("prompt", products, "G products/s"),
+        ("decode", kv_cache_bytes(file, 1), "GB/s"),
+    ]:
+        near, far = (seconds[phase, each] - seconds[phase, 0] for each in depths[1:])
+        times = [f"{1e3 * seconds[phase, each]:.2f}" for each in depths]
+        rows.append([phase, *times, f"{far / near:.1f}", f"{work * depths[-1] / far / 1e9:.0f} {unit}"])
+    headings = [f"ms a token at {each:,}" for each in depths]
+    print_table(["Phase", *headings, "Growth of attention's share", "Attention's rate"], rows)
+
+
+if __name__ == "__main__":
+    main()

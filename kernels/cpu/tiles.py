@@ -18,6 +18,7 @@ from quantkit.kernels.cpu import simd
 from quantkit.kernels.cpu.blocks import Block, block_bytes
 from quantkit.kernels.cpu.flow import loop
 from quantkit.kernels.cpu.jit import Job, kernel
+from quantkit.kernels.cpu.target import Target
 from quantkit.kernels.cpu.unpack import CODINGS
 from quantkit.kernels.cpu.values import Index, Pointer, Value, concatenate, constant, minimum, target, tracing
 from quantkit.reference.types import GGMLType
@@ -43,14 +44,14 @@ class _Rehearsal(Block):
 
 
 @cache
-def _places(ggml_type: GGMLType) -> dict[tuple[int, int], int]:
+def _places(ggml_type: GGMLType, cpu: Target) -> dict[tuple[int, int], int]:
     """For each (offset, size) that the type's unpack function reads, how many bytes it has read before."""
     rehearsal = _Rehearsal(ggml_type)
     with tracing(
         ir.IRBuilder(
             ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), []), "rehearsal").append_basic_block()
         ),
-        target(),
+        cpu,
     ):
         for group in CODINGS[ggml_type.name].unpack(rehearsal):
             list(group.words)
@@ -66,7 +67,8 @@ class _TiledBlock(Block):
         return self.at(offset, size).load(0, target().lanes)
 
     def at(self, offset: int, size: int) -> Pointer:
-        return (self._start + _places(self.ggml_type)[offset, size] * target().lanes).view(f"u{size}")
+        place = _places(self.ggml_type, target())[offset, size]
+        return (self._start + place * target().lanes).view(f"u{size}")
 
 
 class _MappedBlock(Block):
@@ -137,5 +139,5 @@ def repack(
         block = tile.block(index)
         tile.prefetch(index)
         copy = _TiledBlock(ggml_type, tiles + (job.index * blocks + index) * (block_bytes(ggml_type) * lanes))
-        for offset, size in _places(ggml_type):
+        for offset, size in _places(ggml_type, target()):
             copy.at(offset, size)[0] = block.read(offset, size)

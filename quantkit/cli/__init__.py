@@ -16,6 +16,7 @@ from quantkit.errors import Error
 
 _COMMANDS = (
     "run",
+    "serve",
     "plan",
     "inspect",
     "convert",

@@ -157,6 +157,35 @@ chunk_options = _together(
     ),
 )
 
+_SHARE = FiniteFloat(0, 1)
+sampling_options = _together(
+    click.option(
+        "-n",
+        "--n-predict",
+        "--predict",
+        "max_tokens",
+        type=click.IntRange(min=-1),
+        default=-1,
+        help="Most tokens in a reply; -1 for no limit.",
+    ),
+    click.option(
+        "--temp",
+        "--temperature",
+        "temperature",
+        type=FiniteFloat(min=0),
+        default=0.8,
+        help="0 takes the likeliest token.",
+    ),
+    click.option("--top-k", type=click.IntRange(min=0), default=40, help="0 for no limit."),
+    click.option("--top-p", type=_SHARE, default=0.95, help="1 for no limit."),
+    click.option("--min-p", type=_SHARE, default=0.05, help="0 for no limit."),
+    click.option("--repeat-penalty", type=FiniteFloat(0.001, 1000), default=1.0, help="1 for none."),
+    click.option(
+        "--repeat-last-n", type=click.IntRange(min=-1), default=64, help="Tokens it covers; -1 for all."
+    ),
+    click.option("-s", "--seed", type=click.IntRange(min=-1), default=-1, help="-1 for a random one."),
+)
+
 _CACHE_TYPE = click.Choice(CACHE_TYPES, case_sensitive=False)
 cache_options = _together(
     click.option("-ctk", "--cache-type-k", type=_CACHE_TYPE, help="Type of the cached keys.  [default: f16]"),

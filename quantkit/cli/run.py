@@ -7,17 +7,15 @@ from typing import Any
 import click
 
 from quantkit.cli.options import (
-    FiniteFloat,
     cache_options,
     context_options,
     device_options,
     placement_options,
+    sampling_options,
     threads_option,
 )
 from quantkit.cli.progress import progress_bar
 from quantkit.files import read_text
-
-_SHARE = FiniteFloat(0, 1)
 
 
 @click.command("run", context_settings={"show_default": True})
@@ -28,26 +26,7 @@ _SHARE = FiniteFloat(0, 1)
 )
 @click.option("--system", "--system-prompt", "-sys", metavar="TEXT", help="The system message.")
 @click.option("--raw", is_flag=True, help="Continue the prompt as it is, with no chat template.")
-@click.option(
-    "-n",
-    "--n-predict",
-    "--predict",
-    "max_tokens",
-    type=click.IntRange(min=-1),
-    default=-1,
-    help="Most tokens in a reply; -1 for no limit.",
-)
-@click.option(
-    "--temp", "temperature", type=FiniteFloat(min=0), default=0.8, help="0 takes the likeliest token."
-)
-@click.option("--top-k", type=click.IntRange(min=0), default=40, help="0 for no limit.")
-@click.option("--top-p", type=_SHARE, default=0.95, help="1 for no limit.")
-@click.option("--min-p", type=_SHARE, default=0.05, help="0 for no limit.")
-@click.option("--repeat-penalty", type=FiniteFloat(0.001, 1000), default=1.0, help="1 for none.")
-@click.option(
-    "--repeat-last-n", type=click.IntRange(min=-1), default=64, help="Tokens it covers; -1 for all."
-)
-@click.option("-s", "--seed", type=click.IntRange(min=-1), default=-1, help="-1 for a random one.")
+@sampling_options
 @click.option(
     "--draft-max",
     "--draft",

@@ -125,6 +125,18 @@ class Engine:
         with self._lock:
             _ = self._plan
 
+    def loaded_plan(self) -> Plan:
+        """For a caller that deals the cache's pages itself, and so computes nothing through the engine."""
+        self.load()
+        return self._plan
+
+    def check_logits(self, logits: Floats) -> None:
+        if not np.isfinite(logits).all():
+            raise NumericError(
+                f"{self.file.path} gave logits that are NaN or infinite. Its weights are probably "
+                "damaged: scan them with `quantkit inspect --check`."
+            )
+
     def check(self, tokens: list[int], known: int = 0) -> None:
         """The first `known` ids have been checked before."""
         if len(tokens) > self.context:
@@ -209,10 +221,6 @@ class Engine:
     def _advance(self, part: list[int], wanted: slice) -> Floats:
         """Run the next step. `_cached` grows only after it has finished, so an interrupt is safe."""
         logits = self._plan.run(self._steps.step(part, len(self._cached), wanted))
-        if not np.isfinite(logits).all():
-            raise NumericError(
-                f"{self.file.path} gave logits that are NaN or infinite. Its weights are probably "
-                "damaged: scan them with `quantkit inspect --check`."
-            )
+        self.check_logits(logits)
         self._cached += part
         return logits

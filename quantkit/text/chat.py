@@ -2,8 +2,8 @@
 
 import re
 import secrets
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from quantkit.errors import TemplateError
 from quantkit.format import GGUFFile
@@ -23,18 +23,22 @@ _TOKEN_VARIABLES = {
     "mask": "mask_token",
 }
 
+Variables: TypeAlias = dict[str, Any]
+"""What a template is given, `messages` among them."""
+
 
 class ChatTemplate:
-    """Raises TemplateError at once if the file has no template that compiles."""
+    """Raises TemplateError at once if the file has no template that compiles. `source` replaces its own."""
 
-    def __init__(self, file: GGUFFile, tokenizer: Tokenizer) -> None:
+    def __init__(self, file: GGUFFile, tokenizer: Tokenizer, source: str | None = None) -> None:
         self._path, self._tokenizer = file.path, tokenizer
-        source = file.metadata.get(_KEY)
+        source = source or file.metadata.get(_KEY)
         if not isinstance(source, str) or not source.strip():
             raise TemplateError(
                 f"{file.path} has no chat template ({_KEY}), so it is probably a base model. "
                 "Use a raw prompt (`quantkit run --raw`), or the model's instruct version."
             )
+        self.source = source
         try:
             self._template = SandboxedTemplate(source.removeprefix("\ufeff"))
         except TemplateError as error:
@@ -47,13 +51,19 @@ class ChatTemplate:
         }
 
     def render(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
-        return self._render(normalize_messages(messages), add_generation_prompt)
+        return self.fill({"messages": normalize_messages(messages)}, add_generation_prompt)
 
-    def encode(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> list[int]:
-        """The prompt's ids. Only the template can write control tokens: in a message they stay text."""
+    def encode(
+        self,
+        messages: Sequence[Message],
+        add_generation_prompt: bool = True,
+        variables: Mapping[str, Any] | None = None,
+        adapt: Callable[[Variables], Variables] = dict,
+    ) -> list[int]:
+        """The prompt's ids. Only the template and `adapt` can write control tokens, never a message."""
         shield = _Shield(self._tokenizer.special.markers)
-        hidden = shield.hide(normalize_messages(messages))
-        text, literal = shield.reveal(self._render(hidden, add_generation_prompt))
+        hidden = shield.hide({**(variables or {}), "messages": normalize_messages(messages)})
+        text, literal = shield.reveal(self.fill(adapt(hidden), add_generation_prompt))
         ids = self._tokenizer.encode(text, add_bos=False, literal=literal)
         bos = self._tokenizer.bos_id
         if self._tokenizer.adds_bos and bos is not None:
@@ -61,12 +71,11 @@ class ChatTemplate:
             return ids if has_bos else [bos, *ids]
         return ids
 
-    def _render(self, messages: list[dict[str, Any]], add_generation_prompt: bool) -> str:
-        variables = {"messages": messages, "add_generation_prompt": bool(add_generation_prompt)}
+    def fill(self, variables: Variables, add_generation_prompt: bool) -> str:
+        """Render, with no check of the messages."""
+        fixed = {"add_generation_prompt": bool(add_generation_prompt), **self._special_tokens}
         try:
-            return self._template.render(
-                {**variables, "tools": None, "documents": None, **self._special_tokens}
-            )
+            return self._template.render({"tools": None, "documents": None, **variables, **fixed})
         except ConversationRefusedError as error:
             raise self._failure("refused the conversation", error, "Change the messages.") from None
         except TemplateError as error:

@@ -4,7 +4,7 @@ import codecs
 import logging
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cache, partial
 
 from quantkit.errors import ArgumentError, UnsupportedError
@@ -95,9 +95,12 @@ class Tokenizer:
         text = b"".join(pieces).decode("utf-8", "replace")
         return text.removeprefix(" ") if self._prefixes_space else text
 
-    def stream_decoder(self, continuing: bool = False) -> "StreamDecoder":
-        """Decode token by token. `continuing` says that text came before, so a leading space is real."""
-        return StreamDecoder(self, drop_space=self._prefixes_space and not continuing)
+    def stream_decoder(self, continuing: bool = False, shown: Collection[int] = ()) -> "StreamDecoder":
+        """Decode token by token. `continuing` says that text came before, so a leading space is real.
+
+        Control tokens are left out, but for those in `shown`.
+        """
+        return StreamDecoder(self, self._prefixes_space and not continuing, shown)
 
     def token_bytes(self, token: int, special: bool = False) -> bytes:
         """What one token adds to a text, which may be part of a character."""
@@ -120,13 +123,13 @@ class Tokenizer:
 class StreamDecoder:
     """Holds back the bytes of a character until its last token arrives."""
 
-    def __init__(self, tokenizer: Tokenizer, drop_space: bool) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, drop_space: bool, shown: Collection[int] = ()) -> None:
+        self._tokenizer, self._shown = tokenizer, shown
         self._drop_space = drop_space
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
 
     def push(self, token: int) -> str:
-        piece = self._tokenizer.token_bytes(token)
+        piece = self._tokenizer.token_bytes(token, token in self._shown)
         if piece and self._drop_space:
             piece, self._drop_space = piece.removeprefix(b" "), False
         return self._utf8.decode(piece)

@@ -1,0 +1,150 @@
+"""The routes."""
+
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from importlib.resources import files
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from quantkit.errors import Error
+from quantkit.serve.bodies import ChatBody, DetokenizeBody, TextBody, TokenizeBody, parse
+from quantkit.serve.config import Config
+from quantkit.serve.exchange import Exchange
+from quantkit.serve.guard import Guard
+from quantkit.serve.metrics import Metrics
+from quantkit.serve.refusals import RequestError
+from quantkit.serve.service import Service
+from quantkit.serve.shapes import ChatShape, Json, Shape, TextShape
+from quantkit.serve.worker import Worker
+
+_Endpoint = Callable[[Request], Awaitable[Response]]
+
+_HEALTH = ("/health", "/v1/health")
+_PAGE = {
+    "/": ("index.html", "text/html"),
+    "/chat.js": ("chat.js", "text/javascript"),
+    "/chat.css": ("chat.css", "text/css"),
+}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+    "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+def new_app(service: Service, worker: Worker, config: Config) -> ASGIApp:
+    metrics = Metrics(worker)
+    routes = _Endpoints(service, worker, metrics, config).routes()
+    if config.page:
+        routes += [Route(path, _page_file(*file)) for path, file in _PAGE.items()]
+    handlers = dict.fromkeys((Error, HTTPException, Exception), _on_failure)
+    app: ASGIApp = Starlette(routes=routes, exception_handlers=handlers)
+    app = Guard(app, config, metrics, frozenset((*_HEALTH, *_PAGE)))
+    if config.origins:
+        app = CORSMiddleware(app, config.origins, allow_methods=("GET", "POST"), allow_headers=("*",))
+    return app
+
+
+def _page_file(name: str, media_type: str) -> _Endpoint:
+    content = files("quantkit.serve").joinpath("page").joinpath(name).read_bytes()
+
+    async def endpoint(request: Request) -> Response:
+        return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
+
+    return endpoint
+
+
+async def _on_failure(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        message = (
+            f"There is no {request.method} {request.scope['path'][:200]}. See docs/serving.md for the routes."
+        )
+        error = RequestError(message, status=error.status_code, headers=error.headers)
+    return RequestError.of(error).response()
+
+
+class _Endpoints:
+    def __init__(self, service: Service, worker: Worker, metrics: Metrics, config: Config) -> None:
+        self._service, self._worker, self._metrics, self._config = service, worker, metrics, config
+        self._tokenizer, self._created = service.tokenizer, int(time.time())
+
+    def routes(self) -> list[Route]:
+        posts: dict[str, _Endpoint] = {
+            "/v1/chat/completions": partial(self._generate, self._chat),
+            "/chat/completions": partial(self._generate, self._chat),
+            "/v1/completions": partial(self._generate, self._complete),
+            "/tokenize": partial(self._convert, self._tokenize),
+            "/detokenize": partial(self._convert, self._detokenize),
+        }
+        gets: dict[str, _Endpoint] = {
+            **dict.fromkeys(_HEALTH, self._health),
+            **dict.fromkeys(("/v1/models", "/models"), self._models),
+            "/v1/models/{name:path}": self._model,
+            "/metrics": self._measurements,
+        }
+        return [
+            *(Route(path, endpoint, methods=["POST"]) for path, endpoint in posts.items()),
+            *(Route(path, endpoint) for path, endpoint in gets.items()),
+        ]
+
+    async def _generate(self, prepare: Callable[[bytes], Shape], request: Request) -> Response:
+        self._worker.check_room()  # before the work of tokenizing
+        shape = await run_in_threadpool(prepare, request.scope["body"])
+        return Exchange(shape, self._worker, self._metrics, self._config)
+
+    def _chat(self, data: bytes) -> Shape:
+        order = self._service.chat(parse(ChatBody, data))
+        return ChatShape(order, self._tokenizer, self._config.names[0], self._config.splits_reasoning)
+
+    def _complete(self, data: bytes) -> Shape:
+        return TextShape(
+            self._service.complete(parse(TextBody, data)), self._tokenizer, self._config.names[0]
+        )
+
+    async def _convert(self, convert: Callable[[bytes], Json], request: Request) -> Response:
+        return JSONResponse(await run_in_threadpool(convert, request.scope["body"]))
+
+    def _tokenize(self, data: bytes) -> Json:
+        body = parse(TokenizeBody, data)
+        ids = self._tokenizer.encode(body.content, body.add_special, body.parse_special)
+        return {"tokens": [{"id": i, "piece": self._piece(i)} for i in ids] if body.with_pieces else ids}
+
+    def _piece(self, token: int) -> str | list[int]:
+        piece = self._tokenizer.token_bytes(token, special=True)
+        try:
+            return piece.decode()
+        except UnicodeDecodeError:
+            return list(piece)
+
+    def _detokenize(self, data: bytes) -> Json:
+        return {"content": self._tokenizer.decode(parse(DetokenizeBody, data).tokens, special=True)}
+
+    async def _health(self, request: Request) -> Response:
+        if self._worker.failure:
+            raise RequestError("The latest step of the model failed. See the server's log.", status=503)
+        return JSONResponse({"status": "ok"})
+
+    def _card(self, name: str) -> dict[str, Any]:
+        return {"id": name, "object": "model", "created": self._created, "owned_by": "quantkit"}
+
+    async def _models(self, request: Request) -> Response:
+        return JSONResponse({"object": "list", "data": list(map(self._card, self._config.names))})
+
+    async def _model(self, request: Request) -> Response:
+        if (name := request.path_params["name"]) not in self._config.names:
+            message = f"There is no such model. This server has {self._config.names[0]}."
+            raise RequestError(message, "model", status=404, code="model_not_found")
+        return JSONResponse(self._card(name))
+
+    async def _measurements(self, request: Request) -> Response:
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)

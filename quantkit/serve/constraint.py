@@ -1,0 +1,87 @@
+"""Holds a reply to a grammar, through llguidance."""
+
+import threading
+from collections.abc import Iterable
+from functools import cached_property
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from quantkit.runtime.device import Floats
+from quantkit.serve.refusals import RequestError
+from quantkit.text.tokenizer import Tokenizer
+
+# Forcing would spell fixed text by our tokenizer. Without it the model chooses the spelling that it knows.
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
+_SPECIAL = b"\xff"  # how llguidance marks a token that is no text
+
+
+class Constraint:
+    def __init__(self, matcher: LLMatcher, shown: frozenset[int]) -> None:
+        self._matcher = matcher
+        self.shown = shown
+        """The control tokens that the grammar takes as text."""
+
+    def copy(self) -> "Constraint":
+        return Constraint(self._matcher.deep_copy(), self.shown)
+
+    def masked(self, logits: Floats) -> Floats:
+        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
+        self.check()
+        masked: Floats = np.where(allowed, logits, np.float32(-np.inf))
+        return masked
+
+    def accept(self, token: int) -> bool:
+        """Give whether nothing can follow it."""
+        self._matcher.consume_token(token)
+        self.check()
+        return self._matcher.is_stopped()
+
+    def check(self) -> None:
+        if self._matcher.is_error():
+            cause = self._matcher.get_error().partition("\n")[0][:300].rstrip(".")
+            raise RequestError(
+                f"The JSON schema cannot be enforced: {cause}. Correct or simplify it.", code="invalid_schema"
+            )
+
+
+class Constraints:
+    """Makes the constraints of one tokenizer. `markers` are spellings that grammars may use."""
+
+    def __init__(self, tokenizer: Tokenizer, markers: Iterable[str]) -> None:
+        self._tokenizer, self._lock = tokenizer, threading.Lock()
+        ids = tokenizer.vocabulary.ids
+        self._shown = frozenset(ids[marker] for marker in markers if marker in ids) - tokenizer.stop_ids
+
+    def of(self, lark: str) -> Constraint:
+        with self._lock:
+            vocabulary = self._vocabulary
+        matcher = LLMatcher(
+            vocabulary, _OPTIONS + lark, log_level=0, limits=LLParserLimits(verbose_errors=False)
+        )
+        constraint = Constraint(matcher, self._shown)
+        constraint.check()
+        return constraint
+
+    @cached_property
+    def _vocabulary(self) -> LLTokenizer:
+        if not (stops := sorted(self._tokenizer.stop_ids)):
+            raise RequestError("This model has no token that ends a reply, which schemas and tools need.")
+        return LLTokenizer(TokenizerWrapper(_Spellings(self._tokenizer, self._shown)), eos_token=stops)
+
+
+class _Spellings:
+    """A tokenizer as llguidance reads one."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, shown: frozenset[int]) -> None:
+        self._tokenizer, self.eos_token_id = tokenizer, min(tokenizer.stop_ids)
+        self.tokens = [
+            (token not in tokenizer.stop_ids and tokenizer.token_bytes(token, token in shown))
+            or _SPECIAL + b"<[%d]>" % token
+            for token in range(tokenizer.vocab_size)
+        ]
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._tokenizer.encode(text.decode(), add_bos=False, parse_special=False)

@@ -1,0 +1,133 @@
+"""What every request passes first: its origin, its key, and the size of its body."""
+
+import asyncio
+import ipaddress
+import secrets
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from quantkit.serve.config import Config
+from quantkit.serve.metrics import Metrics
+from quantkit.serve.refusals import RequestError
+
+_LINGER_SECONDS = 2
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host.lower() == "localhost"
+
+
+class Guard:
+    """Leaves the body in `scope["body"]`. The `public` paths need no key."""
+
+    def __init__(self, app: ASGIApp, config: Config, metrics: Metrics, public: frozenset[str]) -> None:
+        self._app, self._config, self._metrics, self._public = app, config, metrics, public
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def counting(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                self._metrics.responses.labels(message["status"]).inc()
+            await send(message)
+
+        request = Request(scope, receive)
+        try:
+            self._check_origin(request.headers)
+            if scope["path"] not in self._public:
+                self._check_key(request.headers)
+            body = await self._read_in_time(request)
+        except RequestError as refusal:
+            await _refuse(refusal, request, counting)
+        except ClientDisconnect:
+            pass
+        else:
+            await self._app({**scope, "body": body}, receive, counting)
+
+    def _check_origin(self, headers: Headers) -> None:
+        """Browsers send a simple POST to any site without asking first, so CORS headers are not enough."""
+        config, host, origin = (
+            self._config,
+            headers.get("host", "").lower(),
+            headers.get("origin", "").lower(),
+        )
+        if "*" in config.origins:
+            return
+        if origin and origin not in config.origins and origin.partition("://")[2] != host:
+            raise RequestError(
+                "Pages of other origins may not use this server. Start it with --cors-origins to allow some.",
+                status=403,
+            )
+        # A page can point its own name at 127.0.0.1, and is then of the same origin.
+        named = {urlsplit(origin).netloc for origin in config.origins}
+        if is_loopback(config.host) and not (config.api_keys or host in named or _is_local_name(host)):
+            raise RequestError(
+                "Without --api-key, this server answers only to localhost and to addresses. Set a key, or "
+                "name this host in --cors-origins.",
+                status=403,
+            )
+
+    def _check_key(self, headers: Headers) -> None:
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        given = (bearer.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")).encode(
+            "latin-1"
+        )
+        keys = self._config.api_keys
+        if keys and not any(secrets.compare_digest(given, key.encode()) for key in keys):
+            raise RequestError(
+                "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.",
+                status=401,
+                code="invalid_api_key",
+                headers={"WWW-Authenticate": "Bearer"},
+            )
+
+    async def _read_in_time(self, request: Request) -> bytes:
+        try:
+            return await asyncio.wait_for(self._read(request), self._config.timeout)
+        except asyncio.TimeoutError:  # apart before Python 3.11
+            message = f"The body did not arrive within {self._config.timeout:g} s. Send it again."
+            raise RequestError(message, status=408, headers={"Connection": "close"}) from None
+
+    async def _read(self, request: Request) -> bytes:
+        self._check_size(int(request.headers.get("content-length", 0)))
+        body = bytearray()
+        async for part in request.stream():
+            body += part
+            self._check_size(len(body))
+        return bytes(body)
+
+    def _check_size(self, size: int) -> None:
+        if size > self._config.max_body:
+            raise RequestError(
+                f"The body is over the limit of {self._config.max_body} bytes. Send less, or start the "
+                "server with a larger --max-body.",
+                status=413,
+                code="request_too_large",
+            )
+
+
+def _is_local_name(host: str) -> bool:
+    with suppress(ValueError):
+        name = urlsplit(f"//{host}").hostname or "localhost"
+        return name.rpartition(".")[2] == "localhost" or bool(ipaddress.ip_address(name))
+    return False
+
+
+async def _refuse(refusal: RequestError, request: Request, send: Send) -> None:
+    """Closing on unread data resets the connection, so a client that is still sending would see no reply."""
+
+    async def discard() -> None:
+        while (await request.receive()).get("more_body"):
+            pass
+
+    response = refusal.response()
+    await send({"type": "http.response.start", "status": refusal.status, "headers": response.raw_headers})
+    await send({"type": "http.response.body", "body": response.body, "more_body": True})
+    if int(request.headers.get("content-length", 0)) and refusal.status != 408:
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(discard(), _LINGER_SECONDS)
+    await send({"type": "http.response.body"})

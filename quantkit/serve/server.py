@@ -1,0 +1,110 @@
+"""Loads a model and serves it until a signal comes."""
+
+import asyncio
+import logging
+import signal
+import socket
+import ssl
+import sys
+from types import FrameType
+
+import uvicorn
+
+from quantkit.errors import ArgumentError
+from quantkit.runtime.batch import Batch
+from quantkit.runtime.engine import Engine
+from quantkit.serve.app import new_app
+from quantkit.serve.config import Config
+from quantkit.serve.guard import is_loopback
+from quantkit.serve.service import Service
+from quantkit.serve.worker import Worker
+
+_LOG = logging.getLogger("quantkit")
+# Each step must win the interpreter back, which by default takes 5 ms while a long prompt is tokenized.
+_SWITCH_SECONDS = 0.0005
+
+
+def check_address(config: Config) -> None:
+    """Finds in a moment what would otherwise fail after the model has loaded."""
+    _listen(config).close()
+    if config.ssl_cert_file:
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(config.ssl_cert_file, config.ssl_key_file)
+        except OSError as error:
+            raise ArgumentError(
+                f"Cannot use the certificate {config.ssl_cert_file}: {error}. Give it and its key as PEM."
+            ) from error
+
+
+def _listen(config: Config) -> socket.socket:
+    family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
+    try:
+        listener = socket.create_server((config.host, config.port), family=family)
+    except (OSError, TypeError, UnicodeError) as error:
+        cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        raise ArgumentError(
+            f"Cannot listen on {config.host}, port {config.port}: {cause}. Use another --host or --port."
+        ) from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio sets it only on its own sockets
+    return listener
+
+
+class Server(uvicorn.Server):
+    def __init__(self, engine: Engine, config: Config) -> None:
+        service = Service(engine, config)
+        if isinstance(service.template, str):
+            _LOG.warning("Chat is off. %s", service.template)
+        batch = Batch(engine, config.slots, config.step_rows)
+        if config.warm_up:
+            batch.warm_up()
+        self._worker = Worker(batch, config.slots + config.max_queue)
+        super().__init__(
+            uvicorn.Config(
+                new_app(service, self._worker, config),
+                lifespan="off",
+                ws="none",
+                log_level="error",
+                access_log=False,
+                server_header=False,
+                ssl_certfile=config.ssl_cert_file,
+                ssl_keyfile=config.ssl_key_file,
+            )
+        )
+        self._listener = _listen(config)
+        host = f"[{config.host}]" if ":" in config.host else config.host
+        self.url = f"http{'s' * bool(config.ssl_cert_file)}://{host}:{self._listener.getsockname()[1]}"
+        if not (is_loopback(config.host) or config.api_keys):
+            _LOG.warning("Anyone who can reach %s can use the model. Set --api-key to prevent that.", host)
+        self._notice = (
+            f"Serving {config.names[0]} at {self.url} with {config.slots} slot(s), "
+            f"which share a context of {engine.context:,} tokens."
+        )
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        _LOG.info("%s", self._notice)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if count := self._worker.open_jobs:
+            _LOG.info("Stopping once %d open request(s) are answered. A second signal stops at once.", count)
+        await super().shutdown(sockets)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Unlike uvicorn's own, this lets a drained server exit with 0."""
+        if self.should_exit:
+            signal.signal(sig, signal.SIG_DFL)
+            signal.raise_signal(sig)
+        self.should_exit = True
+
+    async def until_stopped(self) -> None:
+        self._worker.start()
+        try:
+            await self.serve([self._listener])
+        finally:
+            self._worker.stop()
+
+
+def serve(engine: Engine, config: Config) -> None:
+    server = Server(engine, config)
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    asyncio.run(server.until_stopped())

@@ -1,0 +1,102 @@
+"""The thread that runs the batch, and tells each request when it has new pieces."""
+
+import asyncio
+import queue
+import threading
+import time
+from collections.abc import Iterable, Sequence
+
+from quantkit.runtime.batch import Batch, Job
+from quantkit.serve.refusals import RequestError
+
+# Waking the event loop takes a core from the kernels, so after very short steps it waits for the next.
+_NOTICE_SECONDS = 0.025
+
+
+class Worker:
+    """Its methods are for the event loop's thread."""
+
+    def __init__(self, batch: Batch, places: int) -> None:
+        self.batch, self._places = batch, places
+        self._arrivals: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._alarms: dict[Job, asyncio.Event] = {}
+        self._crash: Exception | None = None
+        self._stopping = False
+
+    def start(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._thread = threading.Thread(target=self._run, name="quantkit-batch", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._arrivals.put(None)
+        self._thread.join()
+
+    @property
+    def failure(self) -> Exception | None:
+        return self._crash or self.batch.failure
+
+    @property
+    def open_jobs(self) -> int:
+        return len(self._alarms)
+
+    def check_room(self, count: int = 1) -> None:
+        if self._crash:
+            raise RequestError("The server can no longer generate. Restart it.", status=503)
+        if self.open_jobs + count > self._places:
+            raise RequestError(
+                f"The server is full: its slots and queue hold {self._places} replies. Try again shortly.",
+                status=429,
+                code="queue_full",
+                headers={"Retry-After": "1"},
+            )
+
+    def submit(self, jobs: Sequence[Job], alarm: asyncio.Event) -> None:
+        """They keep their places until they are withdrawn."""
+        self.check_room(len(jobs))
+        for job in jobs:
+            self._alarms[job] = alarm
+            self._arrivals.put(job)
+
+    def withdraw(self, jobs: Iterable[Job]) -> None:
+        for job in jobs:
+            job.is_over = True
+            del self._alarms[job]
+
+    def _run(self) -> None:
+        try:
+            self._work()
+        except Exception as error:  # or every client would wait for ever
+            self._loop.call_soon_threadsafe(self._fail_all, error)
+
+    def _work(self) -> None:
+        batch, untold, told_at = self.batch, set[Job](), 0.0
+        while not self._stopping:
+            while not (self._arrivals.empty() and (batch.running or batch.waiting)):
+                if (job := self._arrivals.get()) is None:
+                    return
+                batch.waiting.append(job)
+            is_brief = batch.is_decoding
+            if untold and not is_brief:
+                self._tell(untold)
+            untold.update(batch.step())
+            has_ended = not batch.running or any(job.is_over for job in untold)
+            if has_ended or not is_brief or time.perf_counter() - told_at > _NOTICE_SECONDS:
+                self._tell(untold)
+                told_at = time.perf_counter()
+
+    def _tell(self, jobs: set[Job]) -> None:
+        self._loop.call_soon_threadsafe(self._wake, list(jobs))
+        jobs.clear()
+
+    def _wake(self, jobs: Iterable[Job]) -> None:
+        for job in jobs:
+            if alarm := self._alarms.get(job):
+                alarm.set()
+
+    def _fail_all(self, error: Exception) -> None:
+        self._crash = error
+        for job in self._alarms:
+            job.fail(error)
+        self._wake(self._alarms)

@@ -55,7 +55,7 @@ class Batch:
         self._engine, self._slots, self._plan = engine, slots, engine.loaded_plan()
         self._rows = min(rows or self._plan.rows, self._plan.rows)
         self.page_count = pages_for(engine.context)
-        self.pages = SharedPages(self.page_count)
+        self.pages = SharedPages(self.page_count, self._plan.copy_page)
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
         """The oldest first."""

@@ -1,6 +1,7 @@
 """The CPU's weights and KV cache."""
 
 from collections.abc import Collection, Sequence
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,6 +48,11 @@ class CpuDevice(Device):
             self._matrices[name] = (
                 matrix.repacked(self.threads, slab, weight.release) if slab.size else matrix
             )
+
+    def copy_page(self, source: int, target: int) -> None:
+        for cache in chain(*self._caches.values()):
+            pages = cache.reshape(self.room.page_count, -1)
+            pages[target] = pages[source]
 
     def replace_weight(self, name: str, weight: Weight) -> None:
         super().replace_weight(name, weight)

@@ -92,6 +92,10 @@ class Device(ABC):
     def load(self, segments: Sequence[Segment], taps: Taps) -> Program:
         """Load the weights that the nodes name, unless they are loaded, and record how to run them."""
 
+    @abstractmethod
+    def copy_page(self, source: int, target: int) -> None:
+        """In the KV cache of each of its layers, between steps."""
+
     def weight(self, name: str) -> Weight:
         return self.weights.read(name)
 

@@ -64,6 +64,11 @@ class GpuDevice(Device):
             self._load_tables(layout)
             return GpuProgram(self, layout, taps)
 
+    def copy_page(self, source: int, target: int) -> None:
+        for cache in chain(*self.caches.values()):
+            size = cache.size // self.room.page_count
+            self.gpu.copy(cache.part(target * size, size), cache.part(source * size, size))
+
     def replace_weight(self, name: str, weight: Weight) -> None:
         super().replace_weight(name, weight)
         self.vectors = {names: vector for names, vector in self.vectors.items() if name not in names}

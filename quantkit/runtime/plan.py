@@ -93,6 +93,10 @@ class Plan:
         for device in self._programs:
             device.replace_weight(name, weight)
 
+    def copy_page(self, source: int, target: int) -> None:
+        for device in self._programs:
+            device.copy_page(source, target)
+
     def run(self, step: Step, hidden: Floats | None = None) -> Floats:
         rows, first = len(step.tokens), self._recording.hidden
         expected = first and (rows, first.width)

@@ -32,6 +32,9 @@ class _Cache:
             saturated = np.clip(new, -operations.HALF_MAX, operations.HALF_MAX)
             self._data.view(self._type.layout)[cells] = saturated
 
+    def copy_page(self, source: int, target: int) -> None:
+        self._data[target * PAGE :][:PAGE] = self._data[source * PAGE :][:PAGE]
+
     def read(self, cells: NDArray[np.int64], head: int) -> Floats:
         return decode(self._data[cells, head], self._type)
 
@@ -43,6 +46,11 @@ class ReferenceDevice(Device):
 
     def load(self, segments: Sequence[Segment], taps: Taps) -> Program:
         return _Interpreter(self, segments, taps)
+
+    def copy_page(self, source: int, target: int) -> None:
+        for keys, values in self._caches.values():
+            keys.copy_page(source, target)
+            values.copy_page(source, target)
 
     def caches(self, shape: graph.CacheShape) -> tuple[_Cache, _Cache]:
         """Of the keys, and of the values, which may be the same."""

@@ -1,7 +1,7 @@
 """Lets sequences share the KV pages of a common prefix, and keeps those of ended ones while there is room."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from quantkit.runtime.step import PAGE, PageTable, Step, pages_for
@@ -21,8 +21,9 @@ class _Node:
 class SharedPages(PageTable):
     """A sequence goes `begin`, then `extend` and `publish` for each step, then `end`."""
 
-    def __init__(self, page_count: int) -> None:
+    def __init__(self, page_count: int, copy_page: Callable[[int, int], None]) -> None:
         super().__init__(page_count)
+        self._copy_page = copy_page
         self._root = _Node(-1, (), None)
         self._chains: dict[Hashable, list[_Node]] = {}
         # A page falls idle after its children, so the oldest is always a leaf.
@@ -45,25 +46,27 @@ class SharedPages(PageTable):
         return len(chain), sum(node.users > 0 for node in chain)
 
     def begin(self, sequence: Hashable, tokens: Sequence[int]) -> int:
-        """Start with as many of `tokens` as are computed already, and give that number."""
+        """Start with as many of `tokens` as are computed, and give that number. A page must be available."""
         self._chains[sequence] = chain = self._match(tokens)
         for node in chain:
             self._hold(node)
         pages, length = [node.page for node in chain], len(chain) * PAGE
-        # Pages cannot be copied, so part of one is reused only by taking over a leaf that nobody needs.
-        rest = tokens[length : length + PAGE]
-        leaves = (node for node in self._last(chain).children.values() if not (node.users or node.children))
-        leaf = max(leaves, key=lambda node: _common(node.tokens, rest), default=None)
-        if leaf and (common := _common(leaf.tokens, rest)):
-            pages.append(self._remove(leaf))
+        # It will write the rest of the next page, so what is known of that must be a copy.
+        rest, siblings = tokens[length : length + PAGE], self._last(chain).children.values()
+        source = max(siblings, key=lambda node: _common(node.tokens, rest), default=None)
+        if source and (common := _common(source.tokens, rest)):
+            self._make_room(1)
+            pages += self._take(1)
+            if pages[-1] != source.page:
+                self._copy_page(source.page, pages[-1])
             length += common
         self._pages[sequence], self._lengths[sequence] = pages, length
         return length
 
     def extend(self, additions: Mapping[Hashable, Sequence[int]], logit_rows: Sequence[int]) -> Step:
-        needed = sum(self.lacking(name, self.length(name) + len(new)) for name, new in additions.items())
-        while len(self._free) < needed and self._idle:
-            self._free.append(self._remove(next(iter(self._idle))))
+        self._make_room(
+            sum(self.lacking(name, self.length(name) + len(new)) for name, new in additions.items())
+        )
         return super().extend(additions, logit_rows)
 
     def publish(self, sequence: Hashable, tokens: Sequence[int]) -> None:
@@ -109,10 +112,12 @@ class SharedPages(PageTable):
         node.users += 1
         self._idle.pop(node, None)
 
-    def _remove(self, leaf: _Node) -> int:
-        assert leaf.parent
-        del self._idle[leaf], leaf.parent.children[leaf.tokens]
-        return leaf.page
+    def _make_room(self, pages: int) -> None:
+        while len(self._free) < pages and self._idle:
+            leaf, _ = self._idle.popitem(last=False)
+            assert leaf.parent
+            del leaf.parent.children[leaf.tokens]
+            self._free.append(leaf.page)
 
 
 def _common(some: Sequence[int], others: Sequence[int]) -> int:

@@ -43,7 +43,7 @@ class Product:
     def __init__(self, matrices: Sequence[Matrix], capacity: int, threads: int) -> None:
         self._first = first = matrices[0]
         self._inputs, self._out = float_rows(capacity, first.columns), float_rows(capacity, first.rows)
-        self._tokens, self._batches = np.zeros(1, np.int64), Batches.empty(capacity)
+        self._tokens, self._batches = np.zeros(1, np.int64), Batches.empty(capacity, len(first.data))
         x = record_rows(capacity, first.columns) if first.ggml_type.is_quantized else self._inputs
         self._programs = [Program(threads) for _ in matrices]
         for program, matrix in zip(self._programs, matrices, strict=True):
@@ -52,17 +52,29 @@ class Product:
                 program.add(convert, times=self._tokens)
             program.add(matrix.multiply(self._out, x, self._batches), matrix.jobs, self._batches.count)
 
-    def of(self, x: NDArray[np.float32]) -> NDArray[np.float32]:
-        """By the first matrix."""
+    def of(self, x: NDArray[np.float32], members: NDArray[np.int64] | None = None) -> NDArray[np.float32]:
+        """By the first matrix. If it is a stack, `members` gives each token its own, in rising order."""
         capacity, result = len(self._inputs), np.empty((len(x), self._first.rows), np.float32)
         for first in range(0, len(x), capacity):
             part = x[first : first + capacity]
             self._inputs[: len(part), : self._first.columns] = part
             self._tokens[0] = len(part)
-            self._batches.cover(len(part))
+            if members is None:
+                self._batches.cover(len(part))
+            else:
+                self._deal(members[first : first + capacity].tolist())
             self._programs[0].run()
             result[first : first + capacity] = self._out[: len(part), : self._first.rows]
         return result
+
+    def _deal(self, members: list[int]) -> None:
+        table: list[list[int]] = []
+        for token, member in enumerate(members):
+            if table and table[-1][0] == member and table[-1][2] < BATCH_TOKENS:
+                table[-1][2] += 1
+            else:
+                table.append([member, token, 1])
+        self._batches.table[: len(table)], self._batches.count[0] = table, len(table)
 
     def replay(self, index: int) -> Callable[[], None]:
         """Multiplies the last tokens by that matrix, with no copying: for timing."""

@@ -57,7 +57,7 @@ class Peer:
         return figures
 
     def measured(self, command: Sequence[object], **environment: str) -> Figures:
-        """Launch to exit. The system keeps no peak of anonymous memory, so it is read every 5 ms."""
+        """Launch to exit. The system keeps no peak of anonymous memory, so it is read every 5 to 100 ms."""
         # An installed package has its bytecode ready, which a checkout may be forbidden to write.
         environment |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(self.folder / "bytecode")}
         words, env = [str(word) for word in command], os.environ | environment
@@ -68,7 +68,7 @@ class Peer:
                 with suppress(OSError, IndexError):  # it has just ended
                     status = Path(f"/proc/{run.pid}/status").read_text()
                     peak = max(peak, 1024 * int(status.split("RssAnon:")[1].split()[0]))
-                time.sleep(0.005)
+                time.sleep(min(max((time.perf_counter() - start) / 500, 0.005), 0.1))
             wall, (_, exit_status, usage) = time.perf_counter() - start, ended
             log.seek(0)
             said = log.read().decode(errors="replace")[-20000:]
@@ -80,7 +80,7 @@ class Peer:
         program = self.programs / "llama-imatrix"
         target = self.folder / f"imatrix-{state(program, model, text, chunks)}.gguf"
         command = [program, "-m", model, "-f", text, "-o", target, "--no-ppl", *self._running(chunks)]
-        return target, self._timed(command, target)
+        return target, self.timed(command, target)
 
     def quantized(
         self, model: Path, recipe: str, importance: Path | None, afresh: bool = False
@@ -88,20 +88,20 @@ class Peer:
         program = self.programs / "llama-quantize"
         target = self.folder / f"{recipe}-{state(program, model, importance)}.gguf"
         options = ["--imatrix", importance] if importance else []
-        return target, self._timed([program, *options, model, target, recipe, self.threads], target, afresh)
+        return target, self.timed([program, *options, model, target, recipe, self.threads], target, afresh)
 
-    def _timed(self, command: Sequence[object], target: Path, afresh: bool = False) -> Figures:
+    def timed(self, command: Sequence[object], target: Path, afresh: bool = False, **env: str) -> Figures:
         def measure() -> Figures:
             target.unlink(missing_ok=True)
-            return self.measured(command)
+            return self.measured(command, **env)
 
         return self.kept(f"{target.stem}-{self.threads}-threads", measure, afresh or not target.exists())
 
     def _running(self, chunks: int) -> list[object]:
-        return ["-c", 512, "-b", 512, "--chunks", chunks, "-t", self.threads, "--no-warmup"]
+        return ["-c", 512, "-b", 512, "--chunks", chunks, "-t", self.threads]
 
     def divergence(self, model: Path, base: Path, text: Path, chunks: int) -> Figures:
-        """The mean KL divergence, as `kl`, and its standard `error`. Empty if llama.cpp cannot run `model`."""
+        """The mean KL divergence, as `kl`, and its standard `error`. Empty if llama.cpp cannot run it."""
         logits = self.folder / f"logits-{state(base, text, chunks)}"
         run = [self.programs / "llama-perplexity", *self._running(chunks), "--kl-divergence-base"]
         if not logits.exists():

@@ -3,7 +3,7 @@
 import logging
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -103,13 +103,18 @@ class Importance:
                 assert means is not None
                 is_unreached = np.equal(means, 1).all(axis=1)
             unreached |= dict.fromkeys((_block_of(name), int(e)) for e in np.flatnonzero(is_unreached))
-        if unreached:
-            block, expert = next(iter(unreached))
-            _LOG.warning(
-                "The calibration text never reached %d expert(s) in %d layer(s), such as expert %d of %s. "
-                "They get a neutral weight. A longer or more varied text may reach them.",
-                *(len(unreached), len({block for block, _ in unreached}), expert, block.rstrip(".")),
-            )
+        warn_of_unreached(list(unreached))
+
+
+def warn_of_unreached(experts: Sequence[tuple[str, int]]) -> None:
+    """Each is given by the name of its block and its number."""
+    if experts:
+        block, expert = experts[0]
+        _LOG.warning(
+            "The calibration text never reached %d expert(s) in %d layer(s), such as expert %d of %s. "
+            "They get a neutral weight. A longer or more varied text may reach them.",
+            *(len(experts), len({block for block, _ in experts}), expert, block.rstrip(".")),
+        )
 
 
 def _block_of(name: str) -> str:

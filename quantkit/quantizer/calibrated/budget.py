@@ -13,7 +13,7 @@ def cheapest(
 ) -> list[int]:
     """The options' indices. Their sizes sum to at most `most`, and to at least `least` if any choice does.
 
-    The smallest options must fit. The table has a cell for each possible sum, and so gives the optimum, unless
+    The smallest options must fit. The table has a cell for each possible sum, and gives the optimum, unless
     that takes too many: then sums that differ by a few millionths of the budget share a cell.
     """
     extras = [[size - min(own) for size in own] for own in sizes]

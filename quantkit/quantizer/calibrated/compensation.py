@@ -1,12 +1,12 @@
 """Encodes a model layer by layer, so that each matrix's output stays near the exact model's.
 
-The text goes through the exact model and through the model as quantized so far. A plain matrix is rounded for
+The text goes through the exact model and through the model as quantized so far. A matrix is rounded for
 the inputs that it gets in the latter. If it adds to the hidden state, it is first corrected by least squares
 for as much of the gap between the two as its inputs reveal.
 """
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -16,35 +16,27 @@ from numpy.typing import NDArray
 
 from quantkit.errors import StorageError
 from quantkit.quantizer.calibrated.algebra import ALONE, Workers, started_workers
-from quantkit.quantizer.calibrated.layers import Layer, Trial, Watched
+from quantkit.quantizer.calibrated.inputs import Input, gather, inputs_of
+from quantkit.quantizer.calibrated.layers import Layer, Trial
 from quantkit.quantizer.calibrated.matrices import Band, bands_of
-from quantkit.quantizer.calibrated.moments import (
-    _K,
-    Inputs,
-    Shared,
-    Stack,
-    Sums,
-    Total,
-    output_error,
-    per_norm,
-)
+from quantkit.quantizer.calibrated.moments import Sums, output_error
 from quantkit.quantizer.calibrated.resume import Arrays, Records
 from quantkit.quantizer.calibrated.rounding import Nesting, Rounder, nesting_of
 from quantkit.quantizer.encoders import encode, floats_of
 from quantkit.quantizer.error_sample import RelativeError, sampled_rows
+from quantkit.quantizer.importance import warn_of_unreached
 from quantkit.quantizer.quantization import Finished
 from quantkit.quantizer.roles import Role
 from quantkit.quantizer.selection import Choice
 from quantkit.quantizer.source import Source
+from quantkit.reference.types import GGMLType
 from quantkit.runtime.device import Floats
 from quantkit.runtime.graph import Node
 from quantkit.runtime.weights import Weight
 
 _LOG = logging.getLogger("quantkit")
-_BATCH_TOKENS = 4096
-_DOUBT = _K("DOUBT", 4)
-"""The samples for each column at which half of a correction is applied."""
-_ERRORS = "errors of "
+_PILOT_ROWS = 16
+_ERRORS, _UNREACHED = "errors of ", "unreached"
 
 
 @dataclass(frozen=True)
@@ -59,6 +51,7 @@ class Compensation:
         self._trial, self._source, self._records = trial, source, records
         self._types = {choice.tensor.name: choice.ggml_type for choice in choices if choice.uses_importance}
         self._finished: dict[str, Finished] = {}
+        self._unreached: dict[int, list[int]] = {}
 
     def run(self, progress: Callable[[int, int], None]) -> dict[str, Finished]:
         """Gives the tensors that it has encoded, which stay in the records until they are written."""
@@ -68,12 +61,13 @@ class Compensation:
             first, streams = self._resumed() or (0, self._embedded(workers))
             for index in range(first, trial.layer_count + 1):
                 progress(index, trial.layer_count + 1)
-                work = _LayerWork(self, Layer(trial, index, workers), workers, **streams)
-                record = work.finish()
+                layer = Layer(trial, index, workers)
+                record = _LayerWork(layer, self._source, self._types, workers, **streams).finish()
                 self._records.save(f"layer-{index}", record)
                 self._note(index, record)
-                del work, record  # before the next layer is loaded
+                del layer, record  # before the next layer is loaded
                 self._records.offer_snapshot(index + 1, streams)
+        warn_of_unreached([(f"blk.{index}", one) for index, own in self._unreached.items() for one in own])
         return self._finished
 
     def _resumed(self) -> tuple[int, dict[str, Floats]] | None:
@@ -99,6 +93,7 @@ class Compensation:
         return {"exact": exact, "rounded": layer.embed(self._trial.chunks)}
 
     def _note(self, index: int, record: Arrays) -> None:
+        self._unreached[index] = record[_UNREACHED].tolist() if _UNREACHED in record else []
         for name in record.keys() & self._types.keys():
             errors, values, output_errors, outputs = record[_ERRORS + name].tolist()
             error = RelativeError(errors / (values or 1.0), output_errors / (outputs or 1.0))
@@ -114,84 +109,56 @@ class _LayerWork:
     """Encodes one layer, and advances both sets of hidden states through it."""
 
     def __init__(
-        self, whole: Compensation, layer: Layer, workers: Workers, exact: Floats, rounded: Floats
+        self,
+        layer: Layer,
+        source: Source,
+        types: Mapping[str, GGMLType],
+        workers: Workers,
+        exact: Floats,
+        rounded: Floats,
     ) -> None:
-        self._trial, self._source, self._types = whole._trial, whole._source, whole._types
+        self._source, self._types = source, types
         self._layer, self._workers, self._exact, self._rounded = layer, workers, exact, rounded
         self._record: dict[str, NDArray[np.generic]] = {}
 
     def finish(self) -> Arrays:
-        inputs = Inputs.of(self._layer, self._types)
-        goals = {} if self._layer.is_head else self._run_exact(inputs)
-        for shared in inputs.shared:
-            self._encode_shared(shared, goals.get(shared.writer))
-        if not self._layer.is_head:
-            self._layer.advance(self._rounded)
+        layer = self._layer
+        inputs = inputs_of(layer, self._types, self._workers)
+        goals = {} if layer.is_head else self._run_exact([one.writer for one in inputs if one.writer])
+        while inputs:  # each one's samples are freed once it is done
+            self._encode_readers(inputs.pop(0), goals)
+        if not layer.is_head:
+            layer.advance(self._rounded)
         return self._record
 
-    def _run_exact(self, inputs: Inputs) -> dict[Node | None, Floats]:
-        """Encode the stacks, and give the exact hidden states that follow each writer."""
-        layer, exact = self._layer, self._exact
-        goals: dict[Node | None, Floats] = {s.writer: np.empty_like(exact) for s in inputs.shared if s.writer}
-        goals[layer.output] = exact
-        stacks = [Stack(node, layer, exact.shape[0] * exact.shape[1]) for node in inputs.stacks]
-        watched: list[Watched] = [*filter(None, goals), *(key for stack in stacks for key in stack.watched)]
-        for index, rows in enumerate(map(iter, layer.watch(exact, watched))):
-            for goal in goals.values():
-                goal[index] = next(rows)
-            for stack in stacks:
-                stack.add(*islice(rows, len(stack.watched)))
-        for stack in stacks:
-            self._encode_stack(stack)
-        return goals
+    def _run_exact(self, writers: list[Node]) -> dict[Node | None, Floats]:
+        """Gives the exact hidden states that follow each writer."""
+        goals = {node: np.empty_like(self._exact) for node in writers} | {self._layer.output: self._exact}
+        for index, found in enumerate(self._layer.watch(self._exact, list(goals))):
+            for goal, rows in zip(goals.values(), found, strict=True):
+                goal[index] = rows
+        return dict(goals.items())
 
-    def _encode_stack(self, stack: Stack) -> None:
-        stack.finish(self._workers)
-        for which, sharers in enumerate(stack.sharers):
-            bands = {name: bands_of(self._source, name) for name in sharers if name in self._types}
-            if not bands:
-                continue
-            jobs = partial(self._encode_member, stack, which, bands)
-            members = self._workers.map(jobs, range(stack.count))
-            for name in bands:
-                self._keep(name, [part for member in members for part in member[name]])
-
-    def _encode_member(
-        self, stack: Stack, which: int, bands: dict[str, list[list[Band]]], index: int
-    ) -> dict[str, list[_Encoded]]:
-        own = {name: matrices[index] for name, matrices in bands.items()}
-        return self._encode(own, stack.sums(index, which).regularised(), ALONE)
-
-    def _encode_shared(self, shared: Shared, goal: Floats | None) -> None:
-        sums, pull = self._measure(shared, goal)
-        moments = sums.regularised(is_embedding=shared.names == [self._trial.embedding])
-        bands = {name: bands_of(self._source, name)[0] for name in shared.names}
-        for name, parts in self._encode(bands, moments, self._workers, pull).items():
-            self._keep(name, parts)
-
-    def _measure(self, shared: Shared, goal: Floats | None) -> tuple[Sums, Floats | None]:
-        """Also gives a writer's pull: the correction of its weights, times the moments."""
-        total, pull, writer = Total(self._workers), np.zeros((), np.float32), shared.writer
-        seen = self._layer.watch(self._rounded, [shared.x, writer] if writer else [shared.x])
-        step = -(-_BATCH_TOKENS // self._rounded.shape[1])
-        for first in range(0, len(self._rounded), step):
-            x, *outputs = map(np.concatenate, zip(*islice(seen, step), strict=True))
-            if goal is None:
-                total.add(x)
-                continue
-            wanted = goal[first : first + step].reshape(len(x), -1)
-            factors = per_norm(wanted)
-            total.add(x, factors)
-            pull = pull + self._workers.product(((wanted - outputs[0]) * np.square(factors)).T, x)
-        sums = total.sums()
-        if not (writer and sums.size > 1e-30):
-            return sums, None
-        trust = sums.samples / (sums.samples + _DOUBT * shared.x.width)
-        return sums, pull * np.float32(trust / (sums.size * writer.scale))
+    def _encode_readers(self, shared: Input, goals: Mapping[Node | None, Floats]) -> None:
+        gather(self._layer, self._rounded, [shared], goals.get(shared.writer))
+        if len(unreached := np.flatnonzero(shared.uses() == 0)) and shared.members > 1:
+            self._record[_UNREACHED] = unreached
+        bands = {name: bands_of(self._source, name) for name in shared.names}
+        # Threads take whole members if there are several, and else bands of rows.
+        outer, inner = (self._workers, ALONE) if shared.members > 1 else (ALONE, self._workers)
+        members = outer.map(
+            lambda index: self._encode(
+                {n: own[index] for n, own in bands.items()}, shared.sums(index), inner
+            ),
+            range(shared.members),
+        )
+        for name in bands:
+            self._keep(name, [part for member in members for part in member[name]])
 
     def _encode(
-        self, bands: dict[str, list[Band]], moments: Floats, workers: Workers, pull: Floats | None = None
+        self, bands: dict[str, list[Band]], sums: Sums, workers: Workers
     ) -> dict[str, list[_Encoded]]:
+        moments, pull = sums.moments(), sums.pull()
         nestings = dict.fromkeys(nesting_of(self._types[name]) for name in bands)
         rounders: dict[Nesting, Rounder] = {
             nesting: Rounder(moments, nesting, workers) for nesting in nestings
@@ -202,9 +169,9 @@ class _LayerWork:
             ggml_type, values = self._types[name], band.read()
             rounder = rounders[nesting_of(ggml_type)]
             if pull is not None:
-                values += rounder.solve(pull[band.rows.start : band.rows.stop])
+                values = values + rounder.solve(pull[band.rows.start % len(pull) :][: len(values)])
             with band.pieces[0].blamed():
-                data = rounder.encode(values * np.float32(_K("STRETCH", 1)), ggml_type)
+                data = rounder.encode(values * _makeup_gain(values, ggml_type, rounder, moments), ggml_type)
             rows = sampled_rows(band.rows, self._source.header.tensors[name].size)
             misses = floats_of(data[rows].copy(), ggml_type) - values[rows]
             plain = [np.square(part, dtype=np.float64).sum() for part in (misses, values[rows])]
@@ -219,3 +186,13 @@ class _LayerWork:
         data = self._record[name] = np.concatenate([part.data for part in parts])
         self._record[_ERRORS + name] = np.sum([part.squares for part in parts], axis=0)
         self._layer.replace(name, Weight(data, self._types[name]))
+
+
+def _makeup_gain(values: Floats, ggml_type: GGMLType, rounder: Rounder, moments: Floats) -> np.float32:
+    """Rounding that loses a share of the output's energy also shrinks it by that share. A few rows tell it.
+
+    Unlike noise, shrinking points the same way in every matrix, so it adds up.
+    """
+    rows = values[:: -(-len(values) // _PILOT_ROWS)]
+    lost = output_error(floats_of(rounder.encode(rows, ggml_type), ggml_type) - rows, moments)
+    return np.float32(1 + min(lost / (output_error(rows, moments) or 1.0), 0.3))

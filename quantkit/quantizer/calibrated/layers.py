@@ -51,7 +51,7 @@ class Trial:
 
 
 class Layer:
-    """Holds one layer's weights on a device, with its matrices in Q8_0: as good as exact here, and quicker."""
+    """Holds one layer's weights on a device, with its matrices in Q8_0: as good as exact, and quicker."""
 
     def __init__(self, trial: Trial, index: int, workers: Workers) -> None:
         self._trial, self._device = trial, trial.engine.new_device()

@@ -23,7 +23,7 @@ _LOG = logging.getLogger("quantkit")
 _TOLERANCE = 0.01
 # Every backend of llama.cpp runs these. The types left out are no better than one of the same size.
 _FOR_ROWS_OF = {
-    256: "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S Q2_K IQ3_XXS IQ3_S IQ4_XS Q4_K Q5_K Q6_K Q8_0",
+    256: "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S Q2_K IQ3_XXS IQ3_S IQ4_XS Q4_K IQ4_NL Q5_K Q5_1 Q6_K Q8_0",
     32: "IQ4_NL Q4_1 Q5_0 Q5_1 Q8_0",
     1: "",
 }

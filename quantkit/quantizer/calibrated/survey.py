@@ -1,7 +1,7 @@
 """Predicts the KL divergence that each matrix would cause in each type. It is a product of three factors.
 
-1. The error of the matrix's output in that type, over that with a *probe*: a fixed, coarse rounding. Both come
-   from the second moments, on a sample of rows.
+1. The error of the matrix's output in that type, over that with a *probe*: a fixed, coarse rounding. Both
+   come from the second moments, on a sample of rows.
 2. How far the probe, in this matrix alone, moves the hidden states that leave its layer.
 3. The KL divergence for each unit of such movement, measured once for each role and band of layers.
 
@@ -11,17 +11,16 @@ Each measurement of the third kind has hidden states of its own, so every layer 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.quantizer.calibrated.algebra import started_workers
-from quantkit.quantizer.calibrated.layers import Q8_0, Layer, Trial, Watched
+from quantkit.quantizer.calibrated.inputs import gather, inputs_of
+from quantkit.quantizer.calibrated.layers import Q8_0, Layer, Trial
 from quantkit.quantizer.calibrated.matrices import bands_of
-from quantkit.quantizer.calibrated.moments import Inputs, Stack, Sums, Total, output_error, per_norm
+from quantkit.quantizer.calibrated.moments import Sums, output_error, per_norm
 from quantkit.quantizer.calibrated.resume import Records
 from quantkit.quantizer.calibrated.rounding import Rounder, nesting_of
 from quantkit.quantizer.encoders import encode, floats_of
@@ -41,6 +40,7 @@ _SAMPLE_ROWS = 48
 _SAMPLE_MEMBERS = 2
 _PROBE_STEP = 48  # of Q8_0's codes: an error of about 6 % of the energy, far above that of int8 activations
 _PROBE_CODES = np.clip(np.rint(np.arange(256).astype(np.int8) / _PROBE_STEP) * _PROBE_STEP, -127, 127)
+_INPUT_BLOCKS = (32, 256)
 _PROBED, _RATIOS, _MOVED = "probed ", "ratios ", "moved "
 _EMBEDDING = "embedding"
 
@@ -49,6 +49,20 @@ def _probe(data: NDArray[np.uint8]) -> NDArray[np.uint8]:
     coarse = _PROBE_CODES.astype(np.int8).view(np.uint8).take(data)
     coarse.view(Q8_0.layout)["d"] = data.view(Q8_0.layout)["d"]
     return coarse
+
+
+def _input_noise(values: Floats, sums: Sums, size: int) -> float:
+    """The output error from inputs in int8, with one scale for `size` of them, on the scale of the moments.
+
+    llama.cpp's CPU kernels give inputs the blocks of the weights, so an outlier spoils 256 values or only 32.
+    """
+    if values.shape[1] % size:
+        return 0.0
+    blocks = sums.examples.reshape(-1, size)
+    steps = np.maximum(np.abs(blocks).max(axis=1, keepdims=True) / 127, 1e-30)
+    misses = (np.rint(blocks / steps) * steps - blocks).reshape(sums.examples.shape)
+    energy = np.square(blocks, dtype=np.float64).sum() / values.shape[1]
+    return float(np.square(misses @ values.T, dtype=np.float64).sum() / (energy or 1.0))
 
 
 @contextmanager
@@ -61,6 +75,13 @@ def _probing(layer: Layer, name: str) -> Iterator[None]:
 def _spaced(count: int, most: int) -> list[int]:
     taken = min(count, max(most, 1))
     return [(2 * index + 1) * count // (2 * taken) for index in range(taken)]
+
+
+def _typical(uses: NDArray[np.float64], count: int) -> list[int]:
+    """Experts like those that most of the tokens meet."""
+    ranking = np.argsort(uses, kind="stable")
+    places = np.searchsorted(np.cumsum(uses[ranking]), (np.arange(count) + 0.5) / count * uses.sum())
+    return sorted(set(ranking[places].tolist()))
 
 
 def _log_chances(logits: Floats) -> Floats:
@@ -133,28 +154,10 @@ class Survey:
 
     def _measure_types(self, layer: Layer) -> None:
         """Also advances the hidden states, unless this is the head."""
-        hidden, inputs = self._state["hidden"], Inputs.of(layer, self._options)
-        totals = [Total(self._workers) for _ in inputs.shared]
-        stacks = [Stack(node, layer, hidden.shape[0] * hidden.shape[1]) for node in inputs.stacks]
-        watched: list[Watched] = [node for one in inputs.shared for node in (one.x, one.writer or one.x)]
-        watched += [key for stack in stacks for key in stack.watched]
-        for index, rows in enumerate(
-            map(iter, layer.watch(hidden, watched + [layer.output] * (not layer.is_head)))
-        ):
-            for shared, total in zip(inputs.shared, totals, strict=True):
-                x, output = islice(rows, 2)
-                total.add(x, per_norm(output) if shared.writer else None)
-            for stack in stacks:
-                stack.add(*islice(rows, len(stack.watched)))
-            hidden[index] = next(rows, hidden[index])
-        jobs: list[tuple[list[str], int, Callable[[], Sums]]]
-        jobs = [(shared.names, 0, total.sums) for shared, total in zip(inputs.shared, totals, strict=True)]
-        for stack in stacks:
-            stack.finish(self._workers)
-            for which, names in enumerate(stack.sharers):
-                members = stack.busy_members(_SAMPLE_MEMBERS)
-                jobs += [(names, member, partial(stack.sums, member, which)) for member in members]
-        found = self._workers.map(lambda job: self._errors(job[0], job[1], job[2]()), jobs)
+        inputs = inputs_of(layer, self._options, self._workers)
+        gather(layer, self._state["hidden"], inputs, advance=not layer.is_head)
+        jobs = [(one, member) for one in inputs for member in _typical(one.uses(), _SAMPLE_MEMBERS)]
+        found = self._workers.map(lambda job: self._errors(job[0].names, job[1], job[0].sums(job[1])), jobs)
         for name in layer.weights:
             self._note_ratios(
                 name, name, np.sum([errors[name] for errors in found if name in errors], axis=0)
@@ -167,8 +170,8 @@ class Survey:
             self._state[_RATIOS + _EMBEDDING] = ratios[1]
 
     def _errors(self, names: list[str], member: int, sums: Sums | None) -> dict[str, Costs]:
-        """[2, 1 + options]: the errors of the output and of the weights, with the probe and then each type."""
-        moments = sums and sums.regularised(is_embedding=names == [self._trial.embedding])
+        """[2, 1 + options]: the errors of the output and of the weights, with the probe and each type."""
+        moments = sums and sums.moments()
         rounders: dict[object, Rounder] = {}
 
         def rounded(values: Floats, ggml_type: GGMLType) -> NDArray[np.uint8]:
@@ -189,9 +192,11 @@ class Survey:
             for own in self._options[name]:
                 tried.append(values if own == tensor.ggml_type else floats_of(rounded(values, own), own))
             plain = [np.square(one - values, dtype=np.float64).sum() for one in tried]
-            found[name] = np.array(
-                [plain if moments is None else [output_error(one - values, moments) for one in tried], plain]
-            )
+            found[name] = np.array([plain, plain])
+            if sums and moments is not None:
+                noises = {size: _input_noise(values, sums, size) for size in _INPUT_BLOCKS}
+                found[name][0] = [output_error(one - values, moments) for one in tried]
+                found[name][0, 1:] += [noises.get(own.block_size, 0.0) for own in self._options[name]]
         return found
 
     def _divergences(self, head: Layer) -> dict[str, float]:

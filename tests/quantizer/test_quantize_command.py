@@ -18,6 +18,7 @@ from quantkit.quantizer.importance_files import read_importance, write_importanc
 from quantkit.reference.decode import decode
 from tests.commands import run_cli
 from tests.convert.checkpoints import write_checkpoint
+from tests.quantizer.commands import quantize, refusal
 from tests.tiny_models import CASES, write_llama
 
 TEXT = " ".join(f"On day {day} the river rose {day * 37 % 101} inches." for day in range(20))
@@ -33,19 +34,6 @@ def moe(tmp_path_factory):
 def out(tmp_path):
     (tmp_path / "résultat ici").mkdir()
     return tmp_path / "résultat ici" / "out.gguf"
-
-
-def quantize(model, out, *options):
-    result = run_cli("quantize", model, "-o", out, *options)
-    assert result.exit_code == 0, result.stderr
-    return result
-
-
-def refusal(model, out, *options, status=1):
-    before = set(out.parent.iterdir())
-    result = run_cli("quantize", model, "-o", out, *options)
-    assert (result.exit_code, result.stdout, set(out.parent.iterdir())) == (status, "", before)
-    return result.stderr.splitlines()[-1]
 
 
 def values(tensor):
@@ -132,13 +120,13 @@ def test_a_checkpoint_gives_the_same_file_by_every_route(tmp_path, out):
     assert "same file as the input" in refusal(folder, out.with_name("link.gguf"))
 
 
-def test_calibration_equals_its_two_steps(moe, out, tmp_path):
+def test_calibration_without_compensation_equals_its_two_steps(moe, out, tmp_path):
     text, matrix, other = tmp_path / "text.txt", tmp_path / "importance.gguf", tmp_path / "other.gguf"
     text.write_text(TEXT, encoding="utf-8")
     sizes = ("-c", 32, "--chunks", 2, "--backend", "reference")
     assert run_cli("imatrix", moe, "-f", text, "-o", matrix, *sizes).exit_code == 0
     quantize(moe, other, "--imatrix", matrix)
-    quantize(moe, out, "--calibration", text, *sizes)
+    quantize(moe, out, "--calibration", text, "--no-compensation", *sizes)
     one, two = (open_gguf(path).tensors.values() for path in (out, other))
     assert [t.data.tobytes() for t in one] == [t.data.tobytes() for t in two]
     assert "being read" in refusal(moe, text, "--calibration", text, *sizes)
@@ -234,6 +222,12 @@ def test_importance_must_be_there_fit_and_matter(moe, out, tmp_path):
         (["--imatrix", "a", "--calibration", "b"], 2, "Drop one"),
         (["--chunks", "4"], 2, "only to --calibration"),
         (["--device", "cpu"], 2, "only to --calibration"),
+        (["--target-size", "1M"], 2, "only to --calibration"),
+        (["--no-compensation"], 2, "only to --calibration"),
+        (["--calibration", "a", "--target-size", "1M", "--target-bpw", "4"], 2, "both choose the types"),
+        (["--calibration", "a", "--target-bpw", "4", "--type", "Q8_0"], 2, "both choose the types"),
+        (["--calibration", "a", "--target-bpw", "nan"], 2, "--target-bpw"),
+        (["--mix", "a", "--pure"], 2, "both choose the types"),
         (["--shard-size", "4"], 2, "Give a unit"),
         (["--imatrix", "absent.gguf"], 1, "absent.gguf"),
     ],

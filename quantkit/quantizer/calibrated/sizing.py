@@ -32,9 +32,14 @@ _UNMEASURED = ("Q4_K", "IQ4_NL")
 
 
 def _options(tensor: Tensor) -> list[GGMLType]:
-    """From the smallest."""
-    names = next(names for size, names in _FOR_ROWS_OF.items() if tensor.shape[-1] % size == 0).split()
-    return [type_named(name) for name in (*names, "BF16" if tensor.type == "BF16" else "F16")]
+    """From the smallest to the tensor's own, or to F16."""
+    columns, stored = tensor.shape[-1], tensor.ggml_type
+    largest = stored if stored.is_quantized or stored.name == "BF16" else type_named("F16")
+    names = next(names for size, names in _FOR_ROWS_OF.items() if columns % size == 0).split()
+    return [
+        *(t for t in map(type_named, names) if t.row_bytes(columns) < largest.row_bytes(columns)),
+        largest,
+    ]
 
 
 @dataclass(frozen=True)
@@ -70,8 +75,8 @@ class Sizing:
         self._target, self._quantization, self._header, self._trial = target, quantization, header, trial
         self._most = target.most_bytes(header)
         self._options = {name: _options(header.tensors[name]) for name in places(header, True)}
-        running = trial.running()
-        self._measured = {n: own for n, own in self._options.items() if n in running and Q8_0 in own}
+        running = {n for n in trial.running() if header.tensors[n].shape[-1] % Q8_0.block_size == 0}
+        self._measured = {name: own for name, own in self._options.items() if name in running}
         for name in self._options.keys() - self._measured.keys():
             own = self._options[name]
             self._options[name] = [next((one for one in own if one.name in _UNMEASURED), own[-1])]
@@ -83,6 +88,11 @@ class Sizing:
             raise ArgumentError(
                 f"{header.path} cannot be made that small: the least is {target.described(least, header)}. "
                 "Give a larger target."
+            )
+        if (most := self._size(self._with({n: own[-1] for n, own in self._options.items()}))) <= self._most:
+            raise ArgumentError(
+                f"{header.path} gains nothing beyond {target.described(most, header)}. Give a smaller "
+                "target, or keep its precision with --type COPY or F16."
             )
 
     def _with(self, types: Mapping[str, GGMLType]) -> Quantization:

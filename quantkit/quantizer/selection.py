@@ -2,13 +2,13 @@
 
 import logging
 import math
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from quantkit.errors import ArgumentError
 from quantkit.format import GGUFFile, Tensor
+from quantkit.format.name_pattern import NamePattern
 from quantkit.quantizer.mix import Mix, weight_type_named
 from quantkit.quantizer.recipes import RECIPES, Recipe
 from quantkit.quantizer.roles import Place, Role, places
@@ -31,7 +31,7 @@ _LOG = logging.getLogger("quantkit")
 
 @dataclass(frozen=True)
 class Override:
-    pattern: re.Pattern[str]
+    pattern: NamePattern
     ggml_type: GGMLType
 
     @classmethod
@@ -40,10 +40,7 @@ class Override:
         if not pattern:
             raise ArgumentError(f"--tensor-type {text!r} is not REGEX=TYPE. Write it like attn_v=Q6_K.")
         ggml_type = weight_type_named(name)
-        try:
-            return cls(re.compile(pattern.strip(), re.IGNORECASE), ggml_type)
-        except (re.error, OverflowError, RecursionError) as error:
-            raise ArgumentError(f"--tensor-type {pattern!r} is not a regular expression: {error}.") from None
+        return cls(NamePattern(pattern.strip(), f"--tensor-type {pattern!r}"), ggml_type)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from quantkit.errors import ArgumentError
+from quantkit.format.name_pattern import NamePattern
 from quantkit.runtime.checks import MAX_CONTEXT, check_number
 
 CPU = "cpu"
@@ -16,7 +17,7 @@ _OVERRIDE = re.compile(r"(?P<pattern>.+?)=\s*(?P<device>[\w:]+)\s*(?:,\s*|\Z)", 
 
 @dataclass(frozen=True)
 class Rule:
-    pattern: re.Pattern[str]
+    pattern: NamePattern
     """Searched for in the names of the file's tensors."""
     device: str
     origin: str
@@ -26,11 +27,8 @@ class Rule:
     def of(cls, pattern: str, device: str, origin: str) -> "Rule":
         if not (named := _DEVICE.fullmatch(device.strip())):
             raise ArgumentError(f"{origin} names the device {device!r}. Use CPU, or CUDA0, CUDA1 and so on.")
-        try:
-            compiled = re.compile(pattern, re.I)
-        except (re.error, OverflowError, RecursionError) as error:
-            raise ArgumentError(f"{origin} is not a regular expression: {error}. Correct it.") from error
-        return cls(compiled, CPU if named[0].lower() == CPU else f"cuda:{int(named['ordinal'] or 0)}", origin)
+        place = CPU if named[0].lower() == CPU else f"cuda:{int(named['ordinal'] or 0)}"
+        return cls(NamePattern(pattern, origin), place, origin)
 
 
 @dataclass(frozen=True)

@@ -16,15 +16,16 @@ _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 
 
 def read_wishes(path: Path) -> Wishes:
+    text = read_text(path)
     try:
         # Nodes keep their lines and their text: loading would read 3:1 as 181, and hide a repeated key.
-        root = yaml.compose(read_text(path), yaml.SafeLoader)
+        root = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
         raise FormatError(
             f"{path}{line} is not YAML: {error.problem}. Indent with spaces, and single-quote patterns."
         ) from error
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:  # such as "\UFFFFFFFF"
         raise FormatError(f"{path} is not YAML. Give a file of placement rules.") from error
     if root is None:
         raise FormatError(f"{path} is empty. Give it some of: {', '.join(_KEYS)}.")

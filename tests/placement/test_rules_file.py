@@ -79,8 +79,11 @@ def test_options_outrank_it(tmp_path):
         ("rules: &a [*a]", "key: value"),
         ("- " * 5000, "is not YAML"),
         (b"GGUF\3\0\0\0", "is not YAML"),
+        ('rules: "\\U00110000"', "is not YAML"),
+        ('rules: "\\UFFFFFFFF"', "is not YAML"),
+        ("rules: [{match: '(?a)(?u)w', device: cpu}]", "line 1.* is not a regular expression"),
     ],
-    ids=range(18),
+    ids=range(21),
 )
 def test_mistakes_are_named(tmp_path, content, cause):
     with pytest.raises(Error, match=f"règles.yaml.*{cause}"):

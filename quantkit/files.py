@@ -48,7 +48,7 @@ def atomic_path(target: Path) -> Iterator[Path]:
         except OSError as error:
             raise StorageError(
                 f"Cannot write {target}: {error.strerror or error}. "
-                "Check that its folder exists, is writable and has room."
+                "Check that its folder exists, is writable and has room, and that no program has it open."
             ) from error
         finally:
             with suppress(OSError):
@@ -75,11 +75,13 @@ def _claimed(partial: Path) -> Iterator[None]:
 
 def _remove_abandoned(folder: Path, prefix: str) -> None:
     """Remove what killed writers of the same target left."""
-    is_partial = re.compile(re.escape(prefix) + r"[0-9a-f]{8}\.partial").fullmatch
+    is_debris = re.compile(re.escape(prefix) + r"[0-9a-f]{8}\.(partial|lock)").fullmatch
     with suppress(OSError):
-        for name in filter(is_partial, os.listdir(folder)):
-            with suppress(OSError, NotImplementedError), _claimed(folder / name):
-                (folder / name).unlink()
+        for partial in {
+            (folder / name).with_suffix(".partial") for name in filter(is_debris, os.listdir(folder))
+        }:
+            with suppress(OSError, NotImplementedError), _claimed(partial):
+                partial.unlink()
 
 
 def read_text(path: Path) -> str:
@@ -94,8 +96,8 @@ def decode_lines(stream: BinaryIO, name: str) -> Iterator[str]:
     """Read UTF-8, or UTF-16 with a byte order mark, whatever the locale. Line ends become LF."""
     buffered = stream if isinstance(stream, io.BufferedReader) else io.BufferedReader(stream)  # type: ignore[type-var]
     is_utf16 = buffered.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    text = io.TextIOWrapper(buffered, "utf-16" if is_utf16 else "utf-8-sig")
     try:
-        yield from text
+        with io.TextIOWrapper(buffered, "utf-16" if is_utf16 else "utf-8-sig") as text:
+            yield from text
     except UnicodeDecodeError as error:
         raise FormatError(f"{name} is not UTF-8 text. Save it as UTF-8.") from error

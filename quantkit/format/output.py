@@ -96,10 +96,10 @@ class Output:
                         stream.write(file.header)
                         write_data(stream, file.tensors, file.alignment, advance)
                         stream.flush()
-                        os.fsync(
-                            stream.fileno()
-                        )  # a full disk may show only now, and no rename may precede it
+                        os.fsync(stream.fileno())  # a full disk may show only now, and must stop all renames
                     before += sum(tensor.nbytes for tensor in file.tensors)
+                if len(files) > 1:  # or a kill between two renames would mix in an earlier model's shards
+                    files[0].path.unlink(missing_ok=True)
         except BaseException:
             for path in renamed:
                 with suppress(OSError):

@@ -44,7 +44,9 @@ def read_template(path: Path) -> str:
         stated = json.loads(text)
     except (ValueError, RecursionError) as error:
         if path.suffix.lower() == ".json":
-            raise ArgumentError(f"{path} is not valid JSON. Mend it, or give a Jinja file.") from error
+            raise ArgumentError(
+                f"{path} is not valid JSON ({error}). Mend it, or give a Jinja file."
+            ) from error
         return text
     template = stated.get("chat_template") if isinstance(stated, dict) else stated
     if isinstance(template, list):

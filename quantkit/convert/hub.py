@@ -20,6 +20,9 @@ from quantkit.format.room import require_room
 _LISTING_SECONDS = 10
 # A name from the hub becomes a path here, so it must stay inside its folder on every system.
 _SAFE_NAME = re.compile(r"(?:[^./\\:\x00-\x1f][^/\\:\x00-\x1f]*(?:/(?=.)|\Z))+")
+_WINDOWS_DEVICE = re.compile(
+    r"(?:^|/)(?:con|conin\$|conout\$|prn|aux|nul|(?:com|lpt)[0-9¹²³]) *(?:[./]|\Z)", re.I
+)
 
 _log = logging.getLogger("quantkit")
 
@@ -91,8 +94,12 @@ def list_repository(repo: str) -> Repository:
     return Repository(
         info.id if info.id.lower() == repo.lower() else repo,
         str(info.sha),
-        {name: size for name, size in sizes.items() if _SAFE_NAME.fullmatch(name)},
+        {name: size for name, size in sizes.items() if _is_safe(name)},
     )
+
+
+def _is_safe(name: str) -> bool:
+    return bool(_SAFE_NAME.fullmatch(name)) and not _WINDOWS_DEVICE.search(name)
 
 
 def downloaded_checkpoint(repo: str) -> Checkpoint | None:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from quantkit.convert.hub import Repository
 
 Progress = Callable[[int, int], None] | None
-Check = Callable[[GGUFFile], None] | None
+Check = Callable[[GGUFFile], object] | None
 
 
 def convert_model(spec: str, target: Path, type_name: str | None = None, progress: Progress = None) -> None:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def resolve_model(
     spec: str | os.PathLike[str],
     progress: Callable[[int, int], None] | None = None,
-    check: "Callable[[GGUFFile], None] | None" = None,
+    check: "Callable[[GGUFFile], object] | None" = None,
 ) -> Path:
     """Download and convert if need be. `progress` is given the bytes converted and their total.
 

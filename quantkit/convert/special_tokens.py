@@ -2,6 +2,8 @@
 
 import logging
 import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +33,7 @@ def add_special_tokens(
         name = name.get("content") if isinstance(name, dict) else name
         found = [ids.get(name) if isinstance(name, str) else None]
         for settings in (config, generation):
-            given = settings.values.get(f"{role}_token_id")
-            found += given if isinstance(given, list) else [given]
+            found += _stated_ids(settings, f"{role}_token_id")
         return list(dict.fromkeys(id_ for id_ in found if type(id_) is int and id_ in texts))
 
     before, after = _wrapping_tokens(tokenizer, ids)
@@ -55,6 +56,18 @@ def add_special_tokens(
             f"{folder} has more than the three end-of-text tokens that GGUF holds. Replies may run on past: "
             + ", ".join(repr(texts[token_id]) for token_id in others[2:])
         )
+
+
+def _stated_ids(settings: Settings, key: str) -> Iterator[int]:
+    """One id or a list of them. 2, 2.0 and "2" are the same."""
+    given = settings.values.get(key)
+    for item in given if isinstance(given, list) else [given]:
+        if whole := re.fullmatch(r"(-?[0-9]{1,18})(\.0)?", str(item)):
+            yield int(whole[1])
+        elif item is not None:
+            logging.getLogger("quantkit").warning(
+                f"{settings.path}: {key} has {item!r:.60}, which is no id, so it is left out."
+            )
 
 
 def _wrapping_tokens(tokenizer: Settings, ids: dict[str, int]) -> tuple[list[int], list[int]]:

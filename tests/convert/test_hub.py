@@ -178,6 +178,7 @@ def test_a_download_that_is_no_gguf_is_not_kept(hub, cache):
 
 def test_listed_names_that_leave_the_folder_are_ignored(hub):
     hub.extra_names = [f"{start}m-Q8_0.gguf" for start in ("../", "a/../../", "/", "C:", "..\\")]
+    hub.extra_names += ["NUL.Q8_0.gguf", "a/com1 /m-Q8_0.gguf"]  # devices, on Windows
     assert "neither GGUF files nor" in failure(GGUF_REPO)
 
 

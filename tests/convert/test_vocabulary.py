@@ -208,3 +208,11 @@ def test_each_home_of_the_chat_template(folder, convert):
 def test_tokenizers_that_gguf_cannot_hold(changes, words, folder, refusal):
     edit_json(folder / "tokenizer.json", **changes)
     assert words in refusal(folder)
+
+
+@pytest.mark.parametrize("stated", [3.0, "3", ["<|turn|>", 3]], ids=["point", "text", "beside-a-name"])
+def test_an_end_token_is_kept_however_its_id_is_spelled(folder, convert, stated):
+    write_json(folder / "generation_config.json", {"eos_token_id": stated})
+    file = convert(folder)
+    assert file.metadata["tokenizer.ggml.eot_token_id"] == 3
+    assert ("'<|turn|>', which is no id" in file.stderr) == isinstance(stated, list)

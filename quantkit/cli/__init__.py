@@ -110,4 +110,5 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     with _cleaning_up_on_signals():
-        cli(prog_name="quantkit")
+        # On Windows click would expand *, ~ and %NAME% in every argument, prompts and patterns included.
+        cli(prog_name="quantkit", windows_expand_args=False)

@@ -1,0 +1,1 @@
+"""Campaigns of bad input, kills and installs. docs/robustness.md describes them."""

@@ -66,19 +66,21 @@ def load(
     tensor_split: str | Sequence[float] | None = None,
     override_tensor: str | Sequence[str] | Mapping[str, str] | None = None,
     placement: str | os.PathLike[str] | None = None,
+    pipeline: bool = False,
+    rank_split: str | Sequence[float] | None = None,
 ) -> Model:
     """Load any form of MODEL for inference.
 
     `context` is in tokens: by default 4096, or the trained context if that is less; 0 asks for the trained
     one. `threads` defaults to the usable physical cores. The RoPE arguments override the file's.
-    The KV cache's types are f16, the default, or q8_0. Placement is automatic but for what the last six say,
-    which mean what `quantkit run`'s -ngl, --cpu-moe, --n-cpu-moe, -ts, -ot and --placement do.
+    The KV cache's types are f16, the default, or q8_0. Placement is automatic but for the six arguments that
+    mean what `quantkit run`'s -ngl, --cpu-moe, --n-cpu-moe, -ts, -ot and --placement do.
+
+    With `pipeline`, the processes that torchrun started share the layers, by memory or by `rank_split`. The
+    call returns on rank 0 alone: the others work inside it until that one ends, and then exit.
     """
-    from quantkit.convert.resolve import resolve_model
-    from quantkit.format import open_gguf
-    from quantkit.runtime.engine import Engine
+    from quantkit.opening import open_engine, open_pipeline
     from quantkit.runtime.model import Model
-    from quantkit.runtime.precheck import precheck
     from quantkit.runtime.settings import Settings
 
     settings = Settings(
@@ -98,8 +100,8 @@ def load(
         tensor_split,
         override_tensor,
         placement,
+        rank_split,
     )
-    path = resolve_model(model, check=lambda headers: precheck(settings, headers))
-    engine = Engine(open_gguf(path), settings)
+    engine = (open_pipeline if pipeline else open_engine)(model, settings)
     engine.load()
     return Model(engine)

@@ -39,3 +39,7 @@ class DeviceError(Error):
 
 class DeviceMemoryError(DeviceError):
     """A GPU has too little free memory."""
+
+
+class RankError(Error):
+    """Another process of a pipeline has failed, or cannot be reached."""

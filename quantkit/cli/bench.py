@@ -10,10 +10,10 @@ from quantkit.cli.options import (
     cache_options,
     device_options,
     placement_options,
+    rank_split_option,
     rope_options,
     threads_option,
 )
-from quantkit.cli.progress import progress_bar
 from quantkit.runtime.checks import MAX_CONTEXT
 
 
@@ -50,6 +50,7 @@ from quantkit.runtime.checks import MAX_CONTEXT
 @threads_option
 @device_options
 @placement_options
+@rank_split_option
 def command(
     model: str,
     prompt: int,
@@ -63,17 +64,12 @@ def command(
     if not prompt and not decode:
         raise click.UsageError("With -p 0 and -n 0 there is nothing to measure. Raise one of them.")
 
-    from quantkit.convert.resolve import resolve_model
-    from quantkit.format import open_gguf
-    from quantkit.runtime.engine import Engine
-    from quantkit.runtime.precheck import precheck
+    from quantkit.cli.engine import engine_for
     from quantkit.runtime.settings import Settings
     from quantkit.runtime.timing import decode_speeds, prompt_speeds
 
     settings = Settings(context=depth + max(prompt, decode), **options)
-    with progress_bar("Preparing") as advance:
-        path = resolve_model(model, advance, lambda headers: precheck(settings, headers))
-    engine = Engine(open_gguf(path), settings)
+    engine = engine_for(model, settings)
     engine.load()
     results: dict[str, float | None] = {}
     for phase, count, measure in (("prompt", prompt, prompt_speeds), ("decode", decode, decode_speeds)):

@@ -228,3 +228,10 @@ placement_options = _together(
     ),
     click.option("--placement", type=click.Path(path_type=Path), help="A YAML file of such rules."),
 )
+
+rank_split_option = click.option(
+    "--rank-split",
+    metavar="N0,N1,...",
+    callback=_checked_by(rules.parse_rank_split),
+    help="Each rank's share of the layers, in a pipeline.  [default: by memory]",
+)

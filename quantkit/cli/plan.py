@@ -5,7 +5,14 @@ from typing import Any
 
 import click
 
-from quantkit.cli.options import cache_options, context_options, device_options, parse_size, placement_options
+from quantkit.cli.options import (
+    cache_options,
+    context_options,
+    device_options,
+    parse_size,
+    placement_options,
+    rank_split_option,
+)
 from quantkit.cli.progress import progress_bar
 from quantkit.cli.terminal import printable
 
@@ -28,10 +35,25 @@ def _sizes(context: click.Context, parameter: click.Parameter, text: str | None)
     return None if text is None else list(map(_size, text.split(",")))
 
 
+def _hosts(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> list[list[int]]:
+    hosts = [list(map(_size, text.split(","))) for text in texts]
+    if not all(ram for ram, *_ in hosts):
+        raise click.BadParameter("Each host's RAM must be above 0.")
+    return hosts
+
+
 @click.command("plan")
 @click.argument("model")
 @click.option("--ram", metavar="SIZE", callback=_one_size, help="Plan for this much RAM, such as 256GiB.")
 @click.option("--vram", metavar="SIZE[,SIZE]", callback=_sizes, help="Plan for GPUs of these sizes.")
+@click.option(
+    "--host",
+    "hosts",
+    metavar="RAM[,VRAM...]",
+    multiple=True,
+    callback=_hosts,
+    help="Plan a pipeline. Repeat it for each machine, as in --host 128GiB,24GiB --host 64GiB.",
+)
 @click.option(
     "--ram-bandwidth",
     metavar="SIZE",
@@ -49,20 +71,31 @@ def _sizes(context: click.Context, parameter: click.Parameter, text: str | None)
 @cache_options
 @device_options
 @placement_options
+@rank_split_option
 def command(
-    model: str, ram_bandwidth: int | None, vram_bandwidth: int | None, as_json: bool, **options: Any
+    model: str,
+    hosts: list[list[int]],
+    ram_bandwidth: int | None,
+    vram_bandwidth: int | None,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Show whether a model fits and what goes where, from its headers alone.
 
     The plan is for this machine's free memory, or for the machine that --ram and --vram describe. For a hub
     repository of GGUF files it shows which of them fit.
     """
+    if hosts:
+        if options["ram"] or options["vram"]:
+            raise click.UsageError("--host gives each machine's memory. Leave --ram and --vram out.")
+        options |= {"ram": hosts[0][0], "vram": hosts[0][1:]}
+
     from quantkit.cli.plan_text import lines_of
     from quantkit.convert.preview import preview
     from quantkit.runtime.forecast import Forecaster
     from quantkit.runtime.settings import Settings
 
-    forecaster = Forecaster(Settings(**options), ram_bandwidth, vram_bandwidth)
+    forecaster = Forecaster(Settings(**options), ram_bandwidth, vram_bandwidth, hosts)
     with progress_bar("Reading headers") as advance:
         found = preview(model, advance)
     report = forecaster.compare(model, found) if isinstance(found, dict) else forecaster.report(model, found)

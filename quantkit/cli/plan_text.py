@@ -27,7 +27,9 @@ def lines_of(report: _Report) -> Iterator[str]:
     if report["fits"]:
         empty = report["estimated_decode_tokens_per_s"]
         full = report["estimated_decode_tokens_per_s_when_full"]
-        rates = ", ".join(_bandwidth(device) for device in report["devices"] if device["bandwidth_source"])
+        rates = ", ".join(
+            dict.fromkeys(_bandwidth(each) for each in report["devices"] if each["bandwidth_source"])
+        )
         yield f"Decode estimate: at most {empty:,.1f} tokens/s, and {full:,.1f} with a full context,"
         yield f"                 from memory bandwidth alone: {rates}"
 
@@ -37,13 +39,17 @@ def _bandwidth(device: _Report) -> str:
     return f"{device['name']} {gigabytes:,.0f} GB/s ({device['bandwidth_source']})"
 
 
+def _name(device: _Report) -> str:
+    return f"host {device['host']} {device['name']}" if "host" in device else str(device["name"])
+
+
 def _total(device: _Report) -> int:
     return sum(device[part] for part in _PARTS)
 
 
 def _device_row(device: _Report) -> list[str]:
     sizes = [*(device[part] for part in _PARTS), _total(device), device["capacity_bytes"]]
-    return [device["name"], *map(size_text, sizes), device["holds"]]
+    return [_name(device), *map(size_text, sizes), device["holds"]]
 
 
 def _quant_row(quant: _Report) -> list[str]:
@@ -62,9 +68,8 @@ def _verdict(report: _Report) -> str:
     short = [device for device in report["devices"] if _total(device) > device["capacity_bytes"]]
     if not short:
         return f"yes, with a context of {report['context']:,} tokens"
-    lacks = " and ".join(f"{d['name']} lacks {size_text(_total(d) - d['capacity_bytes'])}" for d in short)
-    last = short[-1]
-    can_map = last["name"] == CPU and _total(last) - last["weight_bytes"] <= last["capacity_bytes"]
+    lacks = " and ".join(f"{_name(d)} lacks {size_text(_total(d) - d['capacity_bytes'])}" for d in short)
+    can_map = all(d["name"] == CPU and _total(d) - d["weight_bytes"] <= d["capacity_bytes"] for d in short)
     return f"no: {lacks}" + (". It would still run from the file's memory map, slowly" if can_map else "")
 
 

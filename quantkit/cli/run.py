@@ -11,10 +11,10 @@ from quantkit.cli.options import (
     context_options,
     device_options,
     placement_options,
+    rank_split_option,
     sampling_options,
     threads_option,
 )
-from quantkit.cli.progress import progress_bar
 from quantkit.files import read_text
 
 
@@ -40,6 +40,7 @@ from quantkit.files import read_text
 @threads_option
 @device_options
 @placement_options
+@rank_split_option
 def command(
     model: str,
     prompt: str | None,
@@ -68,18 +69,13 @@ def command(
     from dataclasses import fields
 
     from quantkit.cli.conversation import converse, show
-    from quantkit.convert.resolve import resolve_model
-    from quantkit.format import open_gguf
-    from quantkit.runtime.engine import Engine
+    from quantkit.cli.engine import engine_for
     from quantkit.runtime.model import Model
-    from quantkit.runtime.precheck import precheck
     from quantkit.runtime.settings import Settings
 
     settings = Settings(**{f.name: options.pop(f.name) for f in fields(Settings) if f.name in options})
     options |= {"max_tokens": None if max_tokens < 0 else max_tokens, "seed": None if seed < 0 else seed}
-    with progress_bar("Preparing") as advance:
-        path = resolve_model(model, advance, lambda headers: precheck(settings, headers))
-    engine = Engine(open_gguf(path), settings)
+    engine = engine_for(model, settings)
     assistant = Model(engine)
     opening = [] if system is None else [{"role": "system", "content": system}]
     if prompt is None:

@@ -17,10 +17,10 @@ from quantkit.cli.options import (
     device_options,
     parse_size,
     placement_options,
+    rank_split_option,
     sampling_options,
     threads_option,
 )
-from quantkit.cli.progress import progress_bar
 from quantkit.cli.terminal import printable
 from quantkit.errors import DeviceError, UnsupportedError
 from quantkit.files import read_text
@@ -138,6 +138,7 @@ def _variables(context: click.Context, parameter: click.Parameter, value: str) -
 @click.option("-tb", "--threads-batch", type=click.IntRange(1, MAX_THREADS), help="The same.")
 @device_options
 @placement_options
+@rank_split_option
 def command(models: tuple[str, ...], named: tuple[str, ...], **options: Any) -> None:
     """Serve a model through OpenAI's API, with a chat page at /.
 
@@ -156,18 +157,13 @@ def command(models: tuple[str, ...], named: tuple[str, ...], **options: Any) -> 
         raise UnsupportedError(
             f'The server needs {error.name}. Install the `serve` extra: pip install ".[serve]" in the clone.'
         ) from error
-    from quantkit.convert.resolve import resolve_model
-    from quantkit.format import open_gguf
-    from quantkit.runtime.engine import Engine
-    from quantkit.runtime.precheck import precheck
+    from quantkit.cli.engine import engine_for
     from quantkit.runtime.settings import Settings
 
     check_address(config)
     _drop_layers_without_gpu(options)
     settings = Settings(**options)
-    with progress_bar("Preparing") as advance:
-        path = resolve_model(models[0], advance, lambda headers: precheck(settings, headers))
-    serve(Engine(open_gguf(path), settings), config)
+    serve(engine_for(models[0], settings), config)
 
 
 def _config(model: str, options: dict[str, Any]) -> Config:

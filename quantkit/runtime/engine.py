@@ -19,7 +19,7 @@ from quantkit.runtime.graph import Ops
 from quantkit.runtime.hardware import Memory, gpus_for, host_memory
 from quantkit.runtime.loading import announce, check_room, new_device
 from quantkit.runtime.placement import Placer
-from quantkit.runtime.plan import Plan
+from quantkit.runtime.plan import Plan, Runner
 from quantkit.runtime.recording import Recording
 from quantkit.runtime.settings import Settings
 from quantkit.runtime.step import CPU_ROWS, GPU_ROWS, OneSequence, pages_for
@@ -79,10 +79,16 @@ class Engine:
                 "Give -ctv the same type, or leave it out."
             )
 
-    def placer(self, gpus: Iterable[Memory] | None = None) -> Placer:
-        """For the memory that is free now, or that the settings describe."""
+    def placer(
+        self, gpus: Iterable[Memory] | None = None, host: Memory | None = None, layers: range | None = None
+    ) -> Placer:
+        """For the memory that is free now, or that the settings describe; and for all layers, or a rank's."""
         gpus = gpus_for(self._settings) if gpus is None else gpus
-        return Placer(self.file, self.recording, self._settings, host_memory(self._settings.ram), gpus)
+        host, part = host or host_memory(self._settings.ram), None
+        if layers is not None:
+            is_last = layers.stop == self.architecture.layer_count
+            part = Recording(self.architecture, self.ops, layers, embed=layers.start == 0, head=is_last)
+        return Placer(self.file, self.recording, self._settings, host, gpus, part)
 
     def new_device(
         self, choice: Choice | None = None, room: Room | None = None, mapped: Collection[str] = ()
@@ -93,19 +99,19 @@ class Engine:
         return new_device(choice, Weights(self.file), room, self._settings.threads, mapped)
 
     @cached_property
-    def _plan(self) -> Plan:
+    def _plan(self) -> Runner:
         try:
-            return self._plan_from(self.placer())
+            return self.plan_from(self.placer())
         except DeviceMemoryError as error:  # another program took the memory meanwhile
             if self._settings.insists_on_gpu or self._settings.wishes.needs_gpu:
                 raise
             _LOG.warning("Using the CPU. %s", str(error))
-        return self._plan_from(self.placer(gpus=()))
+        return self.plan_from(self.placer(gpus=()))
 
-    def _plan_from(self, placer: Placer) -> Plan:
-        layout = placer.place(self.context)
+    def plan_from(self, placer: Placer) -> Plan:
+        layout, part = placer.place(self.context), placer.recording
         check_room(self.file, layout, placer, self._settings)
-        announce(layout, self.recording, self._settings)
+        announce(layout, part, self._settings)
         mapped = layout.mapped(Weights(self.file))
         try:
             devices = {
@@ -114,18 +120,23 @@ class Engine:
             }
             ranges = [(devices[name], layers) for name, layers in layout.ranges()]
             elsewhere = {tensor: devices[name] for tensor, name in layout.elsewhere.items()}
-            return Plan(self.architecture, self.ops, ranges, elsewhere, taps=self.taps)
+            ends = {"embed": part.hidden is None, "head": part.has_head}
+            return Plan(self.architecture, self.ops, ranges, elsewhere, taps=self.taps, **ends)
         except MemoryError as error:
             raise ArgumentError(
                 f"There is not enough memory for {self.file.path} with a context of {self.context:,} tokens. "
                 "Use a smaller context (-c) or model."
             ) from error
 
+    def run_through(self, runner: Runner) -> None:
+        """In place of loading every layer here."""
+        self._plan = runner
+
     def load(self) -> None:
         with self._lock:
             _ = self._plan
 
-    def loaded_plan(self) -> Plan:
+    def loaded_plan(self) -> Runner:
         """For a caller that deals the cache's pages itself, and so computes nothing through the engine."""
         self.load()
         return self._plan

@@ -17,6 +17,7 @@ from quantkit.runtime.weights import Weights
 _PYTHON_BYTES = 24 << 20
 _COMPILER_BYTES = 10 << 20
 _BYTES_PER_TOKEN = 420
+_TORCH_BYTES = 130 << 20  # which the ranks of a pipeline import
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,9 @@ class Share:
 @dataclass(frozen=True)
 class Layout:
     room: Room
+    layers: range
     homes: Sequence[str]
-    """The device of each layer, and last of the head."""
+    """The device of each layer, and last of the head, unless another rank has it."""
     elsewhere: Mapping[str, str]
     """The device of each tensor that need not be its layer's."""
     shares: Mapping[str, Share]
@@ -57,7 +59,7 @@ class Layout:
         elsewhere: Mapping[str, str],
     ) -> "Layout":
         segments = defaultdict(list)
-        for device, segment in recording.cut(dict(enumerate(homes)), elsewhere):
+        for device, segment in recording.cut(dict(enumerate(homes, recording.layers.start)), elsewhere):
             segments[device].append(segment)
         shares = {}
         for memory in memories:
@@ -66,10 +68,11 @@ class Layout:
                 footprint = (cpu_memory if memory.device == CPU else gpu_memory).footprint(weights, own, room)
                 extra = _COMPILER_BYTES if memory.device == CPU else memory.overhead
             if memory.device == CPU:
-                extra += _PYTHON_BYTES + _BYTES_PER_TOKEN * recording.output.width
+                extra += _PYTHON_BYTES + (0 if recording.hidden else _BYTES_PER_TOKEN * recording.vocabulary)
+                extra += _TORCH_BYTES if recording.hidden or not recording.has_head else 0
             footprint = replace(footprint, work_bytes=footprint.work_bytes + extra)
             shares[memory.device] = Share(memory, own, footprint)
-        return cls(room, homes, elsewhere, shares)
+        return cls(room, recording.layers, homes, elsewhere, shares)
 
     @property
     def fits(self) -> bool:
@@ -80,15 +83,18 @@ class Layout:
         return [share for device, share in self.shares.items() if device != CPU and share.excess > 0]
 
     @property
+    def home_of(self) -> dict[int, str]:
+        """By stage."""
+        return dict(enumerate(self.homes, self.layers.start))
+
+    @property
     def used(self) -> list[str]:
         return [device for device, share in self.shares.items() if share.segments]
 
     def ranges(self) -> list[tuple[str, range]]:
         """Layers by device, as a Plan takes them."""
-        runs = [
-            (device, list(run)) for device, run in groupby(range(len(self.homes)), self.homes.__getitem__)
-        ]
-        return [(device, range(run[0], min(run[-1] + 1, len(self.homes) - 1))) for device, run in runs]
+        runs = [(device, list(run)) for device, run in groupby(self.home_of, self.home_of.__getitem__)]
+        return [(device, range(run[0], min(run[-1] + 1, self.layers.stop))) for device, run in runs]
 
     def mapped(self, weights: Weights) -> set[str]:
         """The weights that RAM has no room for, which are multiplied straight from the file.

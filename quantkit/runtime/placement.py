@@ -16,6 +16,7 @@ from quantkit.format import GGUFFile
 from quantkit.reference.types import type_named
 from quantkit.runtime import graph
 from quantkit.runtime.checks import MAX_CONTEXT
+from quantkit.runtime.derived import source_of
 from quantkit.runtime.device import Room
 from quantkit.runtime.hardware import Memory
 from quantkit.runtime.layout import Layout
@@ -57,25 +58,34 @@ _Reserves: TypeAlias = "Counter[tuple[str, bool]]"
 
 class Placer:
     def __init__(
-        self, file: GGUFFile, recording: Recording, settings: Settings, host: Memory, gpus: Iterable[Memory]
+        self,
+        file: GGUFFile,
+        whole: Recording,
+        settings: Settings,
+        host: Memory,
+        gpus: Iterable[Memory],
+        part: Recording | None = None,
     ) -> None:
-        """`gpus` is read beyond its first only if that does not suffice."""
-        self._recording, self._settings, self._wishes = recording, settings, settings.wishes
+        """Places `part`, or else the whole. `gpus` is read beyond its first only if that is too small."""
+        self.recording, self._settings, self._wishes = part or whole, settings, settings.wishes
         self._weights, self._host = Weights(file), host
-        self._pins = pinned_tensors(self._wishes, recording, file)
+        own = {source_of(name) for node in self.recording.nodes for name in node.weights}
+        self._pins = {
+            name: to for name, to in pinned_tensors(self._wishes, whole, file).items() if name in own
+        }
         self._unseen = iter(gpus)
         self._gpus = list(islice(self._unseen, 1))
-        self._stages = [_Stage() for _ in range(recording.stages[recording.output] + 1)]
+        self._stages = [_Stage() for _ in range(len(self.recording.layers) + self.recording.has_head)]
         self._pinned: Counter[str] = Counter()
         self._add_up()
 
     def _add_up(self) -> None:
         counted: set[str] = set()
-        for node, index in self._recording.stages.items():
-            stage = self._stages[index]
+        for node, index in self.recording.stages.items():
+            stage = self._stages[index - self.recording.layers.start]
             size = sum(self._weights.form(name).nbytes for name in node.weights if name not in counted)
             counted.update(node.weights)
-            if device := self._pins.get(self._recording.tensors.get(node, "")):
+            if device := self._pins.get(self.recording.tensors.get(node, "")):
                 self._pinned[device] += size
             elif isinstance(node, graph.Experts) and self._wishes.gpu_layers is None:
                 stage.experts += size
@@ -163,7 +173,7 @@ class Placer:
         def layout(rows: int) -> Layout:
             room = replace(self._settings.room(pages), rows=min(rows, pages * PAGE))
             memories = [self._host, *self._gpus]
-            return Layout.of(self._recording, self._weights, memories, room, guess.homes, elsewhere)
+            return Layout.of(self.recording, self._weights, memories, room, guess.homes, elsewhere)
 
         # Longer steps are quicker on GPUs, but not worth moving anything to the CPU for.
         on_gpus = CPU not in guess.homes and CPU not in elsewhere.values() and pages * PAGE > CPU_ROWS

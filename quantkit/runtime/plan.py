@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from quantkit.errors import ArgumentError
 from quantkit.runtime import graph
@@ -30,6 +31,14 @@ class Transfer:
     device: Device
     index: int
     nodes: tuple[Node, ...]
+
+
+class Runner(Protocol):
+    """Gives a step's logits: a plan, or a pipeline of them."""
+
+    rows: int
+
+    def run(self, step: Step) -> Floats: ...
 
 
 class Plan:

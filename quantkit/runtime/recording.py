@@ -39,6 +39,7 @@ class Recording:
     def __init__(
         self, architecture: Architecture, ops: Ops, layers: range, *, embed: bool = True, head: bool = True
     ) -> None:
+        self.layers, self.has_head, self.vocabulary = layers, head, architecture.vocabulary
         self.hidden = None if embed else graph.Hidden(architecture.width)
         x, ends = self.hidden or architecture.embed(ops), []
         for index in layers:

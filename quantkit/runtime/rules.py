@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 from quantkit.errors import ArgumentError
@@ -69,6 +70,13 @@ def parse_tensor_split(value: str | Iterable[float | str], name: str = "--tensor
     if not any(shares) or not all(0 <= share < 1e30 for share in shares):
         raise ArgumentError(f"{name} is {value!r}. Give each GPU's share of the layers, such as 3,1.")
     return shares
+
+
+def parse_rank_split(value: str | Iterable[float | str]) -> tuple[float, ...]:
+    with suppress(ArgumentError):
+        if min(shares := parse_tensor_split(value)) > 1e-30:
+            return shares
+    raise ArgumentError(f"--rank-split is {value!r}. Give each rank a share above 0, such as 3,1.")
 
 
 def parse_overrides(value: str | Iterable[str] | Mapping[str, str]) -> tuple[Rule, ...]:

@@ -34,6 +34,7 @@ class Settings:
     tensor_split: str | Sequence[float] | None = None
     override_tensor: str | Iterable[str] | Mapping[str, str] | None = None
     placement: str | os.PathLike[str] | None = None
+    rank_split: str | Sequence[float] | None = None
     ram: int | None = None
     vram: Sequence[int] | None = None
     """With either, they describe a machine to plan for, which has only the GPUs of `vram`."""
@@ -49,6 +50,7 @@ class Settings:
                     "The reference backend has no threads of its own. Leave the thread count out."
                 )
         self._check_rope()
+        _ = self.rank_shares
         for name in (self.cache_type_k, self.cache_type_v):
             if name is not None and str(name).lower() not in CACHE_TYPES:
                 raise ArgumentError(f"There is no KV cache type {name!r}. Use {' or '.join(CACHE_TYPES)}.")
@@ -106,6 +108,10 @@ class Settings:
     def only_gpu(self) -> int | None:
         """The ordinal, if one was named."""
         return self.choice.ordinal if self.choice and ":" in str(self.device) else None
+
+    @property
+    def rank_shares(self) -> tuple[float, ...] | None:
+        return None if self.rank_split is None else rules.parse_rank_split(self.rank_split)
 
     @property
     def is_described(self) -> bool:

@@ -9,9 +9,9 @@ from quantkit.runtime.placement import cell_bytes
 from quantkit.runtime.weights import Weights
 
 
-def decode_speed(layout: Layout, weights: Weights, bandwidths: Mapping[str, float], cached: int) -> float:
-    """Tokens per second after `cached` tokens, were reading all that it took. The devices take turns."""
-    return 1 / sum(
+def decode_seconds(layout: Layout, weights: Weights, bandwidths: Mapping[str, float], cached: int) -> float:
+    """For a token after `cached` others, were reading all that it took. The devices take turns."""
+    return sum(
         _bytes_read(node, weights, layout.room, cached) / bandwidths[device]
         for device, share in layout.shares.items()
         for node in share.nodes

@@ -21,7 +21,7 @@ def needs_text(footprint: Footprint) -> str:
 
 
 def layers_on(layout: Layout, device: str) -> list[int]:
-    return [layer for layer, home in enumerate(layout.homes[:-1]) if home == device]
+    return [layer for layer, home in zip(layout.layers, layout.homes, strict=False) if home == device]
 
 
 def expert_layers_on(layout: Layout, recording: Recording, device: str) -> list[int]:
@@ -31,21 +31,23 @@ def expert_layers_on(layout: Layout, recording: Recording, device: str) -> list[
 def contents_text(layout: Layout, recording: Recording, device: str) -> str:
     layers, experts = layers_on(layout, device), expert_layers_on(layout, recording, device)
     routed = [stage for node, stage in recording.stages.items() if isinstance(node, graph.Experts)]
-    parts = [_layers_text(layers)] if layers else []
+    parts = [layers_text(layers)] if layers else []
     own = [layer for layer in routed if layer in layers]
     if experts != own:
         is_partial = not set(own) <= set(experts)
         if experts:
-            parts.append(f"routed experts of {_layers_text(experts)}{' only' * is_partial}")
+            parts.append(f"routed experts of {layers_text(experts)}{' only' * is_partial}")
         else:
             parts[0] += " without routed experts"
+    homes = layout.home_of
     guests = [
         node
         for node in layout.shares[device].nodes
         if node in recording.tensors and not isinstance(node, graph.Experts)
-        if layout.homes[recording.stages[node]] != device
+        if homes[recording.stages[node]] != device
     ]
-    if layout.homes[-1] == device and layout.elsewhere.get(_head_tensor(recording), device) == device:
+    has_head = recording.has_head and layout.homes[-1] == device
+    if has_head and layout.elsewhere.get(_head_tensor(recording), device) == device:
         parts.append("the head")
     if guests:
         others = f" and {len(guests) - 1:,} more" if len(guests) > 1 else ""
@@ -57,7 +59,7 @@ def _head_tensor(recording: Recording) -> str:
     return next(reversed(recording.tensors.values()))
 
 
-def _layers_text(layers: Iterable[int]) -> str:
+def layers_text(layers: Iterable[int]) -> str:
     runs = [[layer for _, layer in run] for _, run in groupby(enumerate(layers), lambda p: p[1] - p[0])]
     spans = " ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
     return f"layer{'s' * (not spans.isdigit())} {spans}"

@@ -1,0 +1,52 @@
+"""From any form of MODEL to an engine, in one process or as a rank of a pipeline."""
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from quantkit.convert.resolve import resolve_model
+from quantkit.errors import ArgumentError
+from quantkit.format import GGUFFile, open_gguf
+from quantkit.runtime.engine import Engine
+from quantkit.runtime.notices import no_notices
+from quantkit.runtime.precheck import precheck
+from quantkit.runtime.settings import Settings
+
+
+def open_engine(
+    model: str | os.PathLike[str], settings: Settings, progress: AbstractContextManager[Any] | None = None
+) -> Engine:
+    if settings.rank_split is not None:
+        raise ArgumentError(
+            "--rank-split shares layers among ranks. Start two or more with torchrun, or drop it."
+        )
+    with progress or nullcontext() as advance:
+        path = resolve_model(model, advance, lambda headers: precheck(settings, headers))
+    return Engine(open_gguf(path), settings)
+
+
+def open_pipeline(
+    model: str | os.PathLike[str],
+    settings: Settings,
+    progress: AbstractContextManager[Any] | None = None,
+    on_failure: Callable[[str], None] | None = None,
+) -> Engine:
+    """It returns on rank 0 alone. `on_failure` is for a caller that may be idle when another rank dies."""
+    from quantkit.runtime.pipeline import join, telling_the_others
+    from quantkit.runtime.ranks import Ranks
+
+    def check(headers: GGUFFile) -> None:
+        with no_notices():
+            Engine(headers, settings)
+
+    ranks = Ranks()
+    with telling_the_others(ranks):
+        with progress or nullcontext() as advance:
+            path = resolve_model(model, advance, check)
+        with no_notices() if ranks.rank else nullcontext():
+            engine = Engine(open_gguf(path), settings)
+        join(engine, settings, ranks)
+    if on_failure:
+        ranks.failure.add_done_callback(lambda failure: on_failure(failure.result()))
+    return engine

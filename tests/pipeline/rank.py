@@ -1,0 +1,34 @@
+"""A user's program, as each rank runs it. It notes the weights that it reads."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import quantkit
+from quantkit.runtime.weights import Weights
+
+TOKENS = np.random.default_rng(0).integers(300, size=600).tolist()
+OPTIONS = {"device": "cpu", "threads": 1}
+
+
+def reply(model):
+    """Most of its prompt needs no logits, and so is pipelined."""
+    return "".join(model.complete(model.tokenizer.decode(TOKENS[:280]), max_tokens=8, temperature=0))
+
+
+def main(path, folder, rank, context):
+    read, names = Weights.read, (folder / f"read-{rank}.txt").open("w", buffering=1)
+    Weights.read = lambda weights, name: (print(name, file=names), read(weights, name))[1]
+    try:
+        model = quantkit.load(path, context=context, pipeline=True, **OPTIONS)
+        np.savez(folder / "results.npz", logits=model.logits(TOKENS), reply=reply(model))
+        print("ready", flush=True)
+        sys.stdin.readline()
+        model.logits(TOKENS[:3])
+    except quantkit.Error as error:
+        sys.exit(f"{type(error).__name__}: {error}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]))

@@ -1,5 +1,7 @@
 """What a token costs as the context grows, beside what attention must read and multiply."""
 
+from collections import defaultdict
+from itertools import product
 from pathlib import Path
 from statistics import median
 
@@ -13,7 +15,7 @@ from quantkit.runtime.engine import Engine
 from quantkit.runtime.settings import Settings
 from quantkit.runtime.timing import decode_speeds, prompt_speeds
 
-_PROMPT, _DECODED = 128, 32
+_PROMPT, _DECODED = 128, 16
 
 
 @click.command(context_settings={"show_default": True})
@@ -21,21 +23,22 @@ _PROMPT, _DECODED = 128, 32
 @click.option(
     "-d", "depth", type=COUNT, default=800, help="It is compared with none, and with ten times as many."
 )
-@click.option("-r", "repetitions", type=COUNT, default=7)
+@click.option("-r", "repetitions", type=COUNT, default=15)
 @threads_option
 def main(model: Path | None, depth: int, repetitions: int, threads: int) -> None:
     """Time MODEL, by default SmolLM2. Attention's share is what a token costs more than at depth 0."""
     file, depths = open_gguf(model or smollm("Q8_0")), (0, depth, 10 * depth)
-    engine = Engine(file, Settings(context=depths[-1] + _PROMPT, threads=threads, device="cpu"))
-    engine.load()
+    engines = [
+        Engine(file, Settings(context=each + _PROMPT, threads=threads, device="cpu")) for each in depths
+    ]
     # Each value of a query meets one of a key, and each output value one of the cache's.
     products = 2 * sum(t.shape[0] for name, t in file.tensors.items() if name.endswith(".attn_q.weight"))
     phases = {"prompt": (prompt_speeds, _PROMPT), "decode": (decode_speeds, _DECODED)}
-    seconds = {
-        (phase, each): 1 / median(measure(engine, count, repetitions, each))
-        for each in depths
-        for phase, (measure, count) in phases.items()
-    }
+    speeds: defaultdict[tuple[str, int], list[float]] = defaultdict(list)
+    for _, (phase, (measure, count)) in product(range(repetitions), phases.items()):
+        for each, engine in zip(depths, engines, strict=True):
+            speeds[phase, each] += measure(engine, count, 1, each)
+    seconds = {case: 1 / median(samples) for case, samples in speeds.items()}
     rows = []
     for phase, work, unit in [
         ("prompt", products, "G products/s"),

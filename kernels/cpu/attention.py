@@ -12,6 +12,8 @@ Blocks   (first row, rows, sequence) for each run of rows at consecutive positio
 Counts   (blocks * ways, ways, shares in use, rows of the step).
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from quantkit.kernels.cpu import simd
@@ -71,10 +73,12 @@ def attend(
         for query in loop(begin, end):
             results[query][0] = simd.zeros(heads.partial_stride)
             results[query][heads.value_stride] = _NO_SCORE
-        for start in loop(share * SPAN, first_position + block[1], SHARES * SPAN):
-            span = _Span(
-                heads, keys, values, pages[block[2]] + start // heads.page, kv_heads, head, job.scratch
-            )
+        stop, table = first_position + block[1], pages[block[2]]
+        for start in loop(share * SPAN, stop, SHARES * SPAN):
+            # The last span of a share is probably followed by the first of the next share.
+            following = select(start + SHARES * SPAN < stop, start + SHARES * SPAN, (share + 1) * SPAN)
+            ahead = _Ahead(table, following, stop - 1)
+            span = _Span(heads, keys, values, table + start // heads.page, ahead, kv_heads, head, job.scratch)
             for first, size in in_batches(begin, end, [_MOST_QUERIES, heads.group % _MOST_QUERIES, 1]):
                 stops = [first_position + (first + i) // heads.group + 1 - start for i in range(size)]
                 inputs = queries[head] + (first_query + first) * heads.key_stride
@@ -97,6 +101,14 @@ def _fold(total: Pointer, share: Pointer, heads: Heads) -> None:
     total[size] = largest
 
 
+class _Ahead(NamedTuple):
+    """The span that this thread takes next, in a sequence with these pages."""
+
+    pages: Pointer
+    start: Value
+    last_position: Value
+
+
 class _Span:
     """The steps that fold one span into the running softmax of a few queries, through scores in scratch."""
 
@@ -106,16 +118,21 @@ class _Span:
         keys: Rows,
         values: Rows,
         pages: Pointer,
+        ahead: _Ahead,
         kv_heads: Value,
         head: Value,
         scratch: Pointer,
     ) -> None:
         self._heads, self._keys, self._values = heads, keys, values
-        self._pages, self._kv_heads, self._head = pages, kv_heads, head
+        self._pages, self._ahead, self._kv_heads, self._head = pages, ahead, kv_heads, head
         self._scores = scratch.view(np.float32)
         self._lanes = target().lanes
         self._vectors = 4 if target().has_avx512 else 2  # what the registers hold for each of six queries
         self._width = self._lanes * self._vectors
+
+    def _is_decoding(self, queries: int) -> bool:
+        """Then the cache is cold. Values are fetched while keys are used, and then the next keys."""
+        return queries < _MOST_QUERIES or self._heads.group >= _MOST_QUERIES
 
     def absorb(self, queries: Pointer, results: Rows, stops: list[Value], window: Value) -> None:
         """Each query sees the `window` positions before its stop, which counts from the start of the span."""
@@ -129,8 +146,12 @@ class _Span:
             ]
             self._weigh(results, fades, begin, end)
 
-    def _page(self, position: Value) -> tuple[Page, Page]:
-        row = self._pages[position // self._heads.page] * self._kv_heads + self._head
+    def _page(self, position: Value, ahead: bool = False) -> tuple[Page, Page]:
+        if ahead:
+            position = minimum(self._ahead.start + position, self._ahead.last_position)
+        row = (self._ahead.pages if ahead else self._pages)[
+            position // self._heads.page
+        ] * self._kv_heads + self._head
         return Page.pair(self._keys[row], self._values[row], self._heads)
 
     def _at(self, query: int, position: Index) -> Pointer:
@@ -147,9 +168,7 @@ class _Span:
             for first in loop(0, heads.key_size, run):
                 columns = [keys.columns(first, within + offset) for offset in offsets]
                 for index in loop(first, first + run):
-                    if (
-                        size < _MOST_QUERIES or heads.group >= _MOST_QUERIES
-                    ):  # decoding, when the cache is cold
+                    if self._is_decoding(size):
                         values.prefetch(within * heads.value_stride + index * self._width, self._width)
                     factors = [queries[query * heads.key_stride + index] for query in range(size)]
                     _add_products(sums, factors, [column(index) for column in columns])
@@ -208,7 +227,10 @@ class _Span:
             ]
             for start in loop(begin, end, heads.page):
                 _, values = self._page(start)
+                keys, _ = self._page(start, ahead=True)
                 for position in loop(0, minimum(end - start, heads.page)):
+                    if self._is_decoding(len(fades)) and not heads.latent:
+                        keys.prefetch(first * heads.page + position * width, width)
                     factors = [self._at(query, start)[position] for query in range(len(fades))]
                     _add_products(sums, factors, [values.row(position, first, offset) for offset in offsets])
             for query, totals in enumerate(sums):

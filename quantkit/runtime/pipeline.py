@@ -29,6 +29,7 @@ from quantkit.runtime.wording import layers_text
 
 _LOG = logging.getLogger("quantkit")
 _SAMPLED_BYTES = 4096
+_SIZES = 5  # the numbers that open a message; all 0 ends the run
 
 
 @contextmanager
@@ -88,6 +89,12 @@ class Stage:
         self.rows = rows
         self._plan, self._ranks, self._width, self._vocabulary = plan, ranks, width, vocabulary
         self._before, self._after = ((ranks.rank + move) % ranks.count for move in (-1, 1))
+        self._copies: list[tuple[int, int]] = []
+        """Of pages. They travel with the next step."""
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._plan.copy_page(source, target)
+        self._copies.append((source, target))
 
     def run(self, step: Step) -> Floats:
         """For rank 0. Asking and hearing back are one task, so an interrupt leaves no logits on the way."""
@@ -103,9 +110,13 @@ class Stage:
     def follow(self) -> NoReturn:
         ranks = self._ranks
         while received := ranks.call(self._receive):
-            result = self._plan.run(*received)
+            step, hidden, copies = received
+            self._copies.clear()
+            for source, target in copies:
+                self.copy_page(source, target)
+            result = self._plan.run(step, hidden)
             if self._after:
-                ranks.call(partial(self._send, received[0], result))
+                ranks.call(partial(self._send, step, result))
             elif len(result):
                 ranks.call(partial(ranks.send, np.ascontiguousarray(result), 0))
         ranks.call(self._send_end)
@@ -120,20 +131,21 @@ class Stage:
         self._ranks.leave()
 
     def _send(self, step: Step, hidden: Floats) -> None:
-        numbers = [step.tokens, step.positions, step.sequences, step.logit_rows, step.pages.ravel()]
-        sizes = np.array([len(step.tokens), len(step.logit_rows), *step.pages.shape], np.int64)
+        copies, self._copies = np.array(self._copies, np.int64).ravel(), []
+        numbers = [step.tokens, step.positions, step.sequences, step.logit_rows, step.pages.ravel(), copies]
+        sizes = np.array([len(step.tokens), len(step.logit_rows), *step.pages.shape, len(copies)], np.int64)
         for array in (sizes, np.concatenate(numbers), np.ascontiguousarray(hidden)):
             self._ranks.send(array, self._after)
 
     def _send_end(self) -> None:
-        self._ranks.send(np.zeros(4, np.int64), self._after)
+        self._ranks.send(np.zeros(_SIZES, np.int64), self._after)
 
-    def _receive(self) -> tuple[Step, Floats] | None:
+    def _receive(self) -> tuple[Step, Floats, list[list[int]]] | None:
         receive = partial(self._ranks.receive, source=self._before)
-        rows, logit_rows, sequences, pages = receive(np.empty(4, np.int64)).tolist()
+        rows, logit_rows, sequences, pages, copied = receive(np.empty(_SIZES, np.int64)).tolist()
         if not rows:
             return None
-        ends = np.cumsum([rows, rows, rows, logit_rows, sequences * pages])
-        tokens, positions, owners, wanted, table = np.split(receive(np.empty(ends[-1], np.int64)), ends[:-1])
+        *cuts, total = np.cumsum([rows, rows, rows, logit_rows, sequences * pages, copied])
+        tokens, positions, owners, wanted, table, copies = np.split(receive(np.empty(total, np.int64)), cuts)
         step = Step(tokens, positions, owners, table.reshape(sequences, pages), wanted)
-        return step, receive(np.empty((rows, self._width), np.float32))
+        return step, receive(np.empty((rows, self._width), np.float32)), copies.reshape(-1, 2).tolist()

@@ -40,6 +40,8 @@ class Runner(Protocol):
 
     def run(self, step: Step) -> Floats: ...
 
+    def copy_page(self, source: int, target: int) -> None: ...
+
 
 class Plan:
     """Runs consecutive ranges of layers, each on its device, and the tensors named in `elsewhere` on theirs.

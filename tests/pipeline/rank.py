@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import quantkit
+from quantkit.runtime.step import Step
 from quantkit.runtime.weights import Weights
 
 TOKENS = np.random.default_rng(0).integers(300, size=600).tolist()
@@ -17,12 +18,25 @@ def reply(model):
     return "".join(model.complete(model.tokenizer.decode(TOKENS[:280]), max_tokens=8, temperature=0))
 
 
+def logits_from_a_copied_page(model):
+    """Those of position 10, as the server computes them for a prompt that shares a part of a page."""
+    model.logits(TOKENS[:10])
+    plan = model._engine.loaded_plan()
+    plan.copy_page(0, 15)
+    return plan.run(Step(*map(np.array, ([TOKENS[10]], [10], [0], [[15]], [0]))))[0]
+
+
 def main(path, folder, rank, context):
     read, names = Weights.read, (folder / f"read-{rank}.txt").open("w", buffering=1)
     Weights.read = lambda weights, name: (print(name, file=names), read(weights, name))[1]
     try:
         model = quantkit.load(path, context=context, pipeline=True, **OPTIONS)
-        np.savez(folder / "results.npz", logits=model.logits(TOKENS), reply=reply(model))
+        np.savez(
+            folder / "results.npz",
+            logits=model.logits(TOKENS),
+            reply=reply(model),
+            copied=logits_from_a_copied_page(model),
+        )
         print("ready", flush=True)
         sys.stdin.readline()
         model.logits(TOKENS[:3])

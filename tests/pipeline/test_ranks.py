@@ -60,6 +60,7 @@ def checked_pipeline(path, folder, count, **environment):
         assert ranks[0].stdout.readline() == "ready\n", ranks[0].stderr.read()
         results = np.load(folder / "results.npz")
         np.testing.assert_array_equal(results["logits"], logits)
+        np.testing.assert_array_equal(results["copied"], logits[10])
         assert results["reply"] == text
         tensors = quantkit.open(path).tensors
         read = [set((folder / f"read-{rank}.txt").read_text().split()) for rank in range(count)]

@@ -20,7 +20,7 @@ HEAVY = {"huggingface_hub", "llvmlite", "numba", "tokenizers", "torch"}
 # A part may import from its own row and those below. `quantkit` is the package's own __init__.
 LAYERS = [
     {"__main__", "cli", "serve", "torch"},
-    {"quantkit", "api"},
+    {"quantkit", "api", "opening"},
     {"quantizer", "convert"},
     {"runtime", "models", "text"},
     {"kernels", "format"},

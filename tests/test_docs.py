@@ -1,0 +1,125 @@
+"""Runs the commands and programs that the manual shows, with tiny stand-ins for its models and texts."""
+
+import importlib
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import click
+import pytest
+
+from quantkit.cli import cli
+from quantkit.reference.types import ALL_TYPES
+from tests.commands import run_cli
+from tests.gpu import ON_HARDWARE
+from tests.llama_cpp import CHECKOUT
+from tests.tiny_models import CHATML, write_llama
+
+PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+TEXT = " ".join(f"On day {day} the river rose {day * 37 % 101} inches." for day in range(40))
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+
+
+def commands(page):
+    for block in blocks(page, "sh"):
+        for line in block.replace("\\\n", " ").splitlines():
+            yield from filter(None, (shlex.split(part, comments=True) for part in line.split(" && ")))
+
+
+@pytest.fixture(scope="module")
+def stand_ins(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("manual")
+    shape = {"width": 256, "ffn": 256, "heads": 4, "types": "F16"}
+    write_llama(folder / "model.gguf", **shape, metadata={"general.url": "none"})
+    (folder / "text.txt").write_text(TEXT, "utf-8")
+    (folder / "template.jinja").write_text(CHATML, "utf-8")
+    assert (
+        run_cli(
+            "imatrix", folder / "model.gguf", "-f", folder / "text.txt", "-o", folder / "imatrix.gguf"
+        ).exit_code
+        == 0
+    )
+    return folder
+
+
+@pytest.fixture
+def folder(stand_ins, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "user"))
+
+
+def with_stand_ins(name, words):
+    """What an earlier command of the page wrote is used as it is."""
+    words = ["text.txt" if word.endswith(".txt") else word for word in words]
+    if name != "doctor":
+        place = words.index("-m") + 1 if "-m" in words else 0
+        words[place] = words[place] if Path(words[place]).exists() else "model.gguf"
+    if "--base" in words:
+        words[words.index("--base") + 1] = "model.gguf"
+    if "-o" in words and words[words.index("-o") + 1] == "model.gguf":
+        words[words.index("-o") + 1] = "output.gguf"
+    return [*words, "-n", "2"] if name == "run" else words
+
+
+def check_quantkit(name, *words):
+    command = cli.get_command(click.Context(cli), name)
+    command.make_context(name, words := with_stand_ins(name, list(words)))
+    if name in ("serve", "convert") or "--compile-for" in words:
+        return  # one never ends, one needs a checkpoint and one takes minutes, so their own tests run them
+    result = run_cli(name, *words, input="Hello\n")
+    if re.search(r"cuda|-ts\b|triton", " ".join(words), re.I) and name != "plan" and not ON_HARDWARE:
+        assert re.search("GPU|NVIDIA", result.stderr), result.stderr
+    else:
+        assert result.exit_code == 0, f"{name} {words}: {result.stderr}"
+
+
+def check_script(module, *words):
+    """Benchmarks take too long, so only their options are checked."""
+    known = {name for option in importlib.import_module(module).main.params for name in option.opts}
+    assert {word for word in words if re.match("--?[a-z]", word)} <= known, module
+
+
+@every_page
+def test_commands(page, folder):
+    for words in commands(page):
+        if words[0] == "torchrun":
+            check_quantkit(*words[words.index("quantkit") + 1 :])
+        elif words[0] == "quantkit":
+            check_quantkit(*words[1:])
+        elif words[:2] == ["python", "-m"] and words[2].startswith(("bench.", "fuzz.")):
+            check_script(*words[2:])
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/api.md"])
+def test_programs(name, folder, capsys):
+    program = "".join(blocks(CHECKOUT / name, "python"))
+    program = re.sub('"HuggingFaceTB/[^"]*"', '"model.gguf"', program)
+    exec(program.replace("temperature=0)", "temperature=0, max_tokens=8)"), {})
+    assert capsys.readouterr().out
+
+
+@every_page
+def test_links_lead_somewhere(page):
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text("utf-8")):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall("^#+ (.*)", target.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], (
+                link
+            )
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text("utf-8")] == []
+
+
+def test_the_page_on_types_has_each_with_its_size():
+    text = (CHECKOUT / "docs" / "types.md").read_text("utf-8")
+    sizes = {name: float(bits) for name, bits in re.findall(r"(\w+) \(([\d.]+)\)", text)}
+    assert sizes == {each.name: round(8 * each.block_bytes / each.block_size, 2) for each in ALL_TYPES}

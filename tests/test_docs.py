@@ -12,6 +12,7 @@ import pytest
 from quantkit.cli import cli
 from quantkit.reference.types import ALL_TYPES
 from tests.commands import run_cli
+from tests.convert.checkpoints import write_checkpoint
 from tests.gpu import ON_HARDWARE
 from tests.llama_cpp import CHECKOUT
 from tests.tiny_models import CHATML, write_llama
@@ -36,6 +37,7 @@ def stand_ins(tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
     shape = {"width": 256, "ffn": 256, "heads": 4, "types": "F16"}
     write_llama(folder / "model.gguf", **shape, metadata={"general.url": "none"})
+    write_checkpoint(folder / "checkpoint", hidden_size=256, intermediate_size=256)
     (folder / "text.txt").write_text(TEXT, "utf-8")
     (folder / "template.jinja").write_text(CHATML, "utf-8")
     assert (
@@ -57,7 +59,8 @@ def with_stand_ins(name, words):
     words = ["text.txt" if word.endswith(".txt") else word for word in words]
     if name != "doctor":
         place = words.index("-m") + 1 if "-m" in words else 0
-        words[place] = words[place] if Path(words[place]).exists() else "model.gguf"
+        if not Path(words[place]).exists():
+            words[place] = "checkpoint" if name == "convert" else "model.gguf"
     if "--base" in words:
         words[words.index("--base") + 1] = "model.gguf"
     if "-o" in words and words[words.index("-o") + 1] == "model.gguf":
@@ -66,10 +69,10 @@ def with_stand_ins(name, words):
 
 
 def check_quantkit(name, *words):
-    command = cli.get_command(click.Context(cli), name)
-    command.make_context(name, words := with_stand_ins(name, list(words)))
-    if name in ("serve", "convert") or "--compile-for" in words:
-        return  # one never ends, one needs a checkpoint and one takes minutes, so their own tests run them
+    words = with_stand_ins(name, list(words))
+    if name == "serve" or "--compile-for" in words:  # one never ends, and the other takes minutes
+        cli.get_command(click.Context(cli), name).make_context(name, words)
+        return
     result = run_cli(name, *words, input="Hello\n")
     if re.search(r"cuda|-ts\b|triton", " ".join(words), re.I) and name != "plan" and not ON_HARDWARE:
         assert re.search("GPU|NVIDIA", result.stderr), result.stderr

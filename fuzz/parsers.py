@@ -56,7 +56,7 @@ def _with_atheris(name: str, trials: Trials, runs: int, seed: int, work: Path) -
         return (data[:start] + patch + data[start + len(patch) :])[:most]
 
     # Its own timeout goes by the wall clock, and so by how busy the machine is.
-    flags = [f"-seed={seed}", f"-dict={work / 'words'}", "-max_len=1024", "-timeout=0", "-verbosity=0"]
+    flags = [f"-seed={seed}", f"-dict={work / 'words'}", "-max_len=1024", "-timeout=86400", "-verbosity=0"]
     atheris.Setup([sys.argv[0], *flags, str(corpus)], run, custom_mutator=mutate)
     atheris.Fuzz()
 

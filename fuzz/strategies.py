@@ -39,7 +39,7 @@ _KEY_VALUES = [
         "[[1]]",
     ),
 ]
-_PATTERN_PIECES = r"( (?: (?a) (?u) (?x) (?<= ) )* )+ ){99} . .* .? \w+ [[ ] | \1 {99} {9999999} $ !"
+_PATTERN_PIECES = r". .* .? \w+ [^!]* (?:.|\w) w{99} [[:digit:]] | $ ! (?!) (?<=.) \1 (?a)(?u) w{9999999} ("
 
 
 def _values(depth: int = 2) -> st.SearchStrategy[tuple[int, Any]]:

@@ -21,11 +21,13 @@ _PATIENCE = 600
 @dataclass(frozen=True)
 class Client:
     port: int
+    key: str = ""
 
     @contextmanager
     def sent(self, path: str, body: Any = None, **headers: str) -> Iterator[HTTPConnection]:
         """Leaving the block disconnects."""
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        headers |= {"Authorization": f"Bearer {self.key}"} if self.key else {}
         with closing(HTTPConnection("127.0.0.1", self.port, timeout=_PATIENCE)) as connection:
             connection.request("GET" if data is None else "POST", path, data, headers)
             yield connection

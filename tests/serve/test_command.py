@@ -1,0 +1,107 @@
+"""`quantkit serve`: its flags, and how it starts and stops."""
+
+import signal
+import socket
+import sys
+
+import pytest
+
+from bench.server import chunks_of, serving
+from quantkit.serve import server
+from tests.commands import run_cli
+from tests.gpu.conftest import use_gpu  # noqa: F401
+from tests.serve.common import CHAT, ENDLESS, LONG, wait_for
+from tests.tiny_models import write_llama
+
+
+@pytest.fixture
+def launch(monkeypatch, tiny):
+    """`launch(flags)` gives the command's result, and the engine and configuration that it would serve."""
+    served = []
+    monkeypatch.setattr(server, "serve", lambda *given: served.extend(given))
+    return lambda flags, model=tiny: (
+        run_cli("serve", "--port", 0, "-m", model, *flags.split()),
+        *served[-2:],
+    )
+
+
+def test_a_llama_server_command_line(launch, tmp_path):
+    flags = "-c 133072 -fa 1 -a NAME --jinja --rope-scaling yarn --yarn-orig-ctx 32768 -ngl 99"
+    result, engine, config = launch(flags, write_llama(tmp_path / "m.gguf", context_length=32768))
+    assert "yarn, 4.06104 x 32,768" in result.stderr
+    assert "-ngl 99 has no GPU" in result.stderr
+    assert (engine.context, config.names, config.host, config.origins) == (133072, ("NAME",), "127.0.0.1", ())
+
+
+def test_ngl_stands_where_there_is_a_gpu(launch, use_gpu):  # noqa: F811
+    use_gpu(emulated=True)
+    _, engine, _ = launch("-ngl 99 -c 64")
+    assert engine.placer().place(64).used == ["cuda:0"]
+
+
+def test_other_flags(launch, tmp_path, monkeypatch):
+    (tmp_path / "keys").write_bytes(b"\xef\xbb\xbf# for the team\r\nc \r\n\r\n")
+    monkeypatch.chdir(tmp_path)
+    _, _, config = launch(
+        "-fa --metrics -sm layer --flash-attn=on -np 2 -b 2048 -ub 64 --api-key a,b --api-key-file keys -t2 -tb 2 "
+        "--top_k 5 -n 7 -s -1 --no-webui --reasoning off --cors-origins https://A.example/ --max-body 1k"
+    )
+    assert (config.slots, config.step_rows, config.api_keys, config.page) == (2, 64, ("a", "b", "c"), False)
+    assert (config.origins, config.max_body, config.names) == (("https://a.example",), 1000, ("tiny.gguf",))
+    assert (config.defaults["top_k"], config.defaults["max_tokens"]) == (5, 7)
+    assert config.template_variables == {"enable_thinking": False}
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("-fa off", "-fa off is not supported"),
+        ("-sm row", "-sm row is not supported"),
+        ("--no-jinja", "--no-jinja is not supported: in quantkit, the Jinja"),
+        ("--lora x.gguf", "--lora is not supported"),
+        ("-md draft.gguf", "-md is not supported"),
+        ("other.gguf", "Give one model"),
+        ("-t 1 -tb 2", "-t and -tb"),
+        ("-np 0", "-np is 0"),
+        ("--api-key ,", "key is empty"),
+        ("--cors-origins example.org", "not an origin"),
+        ("--chat-template-kwargs [1]", "JSON object"),
+    ],
+)
+def test_what_cannot_be_honoured_is_named(launch, flags, cause):
+    (result,) = launch(flags)
+    assert result.exit_code == 2
+    assert cause in result.stderr
+
+
+def test_failures_come_before_the_model_is_read(launch, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        (result,) = launch(f"--port {taken.getsockname()[1]}", "absent.gguf")
+    assert (result.exit_code, "another --host or --port" in result.stderr) == (1, True)
+    assert "Cannot use the certificate" in launch("--ssl-cert-file absent.pem", "absent.gguf")[0].stderr
+    monkeypatch.delitem(sys.modules, "quantkit.serve.server")
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    assert "needs uvicorn. Install the `serve` extra" in launch("")[0].stderr
+
+
+def test_a_file_that_is_no_language_model(tmp_path):
+    path = write_llama(
+        tmp_path / "m.gguf", metadata={"general.architecture": "flux", "tokenizer.ggml.model": None}
+    )
+    result = run_cli("serve", path, "--port", 0)
+    assert (result.exit_code, "not a language model" in result.stderr) == (1, True)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="there SIGTERM cannot be caught")
+def test_sigterm_drains(tiny):
+    with serving(tiny, "-c", LONG, "-np", 1, "-t", 1) as (client, process):
+        with client.sent(CHAT, ENDLESS) as endless:
+            wait_for(client, requests_processing=1)
+            with client.sent(CHAT, ENDLESS | {"max_tokens": 50}) as queued:
+                wait_for(client, requests_waiting=1)
+                process.send_signal(signal.SIGTERM)
+                with pytest.raises(ConnectionError):
+                    wait_for(client, requests_waiting=-1)
+                endless.close()
+                assert list(chunks_of(queued.getresponse()))[-1]["timings"]["predicted_n"] == 50
+        assert process.wait(60) == 0

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import signal
 import socket
 import ssl
@@ -46,6 +47,9 @@ def _listen(config: Config) -> socket.socket:
             f"Cannot listen on {config.host}, port {config.port}: {cause}. Use another --host or --port."
         ) from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio sets it only on its own sockets
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # or data that a client never reads keeps its connection open
+        limit = min(math.ceil(1000 * config.timeout), 2**31 - 1)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit)
     return listener
 
 

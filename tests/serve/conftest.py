@@ -30,7 +30,7 @@ def start(tiny):
             server = Server(engine, Config(("tiny",), port=0, **config))
             thread = threading.Thread(target=lambda: asyncio.run(server.until_stopped()), daemon=True)
             thread.start()
-            stack.callback(thread.join)
+            stack.callback(thread.join, 60)
             stack.callback(setattr, server, "should_exit", True)
             return Client(urlsplit(server.url).port)
 

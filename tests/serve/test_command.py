@@ -43,7 +43,8 @@ def test_other_flags(launch, tmp_path, monkeypatch):
     (tmp_path / "keys").write_bytes(b"\xef\xbb\xbf# for the team\r\nc \r\n\r\n")
     monkeypatch.chdir(tmp_path)
     _, _, config = launch(
-        "-fa --metrics -sm layer --flash-attn=on -np 2 -b 2048 -ub 64 --api-key a,b --api-key-file keys -t2 -tb 2 "
+        "-fa --metrics -sm layer --flash-attn=on -np 2 -b 2048 -ub 64 --api-key a,b --api-key-file keys "
+        "-t2 -tb 2 "
         "--top_k 5 -n 7 -s -1 --no-webui --reasoning off --cors-origins https://A.example/ --max-body 1k"
     )
     assert (config.slots, config.step_rows, config.api_keys, config.page) == (2, 64, ("a", "b", "c"), False)
@@ -85,9 +86,8 @@ def test_failures_come_before_the_model_is_read(launch, monkeypatch):
 
 
 def test_a_file_that_is_no_language_model(tmp_path):
-    path = write_llama(
-        tmp_path / "m.gguf", metadata={"general.architecture": "flux", "tokenizer.ggml.model": None}
-    )
+    keys = {"general.architecture": "flux", "tokenizer.ggml.model": None}
+    path = write_llama(tmp_path / "m.gguf", metadata=keys, tensors={"token_embd.weight": None})
     result = run_cli("serve", path, "--port", 0)
     assert (result.exit_code, "not a language model" in result.stderr) == (1, True)
 

@@ -12,6 +12,8 @@ from bench.server import serving
 from tests.runtime.common import ask
 from tests.serve.common import official
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
+
 QUESTION = {"model": "smol", "messages": ask("What is the capital of France?"), "temperature": 0}
 CITY = {"type": "object", "properties": {"city": {"enum": ["Paris", "Rome"]}}, "required": ["city"]}
 WEATHER = {"name": "get_weather", "parameters": CITY | {"additionalProperties": False}}

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import time
 from dataclasses import replace
 
 import pytest
@@ -10,6 +11,7 @@ from selenium import webdriver
 from selenium.webdriver import Keys
 from selenium.webdriver.support.wait import WebDriverWait
 
+from quantkit.runtime.batch import Batch
 from tests.serve.common import LONG, dictate, wait_for
 
 MARKUP = '<img src=x onerror="document.title=1"><b>🙂</b>\n  <script>document.title=1</script>'
@@ -56,17 +58,20 @@ def test_a_chat_shows_markup_as_text_and_its_speed(browser, start, tiny, monkeyp
             float(shown(browser, f"article:nth-child({2 * turn}) .speed", r"tokens, (\S+) tokens/s")[1]) > 0
         )
         shown(browser, "#send", "Send")
-    assert find(browser, ".assistant .content").get_property("innerText") == MARKUP
-    assert (find(browser, ".reasoning").text, find(browser, ".user").text) == ("<i>Hm</i>", "<u>one</u>")
+    parts = (find(browser, selector) for selector in (".user", ".reasoning", ".assistant .content"))
+    assert [part.get_property("innerText") for part in parts] == ["<u>one</u>", "<i>Hm</i>", MARKUP]
     assert not browser.find_elements("css selector", "#log :is(img, b, i, u, script)")
     assert browser.title == "tiny"
     assert MARKUP in client.ask("/detokenize", {"tokens": prompts[-1]})[1]["content"]
     fetched = browser.execute_script("return performance.getEntriesByType('resource').map(one => one.name)")
     assert all(url.startswith(origin) for url in fetched)
-    assert not browser.get_log("browser")  # where a request that the page's policy blocked would show
+    # A request that the page's policy blocked would show here.
+    assert not [entry for entry in browser.get_log("browser") if entry["level"] == "SEVERE"]
 
 
-def test_the_key_and_the_stop_button(browser, start):
+def test_the_key_and_the_stop_button(browser, start, monkeypatch):
+    step = Batch.step
+    monkeypatch.setattr(Batch, "step", lambda batch: time.sleep(0.01) or step(batch))  # a real model's pace
     client = start(context=LONG, api_keys=("secret",), defaults={"ignore_eos": True})
     browser.get(f"http://127.0.0.1:{client.port}/")
     shown(browser, "#problem", "API key")

@@ -40,7 +40,8 @@ THINKING = (
 
 
 def template_of(before, call, between, after, arguments="arguments | tojson", listing="{{ tools | tojson }}"):
-    tags = "{% for k, v in c.function.arguments | items %}<parameter={{ k }}>\n{{ v }}\n</parameter>\n{% endfor %}"
+    tags = "{% for k, v in c.function.arguments | items %}"
+    tags += "<parameter={{ k }}>\n{{ v }}\n</parameter>\n{% endfor %}"
     call = call.replace("NAME", "{{ c.function.name }}").replace("TAGS", tags)
     call = call.replace("ARGUMENTS", f"{{{{ c.function.{arguments} }}}}")
     calls = f"{before}{{% for c in m.tool_calls %}}{call}{{% endfor %}}{after}"

@@ -40,12 +40,10 @@ async function* chunksOf(response) {
 async function stream(messages, view, signal) {
   const temperature = $("temperature").value === "" ? null : Number($("temperature").value);
   const body = JSON.stringify({ messages, temperature, stream: true });
-  const log = $("log");
   let count = 0;
   let start = 0;
   for await (const chunk of chunksOf(await ask("v1/chat/completions", { method: "POST", body, signal }))) {
     const { delta, finish_reason } = chunk.choices[0];
-    const follows = log.scrollHeight - log.scrollTop - log.clientHeight < 60;
     if (delta.reasoning_content) view.reasoning.append(delta.reasoning_content);
     if (delta.content) view.content.append(delta.content);
     if (chunk.timings) {
@@ -58,7 +56,6 @@ async function stream(messages, view, signal) {
       const seconds = (performance.now() - start) / 1000;
       if (seconds > 0.25) view.speed.textContent = `${((count - 1) / seconds).toFixed(1)} tokens/s`;
     }
-    if (follows) log.scrollTop = log.scrollHeight;
   }
 }
 
@@ -116,5 +113,6 @@ $("clear").addEventListener("click", () => {
   $("problem").textContent = "";
   $("input").focus();
 });
+$("options").addEventListener("submit", (event) => event.preventDefault());
 $("key").addEventListener("change", showModel);
 showModel();

@@ -43,6 +43,8 @@ def _with_atheris(name: str, trials: Trials, runs: int, seed: int, work: Path) -
         trials.run(data)
         if trials.outcomes.total() == runs:
             _finish(trials, work)  # libFuzzer never returns
+        if trials.outcomes.total() % 100_000 == 0:
+            print(trials.summary(), flush=True)
 
     def mutate(data: bytes, most: int, number: int) -> bytes:
         """Inserting or removing a byte spoils all that follows it, so most changes keep the length."""

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 from dataclasses import fields
 from pathlib import Path
@@ -160,7 +161,8 @@ def command(models: tuple[str, ...], named: tuple[str, ...], **options: Any) -> 
     from quantkit.cli.engine import engine_for
     from quantkit.runtime.settings import Settings
 
-    check_address(config)
+    if os.environ.get("RANK", "0") == "0":  # of a pipeline, only the first listens
+        check_address(config)
     _drop_layers_without_gpu(options)
     settings = Settings(**options)
     serve(engine_for(models[0], settings), config)

@@ -98,8 +98,8 @@ class _Endpoints:
         ]
 
     async def _generate(self, prepare: Callable[[bytes], Shape], request: Request) -> Response:
-        self._worker.check_room()  # before the work of tokenizing
-        shape = await run_in_threadpool(prepare, request.scope["body"])
+        with self._worker.preparing():
+            shape = await run_in_threadpool(prepare, request.scope["body"])
         return Exchange(shape, self._worker, self._metrics, self._config)
 
     def _chat(self, data: bytes) -> Shape:

@@ -79,7 +79,7 @@ class JsonSchema(_Strict):
     name: str = ""
     description: str = ""
     body: dict[str, Any] = Field(alias="schema")
-    strict: bool = False
+    strict: bool = True
 
 
 class ResponseFormat(_Strict):

@@ -58,6 +58,8 @@ class Server(uvicorn.Server):
         service = Service(engine, config)
         if isinstance(service.template, str):
             _LOG.warning("Chat is off. %s", service.template)
+        elif unread := [name for name in config.template_variables if name not in service.template.source]:
+            _LOG.warning("The chat template never reads %s, so setting it has no effect.", ", ".join(unread))
         batch = Batch(engine, config.slots, config.step_rows)
         if config.warm_up:
             batch.warm_up()

@@ -212,4 +212,5 @@ def _answer(asked: ResponseFormat) -> Schema | None:
             'Give response_format as {"type": "json_schema", "json_schema": {"schema": ...}}.',
             "response_format",
         )
-    return Schema({"type": "object"} if schema is None else schema)
+    is_strict = asked.json_schema is None or asked.json_schema.strict
+    return Schema({"type": "object"} if schema is None else schema, is_strict)

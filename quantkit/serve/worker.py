@@ -4,7 +4,8 @@ import asyncio
 import queue
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from quantkit.runtime.batch import Batch, Job
 from quantkit.serve.refusals import RequestError
@@ -21,7 +22,7 @@ class Worker:
         self._arrivals: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._alarms: dict[Job, asyncio.Event] = {}
         self._crash: Exception | None = None
-        self._stopping = False
+        self._stopping, self._preparing = False, 0
 
     def start(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -41,10 +42,10 @@ class Worker:
     def open_jobs(self) -> int:
         return len(self._alarms)
 
-    def check_room(self, count: int = 1) -> None:
+    def _check_room(self, count: int) -> None:
         if self._crash:
             raise RequestError("The server can no longer generate. Restart it.", status=503)
-        if self.open_jobs + count > self._places:
+        if self.open_jobs + self._preparing + count > self._places:
             raise RequestError(
                 f"The server is full: its slots and queue hold {self._places} replies. Try again shortly.",
                 status=429,
@@ -52,9 +53,19 @@ class Worker:
                 headers={"Retry-After": "1"},
             )
 
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Holds a place while a request is tokenized, so that the queue's limit bounds that work too."""
+        self._check_room(1)
+        self._preparing += 1
+        try:
+            yield
+        finally:
+            self._preparing -= 1
+
     def submit(self, jobs: Sequence[Job], alarm: asyncio.Event) -> None:
         """They keep their places until they are withdrawn."""
-        self.check_room(len(jobs))
+        self._check_room(len(jobs))
         for job in jobs:
             self._alarms[job] = alarm
             self._arrivals.put(job)

@@ -17,8 +17,10 @@ IMAGE = [{"type": "image_url", "image_url": {"url": "data:,"}}]
 OLD_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
 
 
-def schema(body):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "it", "schema": body}}}
+def schema(body, **options):
+    return {
+        "response_format": {"type": "json_schema", "json_schema": {"name": "it", "schema": body, **options}}
+    }
 
 
 def text_of(client, **fields):
@@ -136,6 +138,7 @@ def test_a_random_model_keeps_to_a_schema(start):
     assert all(3 <= first <= 40 and 3 <= second <= 40 for first, second in pairs)
     assert len(set(map(tuple, pairs))) > 1
     assert text_of(client, response_format={"type": "json_object"}).startswith("{")
+    assert text_of(client, **schema({"type": "array", "uniqueItems": True}, strict=False)).startswith("[")
 
 
 def test_control_tokens_in_a_request_stay_text(start, prompts):

@@ -48,16 +48,18 @@ def test_gradients_reach_the_input_through_experts(tmp_path):
     assert (gradient * direction).sum().item() == pytest.approx(slope.item(), rel=0.01)
 
 
-def test_a_real_model_generates_from_packed_weights(smollm):
-    path = smollm("Q4_K_M")
-    model, ours = load(path), quantkit.load(path)
-    held = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-    assert held <= 1.1 * path.stat().st_size
-    turn = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
-    prompt = ours.tokenizer.encode(turn)
-    tokens = model.generate(torch.tensor([prompt]), max_new_tokens=12)[0].tolist()
-    assert "Paris" in ours.tokenizer.decode(tokens[len(prompt) :])
-    assert nmse(logits_of(model, tokens), ours.logits(tokens)) < INT8_MODEL_NMSE
+def test_a_q4_k_m_file_generates_from_packed_weights(tiny_recipe):
+    """`bench.torch_weights` does this with real models."""
+    path = tiny_recipe("Q4_K_M")
+    model = load(path)
+    assert (
+        sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())) <= 1.1 * path.stat().st_size
+    )
+    options = {"max_new_tokens": 12, "return_dict_in_generate": True, "output_logits": True}
+    result = model.generate(torch.tensor([TOKENS]), **options)
+    want = quantkit.load(path).logits(result.sequences[0, :-1])[len(TOKENS) - 1 :]
+    assert len(want) == 12
+    assert nmse(torch.cat(result.logits).numpy(), want) < INT8_MODEL_NMSE
 
 
 def test_what_transformers_lacks_is_named(tmp_path):

@@ -89,9 +89,9 @@ class Soak:
         if kind == "too long":
             return body | {"messages": [{"role": "user", "content": "many words " * self._context}]}
         if kind == "malformed":
-            wrong = {"messages": []}, {"temperature": "hot"}, {"top_p": 7}, {"colour": "red"}, {"stop": [1]}
+            wrong = {"messages": [], "temperature": "hot", "top_p": 7, "colour": "red", "stop": [1]}
             broken = [json.dumps(body).encode()[: 1 + number], b"\xff\xfe", b"[]", b"[" * 5000]
-            choices = [*broken, *(body | change for change in wrong)]
+            choices = [*broken, *(body | {name: value} for name, value in wrong.items())]
             return choices[number % len(choices)]
         return body
 

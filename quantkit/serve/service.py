@@ -93,14 +93,14 @@ class Service:
 
     def _rules(self, body: Completing) -> Rules:
         options = {field.name: getattr(body, field.name) for field in fields(Sampling)}
-        sampling = Sampling(**options | {"seed": None if body.seed == -1 else body.seed % 2**64})
+        options["seed"] = None if body.seed == -1 else body.seed % 2**64
         bias = {int(token): value for token, value in body.logit_bias.items()}
         self._check_tokens(list(bias), "logit_bias")
         if body.ignore_eos:
             bias |= dict.fromkeys(self.tokenizer.stop_ids, -math.inf)
         limit = self._engine.context if body.max_tokens < 0 else body.max_tokens
         penalties = body.presence_penalty, body.frequency_penalty
-        return Rules(sampling, limit, body.stop, *penalties, bias, cache_prompt=body.cache_prompt)
+        return Rules(Sampling(**options), limit, body.stop, *penalties, bias, cache_prompt=body.cache_prompt)
 
     def _check_tokens(self, tokens: list[int], param: str) -> None:
         count = min(self.tokenizer.vocab_size, self._engine.architecture.vocabulary)

@@ -1,10 +1,12 @@
 """The routes."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from functools import partial
 from importlib.resources import files
-from typing import Any
+from typing import Any, TypeVar
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
@@ -28,7 +30,9 @@ from quantkit.serve.shapes import ChatShape, Json, Shape, TextShape
 from quantkit.serve.worker import Worker
 
 _Endpoint = Callable[[Request], Awaitable[Response]]
+_Result = TypeVar("_Result")
 
+_LARGE_BYTES = 128 << 10
 _HEALTH = ("/health", "/v1/health")
 _PAGE = {
     "/": ("index.html", "text/html"),
@@ -77,6 +81,7 @@ class _Endpoints:
     def __init__(self, service: Service, worker: Worker, metrics: Metrics, config: Config) -> None:
         self._service, self._worker, self._metrics, self._config = service, worker, metrics, config
         self._tokenizer, self._created = service.tokenizer, int(time.time())
+        self._turn = asyncio.Lock()
 
     def routes(self) -> list[Route]:
         posts: dict[str, _Endpoint] = {
@@ -97,9 +102,15 @@ class _Endpoints:
             *(Route(path, endpoint) for path, endpoint in gets.items()),
         ]
 
+    async def _in_thread(self, work: Callable[[bytes], _Result], request: Request) -> _Result:
+        """Large bodies take turns: tokenizing one endless word needs hundreds of times its size."""
+        body = request.scope["body"]
+        async with self._turn if len(body) > _LARGE_BYTES else nullcontext():
+            return await run_in_threadpool(work, body)
+
     async def _generate(self, prepare: Callable[[bytes], Shape], request: Request) -> Response:
         with self._worker.preparing():
-            shape = await run_in_threadpool(prepare, request.scope["body"])
+            shape = await self._in_thread(prepare, request)
         return Exchange(shape, self._worker, self._metrics, self._config)
 
     def _chat(self, data: bytes) -> Shape:
@@ -112,7 +123,7 @@ class _Endpoints:
         )
 
     async def _convert(self, convert: Callable[[bytes], Json], request: Request) -> Response:
-        return JSONResponse(await run_in_threadpool(convert, request.scope["body"]))
+        return JSONResponse(await self._in_thread(convert, request))
 
     def _tokenize(self, data: bytes) -> Json:
         body = parse(TokenizeBody, data)

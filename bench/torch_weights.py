@@ -27,7 +27,7 @@ def _divergence(some: Floats, others: Floats) -> float:
 
 
 def measure(path: Path, text: str, count: int, threads: int) -> list[str]:
-    quantkit.torch.load(path)  # so that the modules which it imports are not counted
+    _earlier = quantkit.torch.load(path)  # it pays for the imports, and takes up what memory lay free
     before, size = _anonymous(), path.stat().st_size
     model = quantkit.torch.load(path)
     growth, held = _anonymous() - before, sum(t.nbytes for t in (*model.parameters(), *model.buffers()))

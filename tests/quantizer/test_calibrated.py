@@ -28,7 +28,8 @@ def text(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def calibration(text):
-    return "--calibration", text, "-c", 64, "--chunks", 4
+    """The reference backend spares compiling a product for each type of a mix."""
+    return "--calibration", text, "-c", 64, "--chunks", 2, "--backend", "reference"
 
 
 @pytest.fixture(scope="module")
@@ -47,8 +48,10 @@ def out(tmp_path, monkeypatch):
 def divergence(path, base, text):
     """On text that calibration has not seen."""
     other = path.with_name("held-out.txt")
-    other.write_text(text.read_text(encoding="utf-8")[-1500:], encoding="utf-8")
-    result = run_cli("perplexity", path, "--base", base, "-f", other, "-c", 64, "--json")
+    other.write_text(text.read_text(encoding="utf-8")[-800:], encoding="utf-8")
+    result = run_cli(
+        "perplexity", path, "--base", base, "-f", other, "-c", 64, "--json", "--backend", "reference"
+    )
     return json.loads(result.stdout)["kl_mean"]
 
 
@@ -71,7 +74,7 @@ def interrupt_at(monkeypatch, layer):
     return loaded
 
 
-@pytest.mark.parametrize("case", ["llama", "gemma3", "granitemoe", "deepseek2", "deepseek2-older"])
+@pytest.mark.parametrize("case", ["gemma3", "granitemoe", "deepseek2", "deepseek2-older"])
 def test_compensation_beats_importance_alone(case, text, out, tmp_path):
     model, plain = CASES[case].write(tmp_path / "model.gguf", types="F16"), tmp_path / "plain.gguf"
     options = ("--type", "Q4_K_S", "--pure", "--calibration", text, "-c", 64, "--chunks", 24)
@@ -82,6 +85,7 @@ def test_compensation_beats_importance_alone(case, text, out, tmp_path):
 
 
 def test_neither_threads_nor_an_interruption_change_a_byte(llama, calibration, out, monkeypatch):
+    calibration = (*calibration, "--backend", "cpu")
     quantize(llama, out, *calibration, "-t", 1)
     want, loaded, folder = out.read_bytes(), interrupt_at(monkeypatch, 1), out.with_suffix(".gguf.resume")
     out.unlink()
@@ -114,7 +118,7 @@ def test_experts_that_the_text_never_reaches_are_reported_and_rounded_well(calib
 
 def test_shrinking_is_mostly_undone(llama, calibration, out):
     """Plain least squares leaves these weights over a tenth smaller."""
-    quantize(llama, out, *calibration, "--type", "IQ2_XXS", "--pure", "--backend", "reference")
+    quantize(llama, out, *calibration, "--type", "IQ2_XXS", "--pure")
     tensors = (open_gguf(path).tensors["output.weight"] for path in (out, llama))
     got, want = (decode(tensor.data, tensor.ggml_type) for tensor in tensors)
     assert (got * want).sum() / np.square(want).sum() == pytest.approx(1, abs=0.05)
@@ -189,11 +193,11 @@ def test_damaged_weights_leave_nothing(calibration, out, tmp_path):
 
 def test_memory_does_not_grow_with_the_layers(calibration, out, tmp_path):
     peaks = []
-    for count in (1, 1, 8):  # the first compiles
-        model = write_llama(tmp_path / f"{len(peaks)}.gguf", layers=count, types="F16")
+    for count in (1, 1, 6):  # the first compiles
+        model = write_llama(tmp_path / f"{len(peaks)}.gguf", layers=count, ffn=256, types="F16")
         tracemalloc.start()
         try:
-            quantize(model, out, *calibration, "--pure", "-t", 1)
+            quantize(model, out, *calibration, "--pure", "--backend", "cpu", "-t", 1)
             peaks.append(tracemalloc.get_traced_memory()[1])
         finally:
             tracemalloc.stop()

@@ -99,11 +99,14 @@ class _Experts(Input):
 
     def sums(self, member: int) -> Sums:
         sums, parts = Sums(self._columns), []
-        for chosen, x, factors, gaps in self._batches:
+        for number, (chosen, x, factors, gaps) in enumerate(self._batches, 1):
             tokens, ranks = np.nonzero(chosen == member)
             part = [x[tokens, ranks % x.shape[1]], factors[tokens, ranks, None]]
             parts.append(part if gaps is None else [*part, gaps[tokens]])
-        sums.add(*map(np.concatenate, zip(*parts, strict=True)))
+            # Enough at a time for quick products, but not all: each thread has its own copy.
+            if sum(len(part[0]) for part in parts) >= (_BATCH_TOKENS if number < len(self._batches) else 1):
+                sums.add(*map(np.concatenate, zip(*parts, strict=True)))
+                parts = []
         if self._pooled:
             sums.lean_on(self._pooled, _PRIOR * self._columns)
         return sums

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from bench.common import COUNT, FILE, QUANTKIT, print_table, threads_option
+from bench.common import COUNT, FILE, QUANTKIT, plot_option, print_table, threads_option
 from bench.peer import Figures, Peer, programs_option, results_option, shown, state
 
 _PEER = "llama-quantize"
@@ -115,7 +115,7 @@ def _plot(points: Sequence[Point], texts: Sequence[Path], path: Path) -> None:
 @click.option("-f", "texts", type=FILE, multiple=True, required=True, help="A text to score on. Repeatable.")
 @click.option("--chunks", type=COUNT, default=16, help="The most of each such text.")
 @click.option("--method", "methods", type=click.Choice(list(_METHODS)), multiple=True, default=list(_METHODS))
-@click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="A PNG or SVG file to draw.")
+@plot_option
 @results_option
 @click.option("--again", is_flag=True, help="Make quantkit's files anew, as is needed after a change to it.")
 @threads_option

@@ -17,6 +17,9 @@ COUNT = click.IntRange(min=1)
 threads_option: Callable[[Callable[..., None]], Callable[..., None]] = click.option(
     "-t", "--threads", type=COUNT, default=psutil.cpu_count(logical=False) or 1, show_default=True
 )
+plot_option: Callable[[Callable[..., None]], Callable[..., None]] = click.option(
+    "--plot", type=click.Path(dir_okay=False, path_type=Path), help="A PNG or SVG file to draw."
+)
 
 
 def output_of(*command: object) -> str:

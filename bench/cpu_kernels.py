@@ -10,7 +10,7 @@ import click
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.common import COUNT, median_and_spread, print_table, threads_option
+from bench.common import COUNT, median_and_spread, plot_option, print_table, threads_option
 from bench.ggml import Ggml
 from bench.limits import COLD_BYTES, Limits
 from quantkit.kernels.cpu.matrix import Matrix
@@ -71,6 +71,24 @@ def _times(
             yield ours, min(theirs, key=median, default=[])
 
 
+def _plot(ratios: dict[str, list[list[float]]], counts: Sequence[int], path: Path) -> None:
+    """`ratios` has the samples of each type, for each count of tokens."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(2.3 * len(counts) + 1, 0.2 * len(ratios) + 1), layout="constrained")
+    panels = figure.subplots(1, len(counts), sharex=True, sharey=True, squeeze=False)[0]
+    for axes, count, samples in zip(panels, counts, zip(*ratios.values(), strict=True), strict=True):
+        axes.hlines(list(ratios), list(map(min, samples)), list(map(max, samples)), alpha=0.5)
+        axes.plot(list(map(median, samples)), list(ratios), "o", markersize=4)
+        axes.axvline(1, color="black", linewidth=1)
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.set(title=f"{count} token{'s' * (count > 1)}", ylim=(len(ratios), -1))
+        axes.grid(alpha=0.3)
+    figure.supxlabel("Speed as a ratio to ggml's: median and range", fontsize="medium")
+    figure.savefig(path)
+
+
 @click.command(context_settings={"show_default": True})
 @click.argument("types", nargs=-1, type=click.Choice(TYPES, case_sensitive=False))
 @click.option(
@@ -83,6 +101,7 @@ def _times(
 @click.option("--tokens", "counts", type=COUNT, multiple=True, default=[1, 4, 32, 512], help="Repeatable.")
 @click.option("--shape", type=(COUNT, COUNT), default=(4096, 4096), help="Rows and columns.")
 @click.option("--rounds", type=COUNT, default=5, help="Samples of each program.")
+@plot_option
 @threads_option
 def main(
     types: Sequence[str],
@@ -90,12 +109,14 @@ def main(
     counts: Sequence[int],
     shape: tuple[int, int],
     rounds: int,
+    plot: Path | None,
     threads: int,
 ) -> None:
     """Time TYPES, by default all, from float32 to float32 and with the weights out of cache."""
     if shape[1] % 256:
         raise click.BadParameter("Give a multiple of 256 columns.", param_hint="--shape")
     ggml, limits, rows, bandwidths, rates = Ggml(folder, threads), Limits(threads), [], [], []
+    compared: dict[str, list[list[float]]] = {}
     for name in types or TYPES:
         ggml_type, row = type_named(name), [name]
         bandwidths.append(limits.bytes_per_second() / 1e9)
@@ -105,6 +126,8 @@ def main(
         ):
             work = ggml_type.row_bytes(shape[1]) if count <= _MEMORY_BOUND_TOKENS else count * shape[1]
             ratios = [their / our for their, our in zip(theirs, ours, strict=False)]
+            if ratios:
+                compared.setdefault(name, []).append(ratios)
             row += [
                 f"{shape[0] * work / median(ours) / 1e9:.0f}",
                 median_and_spread(ratios, 1) if ratios else "-",
@@ -118,6 +141,8 @@ def main(
     )
     units = [f"{count}: {'GB/s' if count <= _MEMORY_BOUND_TOKENS else 'G products/s'}" for count in counts]
     print_table(["Type", *(heading for unit in units for heading in (unit, "Over ggml"))], rows)
+    if plot:
+        _plot(compared, counts, plot)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ def _converted(name: str, recipe: str) -> Path:
         pages = sorted((MODEL_FOLDER.parent.parent / "docs").glob("*.md"))
         with tempfile.TemporaryDirectory() as folder:
             (text := Path(folder, "manual.txt")).write_bytes(b"".join(page.read_bytes() for page in pages))
-            options = ["--type", recipe, "--calibration", text, "--chunks", 8]
+            options = ["--type", recipe, "--calibration", text, "--chunks", 8, "--no-compensation"]
             output_of(*QUANTKIT, "quantize", _converted(name, "F16"), "-o", path, *options)
     else:
         with atomic_path(path) as partial:

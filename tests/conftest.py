@@ -25,6 +25,8 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     """Keep out of the user's cache. A fixture would come too late for code that runs at collection."""
+    if hasattr(config, "workerinput"):  # workers inherit the settings, and so compile each kernel only once
+        return
     folder = tempfile.mkdtemp(prefix="quantkit-cache-")
     config.add_cleanup(partial(shutil.rmtree, folder, ignore_errors=True))
     patch = pytest.MonkeyPatch()

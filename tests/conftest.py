@@ -34,6 +34,8 @@ def pytest_configure(config):
         patch.setenv("QUANTKIT_CACHE", folder)
     if not ON_HARDWARE:  # or `auto` would move the CPU's tests to a GPU
         patch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+    if config.getoption("numprocesses", None):  # idle BLAS threads spin, and would slow the other workers
+        patch.setenv("OPENBLAS_NUM_THREADS", "1")
     config.add_cleanup(patch.undo)
 
 

@@ -4,11 +4,13 @@ import importlib
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import click
 import pytest
 
+from bench.common import output_of
 from quantkit.cli import cli
 from quantkit.reference.types import ALL_TYPES
 from tests.commands import run_cli
@@ -61,6 +63,10 @@ def with_stand_ins(name, words):
         place = words.index("-m") + 1 if "-m" in words else 0
         if not Path(words[place]).exists():
             words[place] = "checkpoint" if name == "convert" else "model.gguf"
+    if "--target-size" in words:
+        words[words.index("--target-size") + 1] = "800K"
+    if "--calibration" in words:
+        words += ["--backend", "reference"]  # which spares compiling a product for each type of a mix
     if "--base" in words:
         words[words.index("--base") + 1] = "model.gguf"
     if "-o" in words and words[words.index("-o") + 1] == "model.gguf":
@@ -82,19 +88,25 @@ def check_quantkit(name, *words):
 
 def check_script(module, *words):
     """Benchmarks take too long, so only their options are checked."""
-    known = {name for option in importlib.import_module(module).main.params for name in option.opts}
+    main = importlib.import_module(module).main
+    if isinstance(main, click.Command):
+        known = {name for option in main.params for name in option.opts}
+    else:
+        known = set(re.findall(r"--[\w-]+", output_of(sys.executable, "-m", module, "--help")))
     assert {word for word in words if re.match("--?[a-z]", word)} <= known, module
 
 
 @every_page
-def test_commands(page, folder):
+def test_commands(page, folder, monkeypatch):
     for words in commands(page):
         if words[0] == "torchrun":
             check_quantkit(*words[words.index("quantkit") + 1 :])
         elif words[0] == "quantkit":
             check_quantkit(*words[1:])
         elif words[:2] == ["python", "-m"] and words[2].startswith(("bench.", "fuzz.")):
-            check_script(*words[2:])
+            with monkeypatch.context() as patch:
+                patch.chdir(CHECKOUT)
+                check_script(*words[2:])
 
 
 @pytest.mark.parametrize("name", ["README.md", "docs/api.md"])

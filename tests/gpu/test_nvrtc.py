@@ -270,7 +270,7 @@ def test_the_cache_is_keyed_by_source_options_compiler_and_target(real, tmp_path
         compile()
     compile(replace(compiler, architecture=86))
     compile(replace(compiler, only_ptx=True))
-    compile(kernel=replace(kernel, threads=128))
+    compile(kernel=replace(kernel, threads=2 * kernel.threads))
     monkeypatch.setattr(real, "options", (*real.options, "--fmad=false"))
     compile()
     monkeypatch.setattr(real, "version", (12, 0))

@@ -6,7 +6,9 @@ import shlex
 import signal
 import subprocess
 import sys
+import threading
 
+import numpy as np
 import pytest
 
 import quantkit
@@ -15,7 +17,7 @@ from quantkit.runtime.model import Model
 from quantkit.runtime.plan import Plan
 from tests.commands import run_cli
 from tests.runtime.common import ask
-from tests.tiny_models import write_llama
+from tests.tiny_models import SPECIAL_TOKENS, write_llama
 
 GREEDY = ("--temp", 0, "-n", 8)
 
@@ -87,7 +89,11 @@ class Terminal:
     def __init__(self, *arguments):
         self._keyboard, line = os.openpty()
         command = [sys.executable, "-m", "quantkit", "run", *map(str, arguments)]
-        self.process = subprocess.Popen(command, stdin=line, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        pipes = {"stdin": line, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        # A shell's background job ignores Ctrl-C, and would hand that on.
+        inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+        self.process = subprocess.Popen(command, **pipes)
+        signal.signal(signal.SIGINT, inherited)
         os.close(line)
 
     def type(self, text):
@@ -109,6 +115,9 @@ def terminal(request):
 
     def start(*arguments):
         started = Terminal(*arguments)
+        watchdog = threading.Timer(120, started.process.kill)  # so that a read fails rather than hangs
+        watchdog.start()
+        request.addfinalizer(watchdog.cancel)
         request.addfinalizer(started.process.kill)
         started.read_until("leaves.\n> ")
         return started
@@ -121,10 +130,10 @@ def test_ctrl_c_stops_the_reply_and_keeps_the_chat(tmp_path, terminal):
     template = (
         "{{ raise_exception('had ' ~ messages[0].content) if messages[2] else messages[0].content }} ok"
     )
-    metadata = {"tokenizer.chat_template": template, "tokenizer.ggml.eos_token_id": 0}
-    chat = terminal(
-        write_llama(tmp_path / "m.gguf", context_length=1 << 16, metadata=metadata), "-c", 0, "--top-k", 2
-    )
+    head = np.random.default_rng(0).standard_normal((512, 256), np.float32)
+    head[: len(SPECIAL_TOKENS)] = 0  # so that the reply never ends by itself
+    options = {"metadata": {"tokenizer.chat_template": template}, "tensors": {"output.weight": head}}
+    chat = terminal(write_llama(tmp_path / "m.gguf", context_length=1 << 16, **options), "-c", 0)
     chat.type("first\n")
     assert len(chat.process.stdout.read(20)) == 20
     chat.process.send_signal(signal.SIGINT)

@@ -1,6 +1,7 @@
 """One device's memory: a sparse file in RAM, which Python and the device process both map."""
 
 import bisect
+import gc
 import mmap
 import os
 
@@ -23,7 +24,11 @@ class Memory:
         self.base = _FIRST_BASE + ordinal * SPAN
         self.file = os.memfd_create("emulated-gpu")
         os.ftruncate(self.file, SPAN)
-        self._mapping = mmap.mmap(self.file, SPAN)
+        try:
+            self._mapping = mmap.mmap(self.file, SPAN)
+        except OSError:  # a few dozen closed devices that await collection fill the address space
+            gc.collect()
+            self._mapping = mmap.mmap(self.file, SPAN)
         self._next = self.base + _GAP
         self._starts: list[int] = []
         self.sizes: dict[int, int] = {}

@@ -16,6 +16,7 @@ from quantkit.format import GGUFFile, open_gguf
 from quantkit.format.room import require_room
 from quantkit.quantizer.calibrated.compensation import Compensation
 from quantkit.quantizer.calibrated.layers import Trial
+from quantkit.quantizer.calibrated.openings import openings_of
 from quantkit.quantizer.calibrated.resume import Records, key_of
 from quantkit.quantizer.calibrated.sizing import Sizing, Target
 from quantkit.quantizer.calibration import Calibration
@@ -76,7 +77,9 @@ class Measurement:
                 with progress_bar("Measuring") as advance:
                     importance = Calibration(file, self._settings, self._corpus, self._limit).run(advance)
                 return replace(quantization, importance=importance), {}
-            trial, types = self._trial(file), [choice.ggml_type.name for choice in planned.choices]
+            chunks, types = self._trial(file).chunks, [choice.ggml_type.name for choice in planned.choices]
+            openings = openings_of(file, chunks)
+            trial = Trial(file, self._settings, np.concatenate([openings, chunks]), len(openings))
             records = Records(output.with_name(f"{output.name}.resume"), key_of(source, trial, types))
             records.clear(keep_own=True)
             snapshots = 16 * trial.chunks.size * trial.engine.architecture.width  # the old and the new

@@ -56,7 +56,9 @@ class Compensation:
     def run(self, progress: Callable[[int, int], None]) -> dict[str, Finished]:
         """Gives the tensors that it has encoded, which stay in the records until they are written."""
         trial, (count, size) = self._trial, self._trial.chunks.shape
-        _LOG.info("Compensating errors on %s chunk(s) of %s tokens.", f"{count:,}", f"{size:,}")
+        _LOG.info(
+            "Compensating errors on %s chunk(s) of %s tokens.", f"{count - trial.openings:,}", f"{size:,}"
+        )
         with started_workers(trial.threads) as workers:
             first, streams = self._resumed() or (0, self._embedded(workers))
             for index in range(first, trial.layer_count + 1):

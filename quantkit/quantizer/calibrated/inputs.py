@@ -21,6 +21,11 @@ _PRIOR = 0.5
 """The samples, for each column, that the moments of all tokens count as in an expert's."""
 
 
+def _per_larger_norm(hidden: Floats, goal: Floats | None) -> Floats:
+    """A sink for attention is a thousand times the usual size. Missing one must not outweigh all samples."""
+    return per_norm(hidden) if goal is None else np.minimum(per_norm(hidden), 2 * per_norm(goal))
+
+
 class Input(ABC):
     """Of the matrices `names`. Each is a stack of `members` experts or heads, or has one member."""
 
@@ -51,7 +56,7 @@ class _Plain(Input):
                 self.watched.append(node)
 
     def add(self, rows: Sequence[Floats], goal: Floats | None) -> None:
-        factors = per_norm(rows[1]) if self.writer else None
+        factors = _per_larger_norm(rows[1], goal) if self.writer else None
         gaps = None if goal is None else (goal - rows[1]) / np.float32(self._scale)
         self._sums.add(rows[0], factors, gaps)
 
@@ -88,7 +93,7 @@ class _Experts(Input):
     def add(self, rows: Sequence[Floats], goal: Floats | None) -> None:
         x, logits, hidden = rows
         chosen, shares = route(self._router, logits, self._bias)
-        factors, x = shares * per_norm(hidden), x.reshape(len(logits), -1, self._columns)
+        factors, x = shares * _per_larger_norm(hidden, goal), x.reshape(len(logits), -1, self._columns)
         if self._pooled:
             self._pooled.add(x[:, 0])
         else:  # a few large samples must not rule the moments

@@ -20,7 +20,7 @@ from quantkit.runtime.engine import Engine
 from quantkit.runtime.graph import Node
 from quantkit.runtime.recording import Recording
 from quantkit.runtime.settings import Settings
-from quantkit.runtime.step import OneSequence, pages_for
+from quantkit.runtime.step import OneSequence, PageTable, Step, pages_for
 from quantkit.runtime.weights import Weight
 
 Q8_0 = type_named("Q8_0")
@@ -31,9 +31,12 @@ Watched = Node | str
 class Trial:
     """A model and the tokens to run it on. Construction loads no weight."""
 
-    def __init__(self, file: GGUFFile, settings: Settings, chunks: NDArray[np.int32]) -> None:
+    def __init__(
+        self, file: GGUFFile, settings: Settings, chunks: NDArray[np.int32], openings: int = 0
+    ) -> None:
+        """In the first `openings` chunks, each token is a sequence of its own."""
         self.file, self.settings, self.engine = file, settings, Engine(file, settings)
-        self.chunks = chunks
+        self.chunks, self.openings = chunks, openings
         self.layer_count = self.engine.architecture.layer_count
         self.matrices = places(file, has_importance=True)
         self.embedding = next(n.weight for n in self.engine.recording.nodes if isinstance(n, graph.Embedding))
@@ -96,11 +99,15 @@ class Layer:
         )
         taps = {name: lambda rows, own=found[name]: own.append(rows.copy()) for name in names}
         program = self._device.load([segment], taps)
-        steps, most = OneSequence(pages_for(self._trial.engine.context)), self._device.room.rows
-        for sequence in sequences:
+        pages, rows_in_step = pages_for(self._trial.engine.context), self._device.room.rows
+        steps = OneSequence(pages)
+        for index, sequence in enumerate(sequences):
+            are_apart = index < self._trial.openings
+            most = min(pages, rows_in_step) if are_apart else rows_in_step
             for first in range(0, len(sequence), most):
                 part = sequence[first : first + most]
-                program.begin(steps.step([0] * len(part) if hidden else part.tolist(), first, slice(None)))
+                tokens = [0] * len(part) if hidden else part.tolist()
+                program.begin(_first_step(tokens) if are_apart else steps.step(tokens, first, slice(None)))
                 program.run(0, [np.asarray(part, np.float32)] if hidden else [])
                 for node, rows in zip(outputs, program.fetch(0), strict=True):
                     found[node].append(rows)
@@ -116,6 +123,11 @@ class Layer:
                 "probably damaged: scan them with `quantkit inspect --check`."
             )
         return rows
+
+
+def _first_step(tokens: Sequence[int]) -> Step:
+    """Of a new sequence for each token."""
+    return PageTable(len(tokens)).extend({row: [one] for row, one in enumerate(tokens)}, range(len(tokens)))
 
 
 def _in_q8_0(piece: Piece) -> NDArray[np.uint8]:

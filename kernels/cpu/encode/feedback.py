@@ -55,8 +55,8 @@ class FedBlocks(Blocks):
     def attempt(self, first: Index, size: int, rounding: Rounding) -> Value:
         """Round the group that starts at `first`, and give the cost. Only its `misses` change."""
         first, tried, cost = as_index(first), self._tried, Variable(splat(0))
-        for index in loop(first, first + size):
-            tried[index] = self.values[index]
+        for place in loop(first, first + size):
+            tried[place] = self.values[place]
         for start in loop(first, first + size, RUN):
             values = [tried[start + index] for index in range(RUN)]
             rounded = rounding(start - first, list(values))

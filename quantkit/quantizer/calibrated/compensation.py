@@ -39,6 +39,10 @@ _PILOT_ROWS = 16
 _ERRORS, _UNREACHED = "errors of ", "unreached"
 
 
+def _plainly_encoded(ggml_type: GGMLType, band: Band) -> NDArray[np.uint8]:
+    return encode(band.read(), ggml_type)
+
+
 @dataclass(frozen=True)
 class _Encoded:
     data: NDArray[np.uint8]
@@ -90,7 +94,7 @@ class Compensation:
             # One that is also the head is encoded last, when its inputs are known.
             if name in self._types and self._trial.matrices[name].role is Role.EMBEDDING:
                 ggml_type, (bands,) = self._types[name], bands_of(self._source, name)
-                parts = workers.map(lambda band, own=ggml_type: encode(band.read(), own), bands)
+                parts = workers.map(partial(_plainly_encoded, ggml_type), bands)
                 layer.replace(name, Weight(np.concatenate(parts), ggml_type))
         return {"exact": exact, "rounded": layer.embed(self._trial.chunks)}
 

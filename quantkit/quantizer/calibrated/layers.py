@@ -1,6 +1,7 @@
 """Runs a model one part at a time, over hidden states that the caller keeps: [sequences, tokens, width]."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +16,7 @@ from quantkit.quantizer.source import Piece, gguf_source
 from quantkit.reference.types import type_named
 from quantkit.runtime import graph
 from quantkit.runtime.derived import source_of
-from quantkit.runtime.device import Floats, Segment
+from quantkit.runtime.device import Floats, Segment, Taps
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.graph import Node
 from quantkit.runtime.recording import Recording
@@ -26,6 +27,10 @@ from quantkit.runtime.weights import Weight
 Q8_0 = type_named("Q8_0")
 Watched = Node | str
 """A node's result, or the input of the weight of that name."""
+
+
+def _keep(kept: list[Floats], rows: Floats) -> None:
+    kept.append(rows.copy())
 
 
 class Trial:
@@ -97,7 +102,7 @@ class Layer:
         segment = Segment(
             (hidden,) if hidden else (), tuple(nodes), outputs, frozenset(graph.logit_nodes(nodes))
         )
-        taps = {name: lambda rows, own=found[name]: own.append(rows.copy()) for name in names}
+        taps: Taps = {name: partial(_keep, found[name]) for name in names}
         program = self._device.load([segment], taps)
         pages, rows_in_step = pages_for(self._trial.engine.context), self._device.room.rows
         steps = OneSequence(pages)

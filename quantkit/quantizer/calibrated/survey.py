@@ -46,7 +46,7 @@ _EMBEDDING = "embedding"
 
 
 def _probe(data: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    coarse = _PROBE_CODES.astype(np.int8).view(np.uint8).take(data)
+    coarse: NDArray[np.uint8] = _PROBE_CODES.astype(np.int8).view(np.uint8).take(data)
     coarse.view(Q8_0.layout)["d"] = data.view(Q8_0.layout)["d"]
     return coarse
 
@@ -171,7 +171,7 @@ class Survey:
 
     def _errors(self, names: list[str], member: int, sums: Sums | None) -> dict[str, Costs]:
         """[2, 1 + options]: the errors of the output and of the weights, with the probe and each type."""
-        moments = sums and sums.moments()
+        moments = sums.moments() if sums else None
         rounders: dict[object, Rounder] = {}
 
         def rounded(values: Floats, ggml_type: GGMLType) -> NDArray[np.uint8]:

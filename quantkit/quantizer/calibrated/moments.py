@@ -18,7 +18,8 @@ _TINY = 1e-30
 def per_norm(hidden: Floats) -> Floats:
     """[tokens, 1]. Whatever reads a hidden state norms it first, so an error in it counts by this factor."""
     squares: Floats = np.einsum("tc,tc->t", hidden, hidden)[:, None]
-    return np.reciprocal(np.sqrt(squares + np.float32(1e-12)))
+    factors: Floats = 1 / np.sqrt(squares + np.float32(1e-12))
+    return factors
 
 
 def output_error(misses: Floats, moments: Floats) -> float:

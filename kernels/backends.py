@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.errors import ArgumentError, DeviceError
-from quantkit.kernels import BACKEND_NAMES, DEVICE_PATTERN
+from quantkit.kernels.names import BACKEND_NAMES, DEVICE_PATTERN
 from quantkit.reference.types import GGMLType
 
 if TYPE_CHECKING:

@@ -104,3 +104,11 @@ def test_python_started_in_the_checkout_finds_every_subpackage():
         "import quantkit.kernels.backends as module; print(module.__file__)"
     )
     assert python("-c", script, cwd=CHECKOUT).stdout.strip() == str(CHECKOUT / "kernels" / "backends.py")
+
+
+def test_the_checkout_does_not_hide_an_installed_package_named_kernels(tmp_path):
+    """transformers needs it, and Python looks in the current folder first."""
+    (theirs := tmp_path / "kernels" / "__init__.py").parent.mkdir()
+    theirs.touch()
+    script = "import sys; sys.path.append(sys.argv[1]); import kernels; print(kernels.__file__)"
+    assert python("-c", script, tmp_path, cwd=CHECKOUT).stdout.strip() == str(theirs)

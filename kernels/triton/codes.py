@@ -2,7 +2,6 @@
 
 import triton
 import triton.language as tl
-
 from quantkit.kernels.triton.fields import flat, inner, outer, upto
 
 

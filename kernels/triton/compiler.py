@@ -6,12 +6,11 @@ from typing import Any
 
 import triton
 import triton.language as tl
-from triton.backends.compiler import GPUTarget
-
 from quantkit.errors import DeviceError
 from quantkit.kernels.triton import CAPABILITIES, INSTALL, templates, unpack
 from quantkit.kernels.triton.kernel import Compiled, TritonKernel
 from quantkit.kernels.triton.layout import Layout
+from triton.backends.compiler import GPUTarget
 
 _KNOBS_LOCK = threading.Lock()
 

@@ -8,7 +8,6 @@ Oracle   `reference.decode`, then a float64 product.
 
 import triton
 import triton.language as tl
-
 from quantkit.kernels.triton.fields import load_vectors, place_of, upto
 
 PARAMETERS = {

@@ -6,7 +6,6 @@ follows, the product is exact, so fusing the two changes nothing. `part` is [1, 
 
 import triton
 import triton.language as tl
-
 from quantkit.kernels.triton.codes import (
     bits_as_bytes,
     choose_bytes,

@@ -11,7 +11,7 @@ import click
 
 from quantkit.cli.terminal import printable
 from quantkit.errors import ArgumentError
-from quantkit.kernels import BACKEND_NAMES, DEVICE_PATTERN
+from quantkit.kernels.names import BACKEND_NAMES, DEVICE_PATTERN
 from quantkit.runtime import rules
 from quantkit.runtime.checks import CACHE_TYPES, CHUNK_SIZE, MAX_CONTEXT, MAX_THREADS
 

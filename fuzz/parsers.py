@@ -92,6 +92,7 @@ def _finish(trials: Trials, work: Path) -> NoReturn:
 
 def main() -> None:
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # each thread's buffers would count against the cap
+    from fuzz.strategies import STRATEGIES
     from fuzz.targets import TARGETS
 
     parser = argparse.ArgumentParser(description=__doc__)
@@ -105,13 +106,14 @@ def main() -> None:
         "--findings", type=Path, default=Path("build/findings"), help="gets the faulty inputs"
     )
     options = parser.parse_args()
+    engine = options.engine or ("atheris" if options.target in _GUIDES else "hypothesis")
+    if options.target not in (suited := _GUIDES if engine == "atheris" else STRATEGIES):
+        parser.error(f"{engine} has no inputs for {options.target}. Choose from {', '.join(suited)}.")
     work = Path(tempfile.mkdtemp(prefix="quantkit-fuzz-"))
     (work / "scratch").mkdir()
     trials = Trials(TARGETS[options.target], work / "scratch", options.findings / options.target)
-    is_guided = options.engine != "hypothesis" and options.target in _GUIDES
-    (_with_atheris if is_guided else _with_hypothesis)(
-        options.target, trials, options.runs, options.seed, work
-    )
+    fuzz = _with_atheris if engine == "atheris" else _with_hypothesis
+    fuzz(options.target, trials, options.runs, options.seed, work)
     _finish(trials, work)
 
 

@@ -214,6 +214,16 @@ def gather(entries: Pointer, indices: Value) -> Value:
     return Value.from_lanes([entries[indices.lane(lane)] for lane in range(lanes)])
 
 
+def in_memory(value: Value) -> Pointer:
+    """A copy on the stack. Loading its lanes is cheaper than extracting them, as LLVM would."""
+    with builder().goto_entry_block():
+        slot = builder().alloca(value.raw.type)
+    builder().store(value.raw, slot)
+    start = builder().bitcast(slot, ir.PointerType())
+    builder().asm(ir.FunctionType(ir.VoidType(), [start.type]), "", "r,~{memory}", [start], side_effect=True)
+    return Pointer(start, value.dtype)
+
+
 def pick(entries: NDArray[Any], indices: Value) -> Value:
     """Like `gather`, from 16 constant entries, which fit in registers."""
     signed = indices.view(np.int32)

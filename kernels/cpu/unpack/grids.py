@@ -1,7 +1,7 @@
 """Looks up points of an IQ grid. A coordinate is one of a few levels, so the tables hold only its rank.
 
-With VBMI a point takes 16 bits, and permutes fetch 64 points at once. Elsewhere a point takes 32 bits, and a
-gather fetches one for each row.
+With VBMI a point takes 16 bits, and permutes fetch 64 points at once. Elsewhere a point takes 32 bits, and
+each row's is fetched apart: by a gather with AVX-512, and else by plain loads, which are no slower on Zen 3.
 """
 
 from collections.abc import Iterable, Iterator
@@ -12,10 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.kernels.cpu import permutes, simd
-from quantkit.kernels.cpu.unpack.groups import bit_field, nibbles
-from quantkit.kernels.cpu.values import Value, table, target
+from quantkit.kernels.cpu.unpack.groups import bit_field, four_bits, nibbles
+from quantkit.kernels.cpu.values import Value, select, table, target
 
 _AT_ONCE = 4
+# For each of three levels and each of four bits, some place holds the level, and the place that differs from
+# it in that bit holds its negative.
+_SIGNED_RANKS = np.array([1, -1, -1, 3, -1, 2, 2, -2, -1, 2, 3, -3, 3, -2, -3, 0])
 
 
 def points(grid: NDArray[Any], indices: Iterable[tuple[Value, Value | None]]) -> Iterator[Value]:
@@ -33,16 +36,62 @@ def points(grid: NDArray[Any], indices: Iterable[tuple[Value, Value | None]]) ->
             yield from _widened(levels, bits, first, second)
 
 
+def signed_points(
+    grid: NDArray[Any], zero: int, indices: Iterable[tuple[Value, Value | None]], signs: Iterable[Value]
+) -> Iterator[list[Value]]:
+    """The eight words of codes for each word of 32 signs. `grid` holds magnitudes."""
+    if grid.shape[1] == 8 and not target().has_avx512:
+        yield from _with_flipped_ranks(grid, zero, indices, signs)
+        return
+    words = points(grid + zero, indices)
+    for bits in signs:
+        codes = (word.view(np.uint8) for word in islice(words, 8))
+        yield [select(four_bits(bits, i), 2 * zero - c, c).view(np.uint32) for i, c in enumerate(codes)]
+
+
+def _with_flipped_ranks(
+    grid: NDArray[Any], zero: int, indices: Iterable[tuple[Value, Value | None]], signs: Iterable[Value]
+) -> Iterator[list[Value]]:
+    """Byte j holds values j and j + 4, so their signs flip bit j of each nibble without being moved."""
+    levels, ranks = np.unique(grid).astype(int), _SIGNED_RANKS
+    codes = zero + np.sign(ranks) * levels[abs(ranks) - 1]
+    pairs = [np.where(ranks[np.arange(16) ^ 1 << bit] == -ranks, ranks, 0).tolist() for bit in range(4)]
+    homes = np.array([[own.index(rank) for rank in (1, 2, 3)] for own in pairs], np.uint8)
+    places = homes[np.arange(8) % 4, np.searchsorted(levels, grid)]
+    for bits, (lows, highs) in zip(signs, indices, strict=True):
+        octets, words = bits.view(np.uint8), []
+        for which, both in enumerate(_entries(places[:, :4] | places[:, 4:] << 4, lows, highs)):
+            copies = octets.shuffle([at - at % 4 + which for at in range(octets.lanes)]).view(np.uint32)
+            words += [simd.look_up(codes, half) for half in nibbles([both ^ copies & 0x88442211])]
+        yield words
+
+
 def _gathered(
     levels: NDArray[np.uint8], ranks: NDArray[np.uint8], lows: Value, highs: Value | None
 ) -> Iterator[Value]:
-    for shift in (0, 8, 16, 24):
-        index = bit_field(lows, shift, 8) | (0 if highs is None else bit_field(highs, shift, 8) << 8)
-        if ranks.shape[1] == 4:
-            yield simd.gather(table(levels[ranks].view(np.uint32)), index)
-        else:
-            both = simd.gather(table((ranks[:, :4] | ranks[:, 4:] << 4).view(np.uint32)), index)
-            yield from (simd.look_up(levels, half) for half in nibbles([both]))
+    if ranks.shape[1] == 4:
+        yield from _entries(levels[ranks], lows, highs)
+        return
+    for both in _entries(ranks[:, :4] | ranks[:, 4:] << 4, lows, highs):
+        yield from (simd.look_up(levels, half) for half in nibbles([both]))
+
+
+def _entries(words: NDArray[np.uint8], lows: Value, highs: Value | None) -> Iterator[Value]:
+    entries = table(words.view(np.uint32))
+    if target().has_avx512:
+        for shift in (0, 8, 16, 24):
+            high = 0 if highs is None else bit_field(highs, shift, 8) << 8
+            yield simd.gather(entries, bit_field(lows, shift, 8) | high)
+        return
+    indices, places = lows.view(np.uint8), list(range(4 * lows.lanes))
+    if highs is not None:
+        # x86 interleaves bytes within each 128 bits.
+        places.sort(key=lambda at: at // 8 % 2)
+        pairs = [at + side for at in places for side in (0, len(places))]
+        indices = indices.shuffle(pairs, highs.view(np.uint8)).view(np.uint16)
+    stored = simd.in_memory(indices)
+    for which in range(4):
+        yield Value.from_lanes([entries[stored[places.index(4 * row + which)]] for row in range(lows.lanes)])
 
 
 def _widened(levels: NDArray[np.uint8], bits: int, first: Value, second: Value) -> Iterator[Value]:

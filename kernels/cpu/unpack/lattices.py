@@ -1,20 +1,20 @@
 """IQ1, IQ2 and IQ3, whose codes pick points of a grid."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from itertools import islice
 
 import numpy as np
 
 from quantkit.kernels.cpu import simd
 from quantkit.kernels.cpu.blocks import Block
-from quantkit.kernels.cpu.unpack.grids import points
+from quantkit.kernels.cpu.unpack.grids import points, signed_points
 from quantkit.kernels.cpu.unpack.groups import (
     EACH_BYTE,
     Group,
     as_float,
     bit_field,
     byte_fields,
-    four_bits,
     spread,
 )
 from quantkit.kernels.cpu.values import Value, select
@@ -25,16 +25,10 @@ IQ3_S_ZERO = 16
 IQ1_ZERO = 16
 
 
-def _points(block: Block, indices: Iterable[tuple[Value, Value | None]], zero: int = ZERO) -> Iterator[Value]:
-    return points(grid(block.ggml_type.name) + zero, indices)
-
-
-def _signed(words: Iterator[Value], signs: Value, zero: int = ZERO) -> list[Value]:
-    """The next eight words."""
-    octets = (word.view(np.uint8) for word in islice(words, 8))
-    return [
-        select(four_bits(signs, i), 2 * zero - code, code).view(np.uint32) for i, code in enumerate(octets)
-    ]
+def _signed(
+    block: Block, indices: Iterable[tuple[Value, Value | None]], signs: Iterable[Value], zero: int = ZERO
+) -> Iterator[tuple[int, list[Value]]]:
+    return enumerate(signed_points(grid(block.ggml_type.name), zero, indices, signs))
 
 
 def _eighths(block: Block, highs: Callable[[Value, int], Value]) -> Iterator[Value]:
@@ -56,9 +50,14 @@ def _odd_scale(d: Value, word: Value, shift: int, bits: int, unit: float = 1) ->
     return d * simd.multiply_add(as_float(bit_field(word, shift, bits)), 2.0 * unit, 1.0 * unit)
 
 
-def _xxs_group(d: Value, words: Iterator[Value], rest: Value, unit: float) -> Group:
-    """One word serves 32 values: four sets of seven signs, then a 4-bit scale."""
-    return Group(_signed(words, _with_parity(spread(rest, 0, 7))), _odd_scale(d, rest, 28, 4, unit))
+def _xxs_groups(
+    block: Block, indices: Iterable[Value], rest: Callable[[int], Value], unit: float
+) -> Iterator[Group]:
+    """The `rest` of 32 values is one word: four sets of seven signs, then a 4-bit scale."""
+    rest = cache(rest)
+    d, signs = block.half("d"), (_with_parity(spread(rest(i), 0, 7)) for i in range(8))
+    for group, codes in _signed(block, ((lows, None) for lows in indices), signs):
+        yield Group(codes, _odd_scale(d, rest(group), 28, 4, unit))
 
 
 def _halves(d: Value, codes: list[Value], scales: Value, pair: int) -> Iterator[Group]:
@@ -86,9 +85,8 @@ def unpack_iq1_m(block: Block) -> Iterator[Group]:
 
 
 def unpack_iq2_xxs(block: Block) -> Iterator[Group]:
-    d, words = block.half("d"), _points(block, ((block.unit("qs", 2 * i), None) for i in range(8)))
-    for group in range(8):
-        yield _xxs_group(d, words, block.unit("qs", 2 * group + 1), 1 / 8)
+    indices = (block.unit("qs", 2 * i) for i in range(8))
+    return _xxs_groups(block, indices, lambda group: block.unit("qs", 2 * group + 1), 1 / 8)
 
 
 def unpack_iq2_xs(block: Block) -> Iterator[Group]:
@@ -98,30 +96,26 @@ def unpack_iq2_xs(block: Block) -> Iterator[Group]:
         places = [at - at % 4 + at % 2 * 2 + at % 4 // 2 * first.lanes + which for at in range(first.lanes)]
         return first.shuffle(places, second).view(np.uint32)
 
-    d, words = block.half("d"), _points(block, ((octets(i, 0), octets(i, 1) & EACH_BYTE) for i in range(8)))
-    for pair in range(8):
-        codes = _signed(words, _with_parity(byte_fields(octets(pair, 1), 1, 7)))
+    indices = ((octets(i, 0), octets(i, 1) & EACH_BYTE) for i in range(8))
+    d, signs = block.half("d"), (_with_parity(byte_fields(octets(i, 1), 1, 7)) for i in range(8))
+    for pair, codes in _signed(block, indices, signs):
         yield from _halves(d, codes, block.unit("scales", pair // 4), pair)
 
 
 def unpack_iq2_s(block: Block) -> Iterator[Group]:
     indices = ((block.unit("qs", i), spread(block.unit("qh", i // 4), i % 4 * 8, 2)) for i in range(8))
-    d, words = block.half("d"), _points(block, indices)
-    for pair in range(8):
-        yield from _halves(
-            d, _signed(words, block.unit("signs", pair)), block.unit("scales", pair // 4), pair
-        )
+    d, signs = block.half("d"), (block.unit("signs", i) for i in range(8))
+    for pair, codes in _signed(block, indices, signs):
+        yield from _halves(d, codes, block.unit("scales", pair // 4), pair)
 
 
 def unpack_iq3_xxs(block: Block) -> Iterator[Group]:
-    d, words = block.half("d"), _points(block, ((block.unit("qs", i), None) for i in range(16)))
-    for group in range(8):
-        yield _xxs_group(d, words, block.unit("scales_and_signs", group), 1 / 4)
+    indices = (block.unit("qs", i) for i in range(16))
+    return _xxs_groups(block, indices, lambda group: block.unit("scales_and_signs", group), 1 / 4)
 
 
 def unpack_iq3_s(block: Block) -> Iterator[Group]:
     indices = ((block.unit("qs", i), spread(block.unit("qh", i // 8), i % 8 * 4, 1)) for i in range(16))
-    d, words = block.half("d"), _points(block, indices, IQ3_S_ZERO)
-    for group in range(8):
-        codes = _signed(words, block.unit("signs", group), IQ3_S_ZERO)
+    d, signs = block.half("d"), (block.unit("signs", i) for i in range(8))
+    for group, codes in _signed(block, indices, signs, IQ3_S_ZERO):
         yield Group(codes, _odd_scale(d, block.unit("scales"), 4 * group, 4))

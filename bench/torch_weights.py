@@ -7,10 +7,7 @@ from pathlib import Path
 import click
 import numpy as np
 import psutil
-import torch
 
-import quantkit
-import quantkit.torch
 from bench.common import COUNT, FILE, print_table, threads_option
 from quantkit.files import read_text
 from quantkit.runtime.device import Floats
@@ -22,11 +19,16 @@ def _anonymous() -> int:
 
 
 def _divergence(some: Floats, others: Floats) -> float:
-    p, q = (torch.from_numpy(logits).double().log_softmax(-1) for logits in (some, others))
-    return float((p.exp() * (p - q)).sum(-1).mean())
+    p, q = (x - np.logaddexp.reduce(x, axis=1, keepdims=True) for x in np.array([some, others], np.float64))
+    return float((np.exp(p) * (p - q)).sum(axis=1).mean())
 
 
 def measure(path: Path, text: str, count: int, threads: int) -> list[str]:
+    import torch  # here, so that --help works without it
+
+    import quantkit.torch
+
+    torch.set_num_threads(threads)
     _earlier = quantkit.torch.load(path)  # it pays for the imports, and takes up what memory lay free
     before, size = _anonymous(), path.stat().st_size
     model = quantkit.torch.load(path)
@@ -49,7 +51,6 @@ def measure(path: Path, text: str, count: int, threads: int) -> list[str]:
 @threads_option
 def main(models: Sequence[Path], text_file: Path, count: int, threads: int) -> None:
     """Load MODELS through quantkit.torch. Sizes are ratios to the file's."""
-    torch.set_num_threads(threads)
     rows = [measure(path, read_text(text_file), count, threads) for path in models]
     print_table(["Model", "Tensors", "Process growth", "Same top token", "KL divergence", "Tokens/s"], rows)
 

@@ -76,7 +76,7 @@ def _gathered(
         yield from (simd.look_up(levels, half) for half in nibbles([both]))
 
 
-def _entries(words: NDArray[np.uint8], lows: Value, highs: Value | None) -> Iterator[Value]:
+def _entries(words: NDArray[Any], lows: Value, highs: Value | None) -> Iterator[Value]:
     entries = table(words.view(np.uint32))
     if target().has_avx512:
         for shift in (0, 8, 16, 24):

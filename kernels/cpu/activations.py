@@ -51,6 +51,7 @@ class Activations:
         self._record = record
         self._first_word = first // 4
         self._sum = 0 if size == GROUP else 1 + first // size
+        self.ends_record = first + size == GROUP
 
     def word(self, index: int) -> Value:
         return self._record[self._first_word + index]

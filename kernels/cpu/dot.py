@@ -44,19 +44,23 @@ def accumulate(
             zip(inputs, _dots(inputs, words(part), len(sums[0]), coding), strict=True)
         ):
             for tile, (group, dot, total) in enumerate(zip(groups[part], dots, sums[token], strict=True)):
-                assert group.scale is not None
-                floats, earlier = dot.result().astype(np.float32), scaled.get((token, tile))
-                scaled[token, tile] = (
-                    floats * group.scale
-                    if earlier is None
-                    else simd.multiply_add(floats, group.scale, earlier)
-                )
-                if first + coding.size == GROUP:
-                    total.set(simd.multiply_add(scaled[token, tile], x.scale(), total.get()))
-                if group.offset is not None:
-                    total.set(simd.multiply_add(group.offset, x.scaled_sum(), total.get()))
+                scaled[token, tile] = add_scaled(total, dot.result(), group, x, scaled.get((token, tile)))
                 if len(tokens) > 1:
                     total.set(simd.in_turn(total.get()))
+
+
+def add_scaled(
+    total: Variable, dot: Value, group: Group, x: Activations, earlier: Value | None = None
+) -> Value:
+    """The float steps for one group's integer sums. A record's second half takes what its first gave."""
+    assert group.scale is not None
+    floats = dot.astype(np.float32)
+    scaled = floats * group.scale if earlier is None else simd.multiply_add(floats, group.scale, earlier)
+    if x.ends_record:
+        total.set(simd.multiply_add(scaled, x.scale(), total.get()))
+    if group.offset is not None:
+        total.set(simd.multiply_add(group.offset, x.scaled_sum(), total.get()))
+    return scaled
 
 
 def _dots(

@@ -7,18 +7,20 @@ Few      With one token, memory sets the speed: each group is unpacked in regist
          types, which have little to unpack, take up to four tokens that way.
 Many     A few hundred columns are unpacked into a panel, and every token of the batch passes over it, several
          at a time with their sums in registers. Meanwhile the next panel's weights come from memory.
-Same     Both ways add the groups in order, so they give the same bits.
+         With AMX, a large batch leaves the integer sums to the matrix unit.
+Same     All ways add the groups in order, so they give the same bits.
 x        Records from `activations.py` for quantized types, and floats for plain ones.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
 
-from quantkit.kernels.cpu import simd
+from quantkit.kernels.cpu import amx, simd
 from quantkit.kernels.cpu.blocks import block_bytes, block_values
-from quantkit.kernels.cpu.dot import accumulate
+from quantkit.kernels.cpu.dot import Sums, accumulate
 from quantkit.kernels.cpu.flow import Variable, in_batches, loop, when
 from quantkit.kernels.cpu.jit import Job, kernel
 from quantkit.kernels.cpu.memory import GROUP, RECORD_WORDS
@@ -81,7 +83,7 @@ def matmul(
             _multiply_few(
                 [out[i] for i in numbers], list(map(inputs, numbers)), tile, blocks, ggml_type, job.scratch
             )
-    with when(tokens > few[-1]):
+    with when(tokens > few[-1]), amx.configured(CODINGS[ggml_type.name], tokens):
         _multiply_many(out, inputs, tokens, tile, blocks, ggml_type, job.scratch)
     for token in loop(0, tokens):
         products, addends = (sums[token].load(0, TILES_PER_JOB * lanes) for sums in (out, addend))
@@ -137,10 +139,10 @@ def _multiply_few(
 class _Lookahead:
     """Brings the next panel's weights to the second-level cache, at a pace that ends with this panel."""
 
-    def __init__(self, starts: list[Pointer], tokens: Value, ggml_type: GGMLType) -> None:
+    def __init__(self, starts: list[Pointer], sweeps: Value, ggml_type: GGMLType) -> None:
         self._starts, self._done = starts, Variable(0)
         self._bytes = block_bytes(ggml_type) * target().lanes * GROUP // block_values(ggml_type)
-        sweeps = maximum(tokens // max(_TOKENS_AT_ONCE), 1)
+        sweeps = maximum(sweeps, 1)
         self._pace = (sweeps + (self._bytes - 1)) // sweeps
 
     def fetch(self, step: int, steps: int) -> None:
@@ -163,33 +165,49 @@ def _multiply_many(
     scratch: Pointer,
 ) -> None:
     panel, records_per_block = Panel(scratch, ggml_type, TILES_PER_JOB), block_values(ggml_type) // GROUP
-    coding, lanes, stride, tiles = (
-        panel.coding,
-        target().lanes,
-        _group_stride(ggml_type),
-        range(TILES_PER_JOB),
-    )
+    coding, stride, tiles = panel.coding, _group_stride(ggml_type), range(TILES_PER_JOB)
     passes = (blocks + panel.capacity - 1) // panel.capacity
     blocks_per_pass = (blocks + passes - 1) // passes
-    nothing = Rows(table(np.zeros(TILES_PER_JOB * lanes, np.float32)), as_index(0))
+    nothing = Rows(table(np.zeros(TILES_PER_JOB * target().lanes, np.float32)), as_index(0))
+    sweeps, on_amx, zero = tokens // max(_TOKENS_AT_ONCE), as_index(0), None
+    if amx.is_used(coding):
+        is_large = tokens >= amx.LEAST_TOKENS
+        sweeps, on_amx = select(is_large, tokens // amx.TOKENS, sweeps), select(is_large, tokens, 0)
+        zero = select(is_large, as_index(coding.zero), 0).astype(np.uint8)
     for first_block in loop(0, blocks, blocks_per_pass):
         count = minimum(blocks - first_block, blocks_per_pass)
         for index in loop(0, TILES_PER_JOB):
-            panel.fill(tile(index), first_block, count, index)
+            panel.fill(tile(index), first_block, count, index, zero)
         # After the last panel comes the first of the next job.
         following = select(first_block + count < blocks, first_block + count, TILES_PER_JOB * blocks)
-        lookahead = _Lookahead([tile(as_index(i)).start_of(following) for i in tiles], tokens, ggml_type)
+        lookahead = _Lookahead([tile(as_index(i)).start_of(following) for i in tiles], sweeps, ggml_type)
         so_far, column = nothing.where(first_block.equals(0), out), first_block * records_per_block * stride
-        for token, size in in_batches(0, tokens, _TOKENS_AT_ONCE):
+        records = count * records_per_block
+        if amx.is_used(coding):
+            for token in loop(0, on_amx, amx.TOKENS):
+                numbers = [minimum(token + i, tokens - 1) for i in range(amx.TOKENS)]  # the last repeats
+                sources = [x(number) + column for number in numbers]
+                with _in_registers(so_far, out, numbers) as sums:
+                    amx.accumulate(sums, panel, records, sources, scratch + PANEL_BYTES, lookahead.fetch)
+        for token, size in in_batches(on_amx, tokens, _TOKENS_AT_ONCE):
             sources = [x(token + i) + column for i in range(size)]
-            inputs, step = _operands(sources, count * records_per_block, ggml_type, scratch)
+            inputs, step = _operands(sources, records, ggml_type, scratch)
             upcoming = [x(minimum(token + size + i, tokens - 1)) + column for i in range(size)]
-            sums = [[Variable(so_far[token + i].load(t * lanes, lanes)) for t in tiles] for i in range(size)]
-            for record in loop(0, count * records_per_block):
-                for source in upcoming:
-                    simd.prefetch(source + record * stride, 0, 4 * stride)
-                operands = [source + record * step for source in inputs]
-                accumulate(sums, panel.groups(record), operands, coding, lookahead.fetch)
-            for i, row in enumerate(sums):
-                for t, total in enumerate(row):
-                    out[token + i][t * lanes] = total.get()
+            with _in_registers(so_far, out, [token + i for i in range(size)]) as sums:
+                for record in loop(0, records):
+                    for source in upcoming:
+                        simd.prefetch(source + record * stride, 0, 4 * stride)
+                    operands = [source + record * step for source in inputs]
+                    accumulate(sums, panel.groups(record), operands, coding, lookahead.fetch)
+
+
+@contextmanager
+def _in_registers(so_far: Rows, out: Rows, tokens: Sequence[Value]) -> Iterator[Sums]:
+    """Those tokens' sums, which go to `out` afterwards."""
+    lanes = target().lanes
+    starts = range(0, TILES_PER_JOB * lanes, lanes)
+    sums = [[Variable(so_far[token].load(start, lanes)) for start in starts] for token in tokens]
+    yield sums
+    for token, row in zip(tokens, sums, strict=True):
+        for start, total in zip(starts, row, strict=True):
+            out[token][start] = total.get()

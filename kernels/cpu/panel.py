@@ -29,16 +29,20 @@ class Panel:
         """In blocks."""
         return PANEL_BYTES // (self._groups_per_block * self._tiles * self._vectors * 4 * target().lanes)
 
-    def _at(self, group: Index, tile: Index) -> Pointer:
+    def start_of(self, group: Index, tile: Index) -> Pointer:
         return self._start + (group * self._tiles + tile) * (self._vectors * target().lanes)
 
-    def fill(self, source: Tile, first_block: Index, blocks: Index, tile: Index = 0) -> None:
+    def fill(
+        self, source: Tile, first_block: Index, blocks: Index, tile: Index = 0, zero: Value | None = None
+    ) -> None:
+        """`zero`, a byte, is taken off every code."""
         for block in loop(0, blocks):
             for index, group in enumerate(self.coding.unpack(source.block(block + first_block))):
                 source.prefetch(block + first_block, index, self._groups_per_block)
-                start = self._at(block * self._groups_per_block + index, tile)
+                start = self.start_of(block * self._groups_per_block + index, tile)
                 factors = [factor for factor in (group.scale, group.offset) if factor is not None]
-                for position, vector in enumerate([*group.words, *factors]):
+                words = [word if zero is None else word.view(np.uint8) - zero for word in group.words]
+                for position, vector in enumerate([*words, *factors]):
                     start[position * target().lanes] = vector.view(np.float32)
 
     def groups(self, record: Index) -> list[list[Group]]:
@@ -49,7 +53,7 @@ class Panel:
         ]
 
     def _group(self, index: Index, tile: int) -> Group:
-        start, lanes, count = self._at(index, tile), target().lanes, self.coding.word_count
+        start, lanes, count = self.start_of(index, tile), target().lanes, self.coding.word_count
         words = start.view(np.uint32) if self._quantized or self.coding.in_pairs else start
         factors = [start.load(position * lanes, lanes) for position in range(count, self._vectors)]
         return Group((words.load(position * lanes, lanes) for position in range(count)), *factors)
@@ -58,7 +62,7 @@ class Panel:
         """Write the float32 weights of one lane of the first block, with the reference's bits."""
         coding, lanes = self.coding, target().lanes
         for index in loop(0, self._groups_per_block):
-            start = self._at(index, 0) + lane
+            start = self.start_of(index, 0) + lane
             if coding.in_pairs:
                 for position in loop(0, GROUP // 2):
                     pair = start[position * lanes].view(np.uint16)

@@ -1,4 +1,4 @@
-"""Vector primitives. Every choice of instruction set is here or in `dot.py`, beside a portable form."""
+"""Vector primitives. Choices of instruction set are here or in `dot.py`, beside a portable form."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,6 +1,8 @@
 """The CPU that kernels are compiled for. An instruction it lacks would abort LLVM, so each is gated here."""
 
+import ctypes
 import os
+import sys
 from dataclasses import dataclass
 from functools import cache
 
@@ -10,6 +12,8 @@ from quantkit.errors import ArgumentError
 
 _AVX2 = frozenset({"avx", "avx2", "fma", "f16c"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"}
+_AMX = frozenset({"amx-tile", "amx-int8"})
+_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,11 @@ class Target:
         return self.has_avx512 and self.features >= {"avx512vbmi", "avx512bitalg"}
 
     @property
+    def has_amx(self) -> bool:
+        """The matrix unit of Xeons from Sapphire Rapids on."""
+        return self.has_vbmi and self.features >= _AMX
+
+    @property
     def has_bf16(self) -> bool:
         """Counted only on AMD, where its dot product has twice the rate of float32."""
         return self.has_avx512 and "avx512bf16" in self.features and self.cpu.startswith("znver")
@@ -67,8 +76,9 @@ class Target:
         )
 
     def __str__(self) -> str:
-        paths = {"AVX-512 VBMI": self.has_vbmi, "AVX-512": self.has_avx512, "AVX-VNNI": self.has_vnni}
-        paths |= {"AVX2": self.has_avx2, "NEON dot product": self.has_sdot, "portable": True}
+        paths = {"AMX": self.has_amx, "AVX-512 VBMI": self.has_vbmi, "AVX-512": self.has_avx512}
+        paths |= {"AVX-VNNI": self.has_vnni, "AVX2": self.has_avx2, "NEON dot product": self.has_sdot}
+        paths |= {"portable": True}
         return f"{self.cpu}, {next(name for name, present in paths.items() if present)}"
 
 
@@ -85,6 +95,8 @@ def _target_named(name: str) -> Target:
         choices["avx2"] = Target(host.triple, "x86-64", _AVX2)
     if host.has_avx512:
         choices["avx512"] = Target(host.triple, "x86-64", _AVX512)
+    if host.has_vbmi:
+        choices["vbmi"] = Target(host.triple, host.cpu, host.features - _AMX, host.absent | _AMX)
     if name.lower() not in choices:
         raise ArgumentError(f"QUANTKIT_CPU is {name!r}. On this CPU, set it to one of: {', '.join(choices)}.")
     return choices[name.lower()]
@@ -99,4 +111,14 @@ def _host() -> Target:
     present = {name for name, on in flags.items() if on}
     if triple.startswith(("aarch64-apple", "arm64-apple")):
         present.add("dotprod")
+    if present >= _AMX and not _amx_is_granted():
+        present -= _AMX
     return Target(triple, cpu, frozenset(present), frozenset(flags.keys() - present))
+
+
+def _amx_is_granted() -> bool:
+    """Linux kills a process that uses the matrix registers without asking. One answer serves all threads."""
+    if sys.platform != "linux":
+        return False
+    arguments = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))
+    return bool(ctypes.CDLL(None).syscall(*arguments) == 0)

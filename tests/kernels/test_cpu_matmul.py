@@ -22,7 +22,7 @@ def test_bits_depend_on_neither_tokens_nor_threads_nor_layout(ggml_type):
     tiled = mapped.repacked(threads=1)
     x = rng.standard_normal((600, 1280), dtype=np.float32)
     want = multiply(x, mapped, threads=1)
-    for tokens, threads in [(1, 1), (2, 3), (3, 2), (4, 5), (16, 2), (600, 3)]:
+    for tokens, threads in [(1, 1), (2, 3), (3, 2), (4, 5), (16, 2), (31, 1), (32, 2), (37, 1), (600, 3)]:
         np.testing.assert_array_equal(multiply(x[-tokens:], tiled, threads), want[-tokens:])
 
 

@@ -61,14 +61,14 @@ def test_an_unknown_cpu_is_refused(monkeypatch):
 
 AVX2 = frozenset({"avx", "avx2", "fma", "f16c"})
 AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"}
+VBMI = AVX512 | {"avx512vbmi", "avx512bitalg"}
 FOREIGN = {
     "arm": Target("aarch64-unknown-linux-gnu", "cortex-a72"),
     "apple": Target("arm64-apple-darwin", "apple-m1", frozenset({"dotprod"})),
     "avx-vnni-windows": Target("x86_64-pc-windows-msvc", "alderlake", AVX2 | {"avxvnni"}),
     "avx512": Target("x86_64-unknown-linux-gnu", "cascadelake", AVX512),
-    "vbmi": Target(
-        "x86_64-unknown-linux-gnu", "znver4", AVX512 | {"avx512vbmi", "avx512bitalg", "avx512bf16"}
-    ),
+    "vbmi": Target("x86_64-unknown-linux-gnu", "znver4", VBMI | {"avx512bf16"}),
+    "amx": Target("x86_64-unknown-linux-gnu", "sapphirerapids", VBMI | {"amx-tile", "amx-int8"}),
 }
 FLOATS, WORDS, OCTETS, TABLE, NUMBERS, NUMBER = "<f4**", "<i4**", "|u1**", "<i8**", "<i8*", "<i8"
 

@@ -1,0 +1,114 @@
+"""Intel's matrix unit, for the integer sums of a quantized matmul. Callers check `is_used`.
+
+Operands  A panel's words, made signed, are one operand of `tdpbssd`, and the codes of a few tokens the other.
+Scales    change with every group, so each group's sums go through memory to the vector unit. That takes the
+          float steps of `dot.py`, and so gives the same bits.
+Stages    Matrix loads and stores are not forwarded. So copying a record, multiplying it, storing its sums and
+          scaling them happen in different turns of one loop.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+from llvmlite import ir
+
+from quantkit.kernels.cpu import simd
+from quantkit.kernels.cpu.activations import Activations
+from quantkit.kernels.cpu.dot import Sums, add_scaled
+from quantkit.kernels.cpu.flow import loop, when
+from quantkit.kernels.cpu.memory import GROUP, RECORD_WORDS
+from quantkit.kernels.cpu.panel import Panel
+from quantkit.kernels.cpu.unpack import Coding
+from quantkit.kernels.cpu.values import Pointer, Value, as_index, constant, intrinsic, table, target
+
+TOKENS = 12
+"""At once. By two tiles, their sums and the scales fill the vector registers."""
+LEAST_TOKENS = 32
+"""Of a batch. With fewer, padding to a multiple of TOKENS costs more than the unit gains."""
+
+_LANES = 16
+_SUMS, _WEIGHTS, _INPUTS = (0, 1), (2, 3), 4  # registers
+_COPY_AHEAD, _MULTIPLY_AHEAD, _STORE_AHEAD = 4, 2, 1  # in records, before the scaling
+_KEPT_RECORDS, _KEPT_SUMS = 8, 2
+
+
+def is_used(coding: Coding) -> bool:
+    """Groups of 16 have twice the sums to store, which makes them slower than with VNNI."""
+    return target().has_amx and coding.largest is not None and coding.size == GROUP
+
+
+def _run(instruction: str, *operands: int | Pointer | Value) -> None:
+    """Plain numbers name registers."""
+    arguments = (constant(o, np.int8) if isinstance(o, int) else o for o in operands)
+    intrinsic(f"llvm.x86.{instruction}", ir.VoidType(), *arguments)
+
+
+@contextmanager
+def configured(coding: Coding, tokens: Value) -> Iterator[None]:
+    """Puts the thread's settings back afterwards: ggml, if in the same process, makes its own only once."""
+    if not is_used(coding):
+        yield
+        return
+    settings = np.zeros(64, np.uint8)
+    palette, row_bytes, rows = settings[:1], settings[16:48].view(np.uint16), settings[48:]
+    palette[0] = 1
+    rows[[*_SUMS, _INPUTS]], rows[[*_WEIGHTS]] = TOKENS, GROUP // 4
+    row_bytes[[*_SUMS, *_WEIGHTS]], row_bytes[_INPUTS] = 4 * _LANES, GROUP
+    found = simd.in_memory(simd.zeros(_LANES))
+    with when(tokens >= LEAST_TOKENS):
+        _run("sttilecfg", found)
+        _run("ldtilecfg", table(settings))
+    yield
+    with when(tokens >= LEAST_TOKENS):
+        _run("ldtilecfg", Pointer.at(found.address(), np.uint8))  # untyped, to suit llvmlite
+
+
+def accumulate(
+    sums: Sums,
+    panel: Panel,
+    records: Value,
+    tokens: Sequence[Pointer],
+    scratch: Pointer,
+    meanwhile: Callable[[int, int], None],
+) -> None:
+    """Add so many records of TOKENS tokens, times a panel of two tiles with signed codes."""
+    stride, dots = as_index(simd.CACHE_LINE), scratch.view(np.int32)
+    copies = dots + _KEPT_SUMS * len(_SUMS) * TOKENS * _LANES
+
+    def copy_of(record: Value, token: int = 0) -> Pointer:
+        return copies + (record % _KEPT_RECORDS * TOKENS + token) * RECORD_WORDS
+
+    def dots_of(record: Value, tile: int) -> Pointer:
+        return dots + (record % _KEPT_SUMS * len(_SUMS) + tile) * (TOKENS * _LANES)
+
+    def copy(record: Value) -> None:
+        """An operand's rows must be evenly spaced, and an expert's tokens are not."""
+        for token, source in enumerate(tokens):
+            copy_of(record, token)[0] = source.load(record * RECORD_WORDS, RECORD_WORDS)
+
+    def multiply(record: Value) -> None:
+        _run("tileloadd64", _INPUTS, copy_of(record), stride)
+        for tile, (total, weights) in enumerate(zip(_SUMS, _WEIGHTS, strict=True)):
+            _run("tileloadd64", weights, panel.start_of(record, tile), stride)
+            _run("tilezero", total)
+            _run("tdpbssd", total, _INPUTS, weights)
+
+    def store(record: Value) -> None:
+        for tile, total in enumerate(_SUMS):
+            _run("tilestored64", total, dots_of(record, tile), stride)
+
+    def scale(record: Value) -> None:
+        (groups,) = panel.groups(record)
+        for token, row in enumerate(sums):
+            meanwhile(token, TOKENS)
+            x = Activations(copy_of(record, token), 0, GROUP)
+            for tile, (total, group) in enumerate(zip(row, groups, strict=True)):
+                add_scaled(total, dots_of(record, tile).load(token * _LANES, _LANES), group, x)
+            row[-1].set(simd.in_turn(row[-1].get()))
+
+    stages = (store, _STORE_AHEAD), (multiply, _MULTIPLY_AHEAD), (copy, _COPY_AHEAD), (scale, 0)
+    for turn in loop(-_COPY_AHEAD, records):
+        for stage, ahead in stages:
+            with when((turn + ahead >= 0) & (turn + ahead < records)):
+                stage(turn + ahead)

@@ -187,6 +187,8 @@ def _multiply_many(
             for token in loop(0, on_amx, amx.TOKENS):
                 numbers = [minimum(token + i, tokens - 1) for i in range(amx.TOKENS)]  # the last repeats
                 sources = [x(number) + column for number in numbers]
+                for number in numbers:  # with short rows, stores that miss the cache cancel the gain
+                    simd.prefetch(out[number + amx.TOKENS], 0, 4 * TILES_PER_JOB * target().lanes)
                 with _in_registers(so_far, out, numbers) as sums:
                     amx.accumulate(sums, panel, records, sources, scratch + PANEL_BYTES, lookahead.fetch)
         for token, size in in_batches(on_amx, tokens, _TOKENS_AT_ONCE):

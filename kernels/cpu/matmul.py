@@ -110,7 +110,7 @@ def _operands(
 
 
 def _prefetch(weights: Tile, block: Value, record: int, records: int, step: int, steps: int) -> None:
-    weights.prefetch(block, record * steps + step, records * steps)
+    weights.stream(block, record * steps + step, records * steps)
 
 
 def _multiply_few(

@@ -24,6 +24,7 @@ from quantkit.kernels.cpu.values import Index, Pointer, Value, concatenate, cons
 from quantkit.reference.types import GGMLType
 
 _WINDOW = 16
+_PAGE, _STREAMS = 4096, 4
 
 
 def _prefetch_distance() -> int:
@@ -120,12 +121,30 @@ class Tile:
 
     def prefetch(self, index: Index, part: int = 0, parts: int = 1) -> None:
         """Ask for a block's worth of later weights. Called part by part, it does not flood the load queue."""
-        size = block_bytes(self._type) * target().lanes
-        lines = -(-size // simd.CACHE_LINE)
-        first, stop = (lines * cut // parts * simd.CACHE_LINE for cut in (part, part + 1))
+        first, stop = self._share(part, parts)
         # Mapped rows are read side by side, so whole tiles are fetched: too much for the first level.
         ahead, level = (_prefetch_distance(), 1) if self._tiled else (2 * self._row_bytes * target().lanes, 2)
         simd.prefetch(self.start_of(index), ahead + first, stop - first, level=level)
+
+    def stream(self, index: Index, part: int, parts: int) -> None:
+        """Like `prefetch`, where memory sets the speed.
+
+        Xeons with AMX read four pages side by side a third faster than one, so they get the lines of the
+        next four pages in turns.
+        """
+        if not (self._tiled and target().has_amx):
+            self.prefetch(index, part, parts)
+            return
+        span, line = _STREAMS * _PAGE, simd.CACHE_LINE
+        for offset in range(*self._share(part, parts), line):
+            later = self.start_of(index).address() + (span + offset)
+            page, place = later // line % _STREAMS, later % span // (_STREAMS * line)
+            simd.prefetch(Pointer.at((later & -span) + page * _PAGE + place * line, np.uint8), 0)
+
+    def _share(self, part: int, parts: int) -> tuple[int, int]:
+        """The bytes of a block that one part asks for, in whole cache lines."""
+        lines = -(-block_bytes(self._type) * target().lanes // simd.CACHE_LINE)
+        return lines * part // parts * simd.CACHE_LINE, lines * (part + 1) // parts * simd.CACHE_LINE
 
 
 @kernel("tiles")

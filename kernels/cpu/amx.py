@@ -27,7 +27,6 @@ TOKENS = 12
 LEAST_TOKENS = 32
 """Of a batch. With fewer, padding to a multiple of TOKENS costs more than the unit gains."""
 
-_LANES = 16
 _SUMS, _WEIGHTS, _INPUTS = (0, 1), (2, 3), 4  # registers
 _COPY_AHEAD, _MULTIPLY_AHEAD, _STORE_AHEAD = 4, 2, 1  # in records, before the scaling
 _KEPT_RECORDS, _KEPT_SUMS = 8, 2
@@ -50,18 +49,18 @@ def configured(coding: Coding, tokens: Value) -> Iterator[None]:
     if not is_used(coding):
         yield
         return
-    settings = np.zeros(64, np.uint8)
+    lanes, settings = target().lanes, np.zeros(64, np.uint8)
     palette, row_bytes, rows = settings[:1], settings[16:48].view(np.uint16), settings[48:]
     palette[0] = 1
     rows[[*_SUMS, _INPUTS]], rows[[*_WEIGHTS]] = TOKENS, GROUP // 4
-    row_bytes[[*_SUMS, *_WEIGHTS]], row_bytes[_INPUTS] = 4 * _LANES, GROUP
-    found = simd.in_memory(simd.zeros(_LANES))
+    row_bytes[[*_SUMS, *_WEIGHTS]], row_bytes[_INPUTS] = 4 * lanes, GROUP
+    found = simd.in_memory(simd.zeros(lanes))
     with when(tokens >= LEAST_TOKENS):
         _run("sttilecfg", found)
         _run("ldtilecfg", table(settings))
     yield
     with when(tokens >= LEAST_TOKENS):
-        _run("ldtilecfg", Pointer.at(found.address(), np.uint8))  # untyped, to suit llvmlite
+        _run("ldtilecfg", found)
 
 
 def accumulate(
@@ -73,14 +72,14 @@ def accumulate(
     meanwhile: Callable[[int, int], None],
 ) -> None:
     """Add so many records of TOKENS tokens, times a panel of two tiles with signed codes."""
-    stride, dots = as_index(simd.CACHE_LINE), scratch.view(np.int32)
-    copies = dots + _KEPT_SUMS * len(_SUMS) * TOKENS * _LANES
+    lanes, stride, dots = target().lanes, as_index(simd.CACHE_LINE), scratch.view(np.int32)
+    copies = dots + _KEPT_SUMS * len(_SUMS) * TOKENS * lanes
 
     def copy_of(record: Value, token: int = 0) -> Pointer:
         return copies + (record % _KEPT_RECORDS * TOKENS + token) * RECORD_WORDS
 
     def dots_of(record: Value, tile: int) -> Pointer:
-        return dots + (record % _KEPT_SUMS * len(_SUMS) + tile) * (TOKENS * _LANES)
+        return dots + (record % _KEPT_SUMS * len(_SUMS) + tile) * (TOKENS * lanes)
 
     def copy(record: Value) -> None:
         """An operand's rows must be evenly spaced, and an expert's tokens are not."""
@@ -104,7 +103,7 @@ def accumulate(
             meanwhile(token, TOKENS)
             x = Activations(copy_of(record, token), 0, GROUP)
             for tile, (total, group) in enumerate(zip(row, groups, strict=True)):
-                add_scaled(total, dots_of(record, tile).load(token * _LANES, _LANES), group, x)
+                add_scaled(total, dots_of(record, tile).load(token * lanes, lanes), group, x)
             row[-1].set(simd.in_turn(row[-1].get()))
 
     stages = (store, _STORE_AHEAD), (multiply, _MULTIPLY_AHEAD), (copy, _COPY_AHEAD), (scale, 0)

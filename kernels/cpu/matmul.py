@@ -147,8 +147,7 @@ class _Lookahead:
 
     def fetch(self, step: int, steps: int) -> None:
         """The steps of one sweep over 32 columns ask for as much as those hold, a little at a time."""
-        lines = -(-self._bytes // simd.CACHE_LINE)
-        first, stop = (lines * cut // steps * simd.CACHE_LINE for cut in (step, step + 1))
+        first, stop = simd.share_of_lines(self._bytes, step, steps)
         for start in self._starts:
             simd.prefetch(start, self._done.get() + first, stop - first, level=2)
         if step == steps - 1:

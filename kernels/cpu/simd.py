@@ -256,6 +256,12 @@ def prefetch(pointer: Pointer, byte_offset: Index, size: int = 1, *, level: int 
         intrinsic("llvm.prefetch.p0", ir.VoidType(), start + line, read, keep, data)
 
 
+def share_of_lines(size: int, part: int, parts: int) -> tuple[int, int]:
+    """Where one part of `size` bytes starts and stops, cut at whole cache lines."""
+    lines = -(-size // CACHE_LINE)
+    return lines * part // parts * CACHE_LINE, lines * (part + 1) // parts * CACHE_LINE
+
+
 def in_turn(value: Value) -> Value:
     """Finish computing a vector before any later load or prefetch is issued.
 

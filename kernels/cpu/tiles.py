@@ -105,6 +105,7 @@ class Tile:
         lanes = target().lanes
         self._type, self._tiled = ggml_type, tiled
         self._row_bytes = blocks * block_bytes(ggml_type)
+        self._block_bytes = lanes * block_bytes(ggml_type)  # of all the rows
         self._start = data + index * lanes * self._row_bytes
         numbers = [] if tiled else [minimum(index * lanes + lane, rows - 1) for lane in range(lanes)]
         self._rows = [data + number * self._row_bytes for number in numbers]
@@ -117,11 +118,11 @@ class Tile:
 
     def start_of(self, index: Index) -> Pointer:
         """Of a block, if tiled. Else of as large a share of the tile's rows."""
-        return self._start + index * (block_bytes(self._type) * target().lanes)
+        return self._start + index * self._block_bytes
 
     def prefetch(self, index: Index, part: int = 0, parts: int = 1) -> None:
         """Ask for a block's worth of later weights. Called part by part, it does not flood the load queue."""
-        first, stop = self._share(part, parts)
+        first, stop = simd.share_of_lines(self._block_bytes, part, parts)
         # Mapped rows are read side by side, so whole tiles are fetched: too much for the first level.
         ahead, level = (_prefetch_distance(), 1) if self._tiled else (2 * self._row_bytes * target().lanes, 2)
         simd.prefetch(self.start_of(index), ahead + first, stop - first, level=level)
@@ -136,15 +137,10 @@ class Tile:
             self.prefetch(index, part, parts)
             return
         span, line = _STREAMS * _PAGE, simd.CACHE_LINE
-        for offset in range(*self._share(part, parts), line):
+        for offset in range(*simd.share_of_lines(self._block_bytes, part, parts), line):
             later = self.start_of(index).address() + (span + offset)
             page, place = later // line % _STREAMS, later % span // (_STREAMS * line)
             simd.prefetch(Pointer.at((later & -span) + page * _PAGE + place * line, np.uint8), 0)
-
-    def _share(self, part: int, parts: int) -> tuple[int, int]:
-        """The bytes of a block that one part asks for, in whole cache lines."""
-        lines = -(-block_bytes(self._type) * target().lanes // simd.CACHE_LINE)
-        return lines * part // parts * simd.CACHE_LINE, lines * (part + 1) // parts * simd.CACHE_LINE
 
 
 @kernel("tiles")

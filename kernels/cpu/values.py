@@ -302,5 +302,7 @@ def concatenate(parts: Sequence[Value]) -> Value:
 def intrinsic(name: str, returns: ir.Type, *arguments: Value | Pointer) -> ir.Value:
     module = builder().module
     if name not in module.globals:
-        ir.Function(module, ir.FunctionType(returns, [argument.raw.type for argument in arguments]), name)
+        # llvmlite keeps what a table or a stack slot points at, and would refuse any other pointer later.
+        kinds = [ir.PointerType() if isinstance(a, Pointer) else a.raw.type for a in arguments]
+        ir.Function(module, ir.FunctionType(returns, kinds), name)
     return builder().call(module.globals[name], [argument.raw for argument in arguments])

@@ -72,6 +72,16 @@ def _probing(layer: Layer, name: str) -> Iterator[None]:
     layer.replace(name, layer.weights[name])
 
 
+def movement(probed: Floats, clean: Floats) -> float:
+    """The summed squares of the hidden states' relative changes, after the first eighth of each sequence.
+
+    Sinks for attention lie at the start. The last layer cancels their huge states, so what is left moves far
+    more than all other tokens together, though no later token reads it.
+    """
+    probed, clean = (np.concatenate(rows[:, rows.shape[1] // 8 :]) for rows in (probed, clean))
+    return float(np.square((probed - clean) * per_norm(clean), dtype=np.float64).sum())
+
+
 def _spaced(count: int, most: int) -> list[int]:
     taken = min(count, max(most, 1))
     return [(2 * index + 1) * count // (2 * taken) for index in range(taken)]
@@ -146,8 +156,7 @@ class Survey:
             with _probing(layer, name):
                 layer.advance(state.setdefault(_PROBED + group, before.copy()))
                 layer.advance(alone)
-            moves = np.concatenate(alone - clean) * per_norm(np.concatenate(clean))
-            state[f"{_MOVED}{group} {name}"] = np.square(moves, dtype=np.float64).sum()
+            state[f"{_MOVED}{group} {name}"] = np.array(movement(alone, clean))
 
     def _group(self, name: str, layer: int) -> str:
         return f"{name.removeprefix(f'blk.{layer}.')}@{layer * _BANDS // self._trial.layer_count}"

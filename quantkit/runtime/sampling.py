@@ -2,17 +2,20 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.errors import ArgumentError
+from quantkit.format import GGUFFile
 from quantkit.runtime.checks import check_number
 from quantkit.runtime.device import Floats
 
 _COLUMNS = 2048
+OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "repeat_last_n", "seed")
+"""The fields of `Sampling` that a user can set."""
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,21 @@ class Sampling:
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "Sampling":
-        names = [field.name for field in fields(cls)]
-        if strays := options.keys() - names:
-            known = ", ".join(["max_tokens", *names, "draft_max"])
+        return cls().but(options)
+
+    @classmethod
+    def of_file(cls, file: GGUFFile) -> "Sampling":
+        keys = {"temperature": "temp", "repeat_penalty": "penalty_repeat", "repeat_last_n": "penalty_last_n"}
+        return cls.of(
+            {name: file.metadata.get(f"general.sampling.{keys.get(name, name)}") for name in OPTIONS}
+        )
+
+    def but(self, options: Mapping[str, Any]) -> "Sampling":
+        """With the user's options. None leaves one as it is."""
+        if strays := options.keys() - OPTIONS:
+            known = ", ".join(["max_tokens", *OPTIONS, "draft_max"])
             raise ArgumentError(f"There is no option {min(strays)}. Use {known}.")
-        return cls(**options)
+        return replace(self, **{name: value for name, value in options.items() if value is not None})
 
     def __post_init__(self) -> None:
         check_number("The temperature", self.temperature, 0)

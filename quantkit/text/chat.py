@@ -3,6 +3,7 @@
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from quantkit.errors import TemplateError
@@ -13,6 +14,11 @@ from quantkit.text.special import Span
 from quantkit.text.tokenizer import Tokenizer
 
 _KEY = "tokenizer.chat_template"
+_TOOL_KEY = f"{_KEY}.tool_use"
+_CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 _REMEDY = "a raw prompt (`quantkit run --raw`) or another GGUF file of this model."
 _TOKEN_VARIABLES = {
     "bos": "bos_token",
@@ -31,14 +37,12 @@ class ChatTemplate:
     """Raises TemplateError at once if the file has no template that compiles. `source` replaces its own."""
 
     def __init__(self, file: GGUFFile, tokenizer: Tokenizer, source: str | None = None) -> None:
-        self._path, self._tokenizer = file.path, tokenizer
-        source = source or file.metadata.get(_KEY)
-        if not isinstance(source, str) or not source.strip():
-            raise TemplateError(
-                f"{file.path} has no chat template ({_KEY}), so it is probably a base model. "
-                "Use a raw prompt (`quantkit run --raw`), or the model's instruct version."
-            )
-        self.source = source
+        self._file, self._path, self._tokenizer = file, file.path, tokenizer
+        self._tool_source = None if source else _stored(file, _TOOL_KEY)
+        self.source = source = source or _stored_for_chat(file)
+        # A template made for tools loops over them unchecked. Thinking is on, as in llama.cpp.
+        tools: list[Any] | None = [] if source == _stored(file, _TOOL_KEY) else None
+        self._defaults = {"tools": tools, "documents": None, "enable_thinking": True}
         try:
             self._template = SandboxedTemplate(source.removeprefix("\ufeff"))
         except TemplateError as error:
@@ -49,6 +53,13 @@ class ChatTemplate:
             for role, name in _TOKEN_VARIABLES.items()
             if role in vocabulary.roles
         }
+
+    @cached_property
+    def for_tools(self) -> "ChatTemplate":
+        """The template for a conversation with tools: the file's `tool_use` one, or else this one."""
+        if self._tool_source in (None, self.source):
+            return self
+        return ChatTemplate(self._file, self._tokenizer, self._tool_source)
 
     def render(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
         return self.fill({"messages": normalize_messages(messages)}, add_generation_prompt)
@@ -75,7 +86,7 @@ class ChatTemplate:
         """Render, with no check of the messages."""
         fixed = {"add_generation_prompt": bool(add_generation_prompt), **self._special_tokens}
         try:
-            return self._template.render({"tools": None, "documents": None, **variables, **fixed})
+            return self._template.render({**self._defaults, **variables, **fixed})
         except ConversationRefusedError as error:
             raise self._failure("refused the conversation", error, "Change the messages.") from None
         except TemplateError as error:
@@ -84,6 +95,33 @@ class ChatTemplate:
     def _failure(self, what: str, cause: Exception, remedy: str) -> TemplateError:
         one_line = " ".join(str(cause).split()).rstrip(".")
         return TemplateError(f"The chat template of {self._path} {what}: {one_line}. {remedy}")
+
+
+def _stored(file: GGUFFile, key: str) -> str | None:
+    source = file.metadata.get(key)
+    return source if isinstance(source, str) and source.strip() else None
+
+
+def _stored_for_chat(file: GGUFFile) -> str:
+    source = _stored(file, _KEY) or _stored(file, f"{_KEY}.default")
+    if source in (None, "chatml"):  # llama.cpp takes that name in place of a template
+        source = _stored(file, _TOOL_KEY) or (source and _CHATML)
+    if source and re.fullmatch(r"[a-z][a-z0-9_.-]{2,39}", source):
+        raise TemplateError(
+            f"{file.path} only names its chat template ({_KEY} is {source!r}). Store the template itself "
+            f"with `quantkit edit --chat-template`, or use {_REMEDY}"
+        )
+    if source:
+        return source
+    if named := [key for key in file.metadata if key.startswith(f"{_KEY}.") and _stored(file, key)]:
+        raise TemplateError(
+            f"{file.path} has no chat template ({_KEY}), only one for another task ({named[0][:80]}). "
+            f"Use {_REMEDY}"
+        )
+    raise TemplateError(
+        f"{file.path} has no chat template ({_KEY}), so it is probably a base model. "
+        "Use a raw prompt (`quantkit run --raw`), or the model's instruct version."
+    )
 
 
 class _Shield:

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 import click
 
+from quantkit.cli.arguments import check_arguments
 from quantkit.cli.terminal import printable
 from quantkit.errors import Error
 
@@ -40,6 +41,18 @@ class _LazyCommands(click.Group):
             return None
         command: click.Command = importlib.import_module(f"quantkit.cli.{cmd_name}").command
         return command
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        check_arguments(ctx, args)
+        return super().parse_args(ctx, args)
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command:
+            check_arguments(click.Context(command, ctx, name, resilient_parsing=ctx.resilient_parsing), rest)
+        return name, command, rest
 
     def invoke(self, ctx: click.Context) -> object:
         try:

@@ -21,6 +21,10 @@ class StorageError(Error):
     """A file could not be found, read, written or downloaded."""
 
 
+class FileChangedError(StorageError):
+    """A file was overwritten or cut short while it was in use."""
+
+
 class TemplateError(Error):
     """A chat template is missing, does not compile or refused the conversation."""
 

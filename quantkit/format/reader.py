@@ -3,7 +3,7 @@
 import os
 import reprlib
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
@@ -15,6 +15,7 @@ from quantkit.format.placement import place_tensors
 from quantkit.format.shards import SPLIT_COUNT, SPLIT_NUMBER, SPLIT_TENSORS, model_in_folder, shard_paths
 from quantkit.format.tensor import Tensor
 from quantkit.format.values import Metadata
+from quantkit.format.watching import Reading
 
 if TYPE_CHECKING:
     import gguf
@@ -64,6 +65,15 @@ class GGUFFile:
         """A copy of the metadata with its stored types, in the form that `write_gguf` takes."""
         return {key: field.to_gguf() for key, field in self.metadata.fields.items()}
 
+    def check_unchanged(self) -> None:
+        """Raises FileChangedError, from then on, once a shard has been written to. It takes microseconds."""
+        for file in self._files:
+            file.check_unchanged()
+
+    def reading(self) -> AbstractContextManager[None]:
+        """A block whose result, or failure, gives way to FileChangedError if the model has changed."""
+        return Reading(self._files)
+
     def close(self) -> None:
         """Unmap the files. The metadata, and arrays already taken from `Tensor.data`, stay valid."""
         for file in self._files:
@@ -72,8 +82,11 @@ class GGUFFile:
     def __enter__(self) -> "GGUFFile":
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        try:
+            Reading(self._files).__exit__(kind)
+        finally:
+            self.close()
 
     def __repr__(self) -> str:
         return f"<GGUFFile {str(self.path)!r}: {len(self.tensors)} tensors>"
@@ -88,7 +101,8 @@ def open_gguf(path: str | os.PathLike[str]) -> GGUFFile:
             refuse_impostor(shard)
             file = MappedFile(shard)
             on_failure.callback(file.close)
-            header = read_header(file)
+            with Reading([file]):
+                header = read_header(file)
             file.release(0, file.size)  # what is needed of the header has been copied
             return header
 

@@ -53,6 +53,7 @@ class Tensor:
     @property
     def data(self) -> NDArray[np.uint8]:
         """The stored bytes, mapped read-only, as [..., row_bytes]; flat if the layout is unknown."""
+        self._file.check_unchanged()
         offset = self._start if self.nbytes else 0
         flat = np.frombuffer(self._file.buffer, np.uint8, self.nbytes, offset)
         if self._stored.blocks is None:
@@ -61,7 +62,11 @@ class Tensor:
         return flat.reshape(*rows, self._stored.blocks.row_bytes(columns))
 
     def release(self, start_byte: int = 0, stop_byte: int | None = None) -> None:
-        """Drop those bytes' pages from the resident set, where the system can. `data` stays readable."""
+        """Call when done with those bytes: it raises FileChangedError if they may not have been the model's.
+
+        Their pages leave the resident set, where the system can. `data` stays readable.
+        """
+        self._file.check_unchanged()
         start, stop, _ = slice(start_byte, stop_byte).indices(self.nbytes)
         self._file.release(self._start + start, self._start + stop)
 
@@ -74,7 +79,5 @@ def pieces(tensor: Tensor) -> Iterator[NDArray[np.uint8]]:
     step = tensor.ggml_type.row_bytes(PIECE_VALUES)
     flat = tensor.data.reshape(-1)
     for start in range(0, tensor.nbytes, step):
-        try:
-            yield flat[start : start + step]
-        finally:
-            tensor.release(start, start + step)
+        yield flat[start : start + step]
+        tensor.release(start, start + step)

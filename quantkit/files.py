@@ -5,6 +5,8 @@ import io
 import os
 import re
 import secrets
+import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -30,8 +32,11 @@ def check_replaceable(target: Path) -> None:
 
 
 @contextmanager
-def atomic_path(target: Path) -> Iterator[Path]:
-    """Yield a temporary path beside `target`, which takes its place only if the block succeeds."""
+def atomic_path(target: Path, like: Path | None = None) -> Iterator[Path]:
+    """Yield a temporary path beside `target`, which takes its place only if the block succeeds.
+
+    From the start it is open to the same people as the file that it replaces, or if there is none, as `like`.
+    """
     check_replaceable(target)
     prefix = f".{target.name[:50]}."
     _remove_abandoned(target.parent, prefix)
@@ -41,9 +46,14 @@ def atomic_path(target: Path) -> Iterator[Path]:
             if target.parent.is_dir():  # or filelock would make it
                 claim.enter_context(_claimed(partial))
         try:
+            earlier = next((path for path in (target, like) if path and os.path.isfile(path)), None)
+            mode = _create_like(partial, earlier) if earlier else None
             yield partial
             with partial.open("rb+") as written:
                 os.fsync(written.fileno())  # or a power cut could leave the new name on unwritten data
+            if mode is not None:
+                with suppress(OSError):
+                    partial.chmod(mode)
             partial.replace(target)
         except OSError as error:
             raise StorageError(
@@ -53,6 +63,25 @@ def atomic_path(target: Path) -> Iterator[Path]:
         finally:
             with suppress(OSError):
                 partial.unlink()
+
+
+def _create_like(partial: Path, earlier: Path) -> int | None:
+    """Gives the mode to end with: until then, its owner can write. Some file systems have none of this."""
+    status = earlier.stat()
+    partial.touch(0o600, exist_ok=False)
+    if sys.platform == "win32":  # where a file inherits its folder's rights
+        return None
+    for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+        with suppress(OSError):
+            os.chown(partial, owner, group)
+    mode = status.st_mode & 0o777
+    with suppress(OSError):
+        if partial.stat().st_gid == status.st_gid:
+            shutil.copystat(earlier, partial)  # for its access control list
+        else:
+            mode &= 0o707 | (mode & 0o7) << 3  # another group gets no more than everyone
+        partial.chmod(mode | 0o600)
+    return mode
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -39,6 +40,18 @@ class Output:
     shard_size: int | None = None
     """The most bytes of a file. A model that needs several is NAME-00001-of-0000N.gguf and so on."""
 
+    @property
+    def _stem(self) -> str:
+        return self.path.stem if self.path.suffix.lower() == ".gguf" else self.path.name
+
+    def _earlier_file(self) -> Path | None:
+        """The most private one that was written to this name, whole or in any number of shards."""
+        is_shard = re.compile(re.escape(self._stem) + r"-\d{5}-of-\d{5}\.gguf").fullmatch
+        with suppress(OSError):
+            found = [path for path in self.path.parent.iterdir() if path == self.path or is_shard(path.name)]
+            return min(found, key=lambda path: (path.stat().st_mode & 0o077).bit_count(), default=None)
+        return None
+
     def check_place(self) -> None:
         if os.path.isdir(self.path) or not os.path.isdir(self.path.parent):
             raise StorageError(f"Cannot write {self.path}. Give a file's name, in a folder that exists.")
@@ -58,10 +71,9 @@ class Output:
             raise ArgumentError(f"{self.path} would have {len(groups):,} shards. Give a larger --shard-size.")
         if len(groups) == 1:
             return [whole]
-        stem = self.path.stem if self.path.suffix.lower() == ".gguf" else self.path.name
         files = []
         for number, group in enumerate(groups):
-            path = self.path.with_name(f"{stem}-{number + 1:05}-of-{len(groups):05}.gguf")
+            path = self.path.with_name(f"{self._stem}-{number + 1:05}-of-{len(groups):05}.gguf")
             stated = (later if number else keys) | _split_keys(number, len(groups), len(tensors))
             files.append(OutputFile(path, pack_header(path, stated, group), group, alignment))
         return files
@@ -88,11 +100,12 @@ class Output:
                 progress(before + done, total)
 
         renamed: list[Path] = []
+        earlier = self._earlier_file()
         try:
             with ExitStack() as renames:  # the first shard, by which a model is known, appears last
                 for file in files:
                     renames.push(_on_success(renamed.append, file.path))
-                    with renames.enter_context(atomic_path(file.path)).open("wb") as stream:
+                    with renames.enter_context(atomic_path(file.path, earlier)).open("wb") as stream:
                         stream.write(file.header)
                         write_data(stream, file.tensors, file.alignment, advance)
                         stream.flush()

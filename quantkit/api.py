@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
+import quantkit.forking  # noqa: F401  (its hooks must be in place before the first import below)
+
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
 
@@ -28,23 +30,32 @@ def dequantize(data: Any, type_name: str, backend: str = "auto", device: str = "
 
     Here and in `matmul`, arrays give an array and torch tensors a tensor. `auto` works where the data is.
     """
+    from quantkit.format.mapping import reading_arrays
     from quantkit.kernels import dispatch
 
-    return dispatch.dequantize(data, type_name, backend, device)
+    with reading_arrays(data):
+        return dispatch.dequantize(data, type_name, backend, device)
 
 
 def quantize(values: ArrayLike, type_name: str, importance: ArrayLike | None = None) -> NDArray[np.uint8]:
-    """Encode float32 [..., columns] as uint8 [..., row_bytes]. `importance` [columns] weighs the errors."""
-    from quantkit import quantizer
+    """Encode float32 [..., columns] as uint8 [..., row_bytes]. `importance` [columns] weighs the errors.
 
-    return quantizer.quantize(values, type_name, importance)
+    Either may be a torch tensor, of any float type and on any device. The result is an array.
+    """
+    from quantkit import quantizer
+    from quantkit.format.mapping import reading_arrays
+
+    with reading_arrays(values, importance):
+        return quantizer.quantize(values, type_name, importance)
 
 
 def matmul(x: Any, data: Any, type_name: str, backend: str = "auto", device: str = "auto") -> Any:
     """Give float32 `x @ w.T` for x [..., columns] and packed weights [rows, row_bytes], which stay packed."""
+    from quantkit.format.mapping import reading_arrays
     from quantkit.kernels import dispatch
 
-    return dispatch.matmul(x, data, type_name, backend, device)
+    with reading_arrays(x, data):
+        return dispatch.matmul(x, data, type_name, backend, device)
 
 
 def load(

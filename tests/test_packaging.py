@@ -25,7 +25,7 @@ LAYERS = [
     {"runtime", "models", "text"},
     {"kernels", "format"},
     {"reference"},
-    {"errors", "files"},
+    {"errors", "files", "forking"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 

@@ -3,7 +3,6 @@
 import hashlib
 import inspect
 import struct
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -17,6 +16,7 @@ from llvmlite import ir
 from numpy.typing import NDArray
 
 from quantkit import reference
+from quantkit.forking import NO_FORK, ForkSafeLock
 from quantkit.kernels.cache import cached_code, unique_name
 from quantkit.kernels.cpu.target import Target, current_target
 from quantkit.kernels.cpu.values import Pointer, Rows, Value, tracing
@@ -25,7 +25,7 @@ Argument: TypeAlias = NDArray[Any] | int | float
 
 SCRATCH_BYTES = 1 << 16
 
-_LOCK = threading.Lock()
+_LOCK = ForkSafeLock()
 
 
 @dataclass(frozen=True)
@@ -78,28 +78,21 @@ class Kernel:
             f"this CPU ({target})",
             lambda: self.compile(target, symbol, kinds, constants),
         )
-        engine = _engine()
-        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        engine.finalize_object()
-        address: int = engine.get_function_address(symbol)
+        with NO_FORK:
+            engine = _engine()
+            if not engine.get_function_address(symbol):  # a fork may have come just after its loading
+                engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+                engine.finalize_object()
+            address: int = engine.get_function_address(symbol)
         return address
 
     def compile(
         self, target: Target, symbol: str, kinds: Sequence[str], constants: Mapping[str, object]
     ) -> bytes:
         """Give an object file. The target need not be this machine."""
-        machine = _machine(target)
-        module = llvm.parse_assembly(str(self._trace(target, symbol, kinds, constants)))
-        module.data_layout = str(machine.target_data)
-        module.verify()
-        options = llvm.create_pipeline_tuning_options(speed_level=2)
-        # Kernels choose their own vectors and unrolling.
-        options.loop_vectorization = options.slp_vectorization = False
-        options.loop_unrolling = options.loop_interleaving = False
-        passes = llvm.create_pass_builder(machine, options)
-        passes.getModulePassManager().run(module, passes)
-        code: bytes = machine.emit_object(module)
-        return code
+        source = str(self._trace(target, symbol, kinds, constants))
+        with NO_FORK:
+            return _object_file(source, target)
 
     def _trace(
         self, target: Target, symbol: str, kinds: Sequence[str], constants: Mapping[str, object]
@@ -125,6 +118,21 @@ class Kernel:
 def kernel(*writes: str) -> Callable[[Callable[..., None]], Kernel]:
     """Declare a kernel, naming the arrays it writes: a program places its barriers by them."""
     return lambda body: Kernel(body, writes)
+
+
+def _object_file(source: str, target: Target) -> bytes:
+    machine = _machine(target)
+    module = llvm.parse_assembly(source)
+    module.data_layout = str(machine.target_data)
+    module.verify()
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    # Kernels choose their own vectors and unrolling.
+    options.loop_vectorization = options.slp_vectorization = False
+    options.loop_unrolling = options.loop_interleaving = False
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    code: bytes = machine.emit_object(module)
+    return code
 
 
 def _kind(argument: Argument) -> str:

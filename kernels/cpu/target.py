@@ -9,6 +9,7 @@ from functools import cache
 import llvmlite.binding as llvm
 
 from quantkit.errors import ArgumentError
+from quantkit.forking import NO_FORK
 
 _AVX2 = frozenset({"avx", "avx2", "fma", "f16c"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"}
@@ -89,7 +90,8 @@ def current_target() -> Target:
 
 @cache
 def _target_named(name: str) -> Target:
-    host = _host()
+    with NO_FORK:
+        host = _host()
     choices = {"native": host, "portable": Target(host.triple, "generic")}
     if host.has_avx2:
         choices["avx2"] = Target(host.triple, "x86-64", _AVX2)

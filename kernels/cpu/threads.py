@@ -35,7 +35,7 @@ class ThreadPool:
         ]
         for follower in self._followers:
             follower.start()
-        atexit.register(self._stop)  # none may be in native code when Python frees what it uses
+        atexit.register(self._stop, os.getpid())  # none may be in native code when Python frees what it uses
 
     def replay(self, stages: NDArray[np.int64]) -> None:
         with self._lock:
@@ -57,7 +57,9 @@ class ThreadPool:
                 return
             _KernelType(call.address)(call.slots.ctypes.data, index, self._scratch[index].ctypes.data)
 
-    def _stop(self) -> None:
+    def _stop(self, process: int) -> None:
+        if process != os.getpid():  # a forked child, in which an alarm may be locked for good
+            return
         self._stopping = True
         self._wake()
         for follower in self._followers:

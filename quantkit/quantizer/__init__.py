@@ -1,5 +1,8 @@
 """Turning float weights into tensor types."""
 
+import sys
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -33,9 +36,11 @@ def quantize(values: ArrayLike, type_name: str, importance: ArrayLike | None = N
 
 
 def _as_floats(given: ArrayLike, name: str) -> NDArray[np.float32]:
+    if isinstance(given, getattr(sys.modules.get("torch"), "Tensor", ())):
+        given = _from_torch(given, name)
     try:
         array = np.asarray(given)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:  # the last from a list of torch parameters
         raise ArgumentError(f"{name} is not a rectangular array of numbers. Pass a float32 array.") from error
     # uint8 is what encoded rows look like, and encoding those again is always a slip.
     if array.dtype.kind not in "fi" or array.ndim == 0:
@@ -44,3 +49,16 @@ def _as_floats(given: ArrayLike, name: str) -> NDArray[np.float32]:
         )
     with np.errstate(over="ignore"):  # what overflows is refused as infinite
         return array.astype(np.float32, copy=False)
+
+
+def _from_torch(tensor: Any, name: str) -> NDArray[Any]:
+    """NumPy has neither bfloat16 nor the 8-bit floats, all of which float32 holds exactly."""
+    try:
+        on_host = tensor.detach().cpu()
+        array: NDArray[Any] = (on_host.float() if on_host.is_floating_point() else on_host).numpy(force=True)
+    except (TypeError, RuntimeError) as error:
+        raise ArgumentError(
+            f"{name} is a {tensor.dtype} tensor ({tensor.layout}, on {tensor.device}) whose values cannot be "
+            "read. Pass a dense tensor of floats, with its weights loaded."
+        ) from error
+    return array

@@ -9,11 +9,27 @@ from quantkit.runtime.device import Floats
 from quantkit.runtime.drafting import Drafter
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.sampling import Sampler, Sampling
+from quantkit.runtime.turns import Turns
 from quantkit.text.tokenizer import Tokenizer
 
 
 class Reply:
     """Iterate for the text, in pieces of whole characters. Nothing is computed before that."""
+
+    def __init__(self, generation: "Generation", turns: Turns) -> None:
+        # Nothing refers back to this object, so dropping it ends its turn at once.
+        self._pieces = turns.stream(generation)
+        self.statistics = generation.statistics
+
+    def __iter__(self) -> Iterator[str]:
+        return self
+
+    def __next__(self) -> str:
+        return next(self._pieces)
+
+
+class Generation:
+    """A reply's pieces, computed as they are asked for, whoever else uses the engine."""
 
     def __init__(
         self,

@@ -39,6 +39,8 @@ _THREE_DIGITS = r"\p{N}{1,3}"
 _THOUSANDS = r"(?:(?<=\p{N})\p{N}{3}|\p{N}{1,3}(?=(?:\p{N}{3})*+(?!\p{N})))"
 # Text stays joined to a number's first group. The look-behind keeps text without numbers from a rescan.
 _TEXT_AND_THOUSANDS = r"(?<!\P{N})\P{N}*+" + _THOUSANDS
+# Where a number's first whole group starts. The look-behind keeps its later digits from a rescan.
+_BEFORE_THOUSANDS = r"(?<![0-9]{3})(?=(?:[0-9]{3})++(?![0-9]))"
 _LINES = r"[^\n]+|\n+"
 _HAN_AND_KANA = "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"
 _ASCII_SIGN_WORD = r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"""
@@ -99,6 +101,8 @@ _GPT4O = _either(_camel_case(*_ASCII_CASES, _ENDING), _THREE_DIGITS, _SIGNS_AND_
 _DEEPSEEK3 = _either(_DEEPSEEK_WORD, r" ?[\p{P}\p{S}]+[\r\n]*", _SPACES)
 _BLOOM = " ?[^(\\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
 _HALVING_BLANKS = _either(*(rf"\s{{{2**power}}}(?!\S)" for power in range(9, 1, -1)), r"\s{1,2}(?!\S)|\s{1}")
+# It takes a run's last line break at the first try, so the rest of the run need not be searched again.
+_LINE_ENDS_ONCE = r"(?<![^\S\r\n])\s*[\r\n]+"
 _SPELLED = _rule(_LINES, byte_level=False)
 
 _FAMILIES = {
@@ -121,7 +125,7 @@ _FAMILIES = {
     ),
     "smaug-bpe dbrx chatglm-bpe": _rule(_LLAMA3),
     "glm4 glm5": _rule(_LLAMA3, whole_words=True),
-    "jais-2": _rule(_llama3_like(digits=_THREE_DIGITS, spaces=r"\s*[\r\n]+|" + _HALVING_BLANKS)),
+    "jais-2": _rule(_llama3_like(digits=_THREE_DIGITS, spaces=_LINE_ENDS_ONCE + "|" + _HALVING_BLANKS)),
     "minicpm5": _rule(_THREE_DIGITS, _llama3_like(digits=_NUMBER), whole_words=True),
     "k2-horizon": _rule(
         _either(_CONTRACTION, _LEAD + "[\\p{L}\\p{M}\u200c\u200d]+", _THREE_DIGITS, _SIGNS, _SPACES)
@@ -187,7 +191,7 @@ _FAMILIES = {
     "afmoe": _rule(_TEXT_AND_THOUSANDS, f"[{_ASIAN_SCRIPTS}]+", _DEEPSEEK3),
     "bloom poro-chat gpt3-finnish": _rule(_BLOOM),
     "viking": _rule(_BLOOM, _DIGIT),
-    "superbpe": _rule(_NUMBER, r"(?=(?:[0-9]{3})++(?![0-9]))"),
+    "superbpe": _rule(_NUMBER, _BEFORE_THOUSANDS, "[0-9]{3}(?=[0-9])"),
     "zonos3": _rule(r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)"),
     "sarvam-moe domyn-small": _SPELLED,
     "gemma4 granite-embed-multi-311m": replace(_SPELLED, needs_bos=True, whole_line_breaks=True),

@@ -1,7 +1,10 @@
+from itertools import product
+
 import pytest
+import regex
 
 from quantkit.errors import UnsupportedError
-from quantkit.text.pretokenizers import identify_pre_tokenizer
+from quantkit.text.pretokenizers import PRE_TOKENIZERS, identify_pre_tokenizer
 
 BYTES = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}
 GPT2 = BYTES | {"use_regex": True}
@@ -63,3 +66,37 @@ def test_other_rules_are_shown_in_a_refusal(published, shown):
     with pytest.raises(UnsupportedError) as refusal:
         identify_pre_tokenizer(published)
     assert shown in str(refusal.value)
+
+
+def words(splits, text, **limit):
+    found = [text]
+    for pattern in splits:
+        found = [part for word in found for part in pattern.split(word, **limit) if part]
+    return found
+
+
+def compiled(splits):
+    return [regex.compile(f"({split})") for split in splits]
+
+
+@pytest.mark.parametrize(
+    ("name", "plain", "letters", "longest"),
+    [
+        ("superbpe", [r"\p{N}+", r"(?=(?:[0-9]{3})+(?![0-9]))"], "1\u0663x", 9),
+        ("jais-2", [PRE_TOKENIZERS["jais-2"].splits[0].replace(r"(?<![^\S\r\n])", "")], " \nx!", 7),
+    ],
+)
+def test_a_rule_written_for_speed_cuts_as_the_plain_one(name, plain, letters, longest):
+    ours, plain = compiled(PRE_TOKENIZERS[name].splits), compiled(plain)
+    for text in map("".join, product(letters, repeat=longest)):
+        assert words(ours, text) == words(plain, text)
+
+
+@pytest.mark.parametrize(
+    ("name", "run", "count"),
+    [("superbpe", "7" * 10**6, 333_334), ("jais-2", " " * 2**23, 2**14)],
+    ids=["digits", "spaces"],
+)
+def test_a_long_run_is_not_searched_again_and_again(name, run, count):
+    """A quadratic rule needs many minutes."""
+    assert len(words(compiled(PRE_TOKENIZERS[name].splits), run, timeout=30)) == count

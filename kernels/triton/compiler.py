@@ -1,18 +1,18 @@
 """Runs Triton's compiler, which needs no GPU, no torch and no C compiler."""
 
 import tempfile
-import threading
 from typing import Any
 
 import triton
 import triton.language as tl
 from quantkit.errors import DeviceError
+from quantkit.forking import ForkSafeLock
 from quantkit.kernels.triton import CAPABILITIES, INSTALL, templates, unpack
 from quantkit.kernels.triton.kernel import Compiled, TritonKernel
 from quantkit.kernels.triton.layout import Layout
 from triton.backends.compiler import GPUTarget
 
-_KNOBS_LOCK = threading.Lock()
+_KNOBS_LOCK = ForkSafeLock()
 
 
 def template_of(kernel: TritonKernel) -> Any:

@@ -1,7 +1,6 @@
 """A model on its devices, computing one sequence and reusing whatever prefix of it is cached."""
 
 import logging
-import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -9,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from quantkit.errors import ArgumentError, ContextFullError, DeviceMemoryError, NumericError, UnsupportedError
+from quantkit.forking import ForkSafeLock
 from quantkit.format import GGUFFile
 from quantkit.kernels.backends import Choice, best_choice
 from quantkit.models import architecture_of
@@ -58,7 +58,7 @@ class Engine:
         """So many tokens of `_growing` are known to be those of `_cached`."""
         self._steps = OneSequence(pages_for(self.context))
         self._most_logit_rows = GPU_ROWS
-        self._lock = threading.Lock()
+        self._lock = ForkSafeLock()
 
     def _check_cache_types(self) -> None:
         room, caches = self._settings.room(1), [node.cache for node in self.recording.nodes if node.cache]

@@ -69,7 +69,7 @@ class Plan:
             raise ArgumentError("The ranges of layers have a gap or an overlap. Give consecutive ones.")
         homes[architecture.layer_count] = placement[-1][0]
         self._recording = Recording(architecture, ops, layers, embed=embed, head=head)
-        self._taps = dict(taps or {})
+        self._file, self._taps = placement[0][0].weights.file, dict(taps or {})
         self._shown: dict[Node, Callable[[Floats], None]] = {
             node: self._taps.pop(node.gain.weight)
             for node in self._recording.nodes
@@ -93,7 +93,8 @@ class Plan:
         self._load()
 
     def _load(self) -> None:
-        self._programs = {device: device.load(own, self._taps) for device, own in self._segments.items()}
+        with self._file.reading():
+            self._programs = {device: device.load(own, self._taps) for device, own in self._segments.items()}
         self._revision = self._latest_revision()
 
     def _latest_revision(self) -> int:
@@ -119,9 +120,10 @@ class Plan:
             raise ArgumentError(f"A step has {rows} rows. Give 1 to {self.rows}.")
         if self._revision != self._latest_revision():
             self._load()
-        for program in self._programs.values():
-            program.begin(step)
-        return self._act({} if first is None or hidden is None else {first: hidden.astype("float32")})
+        with self._file.reading():
+            for program in self._programs.values():
+                program.begin(step)
+            return self._act({} if first is None or hidden is None else {first: hidden.astype("float32")})
 
     def _act(self, on_host: dict[Node, Floats]) -> Floats:
         programs, spent = self._programs, self._spent

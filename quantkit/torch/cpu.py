@@ -1,19 +1,19 @@
 """Multiplies by a CPU tensor's packed bytes where they lie."""
 
 import ctypes
-import threading
 from functools import lru_cache
 
 import numpy as np
 import torch
 
+from quantkit.forking import ForkSafeLock
 from quantkit.kernels.cpu.matrix import Matrix
 from quantkit.kernels.cpu.memory import GROUP
 from quantkit.kernels.cpu.operations import Product
 from quantkit.reference.types import GGMLType
 
 _FEW_TOKENS, _TOKENS_PER_PASS = 8, 512
-_LOCK = threading.Lock()
+_LOCK = ForkSafeLock()
 
 
 def multiply(

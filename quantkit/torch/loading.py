@@ -63,7 +63,8 @@ def load(
         built = AutoModelForCausalLM.from_config(
             AutoConfig.for_model(model_type, **arguments, **ids), dtype=dtype
         )
-    _Filler(file, decoder, device, dtype).fill(built)
+    with file.reading():
+        _Filler(file, decoder, device, dtype).fill(built)
     if empty := [
         name for name, tensor in (*built.named_parameters(), *built.named_buffers()) if tensor.is_meta
     ]:

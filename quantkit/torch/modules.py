@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from quantkit.errors import ArgumentError
+from quantkit.format.mapping import reading_arrays
 from quantkit.kernels.backends import named_choice
 from quantkit.reference.types import type_named
 from quantkit.torch.operators import dequantize, linear
@@ -14,7 +15,8 @@ from quantkit.torch.operators import dequantize, linear
 
 def _packed(data: Any, ndim: int) -> nn.Parameter:
     # An array is copied, since a file's is mapped read-only and torch has no such tensors.
-    tensor = torch.from_numpy(data.copy()) if isinstance(data, np.ndarray) else data
+    with reading_arrays(data):
+        tensor = torch.from_numpy(data.copy()) if isinstance(data, np.ndarray) else data
     if not isinstance(tensor, Tensor) or tensor.dtype != torch.uint8 or tensor.ndim != ndim:
         found = f"{tensor.dtype} {list(tensor.shape)}" if isinstance(tensor, Tensor) else type(data).__name__
         raise ArgumentError(

@@ -15,10 +15,12 @@ import regex
 
 from quantkit.text.pretokenizers import PreTokenizer
 from quantkit.text.vocabulary import Vocabulary
+from quantkit.text.watching import WATCHER
 
 logger = logging.getLogger("quantkit")
 
 SPACE = "▁"
+_LONG_WORD = 4096
 
 # Byte-level tokens spell a visible Latin-1 byte as itself, and the others as U+0100 and up.
 _INVISIBLE_BYTES = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
@@ -29,11 +31,14 @@ _LETTER_TO_BYTE = {chr(_BYTE_TO_LETTER.get(byte, byte)): bytes([byte]) for byte 
 def merge(word: str, ranks: Mapping[str, float], separator: str) -> list[str]:
     """Join neighbours, lowest `ranks[left + separator + right]` first and leftmost among equals."""
     size = len(word)
+    watcher = WATCHER.get() if size > _LONG_WORD else None
     end_of = list(range(1, size + 1))  # of the piece that starts here; 0 once it has joined its left
     start_before = list(range(-1, size))
     pairs: list[tuple[float, int, int, int]] = []
 
     def offer(start: int, middle: int, end: int) -> None:
+        if watcher:
+            watcher(0, "")
         rank = ranks.get(word[start:middle] + separator + word[middle:end])
         if rank is not None:
             heappush(pairs, (rank, start, middle, end))

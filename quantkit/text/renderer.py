@@ -117,7 +117,10 @@ def _describe(error: Exception) -> str:
 
 
 def _serve() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C stops a reply, not the chat
+    # These reach the whole process group. Ctrl-C stops a reply, not the chat, and a server first drains.
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
     if sys.platform == "linux":
         import resource
 

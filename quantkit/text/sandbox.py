@@ -18,6 +18,7 @@ from typing import Any
 import psutil
 
 from quantkit.errors import TemplateError
+from quantkit.forking import ForkSafeLock
 
 # docs/text.md states these limits. They hold for compiling and for each rendering.
 MAX_CPU_SECONDS = 4.0
@@ -35,7 +36,7 @@ class SandboxedTemplate:
 
     def __init__(self, source: str) -> None:
         self._source = source
-        self._lock = threading.Lock()
+        self._lock = ForkSafeLock()
         self._renderer = self._start()
 
     def render(self, variables: dict[str, Any]) -> str:
@@ -65,12 +66,13 @@ class _Renderer:
             )
         except OSError as error:
             raise TemplateError(f"no process could be started for it ({error.strerror or error})") from error
-        self.stop = weakref.finalize(self, _stop, self._process, os.getpid())
+        self._owner = os.getpid()
+        self.stop = weakref.finalize(self, _stop, self._process, self._owner)
         self._cause_of_death = "its process ended unexpectedly"
 
     @property
     def is_running(self) -> bool:
-        return self._process.poll() is None  # also false in a forked copy, which then starts its own
+        return os.getpid() == self._owner and self._process.poll() is None  # a forked copy starts its own
 
     def ask(self, request: object) -> str:
         line, answered = json.dumps(request).encode() + b"\n", threading.Event()

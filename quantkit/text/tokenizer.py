@@ -4,11 +4,14 @@ import codecs
 import logging
 import math
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from functools import cache, partial
 
 from quantkit.errors import ArgumentError, UnsupportedError
 from quantkit.format import GGUFFile
+from quantkit.format.unused_keys import unhonoured
+from quantkit.text.keys import refuse_unknown
 from quantkit.text.merging import SPACE, ByteLevelBPE, CharacterBPE, Scheme, SentencePiece
 from quantkit.text.pretokenizers import PRE_TOKENIZERS, PreTokenizer
 from quantkit.text.special import Span, SpecialTokens
@@ -20,6 +23,7 @@ from quantkit.text.vocabulary import (
     malformed,
     read_array,
 )
+from quantkit.text.watching import WATCHER
 
 logger = logging.getLogger("quantkit")
 
@@ -29,6 +33,7 @@ _DEFAULT_ROLES: dict[str, dict[str, int]] = {
     "gpt2": {"bos": 11, "eos": 11},
     "gemma4": {},
 }
+_PREPEND_KEY = KEY_PREFIX + "metaspace.prepend_scheme"
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 
@@ -37,6 +42,7 @@ class Tokenizer:
 
     def __init__(self, file: GGUFFile) -> None:
         model = _read_model(file)
+        refuse_unknown(file)
         self.vocabulary = Vocabulary(file, _DEFAULT_ROLES[model])
         self.vocab_size = len(self.vocabulary.tokens)
         self.bos_id = self.vocabulary.roles.get("bos")
@@ -53,8 +59,12 @@ class Tokenizer:
             rule = _read_pre_tokenizer(file, model)
             kind = ByteLevelBPE if rule.byte_level else CharacterBPE
             self._scheme = kind(self.vocabulary, read_array(file, "merges", {str}), rule)
-            self._space_before_text = file.get(KEY_PREFIX + "metaspace.prepend_scheme", str, "") == "first"
+            prepending = file.get(_PREPEND_KEY, str, "never")
+            if prepending not in ("never", "first"):
+                raise unhonoured(file, _PREPEND_KEY)
+            self._space_before_text = prepending == "first"
             self.adds_bos = file.get(KEY_PREFIX + "add_bos_token", bool, rule.add_bos) or rule.needs_bos
+        self._composes = file.get(KEY_PREFIX + "normalizer.nfc", bool, False)
         self.adds_eos = file.get(KEY_PREFIX + "add_eos_token", bool, False)
         for name, wanted, token in (("bos", self.adds_bos, self.bos_id), ("eos", self.adds_eos, self.eos_id)):
             if wanted and token is None:
@@ -72,6 +82,8 @@ class Tokenizer:
         spelling of a control token is ordinary text, as is that of any token inside a `literal` span.
         """
         _check_text(text)
+        if watcher := WATCHER.get():
+            watcher(0, text)
         # In some vocabularies merges alone can rebuild a control token from its spelling.
         avoid = frozenset(self.special.markers if literal else ())
         encode_word = cache(partial(self._scheme.encode_word, avoid=avoid))
@@ -80,10 +92,14 @@ class Tokenizer:
             if isinstance(part, int):
                 ids.append(part)
                 continue
+            if self._composes:
+                part = unicodedata.normalize("NFC", part)
             needs_space = self._space_before_text and index == 0 and not part.startswith((" ", SPACE))
             for word in self._scheme.words(
                 " " + part if self._space_before_each_part or needs_space else part
             ):
+                if watcher:
+                    watcher(len(ids), word)
                 ids += encode_word(word)
         if add_bos and self.adds_eos and self.eos_id is not None:
             ids.append(self.eos_id)

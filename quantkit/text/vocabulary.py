@@ -121,6 +121,8 @@ class Vocabulary:
         for token in stops:
             self.types[token] = TokenType.CONTROL
         stops.update(self.roles[role] for role in _STOPPING_ROLES if role in self.roles)
+        if KEY_PREFIX + "eos_token_ids" in file.metadata:  # Ollama's key
+            stops.update(t for t in read_array(file, "eos_token_ids", {int}) if 0 <= t < len(self.tokens))
 
         def demote(spelling: str, token_type: TokenType) -> None:
             for token in self._spelled(spelling):

@@ -3,13 +3,16 @@
 import logging
 import math
 import reprlib
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
+from typing import Any, TypeVar
 
 import numpy as np
 
 from quantkit.errors import ArgumentError, FormatError, UnsupportedError
 from quantkit.format import GGUFFile
+from quantkit.format.unused_keys import unhonoured
 from quantkit.reference.decode import decode
 from quantkit.runtime.checks import MAX_CONTEXT
 from quantkit.runtime.graph import Ops
@@ -17,6 +20,7 @@ from quantkit.runtime.rope import SCALINGS, Rope, Scaling
 from quantkit.runtime.settings import Settings
 
 _LOG = logging.getLogger("quantkit")
+_Kind = TypeVar("_Kind")
 
 # Several times what real models need. Kernels unroll over a head, and lists are as long as the layers.
 MAX_LAYERS = 4096
@@ -24,11 +28,21 @@ MAX_HEAD_SIZE = 2048
 _MAX_COUNT = 1 << 31
 
 
+def _is_same(value: object, other: object) -> bool:
+    if isinstance(value, float) and isinstance(other, float):
+        return math.isclose(value, other, rel_tol=1e-4)
+    return value == other
+
+
 class Config:
     """Keys are given without the architecture's prefix."""
 
     def __init__(self, file: GGUFFile, settings: Settings) -> None:
         self.file = file
+        self.read: set[str] = set()
+        """Whole names. A key that is not here once the architecture is built may refuse the file."""
+        self._aliases: dict[str, str] = {}
+        self._assumed: dict[str, Any] = {}
         self._settings = settings
         self._trained_context = self.count("context_length")
         self.context = settings.context_for(self._trained_context)
@@ -38,7 +52,42 @@ class Config:
             )
 
     def _key(self, key: str) -> str:
-        return f"{self.file.architecture}.{key}"
+        return f"{self.file.architecture}.{self._aliases.get(key, key)}"
+
+    def _raw(self, key: str) -> Any:
+        self.read.add(self._key(key))
+        return self.file.metadata.get(self._key(key))
+
+    def _get(self, key: str, kind: type[_Kind], default: _Kind | None) -> _Kind:
+        default = self._assumed.get(key, default)
+        if self._raw(key) is None and default is not None:
+            return default
+        return self.file.get(self._key(key), kind)
+
+    def has(self, key: str) -> bool:
+        """This does not count as reading it."""
+        return self._key(key) in self.file.metadata
+
+    def alias(self, key: str, other: str) -> None:
+        """Take `other` as a name for `key`. If the file has both and they differ, `other` stays unread."""
+        if self.has(other) and not self.has(key):
+            self._aliases[key] = other
+        elif self.file.metadata.get(self._key(other)) == self.file.metadata.get(self._key(key)):
+            self.allow(other)
+
+    def assume(self, values: Mapping[str, Any]) -> None:
+        """For keys that the file lacks, in place of the usual defaults."""
+        self._assumed |= values
+
+    def allow(self, key: str) -> None:
+        """Accept a key that has no bearing on this model, whatever its value."""
+        self.read.add(self._key(key))
+
+    def expect(self, key: str, *neutral: object) -> None:
+        """Refuse the file if it has the key with any other value."""
+        value = self._raw(key)
+        if value is not None and not any(_is_same(value, each) for each in neutral):
+            raise unhonoured(self.file, self._key(key))
 
     def invalid(self, key: str, expected: str) -> FormatError:
         found = (
@@ -52,40 +101,32 @@ class Config:
         )
 
     def count(self, key: str, default: int | None = None, *, low: int = 1, high: int = _MAX_COUNT) -> int:
-        value = (
-            self.file.get(self._key(key), int)
-            if default is None
-            else self.file.get(self._key(key), int, default)
-        )
+        value = self._get(key, int, default)
         if not low <= value <= high:
             raise self.invalid(key, f"from {low} to {high:,}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
-        value = (
-            self.file.get(self._key(key), float)
-            if default is None
-            else self.file.get(self._key(key), float, default)
-        )
+        value = self._get(key, float, default)
         if not 0 <= value < 1e38:
             raise self.invalid(key, "a finite number of 0 or more")
         return value
 
     def per_layer(self, key: str, layers: int, default: list[int] | None = None) -> list[int]:
         """A count that the file gives once, or layer by layer with zeros allowed."""
-        value = self.file.metadata.get(self._key(key), default)
+        value = self._raw(key) if self.has(key) else default
         if not isinstance(value, list):
             return [self.count(key)] * layers
         if len(value) != layers or not all(type(count) is int and count >= 0 for count in value):
             raise self.invalid(key, f"a count for each of {layers} layers")
         return value
 
-    def flag(self, key: str) -> bool:
-        return self.file.get(self._key(key), bool, False)
+    def flag(self, key: str, default: bool = False) -> bool:
+        return self._get(key, bool, default)
 
     def pattern(self, key: str, layers: int, period: int) -> list[bool]:
         """A flag for each layer. The file lists them, or gives a period whose last layer lacks it."""
-        value = self.file.metadata.get(self._key(key))
+        value = self._raw(key)
         if not isinstance(value, list):
             period = self.count(key, period, low=0)
             return [not period or (index + 1) % period > 0 for index in range(layers)]
@@ -126,12 +167,15 @@ class Config:
 
     @property
     def _base(self) -> float:
-        return float(self._settings.rope_freq_base or self._stored_base("rope.freq_base"))
+        if self._settings.rope_freq_base:
+            self.allow("rope.freq_base")
+            return float(self._settings.rope_freq_base)
+        return self._stored_base("rope.freq_base")
 
     @cached_property
     def scaling(self) -> Scaling:
         """The one in force, which is reported once."""
-        asked, stored_kind = self._settings, self.file.get(self._key("rope.scaling.type"), str, "linear")
+        asked, stored_kind = self._settings, self._get("rope.scaling.type", str, "linear")
         kind = asked.rope_scaling.lower() if asked.rope_scaling else stored_kind
         if kind == "none" and asked.rope_scale is not None and not asked.rope_scaling:
             kind = "linear"
@@ -156,11 +200,29 @@ class Config:
             factor = float(asked.rope_scale)
         elif kind != "none" and (asked.rope_scaling or asked.yarn_orig_ctx):
             factor = max(factor, self.context / original)  # asking for scaling must not leave it too small
-        scaling = Scaling(kind, factor, original)
+        scaling = self._with_yarn_keys(Scaling(kind, factor, original), stored)
         if factor != 1 or asked.rope_scaling or asked.yarn_orig_ctx or asked.rope_freq_base:
             _LOG.info("RoPE scaling: %s. Frequency base: %s.", scaling, f"{self._base:,.10g}")
         self._check_reach(scaling, 1.0 if stored_kind == "none" else stored, stored_original)
         return scaling
+
+    def _with_yarn_keys(self, scaling: Scaling, stored_factor: float) -> Scaling:
+        prefix = "rope.scaling.yarn_"
+        if scaling.kind != "yarn":
+            for name in ("beta_fast", "beta_slow", "truncate", "ext_factor", "attn_factor"):
+                self.allow(prefix + name)
+            return scaling
+        self.expect(prefix + "ext_factor", 1, -1)  # -1 is llama.cpp's "not set"
+        # Two settings share this key: one replaces the usual magnitude, and one multiplies it. Some models
+        # have the inverse for the latter, which llama.cpp and transformers both leave out.
+        usual = replace(scaling, factor=stored_factor).sharpening()
+        self.expect(prefix + "attn_factor", 1, usual, 1 / usual)
+        return replace(
+            scaling,
+            beta_fast=self.number(prefix + "beta_fast", 0.0) or scaling.beta_fast,
+            beta_slow=self.number(prefix + "beta_slow", 0.0) or scaling.beta_slow,
+            truncate=self.flag(prefix + "truncate", True),
+        )
 
     def _check_reach(self, scaling: Scaling, stored_factor: float, stored_original: int) -> None:
         """The stated context counts on the file's own scaling, so a weaker one falls short of it."""

@@ -7,10 +7,14 @@ from quantkit.runtime.rope import Rope
 
 
 class Decoder:
-    """An architecture sets these attributes, and overrides the methods in which it differs."""
+    """An architecture sets these attributes, and overrides the methods in which it differs.
+
+    It reads all its keys in `__init__`: one that is unread after that refuses the file (see `keys.py`).
+    """
 
     neox = False
     qk_norm = False
+    activation_names: tuple[str, ...] = ("silu", "swiglu")
     residual_scale = 1.0
     mixture: Mixture | None = None
 
@@ -33,6 +37,7 @@ class Decoder:
         self.value_size = config.count("attention.value_length", usual_size, high=MAX_HEAD_SIZE)
         self.score_scale: float = config.number("attention.scale", 0.0) or self.key_size**-0.5
         self.epsilon = config.number("attention.layer_norm_rms_epsilon")
+        config.expect("hidden_activation", *self.activation_names)
         self.rope = config.rope(ops, self.key_size, neox=self.neox)
 
     def embed(self, ops: Ops) -> Node:

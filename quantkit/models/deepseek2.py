@@ -7,7 +7,6 @@ made: the key matrix moves to the query's side of the score, and the value matri
 import math
 from dataclasses import replace
 
-from quantkit.errors import UnsupportedError
 from quantkit.models.config import MAX_HEAD_SIZE, Config
 from quantkit.models.decoder import Decoder
 from quantkit.models.feed_forward import SIGMOID, SOFTMAX, Mixture
@@ -18,11 +17,8 @@ from quantkit.runtime.graph import Node, Ops
 class DeepSeek2(Decoder):
     def __init__(self, config: Config, ops: Ops) -> None:
         super().__init__(config, ops)
-        if config.number("attention.temperature_scale", 0.0):
-            raise UnsupportedError(
-                f"{config.file.path} scales its queries by position (attention.temperature_scale), which "
-                "quantkit cannot run. Use a plain deepseek2 model."
-            )
+        config.expect("attention.temperature_scale", 0)
+        config.allow("attention.temperature_length")  # it only goes with a scale
         is_glm_lite = self.layer_count in (47, 48) and self.vocabulary == 154_880  # some lack the key
         self.mixture = Mixture.described(config, gating=SIGMOID if is_glm_lite else SOFTMAX)
         self._rotated = 2 * len(self.rope.frequencies)
@@ -39,6 +35,7 @@ class DeepSeek2(Decoder):
             magnitude /= config.scaling.sharpening()
         self.rope = replace(self.rope, magnitude=magnitude, last=True)
         self.score_scale = (magnitude * config.scaling.sharpening(slope)) ** 2 / math.sqrt(self.key_size)
+        config.expect("attention.scale", 0, self.score_scale)
 
     def attention(self, ops: Ops, h: Node, index: int) -> Node:
         name, heads, latent = f"blk.{index}.attn_", self.heads[index], self._latent

@@ -27,7 +27,10 @@ class Mixture:
     @classmethod
     def plain(cls, config: Config, width: int, shared_width: int = 0) -> "Mixture":
         """Mixtral's kind: a softmax, normalised over the chosen experts, in every layer."""
-        return cls(_router(config, sigmoid=False, normalise=True), width, shared_width)
+        normalise = config.flag("norm_top_k_prob", True)  # Ollama's key
+        config.allow("expert_weights_norm")  # llama.cpp saves these models with false, and still normalises
+        config.expect("expert_gating_func", 0, SOFTMAX)
+        return cls(_router(config, sigmoid=False, normalise=normalise), width, shared_width)
 
     @classmethod
     def described(cls, config: Config, *, gating: int | None = None, shared_width: int = 0) -> "Mixture":
@@ -69,6 +72,8 @@ def _router(config: Config, *, sigmoid: bool, normalise: bool) -> Router:
             "expert_group_count", f"a count of equal groups of 2 or more of {experts} experts"
         )
     groups_used = config.count("expert_group_used_count", high=groups) if groups > 1 else 1
+    if groups == 1:
+        config.allow("expert_group_used_count")
     used = config.count("expert_used_count", high=experts // groups * groups_used)
     scale = config.number("expert_weights_scale", 0.0) or 1.0
     return Router(experts, used, sigmoid, groups, groups_used, normalise, scale)

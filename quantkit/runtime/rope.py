@@ -14,6 +14,11 @@ class Scaling:
     kind: str
     factor: float
     original_context: int
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    """YaRN's ramp lies between the pairs that turn so often within the original context."""
+    truncate: bool = True
+    """Its ends are rounded outward to whole pairs."""
 
     def __str__(self) -> str:
         return f"{self.kind}, {self.factor:g} x {self.original_context:,} tokens"
@@ -45,11 +50,14 @@ class Rope:
         if scaling.kind != "yarn":
             return cls(frequencies / scaling.factor, magnitude)
 
-        def pair_turning(times: int) -> float:
+        def pair_turning(times: float) -> float:
             return len(pairs) * math.log(scaling.original_context / (2 * math.pi * times)) / math.log(base)
 
         # Pairs that turn often within the original context keep their speed; slow ones are stretched.
-        low, high = max(0, math.floor(pair_turning(32))), min(2 * len(pairs) - 1, math.ceil(pair_turning(1)))
+        low, high = pair_turning(scaling.beta_fast), pair_turning(scaling.beta_slow)
+        if scaling.truncate:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(0, low), min(2 * len(pairs) - 1, high)
         stretched = np.clip((pairs - low) / max(0.001, high - low), 0, 1)
         frequencies *= 1 - stretched + stretched / scaling.factor
         return cls(frequencies, magnitude * scaling.sharpening())

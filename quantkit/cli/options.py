@@ -158,6 +158,13 @@ chunk_options = _together(
 )
 
 _SHARE = FiniteFloat(0, 1)
+
+
+def _sampling_option(*names: str, type: click.ParamType, help: str, usual: float) -> Callable[[Any], Any]:
+    """Its value is None unless it is given, which leaves it to the model's file."""
+    return click.option(*names, type=type, help=f"{help}  [default: the model's, else {usual:g}]")
+
+
 sampling_options = _together(
     click.option(
         "-n",
@@ -168,20 +175,31 @@ sampling_options = _together(
         default=-1,
         help="Most tokens in a reply; -1 for no limit.",
     ),
-    click.option(
+    _sampling_option(
         "--temp",
         "--temperature",
         "temperature",
         type=FiniteFloat(min=0),
-        default=0.8,
         help="0 takes the likeliest token.",
+        usual=0.8,
     ),
-    click.option("--top-k", type=click.IntRange(min=0), default=40, help="0 for no limit."),
-    click.option("--top-p", type=_SHARE, default=0.95, help="1 for no limit."),
-    click.option("--min-p", type=_SHARE, default=0.05, help="0 for no limit."),
-    click.option("--repeat-penalty", type=FiniteFloat(0.001, 1000), default=1.0, help="1 for none."),
-    click.option(
-        "--repeat-last-n", type=click.IntRange(min=-1), default=64, help="Tokens it covers; -1 for all."
+    _sampling_option("--top-k", type=click.IntRange(min=0), help="0 for no limit.", usual=40),
+    _sampling_option("--top-p", type=_SHARE, help="1 for no limit.", usual=0.95),
+    _sampling_option("--min-p", type=_SHARE, help="0 for no limit.", usual=0.05),
+    _sampling_option("--repeat-penalty", type=FiniteFloat(0.001, 1000), help="1 for none.", usual=1),
+    _sampling_option(
+        "--repeat-last-n", type=click.IntRange(min=-1), help="Tokens it covers; -1 for all.", usual=64
+    ),
+    _sampling_option(
+        "--xtc-probability", type=_SHARE, help="The chance that XTC drops top choices.", usual=0
+    ),
+    _sampling_option("--xtc-threshold", type=_SHARE, help="How likely a top choice is.", usual=0.1),
+    _sampling_option("--mirostat", type=click.IntRange(0, 2), help="Its version; 0 for none.", usual=0),
+    _sampling_option(
+        "--mirostat-ent", "mirostat_tau", type=FiniteFloat(0, 1000), help="Its target entropy.", usual=5
+    ),
+    _sampling_option(
+        "--mirostat-lr", "mirostat_eta", type=FiniteFloat(0, 1000), help="Its learning rate.", usual=0.1
     ),
     click.option("-s", "--seed", type=click.IntRange(min=-1), default=-1, help="-1 for a random one."),
 )

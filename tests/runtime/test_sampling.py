@@ -26,6 +26,11 @@ NO_LIMITS = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "seed": 0}
         ({"top_k": 3, "top_p": 0.8, "temperature": 2}, np.sqrt([0, 4, 0, 3, 0])),
         # What min-p drops still counts toward top-p's total.
         ({"min_p": 0.5, "top_p": 0.5}, [0, 4, 0, 3, 0]),
+        ({"suppressed": (1, 99)}, [5, 0, 10, 30, 15]),
+        ({"xtc_probability": 1, "xtc_threshold": 0.12}, [5, 0, 10, 0, 15]),
+        ({"xtc_probability": 1, "xtc_threshold": 0.35}, CHANCES),
+        # Squared, the two likeliest have 0.88 of the mass; as they are, 0.7.
+        ({"sequence": ("temperature", "top_p"), "temperature": 0.5, "top_p": 0.8}, [0, 16, 0, 9, 0]),
     ],
 )
 def test_frequencies(options, weights):
@@ -69,3 +74,19 @@ def test_repeat_penalty_lowers_recent_tokens_once(logits, window, chosen):
 def test_bad_values_are_refused(options):
     with pytest.raises(quantkit.Error, match="Give a"):
         Sampling(**options)
+
+
+def test_a_step_that_the_user_asks_for_is_never_left_out():
+    for stored in (Sampling(mirostat=2, temperature=5), Sampling(sequence=("temperature",), temperature=5)):
+        assert {Sampler(stored).choose(LOGITS, []) for _ in range(200)} == set(range(5))
+        assert {Sampler(stored.but({"top_k": 1})).choose(LOGITS, []) for _ in range(50)} == {1}
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("tau", [2, 5])
+def test_mirostat_holds_the_surprise_at_its_target(version, tau):
+    logits = (-1.1 * np.log(np.arange(1, 1001))).astype(np.float32)  # Zipf's law, with 7 bits of entropy
+    sampler = Sampler(Sampling(mirostat=version, mirostat_tau=tau, temperature=1, seed=0))
+    chosen = np.array([sampler.choose(logits, []) for _ in range(1500)])
+    shares = np.unique(chosen, return_counts=True)[1] / len(chosen)
+    assert -(shares * np.log2(shares)).sum() == pytest.approx(tau, abs=0.3)

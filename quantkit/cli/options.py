@@ -160,7 +160,9 @@ chunk_options = _together(
 _SHARE = FiniteFloat(0, 1)
 
 
-def _sampling_option(*names: str, type: click.ParamType, help: str, usual: float) -> Callable[[Any], Any]:
+def _sampling_option(
+    *names: str, type: click.IntRange | click.FloatRange, help: str, usual: float
+) -> Callable[[Any], Any]:
     """Its value is None unless it is given, which leaves it to the model's file."""
     return click.option(*names, type=type, help=f"{help}  [default: the model's, else {usual:g}]")
 

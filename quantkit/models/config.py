@@ -59,7 +59,8 @@ class Config:
         return self.file.metadata.get(self._key(key))
 
     def _get(self, key: str, kind: type[_Kind], default: _Kind | None) -> _Kind:
-        default = self._assumed.get(key, default)
+        if key in self._assumed:
+            default = self._assumed[key]
         if self._raw(key) is None and default is not None:
             return default
         return self.file.get(self._key(key), kind)

@@ -52,6 +52,8 @@ _SPELLINGS = {stage.replace("_", ""): stage for stage in _STAGES} | {
     "nucleus": "top_p",
     "temp": "temperature",
 }
+# min-p drops only a tail, so applying it within top-p changes nothing and leaves less to sort.
+_BOTH_TAILS = "top_p+min_p"
 _IDLE_STAGES = ("", "dry", "topnsigma", "typ", "typp", "adaptivep")  # no key can turn these on
 
 
@@ -185,7 +187,8 @@ class Sampler:
     """Each stage narrows the candidates, whose ids stay in rising order, or changes their scores."""
 
     def __init__(self, sampling: Sampling) -> None:
-        self._options, self._stages = sampling, sampling.stages
+        self._options, stages = sampling, " ".join(sampling.stages)
+        self._stages = (stages.replace("top_p min_p", _BOTH_TAILS) if sampling.top_p < 1 else stages).split()
         self._random = np.random.default_rng(sampling.seed)
         self._suppressed = np.array(sampling.suppressed, np.intp)
         self._most_surprise = 2.0 * sampling.mirostat_tau  # Mirostat's mu, in bits
@@ -196,12 +199,12 @@ class Sampler:
             return int(
                 (self._penalized(ids, scores, history) if "penalties" in self._stages else scores).argmax()
             )
-        for stage, following in zip(self._stages, [*self._stages, None][1:], strict=True):
+        for stage in self._stages:
             if stage == "penalties":
                 scores = self._penalized(ids, scores, history)
             elif stage == "temperature":
                 scores = scores.astype(np.float64) / max(options.temperature, _LEAST_TEMPERATURE)
-            elif (kept := self._kept(stage, scores, following)) is not None:
+            elif (kept := self._kept(stage, scores)) is not None:
                 ids, scores = ids[kept], scores[kept]
         if options.mirostat:
             return int(ids[self._mirostat(scores, len(logits))])
@@ -224,15 +227,16 @@ class Sampler:
         changed[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
         return changed
 
-    def _kept(self, stage: str, scores: _Scores, following: str | None) -> _Ids | None:
+    def _kept(self, stage: str, scores: _Scores) -> _Ids | None:
         """The places of the candidates that pass a filter, or None if it is off."""
         options = self._options
         if stage == "top_k" and 0 < options.top_k < len(scores):
-            return np.sort(_likeliest_first(scores, _best(scores, options.top_k))[: options.top_k])
-        if stage == "top_p" and options.top_p < 1:
+            best = _best(scores, options.top_k)
+            has_ties = len(best) > options.top_k
+            return np.sort(_likeliest_first(scores, best)[: options.top_k]) if has_ties else best
+        if stage in ("top_p", _BOTH_TAILS) and options.top_p < 1:
             weights = np.exp(_gaps(scores))
-            # min-p drops only a tail, so applying it early changes nothing and leaves less to sort.
-            floor = options.min_p if following == "min_p" else 0
+            floor = options.min_p if stage == _BOTH_TAILS else 0
             order = _likeliest_first(scores, np.flatnonzero(weights >= floor))
             count = np.searchsorted(np.cumsum(weights[order]), options.top_p * weights.sum()) + 1
             return np.sort(order[:count])

@@ -33,6 +33,8 @@ _DEFAULT_ROLES: dict[str, dict[str, int]] = {
     "gpt2": {"bos": 11, "eos": 11},
     "gemma4": {},
 }
+# Early files name no pre-tokenizer. These families are known by where one of their tokens is.
+_LANDMARKS = {"llama-bpe": ("<|begin_of_text|>", 128_000), "qwen2": ("<|im_start|>", 151_644)}
 _PREPEND_KEY = KEY_PREFIX + "metaspace.prepend_scheme"
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 
@@ -56,7 +58,7 @@ class Tokenizer:
             self._space_before_each_part = file.get(KEY_PREFIX + "add_space_prefix", bool, True)
             self.adds_bos = file.get(KEY_PREFIX + "add_bos_token", bool, True)
         else:
-            rule = _read_pre_tokenizer(file, model)
+            rule = _read_pre_tokenizer(file, model, self.vocabulary)
             kind = ByteLevelBPE if rule.byte_level else CharacterBPE
             self._scheme = kind(self.vocabulary, read_array(file, "merges", {str}), rule)
             prepending = file.get(_PREPEND_KEY, str, "never")
@@ -171,8 +173,11 @@ def _read_model(file: GGUFFile) -> str:
     return model
 
 
-def _read_pre_tokenizer(file: GGUFFile, model: str) -> PreTokenizer:
+def _read_pre_tokenizer(file: GGUFFile, model: str, vocabulary: Vocabulary) -> PreTokenizer:
     name = model if model == "gemma4" else file.get(KEY_PREFIX + "pre", str, "")
+    name = name or next(
+        (known for known, (mark, token) in _LANDMARKS.items() if vocabulary.ids.get(mark) == token), ""
+    )
     if not name:
         logger.warning(
             f"{file.path} lacks {KEY_PREFIX}pre, so text is split by the 'default' rule and replies may be "

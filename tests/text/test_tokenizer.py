@@ -129,6 +129,15 @@ def test_a_missing_pre_tokenizer_is_named_in_a_warning(build, caplog):
     assert "lacks tokenizer.ggml.pre" in caplog.text
 
 
+def test_an_early_llama_3_file_gets_its_own_pre_tokenizer(build, caplog):
+    metadata = byte_level("llama-bpe") | {"token_type": None}
+    filling = [f"filler {index}" for index in range(128_000 - len(metadata["tokens"]))]
+    metadata["tokens"] = [*metadata["tokens"], *filling, "<|begin_of_text|>"]
+    text = nasty_text(seed=1, length=300)
+    assert build(metadata | {"pre": None}).encode(text) == build(metadata).encode(text)
+    assert not caplog.text
+
+
 def test_a_role_outside_the_vocabulary_is_ignored_with_a_warning(build, caplog):
     assert build(sentencepiece() | {"eos_token_id": 10**6}).eos_id == 2
     assert "eos_token_id = 1000000" in caplog.text

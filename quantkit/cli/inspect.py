@@ -12,13 +12,14 @@ from quantkit.cli.terminal import printable
 @click.argument("model")
 @click.option("--tensors", is_flag=True, help="List every tensor.")
 @click.option(
-    "--check", is_flag=True, help="Scan the data for NaN and Inf; exit 1 unless all of it is finite."
+    "--check", is_flag=True, help="Exit 1 if the data has NaN or Inf, or if a cached model has changed."
 )
 @click.option(
     "--json", "as_json", is_flag=True, help="Print JSON, with every tensor and all metadata in full."
 )
 def command(model: str, tensors: bool, check: bool, as_json: bool) -> None:
     """Describe a model: its size, types, metadata and tensors."""
+    from quantkit.convert.cache import check_cached
     from quantkit.convert.resolve import resolve_model
     from quantkit.format import open_gguf
     from quantkit.format.report import report
@@ -26,7 +27,10 @@ def command(model: str, tensors: bool, check: bool, as_json: bool) -> None:
     from quantkit.format.summary import summarize
 
     with progress_bar("Preparing") as advance:
-        path = resolve_model(model, advance)
+        path = resolve_model(model, advance, repairs=not check)
+    if check:
+        with progress_bar("Comparing") as advance:
+            check_cached(path, advance)
     with open_gguf(path) as file:
         if not as_json:
             click.echo("\n".join(map(printable, report(file, with_tensors=tensors))))

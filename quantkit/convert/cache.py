@@ -13,15 +13,20 @@ import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+from quantkit.convert.checksums import checksums_of, crc32, header_size, starts_as_gguf
 from quantkit.convert.folder import file_names, is_checkpoint_file
-from quantkit.errors import StorageError
+from quantkit.errors import FormatError, StorageError, UnsupportedError
 from quantkit.files import atomic_path, cache_folder
 
 # A change that older releases would misread needs a new folder; new keys in entry.json do not.
 _LAYOUT = "v1"
 _RECORD = "entry.json"
+_DAMAGE = (OSError, ValueError, LookupError, TypeError, FormatError, UnsupportedError)
+_LOG = logging.getLogger("quantkit")
 DOWNLOADS = "download"
 _DOWNLOADS_KEPT_SECONDS = 7 * 24 * 3600
 
@@ -53,13 +58,61 @@ def model_files(entry: Path, count: int) -> list[Path]:
     return [entry / f"model-{number:05}-of-{count:05}.gguf" for number in range(1, count + 1)]
 
 
-def cached_model(entry: Path) -> Path | None:
+def cached_model(entry: Path, *, repairs: bool = True) -> Path | None:
+    """None if the entry has to be made. Only with `repairs` does a change to its weights count for that."""
     try:
-        sizes = json.loads((entry / _RECORD).read_bytes())["sizes"]
-        files = model_files(entry, len(sizes))
-        return files[0] if [file.stat().st_size for file in files] == sizes else None
-    except (OSError, ValueError, LookupError, TypeError):
+        record, files = _read_record(entry)
+        if [file.stat().st_size for file in files] != record["sizes"]:
+            return None
+        checked_at = (entry / _RECORD).stat().st_mtime_ns
+        written = [file for file in files if file.stat().st_mtime_ns > checked_at]
+        if "checksums" not in record:
+            for file in written:  # parsing every header twice would slow each start
+                header_size(file)
+            return files[0] if all(map(starts_as_gguf, files)) else None
+        recorded = dict(zip(files, record["checksums"], strict=True))
+        if any(crc32(file, sums["header_bytes"]) != sums["header"] for file, sums in recorded.items()):
+            return None
+        if repairs and written:
+            newest = max(file.stat().st_mtime_ns for file in written)
+            if any(crc32(file, file.stat().st_size) != recorded[file]["whole"] for file in written):
+                return None
+            with suppress(OSError):  # so that they are read only once
+                os.utime(entry / _RECORD, ns=(newest, newest))
+        return files[0]
+    except _DAMAGE:
         return None
+
+
+def check_cached(model: Path, progress: Callable[[int, int], None]) -> None:
+    """If the model is one of the cache's, compare all of its bytes with what was stored."""
+    entry = model.resolve().parent
+    try:
+        record, files = _read_record(entry)
+        if not entry.is_relative_to(_root().resolve()) or model.resolve() not in files:
+            return
+        sizes, sums = record["sizes"], [sums["whole"] for sums in record.get("checksums", ())]
+    except _DAMAGE:
+        return
+    if not sums:
+        _LOG.info(f"{model} was cached without checksums. To get them, delete its folder and use it again.")
+
+    def advance(before: int, done: int) -> None:
+        progress(before + done, sum(sizes))
+
+    for index, (file, expected) in enumerate(zip(files, sums, strict=False)):
+        if crc32(file, file.stat().st_size, partial(advance, sum(sizes[:index]))) != expected:
+            with suppress(OSError):  # a record older than its files has them compared at the next use
+                os.utime(entry / _RECORD, ns=(0, 0))
+            raise FormatError(
+                f"{file} is damaged: its bytes have changed since it was cached. "
+                "Use the model by its folder or hub name, and it is made again."
+            )
+
+
+def _read_record(entry: Path) -> tuple[dict[str, Any], list[Path]]:
+    record = json.loads((entry / _RECORD).read_bytes())
+    return record, model_files(entry, len(record["sizes"]))
 
 
 def fill(entry: Path, source: str, write: Callable[[], list[Path]]) -> Path:
@@ -72,7 +125,7 @@ def fill(entry: Path, source: str, write: Callable[[], list[Path]]) -> Path:
         try:
             lock.acquire(blocking=False)
         except TimeoutError:
-            logging.getLogger("quantkit").info(f"Waiting for another process that is preparing {source}")
+            _LOG.info(f"Waiting for another process that is preparing {source}")
             lock.acquire()
         try:
             return cached_model(entry) or _fill_locked(entry, source, write)
@@ -88,15 +141,21 @@ def fill(entry: Path, source: str, write: Callable[[], list[Path]]) -> Path:
 def _fill_locked(entry: Path, source: str, write: Callable[[], list[Path]]) -> Path:
     from importlib.metadata import version
 
+    if _is_finished(entry):
+        _LOG.warning(f"The cached copy of {source} is damaged, so it is made again.")
     _sweep(entry)
     _clear(entry)
     entry.mkdir(exist_ok=True)
     try:
         files = write()
-        sizes = [file.stat().st_size for file in files]
-        with atomic_path(entry / _RECORD) as partial:
-            record = {"source": source, "sizes": sizes, "quantkit": version("quantkit")}
-            partial.write_text(json.dumps(record), encoding="utf-8")
+        record = {
+            "source": source,
+            "sizes": [file.stat().st_size for file in files],
+            "checksums": [checksums_of(file) for file in files],
+            "quantkit": version("quantkit"),
+        }
+        with atomic_path(entry / _RECORD) as temporary:
+            temporary.write_text(json.dumps(record), encoding="utf-8")
     except BaseException:
         _clear(entry)
         raise

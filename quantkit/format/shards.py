@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from quantkit.errors import ArgumentError, FormatError, StorageError
+from quantkit.format.sidecars import models_among
 
 SPLIT_NUMBER, SPLIT_COUNT, SPLIT_TENSORS = SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
 
@@ -15,13 +16,21 @@ def model_in_folder(folder: Path) -> Path:
     """A file of the one model in `folder`."""
     models: dict[object, Path] = {}
     spellings: Counter[str] = Counter()  # letter case tells models apart only where nothing else does
-    for path in _gguf_files(folder):
-        if not path.name.startswith("."):  # macOS leaves a "._" twin beside each file it copies
+    # macOS leaves a "._" twin beside each file it copies.
+    files = [path for path in _gguf_files(folder) if not path.name.startswith(".")]
+    kept = set(models_among(path.name for path in files))
+    for path in files:
+        if path.name in kept:
             name = path.name.lower()
             spellings[name] += 1
             match = _SHARD_NAME.fullmatch(name)
             models.setdefault((match.group("stem", "count") if match else name, spellings[name]), path)
     found = list(models.values())
+    if files and not found:
+        raise StorageError(
+            f"{folder} has no model: {files[0].name} is a projector, a draft head or an importance file. "
+            "Give the model's path, or that file's own."
+        )
     if not found:
         raise StorageError(f"{folder} has no .gguf file. Give a GGUF file or the folder that holds it.")
     if len(found) > 1:

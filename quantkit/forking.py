@@ -4,6 +4,7 @@ What such a thread was computing is abandoned as after an interrupt, and its loc
 cannot be abandoned halfway, an import or a call of the compiler, does the fork wait.
 """
 
+import logging  # noqa: F401  (hooks run last to first, and its own takes a lock that imports need)
 import os
 import sys
 import threading

@@ -26,6 +26,7 @@ from quantkit.format.header import (
     aligned,
     is_valid_alignment,
 )
+from quantkit.format.mapping import reading_arrays
 from quantkit.format.values import SCALARS, U32, U64, Array, Field, ValueType
 from quantkit.reference.types import GGMLType
 
@@ -102,7 +103,8 @@ def write_data(
     for tensor in tensors:
         start = done
         for chunk in tensor.chunks():
-            done += file.write(np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data)
+            with reading_arrays(chunk):  # or a truncated source would be the output's "Bad address"
+                done += file.write(np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data)
             if done - sent >= _WRITEBACK_BYTES:
                 _start_writeback(file, done - sent)
                 sent = done

@@ -18,8 +18,10 @@ class Reply:
 
     def __init__(self, generation: "Generation", turns: Turns) -> None:
         # Nothing refers back to this object, so dropping it ends its turn at once.
-        self._pieces = turns.stream(generation)
-        self.statistics = generation.statistics
+        self._generation, self._pieces = generation, turns.stream(generation)
+
+    def statistics(self) -> str:
+        return self._generation.statistics()
 
     def __iter__(self) -> Iterator[str]:
         return self

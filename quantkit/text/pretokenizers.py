@@ -235,7 +235,7 @@ def identify_pre_tokenizer(tokenizer_json: dict[str, Any]) -> str:
     normalizer, rule = tokenizer_json.get("normalizer"), tokenizer_json.get("pre_tokenizer")
     model = tokenizer_json.get("model")
     model = model if isinstance(model, dict) else {}
-    # GGUF cannot store a normalizer. NFC passes, as it changes almost no text that people type.
+    # NFC is the only normalizer that GGUF can store.
     if any(step.get("type") != "NFC" for step in _steps(normalizer, "normalizers")):
         raise _unrecognised("normalizer", normalizer)
 

@@ -25,7 +25,8 @@ MODEL = pack(
 
 def dequant(model, output, *flags):
     """On the reference backend, which compiles nothing, unless the flags name another."""
-    return run_cli("dequant", model, "-o", output, "--backend", "reference", *flags)
+    backend = () if "--backend" in flags else ("--backend", "reference")
+    return run_cli("dequant", model, "-o", output, *backend, *flags)
 
 
 def written(model, name, *flags):

@@ -51,7 +51,7 @@ def rows(monkeypatch):
 def test_right_and_wrong_guesses_leave_the_reply_unchanged(mixed, monkeypatch, rows, sampling):
     model = quantkit.load(mixed)
     plain = model.complete("the rain", max_tokens=90, **sampling)
-    want, truth = "".join(plain), plain._tokens
+    want, truth = "".join(plain), plain._generation._tokens
 
     def mostly_right(drafter, room):
         first = len(drafter._tokens)
@@ -61,7 +61,7 @@ def test_right_and_wrong_guesses_leave_the_reply_unchanged(mixed, monkeypatch, r
     rows.clear()
     drafted = model.complete("the rain", max_tokens=90, draft_max=15, **sampling)
     assert "".join(drafted) == want
-    assert drafted._tokens == truth
+    assert drafted._generation._tokens == truth
     assert len(rows) <= len(truth) // 11 + 2
     assert "drafted tokens were right" in drafted.statistics()
 

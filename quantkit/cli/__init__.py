@@ -75,8 +75,12 @@ class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
         # A progress bar replaces sys.stderr to keep lines above itself, and click.echo would get around that.
-        if sys.stderr:
-            print(prefix + printable(record.getMessage()), file=sys.stderr)
+        try:
+            if sys.stderr:
+                print(prefix + printable(record.getMessage()), file=sys.stderr)
+        except OSError:  # its reader is gone, which must fail neither the work nor the flush at exit
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), sys.stderr.fileno())
 
 
 _NOTICES = _Notices()

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 @click.option(
     "--base",
     metavar="MODEL",
-    help="Compare predictions with this model's. For a checkpoint, add :F16 or :BF16, or it runs as Q8_0.",
+    help="Compare predictions with this model's. A checkpoint or repository is used unquantized.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @rope_options
@@ -39,8 +40,9 @@ def command(
     model: str, text_file: Path, chunks: int | None, base: str | None, as_json: bool, **options: Any
 ) -> None:
     """Measure perplexity as llama-perplexity does, and KL divergence from a base model."""
+    from quantkit.convert.origin import open_base
     from quantkit.convert.resolve import resolve_model
-    from quantkit.format import GGUFFile, open_gguf
+    from quantkit.format import open_gguf
     from quantkit.runtime.engine import Engine
     from quantkit.runtime.notices import each_notice_once
     from quantkit.runtime.perplexity import check_vocabulary, score
@@ -49,18 +51,18 @@ def command(
     from quantkit.text.chunks import Corpus
     from quantkit.text.tokenizer import Tokenizer
 
-    def opened(spec: str, settings: Settings) -> GGUFFile:
-        with progress_bar("Preparing") as advance:
-            return open_gguf(resolve_model(spec, advance, lambda headers: precheck(settings, headers)))
-
     settings, corpus = Settings(**options), Corpus(text_file.expanduser())
     with each_notice_once():
-        engine, base_engine = Engine(opened(model, settings), settings), None
+        with progress_bar("Preparing") as advance:
+            file = open_gguf(resolve_model(model, advance, partial(precheck, settings)))
+        engine, base_engine = Engine(file, settings), None
         tokenizer = Tokenizer(engine.file)
         tokens = corpus.chunks(tokenizer, engine.context, chunks)
         if base is not None:
             settings = replace(settings, context=engine.context)
-            base_engine = Engine(opened(base, settings), settings)
+            with progress_bar("Preparing") as advance:
+                base_file = open_base(base, advance, partial(precheck, settings))
+            base_engine = Engine(base_file, settings)
             check_vocabulary(engine, tokenizer, base_engine)
         with progress_bar("Scoring") as advance:
             result = score(engine, tokens, base_engine, advance)

@@ -1,6 +1,8 @@
 """Converts a checkpoint folder to one GGUF file. Everything is checked before any weight is read."""
 
+import logging
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -8,16 +10,29 @@ import numpy as np
 from gguf import MODEL_ARCH_NAMES, TENSOR_NAMES, GGUFType, GGUFWriter
 from numpy.typing import NDArray
 
+from quantkit.convert.adapter import adapter_in
 from quantkit.convert.architectures import architecture_of
-from quantkit.convert.folder import CONFIG, TOKENIZER, TOKENIZER_CONFIG, file_names, is_checkpoint_file
+from quantkit.convert.folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    GENERATION_CONFIG,
+    INDEX,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    file_names,
+    is_checkpoint_file,
+)
 from quantkit.convert.fp8 import read_block_size, with_scales
+from quantkit.convert.generation import add_generation
 from quantkit.convert.headers_only import header_of
+from quantkit.convert.lora import merged
 from quantkit.convert.matching import Match, expected_tensors, match_weights
 from quantkit.convert.settings import Settings, read_settings
 from quantkit.convert.special_tokens import add_chat_template, add_special_tokens
 from quantkit.convert.tensors import computed_pieces, matched_pieces
 from quantkit.convert.vocabulary import add_vocabulary
-from quantkit.convert.weights import find_weights
+from quantkit.convert.weights import SINGLE_FILE, Weight, adapter_file, find_weights, only_an_adapter
 from quantkit.errors import StorageError
 from quantkit.format import GGUFFile, TensorSource
 from quantkit.format.output import Output
@@ -27,15 +42,23 @@ from quantkit.quantizer.selection import Selection
 from quantkit.quantizer.source import Piece, Source
 from quantkit.reference.types import type_named
 
+_log = logging.getLogger("quantkit")
+
 
 class Checkpoint:
     """Opening reads only the small files, so a model can be refused before its weights are downloaded."""
 
-    def __init__(self, folder: Path, name: str) -> None:
-        self.folder, self.name = folder, name
+    def __init__(self, folder: Path, name: str, base: Path | None = None) -> None:
+        """`base` is the folder with the weights that an adapter changes, if they are not its own folder's."""
+        self.folder, self.name, self.weights_folder = folder, name, base or folder
+        self.adapter = adapter_in(folder)
+        if self.adapter and not os.path.lexists(folder / CONFIG):
+            raise only_an_adapter(str(folder))
         config = _read_required(folder, CONFIG)
         architecture = architecture_of(config)
-        self._fp8_block = read_block_size(config)
+        storage = _read_required(base, CONFIG) if base else config
+        storage.require_neutral({"transformers_weights": (SINGLE_FILE, INDEX)})
+        self._fp8_block = read_block_size(storage)
         # A model that also sees images keeps its language model's settings apart.
         config = config.changed(config.section("text_config").values).with_defaults(architecture.defaults)
         self._config = config
@@ -50,31 +73,58 @@ class Checkpoint:
         ids = add_vocabulary(
             tokenizer, tokenizer_config, writer, self._layout.vocab_size, architecture.tokenizer_family
         )
-        add_special_tokens(tokenizer, tokenizer_config, config, writer, ids)
+        generation = read_settings(folder / GENERATION_CONFIG, optional=True)
+        add_special_tokens(tokenizer, tokenizer_config, config, generation, writer, ids)
+        add_generation(generation, writer, range(self._layout.vocab_size))
         add_chat_template(tokenizer_config, writer)
 
     def header(self) -> GGUFFile:
         """What `source` will have, judged without the weights."""
-        return self._header(expected_tensors(self._layout, self._config))
+        also = ("output.weight",) if self.adapter and self.adapter.unties else ()
+        return self._header(expected_tensors(self._layout, self._config, also))
+
+    def exact_type(self) -> str:
+        """The unquantized type that holds the weights best, at no more than their own size or F16's."""
+        sizes: Counter[str] = Counter()
+        for weight in find_weights(self.weights_folder).values():
+            sizes[weight.dtype] += weight.stop - weight.start
+        usual = max(sizes, key=sizes.__getitem__, default="")
+        # Products with FP8's scales and sums with an adapter need more digits than BF16 has.
+        return usual if usual == "F32" or (usual == "BF16" and not self.adapter) else "F16"
 
     def source(self) -> Source:
-        weights = find_weights(self.folder)
-        if self._fp8_block:
-            weights = with_scales(weights, self._fp8_block)
-        matches, computed = match_weights(weights, self._layout, self._config), self._computed()
+        matches, computed = match_weights(self._weights(), self._layout, self._config), self._computed()
+        if self.adapter:
+            _log.info(f"Merging the adapter of {self.name} into its weights")
+        elif os.path.lexists(self.folder / ADAPTER_WEIGHTS):
+            _log.warning(f"{self.folder} has no {ADAPTER_CONFIG}, so {ADAPTER_WEIGHTS} is left out.")
 
         def pieces(name: str) -> Iterator[Piece]:
             if name in computed:
                 return computed_pieces(computed[name], f"{self._config.path}, {name}")
             return matched_pieces(matches[name])
 
-        names = filter(is_checkpoint_file, file_names(self.folder))
-        return Source(self._header(matches), pieces, tuple(self.folder / name for name in names))
+        folders = dict.fromkeys((self.folder, self.weights_folder))
+        files = (
+            folder / name for folder in folders for name in file_names(folder) if is_checkpoint_file(name)
+        )
+        return Source(self._header(matches), pieces, tuple(files))
 
     def convert(
         self, target: Path, recipe: Recipe, progress: Callable[[int, int], None] | None = None
     ) -> None:
         Quantization(Selection(recipe), Output(target)).run(self.source(), progress=progress)
+
+    def _weights(self) -> dict[str, Weight]:
+        weights = find_weights(self.weights_folder)
+        if self._fp8_block:
+            weights = with_scales(weights, self._fp8_block)
+        if not self.adapter:
+            return weights
+        adapter_file(file_names(self.folder), str(self.folder))
+        return merged(
+            weights, self.adapter, self._config.get("tie_word_embeddings", bool, None), self._layout.unused
+        )
 
     def _computed(self) -> dict[str, NDArray[np.float32]]:
         return {f"{TENSOR_NAMES[kind]}.weight": values for kind, values in self._layout.computed.items()}

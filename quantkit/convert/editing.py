@@ -85,6 +85,10 @@ class Edits:
         for key in sorted(self.settings, key=lambda key: bool(_TOKEN_ID.fullmatch(key))):
             new[key] = _field(key, self.settings[key], new)
         if self.template_file:
+            # Or else requests with tools would go on using the old `tool_use`.
+            for key in old.keys() - self.settings.keys():
+                if key.startswith(TEMPLATE_KEY) and key != TEMPLATE_KEY:
+                    new.pop(key, None)
             new[TEMPLATE_KEY] = Field(ValueType.STRING, read_template(self.template_file))
             _check_template(str(self.template_file), new[TEMPLATE_KEY])
         self._check(file, new)
@@ -175,7 +179,14 @@ def _check_template(origin: str, field: Field) -> None:
 def _warn_if_it_stops_running(file: GGUFFile, new: Fields) -> None:
     old = file.metadata.fields
     changed = [key for key in {*old, *new} if old.get(key) is not new.get(key)]
-    prefixes = ("general.architecture", f"{file.architecture}.", "tokenizer.ggml.")
+    prefixes = (
+        "general.architecture",
+        f"{file.architecture}.",
+        "general.type",
+        "tokenizer.",
+        "prism.",
+        "adapter.",
+    )
     if not any(key.startswith(prefixes) for key in changed):
         return
     edited = copy(file)

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable
 
 from quantkit.errors import ArgumentError, StorageError
+from quantkit.format.sidecars import models_among
 
 _GGUF_NAME = re.compile(r"(?P<model>.*?)(?:-(?P<number>\d{5})-of-(?P<count>\d{5}))?\.gguf", re.I)
-_NOT_A_MODEL = re.compile(r"mmproj|(?:^|[/.])imatrix(?:[_-][a-z]+)?$", re.I)
 _QUANT_IN_NAME = re.compile(r"(?<![a-z0-9])(?:[IT]?Q\d\w*|B?FP?16|FP?32|(?:MX|NV)FP4\w*)", re.I)
 
 
@@ -15,9 +15,8 @@ class GGUFChoice:
         self._repo = repo
         self._files: dict[str, list[re.Match[str]]] = {}
         for match in filter(None, map(_GGUF_NAME.fullmatch, sorted(file_names))):
-            if not _NOT_A_MODEL.search(match["model"]):
-                self._files.setdefault(match["model"], []).append(match)
-        self.models = list(self._files)
+            self._files.setdefault(match["model"], []).append(match)
+        self.models = models_among(self._files)
 
     def matching(self, quant: str) -> str | None:
         """The model with `quant` as a whole word in its name: F16 is not BF16, nor Q4_K Q4_K_M."""
@@ -25,7 +24,7 @@ class GGUFChoice:
         in_name = rf"(?<![a-z0-9]){word}(?![a-z0-9_])"
         # The whole name first. Q2_K means UD-Q2_K only if the repository has no plain Q2_K.
         for pattern in (rf"(?:^|/){word}$", rf"(?<!-ud-){in_name}", in_name):
-            found = [model for model in self.models if re.search(pattern, model, re.I)]
+            found = [model for model in models_among(self._files, quant) if re.search(pattern, model, re.I)]
             if len(found) == 1:
                 return found[0]
             if found:

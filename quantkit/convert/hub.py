@@ -7,13 +7,25 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
 
+from quantkit.convert.adapter import Adapter, adapter_in
 from quantkit.convert.checkpoint import Checkpoint
-from quantkit.convert.folder import CONFIG, QUANT_CONFIG, SMALL_FILES, TOKENIZER_CONFIG, file_names
-from quantkit.convert.weights import weight_files
+from quantkit.convert.folder import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    INDEX,
+    QUANT_CONFIG,
+    SMALL_FILES,
+    TOKENIZER_CONFIG,
+    file_names,
+    is_named_template,
+)
+from quantkit.convert.spec import is_repository_name
+from quantkit.convert.weights import adapter_file, weight_files
 from quantkit.errors import Error, StorageError
 from quantkit.format.room import require_room
 
@@ -31,6 +43,10 @@ class UnreachableError(StorageError):
     """The hub gave no answer."""
 
 
+class _NotFoundError(StorageError):
+    """The hub has no such repository, or hides it."""
+
+
 @dataclass(frozen=True)
 class Repository:
     id: str
@@ -41,6 +57,36 @@ class Repository:
     @property
     def has_checkpoint(self) -> bool:
         return CONFIG in self.sizes and any(name.lower().endswith(".safetensors") for name in self.sizes)
+
+    @property
+    def has_adapter(self) -> bool:
+        return self.has_checkpoint and ADAPTER_CONFIG in self.sizes
+
+    @cached_property
+    def _base(self) -> "Repository | None":
+        """As in transformers, an adapter on the hub goes onto the repository that it names.
+
+        The weights beside it often have it merged in already. They serve only if that repository is unknown.
+        """
+        if not self.has_adapter:
+            return None
+        (config,) = self.download([ADAPTER_CONFIG])
+        if not (name := _other_repository(Adapter(config.parent), self.id)):
+            return None
+        try:
+            base = list_repository(name)
+        except _NotFoundError:
+            _log.warning(
+                f"The adapter of {self.id} names {name}, which the hub does not show. It goes "
+                "onto the weights beside it."
+            )
+            return None
+        if not base.has_checkpoint:
+            raise StorageError(
+                f"The adapter of {self.id} was trained on {name}, which has no safetensors checkpoint. "
+                "Merge it with PEFT's merge_and_unload, or use a GGUF file of this model."
+            )
+        return base
 
     def download(self, names: list[str], folder: Path | None = None) -> list[Path]:
         """Into `folder`, or else into huggingface_hub's own cache. Files already there are not fetched."""
@@ -69,7 +115,11 @@ class Repository:
         return checkpoint
 
     def download_weights(self, checkpoint: Checkpoint) -> None:
-        self.download(weight_files(checkpoint.folder, sorted(self.sizes), self.id))
+        holder = self._base or self
+        names = weight_files(checkpoint.weights_folder, sorted(holder.sizes), holder.id)
+        if checkpoint.adapter:
+            self.download([adapter_file(self.sizes, self.id)])
+        holder.download(names)
 
     def checkpoint_without_weights(self) -> Checkpoint:
         if not self.has_checkpoint:
@@ -77,10 +127,19 @@ class Repository:
                 f"{self.id} has no safetensors checkpoint ({CONFIG} and .safetensors files). "
                 "Give a repository that has one."
             )
+        folder = self._folder_with(*filter(is_named_template, self.sizes), *SMALL_FILES)
+        return Checkpoint(folder, self.id, self._base._folder_with(INDEX) if self._base else None)
+
+    def _folder_with(self, *names: str) -> Path:
         with _explained(self.id):
             hf_hub_download(self.id, CONFIG)  # unpinned, which records the commit for use offline
-        files = self.download([name for name in (*SMALL_FILES, QUANT_CONFIG) if name in self.sizes])
-        return Checkpoint(files[0].parent, self.id)
+        wanted = dict.fromkeys((CONFIG, *names, QUANT_CONFIG))
+        return self.download([name for name in wanted if name in self.sizes])[0].parent
+
+
+def _other_repository(adapter: Adapter | None, repo: str) -> str | None:
+    name = adapter.base if adapter else ""
+    return name if is_repository_name(name) and name.lower() != repo.lower() else None
 
 
 def list_repository(repo: str) -> Repository:
@@ -107,8 +166,15 @@ def downloaded_checkpoint(repo: str) -> Checkpoint | None:
     if isinstance(found := try_to_load_from_cache(repo, TOKENIZER_CONFIG), str):
         folder = Path(found).parent
         with suppress(StorageError):
-            weight_files(folder, file_names(folder), repo)
-            checkpoint = Checkpoint(folder, repo)
+            base, adapter = None, adapter_in(folder)
+            if name := _other_repository(adapter, repo):
+                if not isinstance(found := try_to_load_from_cache(name, CONFIG), str):
+                    return None
+                base = Path(found).parent
+            if adapter:
+                adapter_file(file_names(folder), repo)
+            weight_files(base or folder, file_names(base or folder), repo)
+            checkpoint = Checkpoint(folder, repo, base)
             _log.info(f"The hub cannot be reached; using the copy of {repo} that was downloaded earlier")
             return checkpoint
     return None
@@ -140,7 +206,7 @@ def _explanation(repo: str, error: BaseException) -> StorageError:
         if isinstance(error, errors.RemoteEntryNotFoundError) or status not in (401, 403, 404):
             kind = UnreachableError if status >= 429 else StorageError
             return kind(f"The Hugging Face hub answered HTTP {status} for {repo}. Try again later.")
-        return StorageError(
+        return _NotFoundError(
             f"{repo} is not a file or folder here, and was not found on the Hugging Face hub or is closed to "
             f"you (HTTP {status}). Check the spelling; for a private repository, run `hf auth login`."
         )

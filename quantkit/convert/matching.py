@@ -39,7 +39,7 @@ def match_weights(weights: dict[str, Weight], layout: Layout, config: Settings) 
         raise config.damaged(f"it claims {layout.block_count:,} layers for {len(weights):,} tensors")
     named: dict[str, Weight] = {}
     for weight in weights.values():
-        name = _WRAPPERS.sub("", weight.name, count=1)
+        name = plain_name(weight.name)
         is_needed = not name.endswith(_DERIVED) and not name.startswith(layout.unused)
         if is_needed and named.setdefault(name, weight) is not weight:
             raise _left_over(weight)
@@ -68,13 +68,19 @@ def match_weights(weights: dict[str, Weight], layout: Layout, config: Settings) 
     return matches
 
 
-def expected_tensors(layout: Layout, config: Settings) -> dict[str, Match]:
-    """What `match_weights` will find, judged without the weights. There are no runs."""
+def expected_tensors(layout: Layout, config: Settings, also: tuple[str, ...] = ()) -> dict[str, Match]:
+    """What `match_weights` will find, judged without the weights, and `also`. There are no runs."""
     if layout.block_count > _MOST_BLOCKS:
         raise config.damaged(f"it claims {layout.block_count:,} layers")
     return {
-        name: Match(slot, []) for name, _, slot in layout.slots() if slot.presence is not Presence.UNLIKELY
+        name: Match(slot, [])
+        for name, _, slot in layout.slots()
+        if slot.presence is not Presence.UNLIKELY or name in also
     }
+
+
+def plain_name(name: str) -> str:
+    return _WRAPPERS.sub("", name, count=1)
 
 
 def _first_name(source: str | Part) -> str:

@@ -1,4 +1,4 @@
-"""Finds the most exact weights that a MODEL has, to quantize from."""
+"""Finds the most exact weights that a MODEL has, to quantize from or to compare with."""
 
 import os
 from collections.abc import Callable
@@ -6,11 +6,14 @@ from typing import TYPE_CHECKING
 
 from quantkit.convert.folder import is_checkpoint
 from quantkit.convert.gguf_choice import GGUFChoice
+from quantkit.convert.headers_only import outlined
+from quantkit.convert.hub_cache import cached_from_hub
 from quantkit.convert.resolve import resolve_model
 from quantkit.convert.spec import DEFAULT_QUANT, parse_spec
-from quantkit.errors import Error
+from quantkit.errors import ArgumentError, Error
 from quantkit.format import GGUFFile, open_gguf
 from quantkit.quantizer.source import Source, gguf_source
+from quantkit.runtime.notices import no_notices
 
 if TYPE_CHECKING:
     from quantkit.convert.checkpoint import Checkpoint
@@ -39,13 +42,12 @@ class Origin:
             self._checkpoint = local_checkpoint(model.location)
 
     def _look_on_hub(self, repo: str) -> None:
-        from quantkit.convert import cache, hub, prepare
+        from quantkit.convert import hub, prepare
 
         try:
             found = prepare.look_up(repo)
         except hub.UnreachableError:
-            at_hand = [name for name in _MOST_EXACT_FIRST if cache.cached_model(cache.hub_entry(repo, name))]
-            self.spec = f"{repo}:{at_hand[0]}" if at_hand else repo  # or else `resolve_model` explains
+            self.spec = _cached_unquantized(repo) or repo  # or else `resolve_model` explains
             return
         if not isinstance(found, hub.Repository):
             self._checkpoint = found
@@ -82,3 +84,43 @@ class Origin:
         if self._repository:
             self._repository.download_weights(self._checkpoint)
         return self._checkpoint.source()
+
+    def runnable(self, progress: Progress, check: Callable[[GGUFFile], object]) -> GGUFFile:
+        """The same weights as a file. A checkpoint is converted without quantizing it."""
+        if self._checkpoint is None:
+            return open_gguf(resolve_model(self.spec, progress, check))
+        if self._repository:
+            with no_notices():
+                headers = outlined(self._checkpoint, "F16")
+            check(headers)
+            self._repository.download_weights(self._checkpoint)
+        return open_gguf(resolve_model(f"{self.spec}:{self._checkpoint.exact_type()}", progress, check))
+
+
+def open_base(spec: str, progress: Progress, check: Callable[[GGUFFile], object]) -> GGUFFile:
+    """A model to compare others with. It is quantized only if `spec` names such a file or QUANT."""
+    model = parse_spec(spec)
+    if model.quant or not isinstance(model.location, str):
+        return Origin(spec).runnable(progress, check)
+
+    def require_unquantized(file: GGUFFile) -> None:
+        if packed := [
+            one.type for one in file.tensors.values() if not one.refusal and one.ggml_type.block_size > 1
+        ]:
+            raise ArgumentError(
+                f"No unquantized model of {spec} was found to compare with: the one at hand has {packed[0]} "
+                "tensors. "
+                "Give the original checkpoint, or add :QUANT to compare with a quantized file."
+            )
+
+    def check_both(headers: GGUFFile) -> None:
+        require_unquantized(headers)
+        check(headers)
+
+    file = Origin(_cached_unquantized(spec) or spec).runnable(progress, check_both)
+    require_unquantized(file)  # what was cached has not been checked
+    return file
+
+
+def _cached_unquantized(repo: str) -> str | None:
+    return next((f"{repo}:{name}" for name in _MOST_EXACT_FIRST if cached_from_hub(repo, name)), None)

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from quantkit.convert.cache import cached_model, hub_entry, local_entry
+from quantkit.convert.cache import cached_model, local_entry
 from quantkit.convert.folder import is_checkpoint
 from quantkit.convert.gguf_choice import GGUFChoice
 from quantkit.convert.headers_only import outlined
+from quantkit.convert.hub_cache import cached_from_hub
 from quantkit.convert.resolve import resolve_model
 from quantkit.convert.spec import DEFAULT_QUANT, ONLY_MODEL, parse_spec
 from quantkit.errors import ArgumentError, Error, FormatError, StorageError, UnsupportedError
@@ -36,7 +37,7 @@ def preview(spec: str, progress: Progress) -> GGUFFile | dict[str, GGUFFile | Er
 
 def _from_hub(repo: str, quant: str | None, progress: Progress) -> GGUFFile | dict[str, GGUFFile | Error]:
     wanted = quant or DEFAULT_QUANT
-    cached = cached_model(hub_entry(repo, wanted))
+    cached = cached_from_hub(repo, wanted)
     if cached and quant:
         return open_gguf(cached)
 
@@ -48,7 +49,7 @@ def _from_hub(repo: str, quant: str | None, progress: Progress) -> GGUFFile | di
     try:
         found = prepare.look_up(repo)
     except hub.UnreachableError:
-        if not quant and (cached := cached or cached_model(hub_entry(repo, ONLY_MODEL))):
+        if not quant and (cached := cached or cached_from_hub(repo, ONLY_MODEL)):
             return open_gguf(cached)
         raise
     if isinstance(found, Checkpoint):

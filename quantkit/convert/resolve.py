@@ -5,8 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from quantkit.convert.cache import cached_model, hub_entry, local_entry
+from quantkit.convert.cache import cached_model, local_entry
 from quantkit.convert.folder import is_checkpoint
+from quantkit.convert.hub_cache import cached_from_hub
 from quantkit.convert.spec import DEFAULT_QUANT, ONLY_MODEL, parse_spec
 from quantkit.errors import ArgumentError
 
@@ -18,16 +19,19 @@ def resolve_model(
     spec: str | os.PathLike[str],
     progress: Callable[[int, int], None] | None = None,
     check: "Callable[[GGUFFile], object] | None" = None,
+    *,
+    repairs: bool = True,
 ) -> Path:
     """Download and convert if need be. `progress` is given the bytes converted and their total.
 
     `check` is given the headers before any weight is downloaded or converted, and may raise.
+    Without `repairs`, a cached model whose bytes have changed is returned as it is.
     """
     model = parse_spec(spec)
     location, quant = model.location, model.quant or DEFAULT_QUANT
     if isinstance(location, str):
         for name in (quant,) if model.quant else (quant, ONLY_MODEL):
-            if path := cached_model(hub_entry(location, name)):
+            if path := cached_from_hub(location, name, repairs):
                 return path
         from quantkit.convert.prepare import prepare_from_hub
 
@@ -35,7 +39,7 @@ def resolve_model(
 
     is_folder = os.path.isdir(location)
     if is_folder and is_checkpoint(location):
-        if path := cached_model(local_entry(location, quant)):
+        if path := cached_model(local_entry(location, quant), repairs=repairs):
             return path
         from quantkit.convert.prepare import prepare_local
 

@@ -23,6 +23,10 @@ class ModelSpec:
     quant: str | None = None
 
 
+def is_repository_name(text: str) -> bool:
+    return bool(_REPO.fullmatch(text))
+
+
 def parse_spec(spec: str | os.PathLike[str]) -> ModelSpec:
     """What exists on disk wins over a repository of the same name. A path object is never a repository."""
     text = os.fspath(spec)

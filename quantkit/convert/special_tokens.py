@@ -7,16 +7,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gguf import GGUFWriter
+from gguf import GGUFValueType, GGUFWriter
 
-from quantkit.convert.folder import GENERATION_CONFIG, SPECIAL_TOKENS, TEMPLATE, TEMPLATE_JSON
+from quantkit.convert.folder import SPECIAL_TOKENS, TEMPLATE, TEMPLATE_JSON, file_names, is_named_template
 from quantkit.convert.settings import Settings, read_settings
 from quantkit.files import read_text
 from quantkit.format import refuse_impostor
 
 
 def add_special_tokens(
-    tokenizer: Settings, tokenizer_config: Settings, config: Settings, writer: GGUFWriter, ids: dict[str, int]
+    tokenizer: Settings,
+    tokenizer_config: Settings,
+    config: Settings,
+    generation: Settings,
+    writer: GGUFWriter,
+    ids: dict[str, int],
 ) -> None:
     folder = config.path.parent
     names = {
@@ -24,7 +29,6 @@ def add_special_tokens(
         **read_settings(folder / SPECIAL_TOKENS, optional=True).values,
         **tokenizer_config.values,
     }
-    generation = read_settings(folder / GENERATION_CONFIG, optional=True)
     texts = {token_id: text for text, token_id in ids.items()}
 
     def candidates(role: str) -> list[int]:
@@ -46,15 +50,17 @@ def add_special_tokens(
     writer.add_add_bos_token(bool(roles["bos"]) and tokenizer_config.get("add_bos_token", bool, bool(before)))
     writer.add_add_eos_token(bool(roles["eos"]) and tokenizer_config.get("add_eos_token", bool, bool(after)))
 
-    # GGUF has two more keys for tokens that end a reply: end of turn and end of message.
-    others = list(dict.fromkeys(roles["eos"]))[1:]
+    # llama.cpp has two more keys for tokens that end a reply: end of turn and end of message.
+    ends = list(dict.fromkeys(roles["eos"]))
+    others = ends[1:]
     kept = sorted(others[:2], key=lambda token_id: "eom" in texts[token_id])
     for add, token_id in zip((writer.add_eot_token_id, writer.add_eom_token_id), kept, strict=False):
         add(token_id)
     if others[2:]:
+        writer.add_key_value("tokenizer.ggml.eos_token_ids", ends, GGUFValueType.ARRAY, GGUFValueType.INT32)
         logging.getLogger("quantkit").warning(
-            f"{folder} has more than the three end-of-text tokens that GGUF holds. Replies may run on past: "
-            + ", ".join(repr(texts[token_id]) for token_id in others[2:])
+            f"{folder} has more than the three end-of-text tokens that llama.cpp reads. There, replies may "
+            "run on past: " + ", ".join(repr(texts[token_id]) for token_id in others[2:])
         )
 
 
@@ -101,20 +107,25 @@ def add_chat_template(tokenizer_config: Settings, writer: GGUFWriter) -> None:
             pass
         case str(template):
             writer.add_chat_template(template)
-        case list(named) if all(map(_is_named_template, named)):
+        case dict(texts) if all(isinstance(text, str) for text in texts.values()):
+            writer.add_chat_template([{"name": name, "template": text} for name, text in texts.items()])
+        case list(named) if all(map(_has_name_and_text, named)):
             writer.add_chat_template(named)
         case _:
             raise tokenizer_config.damaged("'chat_template' is neither text nor a list of named templates")
 
 
 def _chat_template(folder: Path, tokenizer_config: Settings) -> Any:
-    """As in transformers, chat_template.jinja wins over tokenizer_config.json."""
-    if os.path.lexists(path := folder / TEMPLATE):
+    """As in transformers, Jinja files win over tokenizer_config.json."""
+    paths = {"default": folder / TEMPLATE} if os.path.lexists(folder / TEMPLATE) else {}
+    paths |= {Path(name).stem: folder / name for name in file_names(folder) if is_named_template(name)}
+    for path in paths.values():
         refuse_impostor(path)
-        return read_text(path)
+    if paths:
+        return {name: read_text(path) for name, path in paths.items()}
     stated = tokenizer_config.values.get("chat_template")
     return stated or read_settings(folder / TEMPLATE_JSON, optional=True).values.get("chat_template")
 
 
-def _is_named_template(entry: object) -> bool:
+def _has_name_and_text(entry: object) -> bool:
     return isinstance(entry, dict) and all(isinstance(entry.get(key), str) for key in ("name", "template"))

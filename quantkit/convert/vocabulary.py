@@ -4,7 +4,7 @@ import logging
 import re
 from typing import Any
 
-from gguf import GGUFWriter, TokenType
+from gguf import GGUFValueType, GGUFWriter, TokenType
 
 from quantkit.convert.settings import Settings
 from quantkit.errors import UnsupportedError
@@ -18,6 +18,7 @@ _BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 # Publishers forget to mark these as special; llama.cpp's converter makes up for it too.
 _LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>", re.S)
 _MATCHING_FLAGS = ("lstrip", "rstrip", "single_word")
+_OWN_KEYS = "quantkit.tokenizer."  # for what llama.cpp has no key
 
 _log = logging.getLogger("quantkit")
 
@@ -35,7 +36,11 @@ def add_vocabulary(
     model.require_neutral(
         {"type": ("BPE",), "dropout": (0,), "continuing_subword_prefix": ("",), "end_of_word_suffix": ("",)}
     )
-    entries = _entries(tokenizer, config, size)
+    added = _added_tokens(tokenizer, config)
+    entries = _entries(tokenizer, added, size)
+    _add_matching_flags(
+        tokenizer, writer, {token_id: token for token_id, token in added if token_id in entries}
+    )
     ids = {text: token_id for token_id, (text, _) in entries.items()}
     padded = [entries.get(index) or (f"[PAD{index}]", TokenType.UNUSED) for index in range(size)]
     tokens, kinds = [text for text, _ in padded], [kind for _, kind in padded]
@@ -68,6 +73,10 @@ def add_vocabulary(
         writer.add_tokenizer_pre(
             family if family and PRE_TOKENIZERS[family] == PRE_TOKENIZERS[found] else found
         )
+        if (whole_words := model.get("ignore_merges", bool, False)) != PRE_TOKENIZERS[found].whole_words:
+            writer.add_bool(f"{_OWN_KEYS}ignore_merges", whole_words)
+        if any(step.get("type") == "NFC" for step in steps):
+            writer.add_bool("tokenizer.ggml.normalizer.nfc", True)
         writer.add_token_merges([" ".join(pair) for pair in merges])
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
@@ -90,28 +99,39 @@ def _pre_tokenizer_name(tokenizer: Settings) -> str:
         raise UnsupportedError(f"{tokenizer.path.parent}: {error}") from error
 
 
-def _entries(tokenizer: Settings, config: Settings, size: int) -> dict[int, tuple[str, TokenType]]:
-    vocab = tokenizer.section("model").get("vocab", dict)
-    listed = [(token_id, text, TokenType.NORMAL) for text, token_id in vocab.items()]
+def _added_tokens(tokenizer: Settings, config: Settings) -> list[tuple[Any, Any]]:
     # Fine-tunes rename reserved tokens, at times only in tokenizer_config.json, so that has the last word.
-    added = [
+    return [
         *((_field(token, "id"), token) for token in tokenizer.get("added_tokens", list, [])),
         *(
             (int(key) if re.fullmatch("[0-9]{1,9}", key) else key, token)
             for key, token in config.get("added_tokens_decoder", dict, {}).items()
         ),
     ]
+
+
+def _add_matching_flags(tokenizer: Settings, writer: GGUFWriter, added: dict[int, Any]) -> None:
+    for flag in _MATCHING_FLAGS:
+        if ids := [token_id for token_id, token in added.items() if _field(token, flag)]:
+            writer.add_key_value(f"{_OWN_KEYS}{flag}_tokens", ids, GGUFValueType.ARRAY, GGUFValueType.INT32)
+    if fussy := [token for token in added.values() if any(_field(token, flag) for flag in _MATCHING_FLAGS)]:
+        _log.warning(
+            f"{tokenizer.path}: llama.cpp does not read the {', '.join(_MATCHING_FLAGS)} options of added "
+            f"tokens such as {fussy[0].get('content')!r:.60}, so there text beside them may get other tokens."
+        )
+
+
+def _entries(
+    tokenizer: Settings, added: list[tuple[Any, Any]], size: int
+) -> dict[int, tuple[str, TokenType]]:
+    vocab = tokenizer.section("model").get("vocab", dict)
+    listed = [(token_id, text, TokenType.NORMAL) for text, token_id in vocab.items()]
     for token_id, token in added:
         text = _field(token, "content")
         is_special = (
             _field(token, "special") or _field(token, "control") or _LOOKS_SPECIAL.fullmatch(str(text))
         )
         listed.append((token_id, text, TokenType.CONTROL if is_special else TokenType.USER_DEFINED))
-    if fussy := [token for _, token in added if any(_field(token, flag) for flag in _MATCHING_FLAGS)]:
-        _log.warning(
-            f"{tokenizer.path}: GGUF cannot hold the {', '.join(_MATCHING_FLAGS)} options of added tokens "
-            f"such as {fussy[0].get('content')!r:.60}, so text beside them may get other tokens."
-        )
 
     entries = {}
     for token_id, text, kind in listed:

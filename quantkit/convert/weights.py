@@ -5,8 +5,8 @@ The header is parsed here because the safetensors package gives NumPy no BF16 an
 
 import json
 import math
-import os
 import re
+from collections.abc import Container
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -14,17 +14,18 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.convert.folder import INDEX, file_names
+from quantkit.convert.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, file_names
 from quantkit.convert.settings import read_settings
 from quantkit.errors import FormatError, StorageError, UnsupportedError
 from quantkit.format import refuse_impostor
+from quantkit.format.watching import WatchedFile
 from quantkit.reference.decode import decode
 from quantkit.reference.types import GGMLType, type_named
 
 _FLOAT_TYPES = ("F32", "F16", "BF16")
 FP8, FP8_EXPONENT = "F8_E4M3", "F8_E8M0"
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_SINGLE_FILE = "model.safetensors"
+SINGLE_FILE = "model.safetensors"
 _SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{1,5})-of-(?P<count>\d{1,5})\.safetensors", re.I)
 _PLAIN_NAME = re.compile(r"[^/\\:\x00]+\.safetensors", re.I)
 
@@ -46,12 +47,16 @@ _BYTE_VALUES = _byte_values()
 class Weight:
     """Its rows run along the last axis, counted through all the others. A vector's rows are its values."""
 
-    path: Path
+    file: WatchedFile
     name: str
     dtype: str
     shape: tuple[int, ...]
     start: int
     stop: int
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
 
     @property
     def row_size(self) -> int:
@@ -94,10 +99,8 @@ class Weight:
     def _read_bytes(self, start: int, stop: int) -> NDArray[np.uint8]:
         piece = np.empty(self._bytes((stop - start) * self.row_size), np.uint8)
         try:
-            with self.path.open("rb") as file:
-                file.seek(self.start + self._bytes(start * self.row_size))
-                if file.readinto(piece.data) != piece.size:
-                    raise _damaged(self.path, "it was cut short while being read")
+            if self.file.read_into(piece.data, self.start + self._bytes(start * self.row_size)) != piece.size:
+                raise _damaged(self.path, "it was cut short while being read")
         except OSError as error:
             raise _unreadable(self.path, error) from error
         return piece
@@ -106,7 +109,7 @@ class Weight:
 def find_weights(folder: Path) -> dict[str, Weight]:
     weights: dict[str, Weight] = {}
     for name in weight_files(folder, file_names(folder), str(folder)):
-        for weight in _read_header(folder / name):
+        for weight in read_weights(folder / name):
             if (other := weights.setdefault(weight.name, weight)) is not weight:
                 raise FormatError(
                     f"{weight.path} and {other.path.name} both hold tensor {weight.name!r}. "
@@ -118,8 +121,9 @@ def find_weights(folder: Path) -> dict[str, Weight]:
 def weight_files(folder: Path, available: list[str], where: str) -> list[str]:
     """Which of the `available` names hold the model. The index, if they include it, is read from `folder`."""
     found = [name for name in available if _PLAIN_NAME.fullmatch(name) and not name.startswith(".")]
-    if _SINGLE_FILE in found:  # transformers also prefers it to an index
-        return [_SINGLE_FILE]
+    found = [name for name in found if name != ADAPTER_WEIGHTS]
+    if SINGLE_FILE in found:  # transformers also prefers it to an index
+        return [SINGLE_FILE]
     if INDEX in available:
         wanted = _indexed_files(folder / INDEX)
     elif shard := next(filter(None, map(_SHARD_NAME.fullmatch, found)), None):
@@ -127,6 +131,8 @@ def weight_files(folder: Path, available: list[str], where: str) -> list[str]:
         wanted = [f"{shard['stem']}-{number}-of-{shard['count']}.safetensors" for number in numbers]
     else:
         wanted = found
+    if not wanted and ADAPTER_CONFIG in available:
+        raise only_an_adapter(where)
     if not wanted:
         raise StorageError(
             f"{where} has no .safetensors weights (PyTorch .bin files are not read). "
@@ -144,6 +150,22 @@ def weight_files(folder: Path, available: list[str], where: str) -> list[str]:
     return sorted(set(chosen.values()))
 
 
+def adapter_file(available: Container[str], where: str) -> str:
+    if ADAPTER_WEIGHTS not in available:
+        raise StorageError(
+            f"{where} has {ADAPTER_CONFIG} but no {ADAPTER_WEIGHTS} (adapter_model.bin is not read). Save "
+            f"the adapter as safetensors, or take {ADAPTER_CONFIG} out of the folder for the base model."
+        )
+    return ADAPTER_WEIGHTS
+
+
+def only_an_adapter(where: str) -> StorageError:
+    return StorageError(
+        f"{where} has an adapter, but not the model that it changes. Put that model's config.json, tokenizer "
+        "and .safetensors files in one folder with the adapter's."
+    )
+
+
 def _indexed_files(path: Path) -> list[str]:
     index = read_settings(path)
     names = index.get("weight_map", dict).values()
@@ -153,17 +175,16 @@ def _indexed_files(path: Path) -> list[str]:
     return sorted(set(names))
 
 
-def _read_header(path: Path) -> list[Weight]:
+def read_weights(path: Path) -> list[Weight]:
     refuse_impostor(path)
     try:
-        with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            length = int.from_bytes(file.read(8), "little")
-            if length > _MAX_HEADER_BYTES:
-                raise _damaged(path, "it does not start like a safetensors file")
-            if 8 + length > size:
-                raise _incomplete(path, f"its header needs {8 + length:,}", size)
-            entries = json.loads(file.read(length))
+        file = WatchedFile(path)
+        size, length = file.size, int.from_bytes(file.read(0, 8), "little")
+        if length > _MAX_HEADER_BYTES:
+            raise _damaged(path, "it does not start like a safetensors file")
+        if 8 + length > size:
+            raise _incomplete(path, f"its header needs {8 + length:,}", size)
+        entries = json.loads(file.read(8, length))
     except OSError as error:
         raise _unreadable(path, error) from error
     except (ValueError, RecursionError) as error:
@@ -172,7 +193,7 @@ def _read_header(path: Path) -> list[Weight]:
         raise _damaged(path, "its header lists no tensors")
     entries.pop("__metadata__", None)
 
-    weights = [_weight(path, name, entry, 8 + length) for name, entry in entries.items()]
+    weights = [_weight(file, name, entry, 8 + length) for name, entry in entries.items()]
     weights.sort(key=lambda weight: (weight.start, weight.stop))
     for first, second in pairwise(weights):
         if first.stop > second.start:
@@ -182,12 +203,12 @@ def _read_header(path: Path) -> list[Weight]:
     return weights
 
 
-def _weight(path: Path, name: str, entry: object, data_start: int) -> Weight:
+def _weight(file: WatchedFile, name: str, entry: object, data_start: int) -> Weight:
     match entry:
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(start), int(stop)]}:
             if 0 <= start <= stop < 2**63 and all(type(size) is int for size in shape):
-                return Weight(path, name, dtype, tuple(shape), data_start + start, data_start + stop)
-    raise _damaged(path, f"the entry of tensor {name[:100]!r} is malformed")
+                return Weight(file, name, dtype, tuple(shape), data_start + start, data_start + stop)
+    raise _damaged(file.path, f"the entry of tensor {name[:100]!r} is malformed")
 
 
 def _damaged(path: Path, finding: str) -> FormatError:

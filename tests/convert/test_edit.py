@@ -182,3 +182,11 @@ def test_unknown_types_and_odd_values_survive_splitting_and_merging(tmp_path, ou
     edit(model, tmp_path / "split.gguf", "--shard-size", 1300)
     edit(min(tmp_path.glob("split-*")), out)
     assert out.read_bytes() == model.read_bytes()
+
+
+def test_a_new_template_replaces_the_named_ones(model, out, tmp_path):
+    named = tmp_path / "named.gguf"
+    edit(model, named, "--set", f"{TEMPLATE}.tool_use=string:{NEW_TEMPLATE}")
+    (tmp_path / "new.jinja").write_text(NEW_TEMPLATE, "utf-8")
+    assert "tool_use" in edit(named, out, "--chat-template", tmp_path / "new.jinja").stdout
+    assert [key for key in open_gguf(out).metadata if key.startswith(TEMPLATE)] == [TEMPLATE]

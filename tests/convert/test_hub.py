@@ -1,3 +1,4 @@
+import json
 import shutil
 import socket
 import threading
@@ -58,6 +59,12 @@ def publish(hub, convert):
         return shutil.copy(convert(hub.root / REPO, type_name).path, hub.root / GGUF_REPO / name)
 
     return run
+
+
+def as_from_0_1_0(path):
+    """Give a cached model the record that the first release wrote."""
+    record = json.loads(path.with_name("entry.json").read_bytes())
+    write_json(path.with_name("entry.json"), {key: record[key] for key in ("source", "sizes", "quantkit")})
 
 
 def failure(spec):

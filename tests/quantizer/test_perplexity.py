@@ -109,7 +109,7 @@ def test_refusals(model, text, tmp_path):
         ((model, "-c", 4096), r"too short: it has 1,\d+ tokens, and a chunk takes 4,096"),
         ((model, "-c", 4), "-c 5 or more"),
     ]:
-        result = run_cli("perplexity", "-f", text, *SHORT, *arguments)
+        result = run_cli("perplexity", "-f", text, *(SHORT[2:] if "-c" in arguments else SHORT), *arguments)
         assert (result.exit_code, result.stdout) == (1, "")
         assert re.search(cause, result.stderr)
     assert run_cli("perplexity", model, "-f", text, "--chunks", 0).exit_code == 2

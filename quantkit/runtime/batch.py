@@ -19,11 +19,12 @@ _MOST_LOGIT_ROWS = 8  # of one job in a step: each is as wide as the vocabulary
 
 
 class Job(ABC):
-    def __init__(self, tokens: list[int], wanted: int, *, reuses: bool = True) -> None:
-        self.tokens = tokens
+    def __init__(self, tokens: list[int], wanted: int, *, tenant: Hashable = "") -> None:
+        self.tokens, self.prompt_length = tokens, len(tokens)
         self.wanted = wanted
         """The position whose logits it takes next."""
-        self.reuses = reuses
+        self.tenant = tenant
+        """Only jobs of one tenant share their pages. With None it shares none."""
         self.reused: int | None = None
         """How many tokens the cache had when its turn first came."""
         self.is_over = False
@@ -72,7 +73,7 @@ class Batch:
     def warm_up(self) -> None:
         """Touches the weights, and shows whether there is room for the logits of every slot."""
         rows = min(self._slots, self._rows)
-        self.pages.begin(self, [])
+        self.pages.begin(self, None, [], 0, 0)
         self._plan.run(self.pages.extend({self: [0] * rows}, range(rows)))
         self.pages.end(self, None)
 
@@ -114,17 +115,17 @@ class Batch:
         if any(job.is_over for job in self.waiting):
             self.waiting = deque(job for job in self.waiting if not job.is_over)
 
-    def _reusable(self, job: Job) -> list[int]:
-        return job.tokens[: job.wanted] if job.reuses else []
-
     def _has_room_for(self, job: Job) -> bool:
         if not self.running:
             return True
         if len(self.running) == self._slots or sum(map(self._pending, self.running)) >= self._rows:
             return False
-        known, shared = self.pages.known(reusable := self._reusable(job))
+        reusable = [] if job.tenant is None else job.tokens[: job.wanted]
+        known, shared = self.pages.known(job.tenant, reusable)
         if (stop := (known + 1) * PAGE) <= len(reusable) and any(
-            self.pages.length(other) < stop and other.tokens[:stop] == reusable[:stop]
+            other.tenant == job.tenant
+            and self.pages.length(other) < stop
+            and other.tokens[:stop] == reusable[:stop]
             for other in self.running
         ):
             return False  # that page is about to be computed
@@ -132,7 +133,7 @@ class Batch:
         return self._lacking() + pages_for(len(job.tokens)) - shared < self.pages.available
 
     def _admit(self, job: Job) -> None:
-        reused = self.pages.begin(job, self._reusable(job))
+        reused = self.pages.begin(job, job.tenant, job.tokens, job.prompt_length, job.wanted)
         self.running.append(job)
         if job.reused is None:
             self.counts.reused += reused

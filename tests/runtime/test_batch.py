@@ -78,10 +78,10 @@ def test_a_prefix_is_computed_once_even_for_jobs_that_come_together(tiny):
         Recital(jobs[2].text + some_tokens(9, 5), 225),
         Recital(system[:70] + some_tokens(9, 6), 75),
         Recital(system, 128),
-        Recital(system, 150, reuses=False),
+        Recital(system, 150, tenant=None),
     ]
     finish(batch, *later)
-    assert [job.reused for job in later] == [220, 70, 127, 0]
+    assert [job.reused for job in later] == [220, 64, 127, 0]
     assert_as_alone(tiny, jobs + later)
 
 
@@ -139,7 +139,7 @@ def test_shared_and_copied_pages_on_other_devices(settings, tmp_path, use_gpu): 
     path = write_llama(tmp_path / "m.gguf", width=64, ffn=96, heads=4, kv_heads=2, key_length=32, vocab=300)
     batch, text = batch_of(path, **settings), some_tokens(80, vocabulary=300)
     jobs = [Recital([*text[:75], token, 5, 6], 76) for token in (1, 2)]
-    finish(batch, Recital(text, 80))
+    finish(batch, Recital(text[:75], 75))
     finish(batch, *jobs)
     for job in jobs:
         assert job.reused == 75

@@ -99,7 +99,7 @@ def _variables(context: click.Context, parameter: click.Parameter, value: str) -
     "--timeout",
     type=FiniteFloat(0, 10**9, min_open=True),
     default=Config.timeout,
-    help="Seconds that a client may take to send its body, or to read on.",
+    help="Seconds that a client may take to send its headers or its body, or to read on.",
 )
 @click.option("-b", "--batch-size", type=_COUNT, help=_SIZE_OF_A_STEP)
 @click.option("-ub", "--ubatch-size", type=_COUNT, help="The same.")
@@ -170,7 +170,7 @@ def command(models: tuple[str, ...], named: tuple[str, ...], **options: Any) -> 
 
 def _config(model: str, options: dict[str, Any]) -> Config:
     """Takes the server's options out, and leaves the model's."""
-    from quantkit.runtime.sampling import Sampling
+    from quantkit.runtime.sampling import OPTIONS
 
     if not options["slots"]:
         raise click.UsageError("-np is 0. Give 1 or more, or -1 for the default.")
@@ -182,8 +182,8 @@ def _config(model: str, options: dict[str, Any]) -> Config:
     options["max_body"] = parse_size(options["max_body"])
     if (reasoning := options.pop("reasoning")) != "auto":
         options["template_variables"] |= {"enable_thinking": reasoning == "on"}
-    requested = ["presence_penalty", "frequency_penalty", "ignore_eos", "cache_prompt"]
-    defaults = {name: options.pop(name) for name in [*requested, *(field.name for field in fields(Sampling))]}
+    requested = ["presence_penalty", "frequency_penalty", "ignore_eos"]
+    defaults = {name: value for name in [*requested, *OPTIONS] if (value := options.pop(name)) is not None}
     if (limit := options.pop("max_tokens")) >= 0:
         defaults["max_tokens"] = limit
     template = read_text(file) if (file := options.pop("chat_template_file")) else None

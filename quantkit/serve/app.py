@@ -1,16 +1,13 @@
 """The routes."""
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
 from functools import partial
 from importlib.resources import files
-from typing import Any, TypeVar
+from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
@@ -24,15 +21,15 @@ from quantkit.serve.config import Config
 from quantkit.serve.exchange import Exchange
 from quantkit.serve.guard import Guard
 from quantkit.serve.metrics import Metrics
-from quantkit.serve.refusals import RequestError
+from quantkit.serve.preparation import Preparer
+from quantkit.serve.refusals import ClientGoneError, RequestError
 from quantkit.serve.service import Service
 from quantkit.serve.shapes import ChatShape, Json, Shape, TextShape
 from quantkit.serve.worker import Worker
 
 _Endpoint = Callable[[Request], Awaitable[Response]]
-_Result = TypeVar("_Result")
 
-_LARGE_BYTES = 128 << 10
+_CLIENT_GONE = 499  # as in nginx. Nobody receives it, but /metrics counts it.
 _HEALTH = ("/health", "/v1/health")
 _PAGE = {
     "/": ("index.html", "text/html"),
@@ -81,13 +78,13 @@ class _Endpoints:
     def __init__(self, service: Service, worker: Worker, metrics: Metrics, config: Config) -> None:
         self._service, self._worker, self._metrics, self._config = service, worker, metrics, config
         self._tokenizer, self._created = service.tokenizer, int(time.time())
-        self._turn = asyncio.Lock()
+        self._preparer = Preparer(service.tokenizer, service.context)
 
     def routes(self) -> list[Route]:
         posts: dict[str, _Endpoint] = {
-            "/v1/chat/completions": partial(self._generate, self._chat),
-            "/chat/completions": partial(self._generate, self._chat),
-            "/v1/completions": partial(self._generate, self._complete),
+            "/v1/chat/completions": partial(self._generate, self._chat, "messages"),
+            "/chat/completions": partial(self._generate, self._chat, "messages"),
+            "/v1/completions": partial(self._generate, self._complete, "prompt"),
             "/tokenize": partial(self._convert, self._tokenize),
             "/detokenize": partial(self._convert, self._detokenize),
         }
@@ -102,33 +99,41 @@ class _Endpoints:
             *(Route(path, endpoint) for path, endpoint in gets.items()),
         ]
 
-    async def _in_thread(self, work: Callable[[bytes], _Result], request: Request) -> _Result:
-        """Large bodies take turns: tokenizing one endless word needs hundreds of times its size."""
-        body = request.scope["body"]
-        async with self._turn if len(body) > _LARGE_BYTES else nullcontext():
-            return await run_in_threadpool(work, body)
-
-    async def _generate(self, prepare: Callable[[bytes], Shape], request: Request) -> Response:
-        with self._worker.preparing():
-            shape = await self._in_thread(prepare, request)
+    async def _generate(
+        self, prepare: Callable[[str, bytes], Shape], prompt: str, request: Request
+    ) -> Response:
+        try:
+            with self._worker.preparing():
+                shape = await self._preparer.run(partial(prepare, request.scope["key"]), request, prompt)
+        except ClientGoneError:
+            return self._gone()
         return Exchange(shape, self._worker, self._metrics, self._config)
 
-    def _chat(self, data: bytes) -> Shape:
-        order = self._service.chat(parse(ChatBody, data))
+    def _chat(self, key: str, data: bytes) -> Shape:
+        order = self._service.chat(parse(ChatBody, data), key)
         return ChatShape(order, self._tokenizer, self._config.names[0], self._config.splits_reasoning)
 
-    def _complete(self, data: bytes) -> Shape:
-        return TextShape(
-            self._service.complete(parse(TextBody, data)), self._tokenizer, self._config.names[0]
-        )
+    def _complete(self, key: str, data: bytes) -> Shape:
+        order = self._service.complete(parse(TextBody, data), key)
+        return TextShape(order, self._tokenizer, self._config.names[0])
 
     async def _convert(self, convert: Callable[[bytes], Json], request: Request) -> Response:
-        return JSONResponse(await self._in_thread(convert, request))
+        try:
+            return await self._preparer.run(lambda data: JSONResponse(convert(data)), request)
+        except ClientGoneError:
+            return self._gone()
+
+    def _gone(self) -> Response:
+        self._metrics.disconnects.inc()
+        return Response(status_code=_CLIENT_GONE)
 
     def _tokenize(self, data: bytes) -> Json:
         body = parse(TokenizeBody, data)
         ids = self._tokenizer.encode(body.content, body.add_special, body.parse_special)
-        return {"tokens": [{"id": i, "piece": self._piece(i)} for i in ids] if body.with_pieces else ids}
+        if not body.with_pieces:
+            return {"tokens": ids}
+        entries = {token: {"id": token, "piece": self._piece(token)} for token in set(ids)}
+        return {"tokens": [entries[token] for token in ids]}
 
     def _piece(self, token: int) -> str | list[int]:
         piece = self._tokenizer.token_bytes(token, special=True)
@@ -141,7 +146,8 @@ class _Endpoints:
         return {"content": self._tokenizer.decode(parse(DetokenizeBody, data).tokens, special=True)}
 
     async def _health(self, request: Request) -> Response:
-        if self._worker.failure:
+        self._worker.check_alive()
+        if self._worker.batch.failure:
             raise RequestError("The latest step of the model failed. See the server's log.", status=503)
         return JSONResponse({"status": "ok"})
 

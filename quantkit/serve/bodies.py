@@ -1,7 +1,6 @@
 """The bodies of requests. A field that is not here is refused by name, and a null counts as absent."""
 
 import codecs
-import json
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
@@ -30,7 +29,15 @@ def _prompts(value: Any) -> Any:
 
 
 def _object(value: Any) -> Any:
-    return json.loads(value or "{}") if isinstance(value, str) else value
+    return _decoded(value.encode() or b"{}") if isinstance(value, str) else value
+
+
+def _decoded(data: bytes) -> Any:
+    try:
+        return from_json(data, allow_inf_nan=False)
+    except ValueError as error:
+        limit = "it is nested more than 200 levels deep"  # the parser's own limit
+        raise ValueError(str(error).replace("recursion limit exceeded", limit)) from None
 
 
 class _Strict(BaseModel):
@@ -94,7 +101,7 @@ class StreamOptions(_Strict):
 
 
 class Completing(_Strict):
-    """Sampling's own checks set the ranges of its fields."""
+    """Sampling sets the ranges of its fields, and their defaults."""
 
     model: str = ""
     user: str = ""
@@ -108,12 +115,19 @@ class Completing(_Strict):
         Field(max_length=32),
     ] = []
     seed: int = -1
-    temperature: float = 0.8
-    top_k: int = 40
-    top_p: float = 0.95
-    min_p: float = 0.05
-    repeat_penalty: float = Field(1.0, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty"))
-    repeat_last_n: int = 64
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repeat_penalty: float | None = Field(
+        None, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty")
+    )
+    repeat_last_n: int | None = None
+    xtc_probability: float | None = None
+    xtc_threshold: float | None = None
+    mirostat: int | None = None
+    mirostat_tau: float | None = None
+    mirostat_eta: float | None = None
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     logit_bias: dict[
@@ -121,6 +135,7 @@ class Completing(_Strict):
     ] = {}
     ignore_eos: bool = False
     cache_prompt: bool = True
+    cache_salt: str = ""
     response_format: ResponseFormat = ResponseFormat(type="text", schema=None)
 
 
@@ -165,7 +180,7 @@ class DetokenizeBody(_Strict):
 
 def parse(kind: type[_Body], data: bytes) -> _Body:
     try:
-        given = from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        given = _decoded(data.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
         raise RequestError(f"The body is not JSON: {error}. Send a JSON object in UTF-8.") from None
     if not isinstance(given, dict):

@@ -22,6 +22,7 @@ class Config:
     max_queue: int = 64
     max_body: int = 4 << 20
     timeout: float = 60
+    cache_prompt: bool = True
     warm_up: bool = True
     verbose: bool = False
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
 import numpy as np
@@ -9,11 +10,22 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from quantkit.runtime.device import Floats
 from quantkit.serve.refusals import RequestError
+from quantkit.serve.schemas import unenforceable
 from quantkit.text.tokenizer import Tokenizer
 
 # Forcing would spell fixed text by our tokenizer. Without it the model chooses the spelling that it knows.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 _SPECIAL = b"\xff"  # how llguidance marks a token that is no text
+# Its defaults refuse an object with 550 optional properties. `schemas.py` has the limits that users meet.
+_LIMITS = LLParserLimits(
+    max_items_in_row=50_000,
+    step_max_items=5_000_000,
+    initial_lexer_fuel=10_000_000,
+    step_lexer_fuel=2_000_000,
+    verbose_errors=False,
+)
+# It compiles by recursion, and overflowing the stack would end the process. Only what it uses is touched.
+_STACK_BYTES = 255 << 20
 
 
 class Constraint:
@@ -26,7 +38,9 @@ class Constraint:
         return Constraint(self._matcher.deep_copy(), self.shown)
 
     def masked(self, logits: Floats) -> Floats:
-        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
+        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[
+            : len(logits)
+        ]  # the head may lack tokens
         self.check()
         masked: Floats = np.where(allowed, logits, np.float32(-np.inf))
         return masked
@@ -39,10 +53,7 @@ class Constraint:
 
     def check(self) -> None:
         if self._matcher.is_error():
-            cause = self._matcher.get_error().partition("\n")[0][:300].rstrip(".")
-            raise RequestError(
-                f"The JSON schema cannot be enforced: {cause}. Correct or simplify it.", code="invalid_schema"
-            )
+            raise unenforceable(self._matcher.get_error().partition("\n")[0][:300].rstrip("."))
 
 
 class Constraints:
@@ -54,12 +65,16 @@ class Constraints:
         self._shown = frozenset(ids[marker] for marker in markers if marker in ids) - tokenizer.stop_ids
 
     def of(self, lark: str) -> Constraint:
-        with self._lock:
-            vocabulary = self._vocabulary
-        matcher = LLMatcher(
-            vocabulary, _OPTIONS + lark, log_level=0, limits=LLParserLimits(verbose_errors=False)
-        )
-        constraint = Constraint(matcher, self._shown)
+        with ThreadPoolExecutor(1) as thread:
+            with self._lock:
+                vocabulary, usual = self._vocabulary, threading.stack_size(_STACK_BYTES)
+                try:
+                    matcher = thread.submit(
+                        LLMatcher, vocabulary, _OPTIONS + lark, log_level=0, limits=_LIMITS
+                    )
+                finally:
+                    threading.stack_size(usual)
+            constraint = Constraint(matcher.result(), self._shown)
         constraint.check()
         return constraint
 

@@ -11,7 +11,7 @@ from starlette.types import Message, Receive, Scope, Send
 from quantkit.serve.config import Config
 from quantkit.serve.generation import Piece
 from quantkit.serve.metrics import Metrics
-from quantkit.serve.refusals import RequestError
+from quantkit.serve.refusals import ClientGoneError, RequestError
 from quantkit.serve.shapes import Json, Shape
 from quantkit.serve.worker import Worker
 
@@ -23,10 +23,6 @@ _STREAM_HEADERS = [
 ]
 # Clients that split lines by Unicode's rules would break an event at these, so JSON is sent as ASCII.
 _JSON = json.JSONEncoder(ensure_ascii=True, separators=(",", ":"))
-
-
-class _ClientGoneError(Exception):
-    pass
 
 
 class Exchange(Response):
@@ -49,7 +45,7 @@ class Exchange(Response):
                 await self._stream(send_in_time)
             else:
                 await (await self._whole())(scope, receive, send_in_time)
-        except (_ClientGoneError, asyncio.TimeoutError, OSError):  # apart before Python 3.11
+        except (ClientGoneError, asyncio.TimeoutError, OSError):  # apart before Python 3.11
             self._metrics.disconnects.inc()
         finally:
             self._watcher.cancel()
@@ -68,7 +64,7 @@ class Exchange(Response):
             await self._alarm.wait()
             self._alarm.clear()
             if self._watcher.done():
-                raise _ClientGoneError
+                raise ClientGoneError
             news = [
                 (index, generation.pieces.popleft())
                 for index, generation in enumerate(self._generations)

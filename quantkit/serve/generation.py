@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,7 +12,8 @@ from quantkit.runtime.batch import Job
 from quantkit.runtime.device import Floats
 from quantkit.runtime.sampling import Sampler, Sampling
 from quantkit.serve.constraint import Constraint
-from quantkit.serve.scanning import cut
+from quantkit.serve.parsing import ReplyParser
+from quantkit.serve.stops import Stops
 from quantkit.text.tokenizer import Tokenizer
 
 
@@ -28,7 +29,8 @@ class Rules:
     alternatives: int | None = None
     """How many of the likeliest tokens to report beside each; None for no log-probabilities at all."""
     echo: bool = False
-    cache_prompt: bool = True
+    tenant: Hashable = None
+    """See `Job`."""
     continuing: bool = False
 
 
@@ -50,15 +52,19 @@ class Piece(NamedTuple):
 
 class Generation(Job):
     def __init__(
-        self, prompt: list[int], tokenizer: Tokenizer, rules: Rules, constraint: Constraint | None = None
+        self,
+        prompt: list[int],
+        tokenizer: Tokenizer,
+        rules: Rules,
+        constraint: Constraint | None = None,
+        parser: ReplyParser | None = None,
     ) -> None:
+        """`parser` is for `Stops`."""
         self._scores_prompt = rules.echo and rules.alternatives is not None
-        super().__init__(
-            list(prompt), 0 if self._scores_prompt else len(prompt) - 1, reuses=rules.cache_prompt
-        )
+        super().__init__(list(prompt), 0 if self._scores_prompt else len(prompt) - 1, tenant=rules.tenant)
         self.pieces: deque[Piece] = deque()
         """For another thread to take. The last has `finish` or `error`."""
-        self.prompt_length, self.chosen = len(prompt), 0
+        self.chosen = 0
         self.started_at = self.first_at = self.last_at = 0.0
         self._tokenizer, self._rules, self._constraint = tokenizer, rules, constraint
         self._sampler, self._uses = Sampler(rules.sampling), Counter[int]()
@@ -66,7 +72,7 @@ class Generation(Job):
         self._biases = np.fromiter(rules.logit_bias.values(), np.float32)
         shown = constraint.shown if constraint else ()
         self._decoder = tokenizer.stream_decoder(rules.continuing and not rules.echo, shown)
-        self._released, self._held = 0, ""
+        self._released, self._stops = 0, Stops(rules.stop, parser)
         self._held_scores: deque[Score] = deque()
 
     def start(self, reused: int) -> None:
@@ -83,12 +89,12 @@ class Generation(Job):
         self.last_at = time.perf_counter()
         self.first_at = self.first_at or self.last_at
         if not self._rules.max_tokens:
-            self._release(self._held, "length")
+            self._release("", "length")
             return
         token = self._sampler.choose(self._adjusted(logits), self.tokens)
         self.chosen += 1
         if token in self._tokenizer.stop_ids:
-            self._release(self._held, "stop")
+            self._write("", "stop")
         else:
             self._add(token, logits)
 
@@ -118,18 +124,16 @@ class Generation(Job):
         if rules.alternatives is not None:
             self._held_scores.append(self._score(token, logits))
         is_complete = self._constraint is not None and self._constraint.accept(token)
-        text, stop, rest = cut(self._held + self._decoder.push(token), rules.stop)
-        if stop is not None:
-            self._release(text, "stop", whole=False)
-        elif is_complete or self.chosen == rules.max_tokens:
-            self._release(text + rest, "stop" if is_complete else "length")
-        else:
-            self._held = rest
-            self._release(text)
+        finish = "stop" if is_complete else "length" if self.chosen == rules.max_tokens else None
+        self._write(self._decoder.push(token), finish)
+
+    def _write(self, text: str, finish: str | None) -> None:
+        text, has_stopped = self._stops.push(text, is_last=bool(finish))
+        self._release(text, "stop" if has_stopped else finish, whole=not has_stopped)
 
     def _score(self, token: int, logits: Floats | None) -> Score:
         """By the model's own distribution, before any sampling rule."""
-        offset = self._released + len(self._held)
+        offset = self._released + len(self._stops.held)
         if logits is None:
             return Score(token, offset, None)
         gaps = logits - logits.max()

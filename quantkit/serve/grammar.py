@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from quantkit.serve.call_formats import (
     CALL_ID,
@@ -13,31 +13,10 @@ from quantkit.serve.call_formats import (
     PARAMETERS_END,
     CallFormat,
 )
+from quantkit.serve.json_rules import JsonRules
+from quantkit.serve.schemas import Schema, check_limits
 
 THINK, THINK_END = "<think>", "</think>"
-_WHITE_SPACE = r" |\n[ \t]{0,20}"  # bounded, or a model that is lost fills the context with it
-
-
-@dataclass(frozen=True)
-class Schema:
-    body: Mapping[str, Any]
-    strict: bool = True
-    """Otherwise keywords that cannot be enforced are left to the model."""
-
-    def rule(self) -> str:
-        options = {"whitespace_pattern": _WHITE_SPACE, "lenient": not self.strict}
-        return "%json " + json.dumps({**self.body, "x-guidance": options})
-
-    def takes_text(self, name: str) -> bool:
-        """Whether that parameter, in tags, is written without JSON's quotes."""
-        kinds = self.properties.get(name, {}).get("type")
-        return kinds == "string" or (isinstance(kinds, list) and "string" in kinds)
-
-    @property
-    def properties(self) -> dict[str, dict[str, Any]]:
-        listed = self.body.get("properties")
-        items = listed.items() if isinstance(listed, dict) else ()
-        return {name: schema if isinstance(schema, dict) else {} for name, schema in items}
 
 
 @dataclass(frozen=True)
@@ -55,13 +34,14 @@ def lark_of(form: Form) -> str | None:
     """None if it may be anything."""
     if not (form.tools or form.answer):
         return None
+    check_limits([*form.tools.values(), *filter(None, [form.answer])])
     grammar = _Grammar(form)
-    return "\n".join([f"start: {grammar.start()}", *grammar.rules])
+    return "\n".join([f"start: {grammar.start()}", *grammar.rules, *grammar.json.lines])
 
 
 class _Grammar:
     def __init__(self, form: Form) -> None:
-        self._form = form
+        self._form, self.json = form, JsonRules()
         # What starts like reasoning is no answer, so that a call cannot begin inside it.
         thought = rf" & ~(/\s*/ {_text(THINK)} ANY)" if form.reasoning == "possible" else ""
         self.rules = ["ANY: /(?s:.*)/", f"FREE: ANY{thought}", f"TEXT: /(?s:.+)/{thought}", r"GAP: /\n{1,2}/"]
@@ -71,7 +51,7 @@ class _Grammar:
         is_free = not (form.must_call or form.answer)
         choices = self._calls(is_free) if form.tools else []
         if not form.must_call:
-            choices.append(self._rule(form.answer.rule()) if form.answer else "TEXT?")
+            choices.append(self.json.rule(form.answer, form.answer.body) if form.answer else "TEXT?")
         body, gap = f"({' | '.join(choices)})", "" if is_free else "GAP?"
         if form.reasoning == "begun":
             return f"{self._until(_text(THINK_END))} {gap} {body}"
@@ -108,14 +88,11 @@ class _Grammar:
 
     def _arguments(self, schema: Schema, known: CallFormat) -> str:
         if not known.tagged:
-            return self._rule(schema.rule())
-        definitions = {key: schema.body[key] for key in ("$defs", "definitions") if key in schema.body}
+            return self.json.rule(schema, schema.body)
         required, parts = schema.body.get("required"), []
         for name, own in schema.properties.items():
             if not schema.takes_text(name):
-                value = (
-                    f"{self._rule(Schema(own | definitions, schema.strict).rule())} {_text(PARAMETER_END)}"
-                )
+                value = f"{self.json.rule(schema, own)} {_text(PARAMETER_END)}"
             elif isinstance(own.get("enum"), list):
                 value = _any_of(f"{choice}{PARAMETER_END}" for choice in own["enum"])
             else:

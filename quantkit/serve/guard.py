@@ -12,7 +12,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from quantkit.serve.config import Config
 from quantkit.serve.metrics import Metrics
-from quantkit.serve.refusals import RequestError
+from quantkit.serve.preparation import LARGE_BYTES
+from quantkit.serve.refusals import RequestError, full
 
 _LINGER_SECONDS = 2
 
@@ -24,10 +25,12 @@ def is_loopback(host: str) -> bool:
 
 
 class Guard:
-    """Leaves the body in `scope["body"]`. The `public` paths need no key."""
+    """Leaves the body in `scope["body"]` and the key in `scope["key"]`. The `public` paths need no key."""
 
     def __init__(self, app: ASGIApp, config: Config, metrics: Metrics, public: frozenset[str]) -> None:
         self._app, self._config, self._metrics, self._public = app, config, metrics, public
+        self._large_bodies: dict[int, int] = {}
+        """The bytes that each open request with a large one holds."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def counting(message: Message) -> None:
@@ -38,15 +41,16 @@ class Guard:
         request = Request(scope, receive)
         try:
             self._check_origin(request.headers)
-            if scope["path"] not in self._public:
-                self._check_key(request.headers)
+            key = "" if scope["path"] in self._public else self._key(request.headers)
             body = await self._read_in_time(request)
         except RequestError as refusal:
             await _refuse(refusal, request, counting)
         except ClientDisconnect:
             pass
         else:
-            await self._app({**scope, "body": body}, receive, counting)
+            await self._app({**scope, "body": body, "key": key}, receive, counting)
+        finally:
+            self._large_bodies.pop(id(request), None)
 
     def _check_origin(self, headers: Headers) -> None:
         """Browsers send a simple POST to any site without asking first, so CORS headers are not enough."""
@@ -71,7 +75,7 @@ class Guard:
                 status=403,
             )
 
-    def _check_key(self, headers: Headers) -> None:
+    def _key(self, headers: Headers) -> str:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         given = (bearer.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")).encode(
             "latin-1"
@@ -84,6 +88,7 @@ class Guard:
                 code="invalid_api_key",
                 headers={"WWW-Authenticate": "Bearer"},
             )
+        return given.decode() if keys else ""
 
     async def _read_in_time(self, request: Request) -> bytes:
         try:
@@ -98,7 +103,15 @@ class Guard:
         async for part in request.stream():
             body += part
             self._check_size(len(body))
+            if len(body) > LARGE_BYTES:
+                self._hold(request, len(body))
         return bytes(body)
+
+    def _hold(self, request: Request, size: int) -> None:
+        config, self._large_bodies[id(request)] = self._config, size
+        if sum(self._large_bodies.values()) > (config.slots + config.max_queue) * config.max_body:
+            del self._large_bodies[id(request)]
+            raise full("it holds too many large requests")
 
     def _check_size(self, size: int) -> None:
         if size > self._config.max_body:

@@ -5,7 +5,6 @@ import re
 import secrets
 import string
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 from quantkit.serve.call_formats import PARAMETER_END, PARAMETER_START, PARAMETERS_END, pattern
@@ -23,40 +22,63 @@ class ReplyParser:
     def __init__(self, form: Form, splits_reasoning: bool) -> None:
         self._form, self._text = form, ""
         self._deltas: list[Delta] = []
+        self._splits_reasoning = splits_reasoning
         self._state: Callable[[], bool] = self._content
-        if splits_reasoning:
+        if splits_reasoning or form.reasoning != "none":
             self._state = self._reasoning if form.reasoning == "begun" else self._start
-        self._skips_space = self._state == self._reasoning
+        self._skips_space = splits_reasoning and form.reasoning == "begun"
         self._triggers = form.format.triggers(form.tools) if form.format and form.tools else ()
         self._trigger = self._name = ""
         self._json = _JsonEnd()
-        self.calls = 0
+        self.calls = self._call_length = 0
+
+    @property
+    def is_calling(self) -> bool:
+        """After the start of a call, only calls follow."""
+        return self._call_length > 0
+
+    @property
+    def call_length(self) -> int:
+        """So many of the last characters belong to calls, or may yet."""
+        return self._call_length or len(self._text.lstrip())
 
     def feed(self, text: str, *, is_last: bool = False) -> list[Delta]:
         self._text += text
+        if self.is_calling:
+            self._call_length += len(text)
         while self._state():
             pass
         if is_last and not self.calls and (rest := self._trigger + self._text):
-            self._deltas.append({"reasoning_content" if self._state == self._reasoning else "content": rest})
+            is_apart = self._splits_reasoning and self._state == self._reasoning
+            self._deltas.append({"reasoning_content" if is_apart else "content": rest})
         deltas, self._deltas = self._deltas, []
         return deltas
 
     def _start(self) -> bool:
         begun = self._text.lstrip()
         if begun.startswith(THINK):
-            self._text, self._state, self._skips_space = begun.removeprefix(THINK), self._reasoning, True
+            self._state = self._reasoning
+            if self._splits_reasoning:
+                self._text, self._skips_space = begun.removeprefix(THINK), True
         elif not THINK.startswith(begun):
             self._state = self._content
         return self._state != self._start
 
     def _reasoning(self) -> bool:
-        if ended := self._pass_on("reasoning_content", [THINK_END]):
-            self._state, self._skips_space = self._content, True
+        if self._splits_reasoning:
+            ended = self._pass_on("reasoning_content", [THINK_END])
+        else:  # it is content, but what looks like a call in it is none
+            text, ended, self._text = cut(self._text, [THINK_END])
+            if shown := text + (ended or ""):
+                self._deltas.append({"content": shown})
+        if ended:
+            self._state, self._skips_space = self._content, self._splits_reasoning
         return bool(ended)
 
     def _content(self) -> bool:
         if trigger := self._pass_on("content", self._triggers):
             assert self._form.format
+            self._call_length = len(trigger) + len(self._text)
             if self._form.format.openers:
                 self._trigger = trigger
             else:
@@ -104,18 +126,22 @@ class ReplyParser:
     def _parameters(self) -> bool:
         schema, arguments, done = self._form.tools[self._name], {}, 0
         while PARAMETERS_END in self._text and (parameter := _PARAMETER.match(self._text, done)):
-            name, arguments[parameter[1]], done = parameter[1], parameter[2], parameter.end()
-            if not schema.takes_text(name):
-                with suppress(ValueError):
-                    arguments[name] = json.loads(parameter[2])
+            (name, value), done = parameter.groups(), parameter.end()
+            # The grammar has made any other value JSON, and decoding it would round its numbers.
+            arguments[name] = _quoted(value) if schema.takes_text(name) else value
         if not self._text.startswith(PARAMETERS_END, done):
             return False
-        self._add_to_call(function={"arguments": json.dumps(arguments, ensure_ascii=False)})
+        members = ", ".join(f"{_quoted(name)}: {value}" for name, value in arguments.items())
+        self._add_to_call(function={"arguments": f"{{{members}}}"})
         self._text, self._state = self._text[done + len(PARAMETERS_END) :], self._head
         return True
 
     def _add_to_call(self, **fields: Any) -> None:
         self._deltas.append({"tool_calls": [{"index": self.calls - 1, **fields}]})
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
 
 
 class _JsonEnd:

@@ -6,7 +6,7 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
-from quantkit.errors import ArgumentError, Error, TemplateError
+from quantkit.errors import ArgumentError, Error, FileChangedError, TemplateError
 
 _LOG = logging.getLogger("quantkit")
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -31,6 +31,9 @@ class RequestError(Error):
             return error
         if isinstance(error, ArgumentError | TemplateError):
             return cls(str(error))
+        if isinstance(error, FileChangedError):  # the worker logs the details, once
+            message = "The model's file changed while it was in use. Restart the server."
+            return cls(message, status=503, code="model_file_changed")
         if isinstance(error, Error):
             _LOG.warning("A request failed. %s", error)
             return cls(str(error), status=500)
@@ -45,3 +48,21 @@ class RequestError(Error):
 
     def response(self) -> JSONResponse:
         return JSONResponse(self.body, self.status, self._headers)
+
+
+class ClientGoneError(Exception):
+    pass
+
+
+def full(why: str) -> RequestError:
+    message = f"The server is full: {why}. Try again shortly."
+    return RequestError(message, status=429, code="queue_full", headers={"Retry-After": "1"})
+
+
+def too_long(count: str, context: int, param: str) -> RequestError:
+    return RequestError(
+        f"The prompt has {count} tokens, but the context holds {context} tokens. "
+        "Shorten it, or start the server with a larger context (-c).",
+        param,
+        code="context_length_exceeded",
+    )

@@ -8,6 +8,7 @@ import socket
 import ssl
 import sys
 from types import FrameType
+from typing import Any
 
 import uvicorn
 
@@ -16,6 +17,7 @@ from quantkit.runtime.batch import Batch
 from quantkit.runtime.engine import Engine
 from quantkit.serve.app import new_app
 from quantkit.serve.config import Config
+from quantkit.serve.connections import Connections, connection_limit, tracked
 from quantkit.serve.guard import is_loopback
 from quantkit.serve.service import Service
 from quantkit.serve.worker import Worker
@@ -23,6 +25,7 @@ from quantkit.serve.worker import Worker
 _LOG = logging.getLogger("quantkit")
 # Each step must win the interpreter back, which by default takes 5 ms while a long prompt is tokenized.
 _SWITCH_SECONDS = 0.0005
+_BACKLOG = 2048
 
 
 def check_address(config: Config) -> None:
@@ -40,7 +43,7 @@ def check_address(config: Config) -> None:
 def _listen(config: Config) -> socket.socket:
     family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
     try:
-        listener = socket.create_server((config.host, config.port), family=family)
+        listener = socket.create_server((config.host, config.port), family=family, backlog=_BACKLOG)
     except (OSError, TypeError, UnicodeError) as error:
         cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
         raise ArgumentError(
@@ -63,10 +66,12 @@ class Server(uvicorn.Server):
         batch = Batch(engine, config.slots, config.step_rows)
         if config.warm_up:
             batch.warm_up()
-        self._worker = Worker(batch, config.slots + config.max_queue)
+        places = config.slots + config.max_queue
+        self._worker = Worker(batch, engine.file, places)
+        self._connections = Connections(connection_limit(places), config.timeout)
         super().__init__(
             uvicorn.Config(
-                new_app(service, self._worker, config),
+                tracked(new_app(service, self._worker, config)),
                 lifespan="off",
                 ws="none",
                 log_level="error",
@@ -88,9 +93,24 @@ class Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
+        self._accepting = asyncio.create_task(
+            self._connections.accept(self._listener, self._protocol, self.config.ssl)
+        )
         _LOG.info("%s", self._notice)
 
+    def _protocol(self, state: dict[str, Any]) -> asyncio.Protocol:
+        kind: Any = self.config.http_protocol_class
+        protocol: asyncio.Protocol = kind(config=self.config, server_state=self.server_state, app_state=state)
+        return protocol
+
+    async def on_tick(self, counter: int) -> bool:
+        self._connections.close_overdue()
+        return await super().on_tick(counter)
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
+        self._listener.close()
         if count := self._worker.open_jobs:
             _LOG.info("Stopping once %d open request(s) are answered. A second signal stops at once.", count)
         await super().shutdown(sockets)
@@ -102,15 +122,22 @@ class Server(uvicorn.Server):
             signal.raise_signal(sig)
         self.should_exit = True
 
+    def handle_hangup(self, sig: int, frame: FrameType | None) -> None:
+        """It is never the second signal, as one closed terminal may send several."""
+        self.should_exit = True
+
     async def until_stopped(self) -> None:
         self._worker.start()
         try:
-            await self.serve([self._listener])
+            await self.serve(sockets=[])
         finally:
+            self._listener.close()
             self._worker.stop()
 
 
 def serve(engine: Engine, config: Config) -> None:
     server = Server(engine, config)
     sys.setswitchinterval(_SWITCH_SECONDS)
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        signal.signal(signal.SIGHUP, server.handle_hangup)
     asyncio.run(server.until_stopped())

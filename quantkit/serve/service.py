@@ -1,21 +1,24 @@
 """Turns a request's body into the generations that answer it."""
 
+import hashlib
 import math
 import threading
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, TypeVar
 
 from quantkit.errors import TemplateError
 from quantkit.runtime.engine import Engine
-from quantkit.runtime.sampling import Sampling
+from quantkit.runtime.sampling import OPTIONS, Sampling
 from quantkit.serve.bodies import ChatBody, Completing, ResponseFormat, TextBody, Tool
 from quantkit.serve.call_formats import FORMATS
 from quantkit.serve.config import Config
 from quantkit.serve.constraint import Constraints
 from quantkit.serve.generation import Generation, Rules
-from quantkit.serve.grammar import THINK, THINK_END, Form, Schema, lark_of
-from quantkit.serve.refusals import RequestError
+from quantkit.serve.grammar import THINK, THINK_END, Form, lark_of
+from quantkit.serve.parsing import ReplyParser
+from quantkit.serve.refusals import RequestError, too_long
+from quantkit.serve.schemas import Schema
 from quantkit.serve.tool_support import ToolSupport
 from quantkit.text.chat import ChatTemplate
 from quantkit.text.tokenizer import Tokenizer
@@ -34,11 +37,12 @@ class Order:
 
 
 class Service:
-    """Safe to share between threads."""
+    """Safe to share between threads. A `key` is the client's API key, or empty."""
 
     def __init__(self, engine: Engine, config: Config) -> None:
         self._engine, self._config, self._lock = engine, config, threading.Lock()
-        self.tokenizer = Tokenizer(engine.file)
+        self.tokenizer, self._sampling = Tokenizer(engine.file), Sampling.of_file(engine.file)
+        self.context = engine.context
         markers = self.tokenizer.special.markers
         used = {marker for known in FORMATS.values() for marker in known.markers(markers)}
         self._constraints = Constraints(self.tokenizer, used)
@@ -51,15 +55,18 @@ class Service:
                 raise
             self.template = f"{error} /v1/completions still works, and --chat-template-file gives a template."
 
-    def complete(self, body: TextBody) -> Order:
+    def complete(self, body: TextBody, key: str = "") -> Order:
         if "max_tokens" not in body.model_fields_set and "max_tokens" not in self._config.defaults:
             body = body.model_copy(update={"max_tokens": _TEXT_TOKENS})
         body = self._with_defaults(body, len(body.prompt))
-        prompts = [self.tokenizer.encode(one) if isinstance(one, str) else one for one in body.prompt]
-        rules = replace(self._rules(body), alternatives=body.logprobs, echo=body.echo, continuing=True)
-        return self._order(body, prompts, rules, Form(answer=_answer(body.response_format)), "prompt")
+        prompts = [
+            self._checked(self.tokenizer.encode(one) if isinstance(one, str) else one, "prompt")
+            for one in body.prompt
+        ]
+        rules = replace(self._rules(body, key), alternatives=body.logprobs, echo=body.echo, continuing=True)
+        return self._order(body, prompts, rules, Form(answer=_answer(body.response_format)))
 
-    def chat(self, body: ChatBody) -> Order:
+    def chat(self, body: ChatBody, key: str = "") -> Order:
         if isinstance(template := self.template, str):
             raise RequestError(template, "messages")
         if body.top_logprobs and not body.logprobs:
@@ -67,11 +74,12 @@ class Service:
         if body.max_completion_tokens is not None:
             body = body.model_copy(update={"max_tokens": body.max_completion_tokens})
         body = self._with_defaults(body, 1)
-        rules = replace(self._rules(body), alternatives=body.top_logprobs if body.logprobs else None)
+        rules = replace(self._rules(body, key), alternatives=body.top_logprobs if body.logprobs else None)
         tools, messages = _callable_tools(body), _messages(body)
-        variables, support = self._variables(body, template), None
+        support = None
         if tools or any(message.tool_calls or message.role == "tool" for message in body.messages):
-            support = self._known_tool_support()
+            support, template = self._known_tool_support(), template.for_tools
+        variables = self._variables(body, template)
         if tools:
             variables["tools"] = [tool.model_dump(exclude={"function": {"strict"}}) for tool in body.tools]
         prompt = template.encode(messages, True, variables, support.adapt if support else dict)
@@ -83,7 +91,7 @@ class Service:
             must_call=body.tool_choice not in ("auto", "none"),
             parallel=body.parallel_tool_calls and not isinstance(body.tool_choice, Tool),
         )
-        return self._order(body, [prompt], rules, form, "messages")
+        return self._order(body, [self._checked(prompt, "messages")], rules, form)
 
     def _with_defaults(self, body: _Body, prompts: int) -> _Body:
         if (count := body.n * prompts) > (most := self._config.slots + self._config.max_queue):
@@ -91,39 +99,35 @@ class Service:
         given = body.model_fields_set
         return body.model_copy(update={k: v for k, v in self._config.defaults.items() if k not in given})
 
-    def _rules(self, body: Completing) -> Rules:
-        options = {field.name: getattr(body, field.name) for field in fields(Sampling)}
+    def _rules(self, body: Completing, key: str) -> Rules:
+        options = {name: getattr(body, name) for name in OPTIONS}
         options["seed"] = None if body.seed == -1 else body.seed % 2**64
         bias = {int(token): value for token, value in body.logit_bias.items()}
         self._check_tokens(list(bias), "logit_bias")
         if body.ignore_eos:
             bias |= dict.fromkeys(self.tokenizer.stop_ids, -math.inf)
-        limit = self._engine.context if body.max_tokens < 0 else body.max_tokens
+        limit = self.context if body.max_tokens < 0 else body.max_tokens
         penalties = body.presence_penalty, body.frequency_penalty
-        return Rules(Sampling(**options), limit, body.stop, *penalties, bias, cache_prompt=body.cache_prompt)
+        is_cached = body.cache_prompt and self._config.cache_prompt
+        tenant = (key, hashlib.sha256(body.cache_salt.encode()).digest()) if is_cached else None
+        return Rules(self._sampling.but(options), limit, body.stop, *penalties, bias, tenant=tenant)
 
     def _check_tokens(self, tokens: list[int], param: str) -> None:
         count = min(self.tokenizer.vocab_size, self._engine.architecture.vocabulary)
         if strays := [token for token in tokens if not 0 <= token < count]:
             raise RequestError(f"{param} has the token {strays[0]}. Use ids from 0 to {count - 1:,}.", param)
 
-    def _order(
-        self, body: Completing, prompts: list[list[int]], rules: Rules, form: Form, param: str
-    ) -> Order:
-        context = self._engine.context
-        for prompt in prompts:
-            if not prompt:
-                raise RequestError(
-                    "The prompt is empty, and this model has no start token. Give some text.", param
-                )
-            if len(prompt) > context:
-                raise RequestError(
-                    f"The prompt has {len(prompt)} tokens, but the context holds {context} tokens. "
-                    "Shorten it, or start the server with a larger context (-c).",
-                    param,
-                    code="context_length_exceeded",
-                )
-            self._check_tokens(prompt, param)
+    def _checked(self, prompt: list[int], param: str) -> list[int]:
+        if not prompt:
+            raise RequestError(
+                "The prompt is empty, and this model has no start token. Give some text.", param
+            )
+        if len(prompt) > self.context:
+            raise too_long(str(len(prompt)), self.context, param)
+        self._check_tokens(prompt, param)
+        return prompt
+
+    def _order(self, body: Completing, prompts: list[list[int]], rules: Rules, form: Form) -> Order:
         constraint = self._constraints.of(lark) if (lark := lark_of(form)) else None
         if constraint and body.ignore_eos:
             raise RequestError(
@@ -134,9 +138,12 @@ class Service:
             for index in range(body.n):
                 sampling = replace(rules.sampling, seed=None if seed is None else seed + (index << 64))
                 own = replace(
-                    rules, sampling=sampling, max_tokens=min(rules.max_tokens, context + 1 - len(prompt))
+                    rules, sampling=sampling, max_tokens=min(rules.max_tokens, self.context + 1 - len(prompt))
                 )
-                generations.append(Generation(prompt, self.tokenizer, own, constraint and constraint.copy()))
+                parser = ReplyParser(form, self._config.splits_reasoning) if form.tools else None
+                generations.append(
+                    Generation(prompt, self.tokenizer, own, constraint and constraint.copy(), parser)
+                )
         return Order(body, generations, form, rules.alternatives is not None)
 
     def _variables(self, body: ChatBody, template: ChatTemplate) -> dict[str, Any]:
@@ -147,10 +154,9 @@ class Service:
             )
         if (effort := body.reasoning_effort) is None:
             return variables
-        if "reasoning_effort" in template.source:
-            return variables | {"reasoning_effort": effort}
-        if "enable_thinking" in template.source:
-            return variables | {"enable_thinking": effort != "none"}
+        meanings = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        if read := {name: value for name, value in meanings.items() if name in template.source}:
+            return variables | read
         if effort != "none" or THINK in template.source:
             raise RequestError(
                 "This model's template has no reasoning_effort. Leave it out.", "reasoning_effort"
@@ -166,7 +172,7 @@ class Service:
     @cached_property
     def _tool_support(self) -> ToolSupport:
         assert isinstance(self.template, ChatTemplate)
-        return ToolSupport(self.template)
+        return ToolSupport(self.template.for_tools)
 
     def _known_tool_support(self) -> ToolSupport:
         with self._lock:

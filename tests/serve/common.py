@@ -15,6 +15,12 @@ ENDLESS = {"messages": ask("Hi"), "ignore_eos": True, "stream": True}
 LONG = 1 << 18
 
 
+def schema(body, **options):
+    return {
+        "response_format": {"type": "json_schema", "json_schema": {"name": "it", "schema": body, **options}}
+    }
+
+
 def official(client, key="none"):
     return openai.OpenAI(base_url=f"http://127.0.0.1:{client.port}/v1", api_key=key, max_retries=0)
 

@@ -1,12 +1,16 @@
 """`quantkit serve`: its flags, and how it starts and stops."""
 
+import re
 import signal
 import socket
+import subprocess
 import sys
+from contextlib import ExitStack
 
 import pytest
 
-from bench.server import chunks_of, serving
+from bench.common import QUANTKIT
+from bench.server import Client, chunks_of
 from quantkit.serve import server
 from tests.commands import run_cli
 from tests.gpu.conftest import use_gpu  # noqa: F401
@@ -45,12 +49,13 @@ def test_other_flags(launch, tmp_path, monkeypatch):
     _, _, config = launch(
         "-fa --metrics -sm layer --flash-attn=on -np 2 -b 2048 -ub 64 --api-key a,b --api-key-file keys "
         "-t2 -tb 2 "
-        "--top_k 5 -n 7 -s -1 --no-webui --reasoning off --cors-origins https://A.example/ --max-body 1k"
+        "--top_k 5 -n 7 -s -1 --no-webui --reasoning off --cors-origins https://A.example/ --max-body 1k "
+        "--no-cache-prompt"
     )
     assert (config.slots, config.step_rows, config.api_keys, config.page) == (2, 64, ("a", "b", "c"), False)
     assert (config.origins, config.max_body, config.names) == (("https://a.example",), 1000, ("tiny.gguf",))
     assert (config.defaults["top_k"], config.defaults["max_tokens"]) == (5, 7)
-    assert config.template_variables == {"enable_thinking": False}
+    assert (config.template_variables, config.cache_prompt) == ({"enable_thinking": False}, False)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +82,7 @@ def test_what_cannot_be_honoured_is_named(launch, flags, cause):
 
 def test_failures_come_before_the_model_is_read(launch, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        (result,) = launch(f"--port {taken.getsockname()[1]}", "absent.gguf")
+        result = run_cli("serve", "absent.gguf", "--port", taken.getsockname()[1])
     assert (result.exit_code, "another --host or --port" in result.stderr) == (1, True)
     assert "Cannot use the certificate" in launch("--ssl-cert-file absent.pem", "absent.gguf")[0].stderr
     monkeypatch.delitem(sys.modules, "quantkit.serve.server")
@@ -93,15 +98,29 @@ def test_a_file_that_is_no_language_model(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="there SIGTERM cannot be caught")
-def test_sigterm_drains(tiny):
-    with serving(tiny, "-c", LONG, "-np", 1, "-t", 1) as (client, process):
-        with client.sent(CHAT, ENDLESS) as endless:
-            wait_for(client, requests_processing=1)
-            with client.sent(CHAT, ENDLESS | {"max_tokens": 50}) as queued:
-                wait_for(client, requests_waiting=1)
-                process.send_signal(signal.SIGTERM)
-                with pytest.raises(ConnectionError):
-                    wait_for(client, requests_waiting=-1)
-                endless.close()
-                assert list(chunks_of(queued.getresponse()))[-1]["timings"]["predicted_n"] == 50
+@pytest.mark.parametrize("names", ["SIGTERM", "SIGINT", "SIGHUP SIGHUP"])
+def test_signals_drain_even_when_nobody_reads_the_log(tiny, names):
+    def as_in_a_terminal():
+        for number in (signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, signal.SIG_DFL)
+
+    command = [*QUANTKIT, "serve", tiny, "--port", "0", "-c", str(LONG), "-np", "1", "-t", "1", "-v"]
+    with ExitStack() as stack:
+        process = stack.enter_context(
+            subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal)
+        )
+        stack.callback(process.kill)
+        notice = next(line for line in process.stderr if line.startswith("Serving"))
+        client = Client(int(re.search(r":(\d+) with", notice)[1]))
+        endless = stack.enter_context(client.sent(CHAT, ENDLESS))
+        wait_for(client, requests_processing=1)
+        queued = stack.enter_context(client.sent(CHAT, ENDLESS | {"max_tokens": 50}))
+        wait_for(client, requests_waiting=1)
+        process.stderr.close()  # as when Ctrl-C also ends `tee`
+        for name in names.split():
+            process.send_signal(getattr(signal, name))
+            with pytest.raises(ConnectionError):
+                wait_for(client, requests_waiting=-1)
+        endless.close()
+        assert list(chunks_of(queued.getresponse()))[-1]["timings"]["predicted_n"] == 50
         assert process.wait(60) == 0

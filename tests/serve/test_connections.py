@@ -1,8 +1,10 @@
 """Who may connect, how much they may send, and what happens when they leave."""
 
 import json
+import select
 import socket
-from contextlib import ExitStack, closing
+import threading
+from contextlib import ExitStack, closing, suppress
 from http.client import HTTPConnection
 
 import openai
@@ -10,7 +12,10 @@ import pytest
 
 from bench.server import chunks_of
 from bench.soak import Soak
-from tests.serve.common import CHAT, ENDLESS, HELLO, LONG, official, wait_for
+from quantkit.serve import connections
+from quantkit.text import merging
+from tests.runtime.common import ask
+from tests.serve.common import CHAT, ENDLESS, HELLO, LONG, TEXT, official, wait_for
 
 OTHER = "https://other.example"
 
@@ -102,3 +107,89 @@ def test_a_short_soak(start):
     outcomes = Soak(client, 512, questions=18).run(150, 16)
     assert {"whole", "stream", "leave midway", "malformed: 400", "too long: 400"} <= outcomes.keys()
     assert client.metrics()["cached_tokens_total"]
+
+
+def opened(client, data):
+    connection = socket.create_connection(("127.0.0.1", client.port), timeout=60)
+    connection.sendall(data)
+    return connection
+
+
+def is_closed_soon(connection):
+    with suppress(ConnectionResetError):
+        while connection.recv(1 << 16):
+            pass
+    return True
+
+
+def test_headers_must_come_in_time(start):
+    client, request = start(context=LONG, timeout=1), b"GET /health HTTP/1.1\r\nHost: localhost\r\n"
+    with ExitStack() as stack:
+        stack.enter_context(client.sent(CHAT, ENDLESS | {"stream": False}))
+        silent, partial, second = (
+            stack.enter_context(opened(client, data)) for data in (b"", request, request + b"\r\n")
+        )
+        assert second.recv(12) == b"HTTP/1.1 200"
+        second.sendall(request)
+        assert all(map(is_closed_soon, (silent, partial, second)))
+        assert client.metrics()["requests_processing"] == 1  # a slow reply is no slow request
+
+
+@pytest.mark.parametrize("rest", [b"", b"Content-Length: 9\r\n\r\n{"], ids=["headers", "body"])
+def test_unfinished_requests_give_way_to_new_ones(start, monkeypatch, rest):
+    monkeypatch.setattr(connections, "_CONNECTIONS", 16)
+    monkeypatch.setattr(connections, "_OTHER_FILES", 0)
+    monkeypatch.setattr(connections, "_GRACE_SECONDS", 0.3)
+    client, data = start(context=LONG, max_queue=0, timeout=3600), b"POST / HTTP/1.1\r\nHost: localhost\r\n"
+    with ExitStack() as stack:
+        stack.enter_context(client.sent(CHAT, ENDLESS | {"stream": False}))
+        wait_for(client, requests_processing=1)
+        stalled = [stack.enter_context(opened(client, data + rest)) for _ in range(24)]
+        assert client.ask("/health")[0] == 200
+        assert is_closed_soon(stalled[0])
+        assert client.metrics()["requests_processing"] == 1
+
+
+@pytest.mark.parametrize(("path", "field"), [("/tokenize", "content"), (TEXT, "prompt")])
+def test_tokenizing_ends_when_its_client_leaves(start, monkeypatch, path, field):
+    merge, begun, may_go_on, finished = merging.merge, threading.Semaphore(0), threading.Event(), []
+
+    def held(word, *rest):
+        begun.release()
+        may_go_on.wait(60)
+        finished.append(pieces := merge(word, *rest))
+        return pieces
+
+    client, body = start(context=LONG), {field: "a" * 200_000}
+    monkeypatch.setattr(merging, "merge", held)
+    with client.sent(path, body):
+        assert begun.acquire(timeout=60)
+        for _ in range(5):
+            with client.sent(path, body):
+                client.ask("/health")
+    wait_for(client, disconnects_total=5)  # without their turn having come
+    may_go_on.set()
+    wait_for(client, disconnects_total=6)
+    assert (finished, begun.acquire(blocking=False)) == ([], False)
+
+
+def test_a_huge_prompt_is_refused_before_it_is_tokenized(start, monkeypatch):
+    merge, sizes = merging.merge, []
+    monkeypatch.setattr(merging, "merge", lambda word, *rest: sizes.append(len(word)) or merge(word, *rest))
+    client = start(context=100_000)
+    for path, body in ((CHAT, {"messages": ask("a" * 4_000_000)}), (TEXT, {"prompt": "the a " * 600_000})):
+        status, reply = client.ask(path, body)
+        assert (status, reply["error"]["code"]) == (400, "context_length_exceeded")
+        assert "tokens, but the context holds 100000" in reply["error"]["message"]
+    assert sum(sizes) < 1000
+
+
+def test_large_bodies_are_bounded_together(start):
+    client, size = start(slots=1, max_queue=0, max_body=300_000), 250_000
+    head = b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 300000\r\n\r\n"
+    body = json.dumps({"content": "a"}).encode().ljust(size)
+    with opened(client, head + b" " * size) as first, opened(client, head + b" " * size) as second:
+        (refused, *_), _, _ = select.select([first, second], [], [], 60)
+        assert refused.recv(12) == b"HTTP/1.1 429"
+        assert client.ask("/tokenize", {"content": "a"})[0] == 200
+    assert any(client.ask("/tokenize", body)[0] == 200 for _ in range(100))

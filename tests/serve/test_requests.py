@@ -9,18 +9,12 @@ from bench.server import chunks_of
 from quantkit.errors import DeviceError
 from quantkit.runtime.plan import Plan
 from tests.runtime.common import ask
-from tests.serve.common import CHAT, HELLO, TEXT, dictate, official
+from tests.serve.common import CHAT, ENDLESS, HELLO, LONG, TEXT, dictate, official, schema
 from tests.tiny_models import write_llama
 
 TOOL = {"type": "function", "function": {"name": "f"}}
 IMAGE = [{"type": "image_url", "image_url": {"url": "data:,"}}]
 OLD_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
-
-
-def schema(body, **options):
-    return {
-        "response_format": {"type": "json_schema", "json_schema": {"name": "it", "schema": body, **options}}
-    }
 
 
 def text_of(client, **fields):
@@ -38,7 +32,7 @@ def test_wrong_requests_are_refused_by_name(start):
         ({"messages": [{"role": "user"}]}, 'messages[0] needs a "content"'),
         ({"messages": ask(IMAGE)}, "that is text"),
         ({"messages": [OLD_CALL]}, "messages[0].tool_calls[0].function.arguments"),
-        ({"mirostat": 2}, "mirostat is not supported"),
+        ({"colour": 2}, "colour is not supported"),
         ({"temperature": "0.5"}, "temperature"),
         ({"temperature": -1}, "temperature is -1"),
         ({"max_tokens": True}, "max_tokens"),
@@ -181,3 +175,32 @@ def test_a_failed_step_is_reported(start, monkeypatch, fault, status):
         assert client.ask(CHAT, HELLO)[0] in (500, 503)
         assert client.ask("/health")[0] == 503
     assert client.ask(CHAT, HELLO)[0] == client.ask("/health")[0] == status
+
+
+def test_a_model_file_that_is_overwritten(start, tmp_path, caplog):
+    path = write_llama(tmp_path / "live.gguf", context_length=LONG)
+    client = start(path, LONG)
+    with client.sent(CHAT, ENDLESS) as connection:
+        chunks = chunks_of(connection.getresponse())
+        next(chunks)
+        with path.open("r+b") as file:
+            file.seek(-4096, 2)
+            file.write(bytes(4096))
+        assert list(chunks)[-1]["error"]["code"] == "model_file_changed"
+    for status, reply in (client.ask("/health"), client.ask(CHAT, HELLO)):
+        assert (status, reply["error"]["code"]) == (503, "model_file_changed")
+    assert caplog.text.count("live.gguf") == 1
+
+    idle = start(path := write_llama(tmp_path / "idle.gguf"))
+    path.write_bytes(b"")
+    assert idle.ask("/health")[0] == 503
+
+
+def test_sampling_comes_from_the_request_then_flags_then_the_file(start, tmp_path):
+    path = write_llama(tmp_path / "m.gguf", metadata={"general.sampling.top_k": 1})
+    plain, flagged = start(path), start(path, defaults={"top_k": 0})
+
+    def kinds(client, **fields):
+        return len({text_of(client, temperature=5, seed=seed, **fields) for seed in range(3)})
+
+    assert [kinds(plain), kinds(plain, top_k=0), kinds(flagged), kinds(flagged, top_k=1)] == [1, 3, 3, 1]

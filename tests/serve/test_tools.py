@@ -34,9 +34,8 @@ STYLES = {
     "deepseek-r1": (BEGIN, f"{CALL}function{SEP}NAME\n```json\nARGUMENTS\n```{END}", "\n", ENDS),
     "deepseek-v3.1": (BEGIN, f"{CALL}NAME{SEP}ARGUMENTS{END}", "", ENDS),
 }
-THINKING = (
-    CHATML + "{% if enable_thinking is false %}<think></think>{% elif enable_thinking %}<think>\n{% endif %}"
-)
+THINKING = CHATML + "{% if not enable_thinking %}<think></think>{% endif %}"
+OPENING = CHATML + "{% if enable_thinking %}<think>\n{% else %}<think></think>{% endif %}"
 
 
 def template_of(before, call, between, after, arguments="arguments | tojson", listing="{{ tools | tojson }}"):
@@ -171,7 +170,9 @@ def test_an_unknown_format_is_refused(chat):
 def test_reasoning_is_set_apart(chat):
     exchange, want = chat(THINKING), {"role": "assistant", "content": "So.", "reasoning_content": "If </a"}
     assert exchange("<think>\nIf </a\n</think>\n\nSo.")[0] == want
-    assert exchange("If </a\n</think>\n\nSo.", reasoning_effort="low")[0] == want
+    assert chat(OPENING)("If </a\n</think>\n\nSo.")[0] == want  # thinking is on unless it is turned off
+    both = chat(OPENING + "{# reasoning_effort #}")
+    assert both("So.", reasoning_effort="none")[0] == {"role": "assistant", "content": "So."}
     assert exchange("<think>If </a")[0] == want | {"content": ""}
     assert exchange(" <thin <think>")[0]["content"] == " <thin <think>"
     assert exchange("So.", chat_template_kwargs={"enable_thinking": False})[2].endswith("<think></think>")
@@ -184,8 +185,40 @@ def test_reasoning_comes_before_a_schema_or_a_call(chat):
     exchange, thought = chat(THINKING), "Use <tool_call> or {"
     message, *_ = exchange(f"<think>{thought}</think>\n\n{{}}", response_format={"type": "json_object"})
     assert (message["reasoning_content"], message["content"]) == (thought, "{}")
-    for opening, fields in (("<think>", {}), ("", {"reasoning_effort": "low", "tool_choice": "required"})):
-        message, *_ = exchange(
+    for template, opening, fields in ((THINKING, "<think>", {}), (OPENING, "", {"tool_choice": "required"})):
+        message, *_ = chat(template)(
             f"{opening}{thought}</think>\n\n{written('hermes', 'time')}", tools=TOOLS, **fields
         )
         assert (message["reasoning_content"], calls_of(message)) == (thought, [("time", {})])
+    text = f"<think>{written('hermes', 'time')}</think>\n\nNo."
+    assert chat(THINKING, splits_reasoning=False)(text, tools=TOOLS)[0] == {
+        "role": "assistant",
+        "content": text,
+    }
+
+
+@pytest.mark.parametrize("style", ["hermes", "qwen3-coder", "llama3", "devstral"])
+def test_a_stop_string_ends_text_but_never_a_call(chat, style):
+    exchange, call = chat(template_of(*STYLES[style])), written(style, "weather")
+    message, finish, _ = exchange("So. " + call, tools=TOOLS, stop=["ü", "}", '"', "\n", "weather", "<", "["])
+    assert (message["content"], calls_of(message), finish) == ("So.", [("weather", ARGUMENTS)], "tool_calls")
+    for text, stop in (
+        ("So. Zü " + call, " Z"),
+        ("So." + call, "." + call[:14]),
+        ("So." + call[:2], call[:2]),
+    ):
+        message, finish, _ = exchange(text, tools=TOOLS, stop=stop)
+        assert (message, finish) == ({"role": "assistant", "content": text.partition(stop)[0]}, "stop")
+
+
+@pytest.mark.parametrize("style", ["hermes", "qwen3-coder"])
+def test_long_numbers_in_calls_keep_their_digits(chat, style):
+    days = {"anyOf": [{"$ref": "#/$defs/id"}, {"type": "null"}]}
+    parameters = {
+        "properties": PROPERTIES | {"days": days},
+        "$defs": {"id": {"enum": [2**60 + 1, 2**60 + 2]}},
+    }
+    tool = {"type": "function", "function": {"name": "weather", "parameters": parameters}}
+    call = written(style, "weather").replace("2", str(2**60 + 1))
+    message, *_ = chat(template_of(*STYLES[style]))(call, tools=[tool])
+    assert calls_of(message) == [("weather", ARGUMENTS | {"days": 2**60 + 1})]

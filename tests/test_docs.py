@@ -71,7 +71,7 @@ def with_stand_ins(name, words):
         words[words.index("--base") + 1] = "model.gguf"
     if "-o" in words and words[words.index("-o") + 1] == "model.gguf":
         words[words.index("-o") + 1] = "output.gguf"
-    return [*words, "-n", "2"] if name == "run" else words
+    return [*words, "-n", "2"] if name == "run" and "-n" not in words else words
 
 
 def check_quantkit(name, *words):

@@ -6,6 +6,10 @@ from quantkit.format import GGUFFile
 from quantkit.format.unused_keys import matches, refuse_unused
 from quantkit.text.vocabulary import KEY_PREFIX
 
+OWN_PREFIX = "quantkit.tokenizer."
+"""`convert` writes these for settings of tokenizer.json that llama.cpp has no key for."""
+_OWN = "ignore_merges lstrip_tokens rstrip_tokens single_word_tokens"
+
 # By the kinds of tokenizer that llama.cpp uses them for, by templates or by sampling.
 _USED = (
     "model pre tokens token_type scores merges add_bos_token add_eos_token add_space_prefix normalizer.nfc "
@@ -30,4 +34,6 @@ _NEUTRAL: dict[str, Collection[object]] = {
 def refuse_unknown(file: GGUFFile) -> None:
     keys = [key for key in file.metadata if key.startswith("tokenizer.")]
     unknown = [key for key in keys if not matches(key.removeprefix(KEY_PREFIX), f"{_USED} {_HARMLESS}")]
+    own = [key for key in file.metadata if key.startswith(OWN_PREFIX)]
+    unknown += [key for key in own if not matches(key.removeprefix(OWN_PREFIX), _OWN)]
     refuse_unused(file, unknown, _NEUTRAL, KEY_PREFIX)

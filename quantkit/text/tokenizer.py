@@ -6,12 +6,13 @@ import math
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 
 from quantkit.errors import ArgumentError, UnsupportedError
 from quantkit.format import GGUFFile
 from quantkit.format.unused_keys import unhonoured
-from quantkit.text.keys import refuse_unknown
+from quantkit.text.keys import OWN_PREFIX, refuse_unknown
 from quantkit.text.merging import SPACE, ByteLevelBPE, CharacterBPE, Scheme, SentencePiece
 from quantkit.text.pretokenizers import PRE_TOKENIZERS, PreTokenizer
 from quantkit.text.special import Span, SpecialTokens
@@ -59,6 +60,7 @@ class Tokenizer:
             self.adds_bos = file.get(KEY_PREFIX + "add_bos_token", bool, True)
         else:
             rule = _read_pre_tokenizer(file, model, self.vocabulary)
+            rule = replace(rule, whole_words=file.get(OWN_PREFIX + "ignore_merges", bool, rule.whole_words))
             kind = ByteLevelBPE if rule.byte_level else CharacterBPE
             self._scheme = kind(self.vocabulary, read_array(file, "merges", {str}), rule)
             prepending = file.get(_PREPEND_KEY, str, "never")
@@ -73,7 +75,10 @@ class Tokenizer:
                 raise malformed(file, f"it needs {KEY_PREFIX}{name}_token_id, which is missing")
 
         is_phi3 = re.search("phi-?3", str(file.metadata.get("general.name", "")), re.IGNORECASE)
-        self.special = SpecialTokens(self.vocabulary, eat_spaces=bool(is_phi3))
+        flagged = (
+            _read_ids(file, f"{OWN_PREFIX}{flag}_tokens") for flag in ("lstrip", "rstrip", "single_word")
+        )
+        self.special = SpecialTokens(self.vocabulary, bool(is_phi3), *flagged)
 
     def encode(
         self, text: str, add_bos: bool = True, parse_special: bool = True, *, literal: Sequence[Span] = ()
@@ -190,6 +195,13 @@ def _read_pre_tokenizer(file: GGUFFile, model: str, vocabulary: Vocabulary) -> P
             "Update quantkit or use another model."
         )
     return PRE_TOKENIZERS[name]
+
+
+def _read_ids(file: GGUFFile, key: str) -> frozenset[int]:
+    ids: list[int] = file.get(key, list, [])
+    if not all(type(token) is int for token in ids):
+        raise malformed(file, f"{key} holds values of the wrong type")
+    return frozenset(ids)
 
 
 def _read_scores(file: GGUFFile, count: int) -> list[float]:

@@ -187,3 +187,20 @@ def test_tokenizer_keys_are_used_or_harmless(write):
     tokenizer = quantkit.load(path, backend="reference").tokenizer
     assert tokenizer.encode("e\u0301") == tokenizer.encode("\u00e9")
     assert 300 in tokenizer.stop_ids
+
+
+def test_how_added_tokens_match(write):
+    flags = {"lstrip": [1], "rstrip": [2], "single_word": [0]}
+    path = write("llama", metadata={f"quantkit.tokenizer.{flag}_tokens": ids for flag, ids in flags.items()})
+    encode, (a, space) = quantkit.load(path, backend="reference").tokenizer.encode, (3 + 97, 3 + 32)
+    assert encode("a \n<|im_start|> <|im_end|>\u3000 a") == [a, 1, space, 2, a]
+    assert encode("<|endoftext|> ") == [0, space]
+    assert 0 not in encode("a<|endoftext|> <|endoftext|>é")
+
+
+def test_a_word_that_is_a_token_can_skip_the_merges(write):
+    def ids(ignored):
+        keys = {"quantkit.tokenizer.ignore_merges": ignored, "tokenizer.ggml.merges": ["x y"]}
+        return quantkit.load(write("llama", metadata=keys), backend="reference").tokenizer.encode("et")
+
+    assert (len(ids(True)), len(ids(False))) == (1, 2)

@@ -3,6 +3,7 @@
 import importlib
 import logging
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -49,7 +50,7 @@ class Choice:
         return module
 
     def open_gpu(self) -> "GpuBackend":
-        """Raises DeviceError, with the remedy, unless the backend can run there."""
+        """Raises DeviceError, with the remedy, unless the backend can run there. See also `proof`."""
         from quantkit.kernels.cuda.arrays import GpuBackend
         from quantkit.kernels.cuda.gpu import open_gpu
 
@@ -85,12 +86,14 @@ def named_choice(device: str, backend: str) -> Choice | None:
     return Choice("cuda" if backend == "auto" else backend, int(device.partition(":")[2] or 0))
 
 
-def best_choice() -> Choice:
-    """The first GPU if it is usable. Otherwise the CPU, saying why."""
+def best_choice(prove: Callable[[Choice], object]) -> Choice:
+    """The first GPU, unless opening it or `prove` raises DeviceError. Then the CPU, saying why."""
     from quantkit.kernels.cuda.driver import NoDriverError
 
     try:
-        _LOG.info("Using %s.", Choice("cuda", 0).open_gpu().gpu)
+        gpu = Choice("cuda", 0).open_gpu().gpu
+        prove(Choice("cuda", 0))
+        _LOG.info("Using %s.", gpu)
         return Choice("cuda", 0)
     except NoDriverError:
         _LOG.info("Using the CPU: no NVIDIA driver was found.")

@@ -2,7 +2,7 @@
 
 import platform
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,7 +19,10 @@ from quantkit.kernels.cpu.machine import available_memory, usable_cores
 from quantkit.kernels.cuda import nvrtc
 from quantkit.kernels.cuda.driver import DriverCallError
 from quantkit.kernels.cuda.gpu import open_driver, open_gpu
+from quantkit.kernels.cuda.paths import paths_text
 from quantkit.kernels.isolation import CrashError, run_apart
+from quantkit.kernels.proof import UnfitGpuError, forget_verdicts, prove
+from quantkit.kernels.trials import Trial
 from quantkit.reference.decode import decode
 from quantkit.reference.samples import random_blocks
 from quantkit.reference.types import TYPES_BY_NAME
@@ -62,8 +65,8 @@ class Card:
 @dataclass(frozen=True)
 class Check:
     device: str | None
-    status: Literal["works", "unavailable", "failed"]
-    """Unavailable: something that it needs is missing. Failed: it should have worked."""
+    status: Literal["works", "limited", "unavailable", "failed"]
+    """Limited: it works without some paths. Unavailable: something is missing. Failed: it should work."""
     detail: str
 
 
@@ -75,10 +78,19 @@ class Diagnosis:
     backends: dict[str, list[Check]]
 
 
-def diagnose(advance: Callable[[int, int], None]) -> Diagnosis:
-    def check(choice: Choice) -> Check:
+def diagnose(trials: Sequence[Trial], advance: Callable[[int, int], None]) -> Diagnosis:
+    """Each GPU backend takes the trials, on each card."""
+
+    def check(choice: Choice, done: int) -> Check:
+        def show(passed: int, count: int) -> None:
+            advance(done * count + passed, len(choices) * count)
+
+        show(0, len(trials))
         try:
-            return run_apart(partial(_check, choice))
+            found = run_apart(partial(_check, choice))
+            if choice.ordinal is None or found.status != "works":
+                return found
+            return _after_trials(choice, trials, found, show)
         except CrashError as error:
             return Check(choice.device, "failed", f"{error} {_REMEDIES[choice.backend]}")
         except Error as error:
@@ -105,16 +117,34 @@ def diagnose(advance: Callable[[int, int], None]) -> Diagnosis:
     choices = [Choice(name) for name in HOST_BACKENDS]
     choices += [Choice(name, ordinal) for name in sorted(GPU_BACKENDS) for ordinal in range(len(cards))]
     for done, choice in enumerate(choices):
-        advance(done, len(choices))
-        backends[choice.backend].append(check(choice))
+        backends[choice.backend].append(check(choice, done))
     return Diagnosis(cpu, cards, versions, backends)
 
 
+def _after_trials(
+    choice: Choice, trials: Sequence[Trial], passed: Check, advance: Callable[[int, int], None]
+) -> Check:
+    """Models' verdicts go too: the card may have been mended, or have failed, since."""
+    forget_verdicts(choice)
+    remedy = _REMEDIES[choice.backend]
+    try:
+        proof = prove(choice, trials, advance)
+    except UnfitGpuError as error:
+        return Check(choice.device, "failed", f"Against the CPU, {error.finding}. {remedy}")
+    except DriverCallError as error:
+        return Check(choice.device, "failed", f"{_finding(error)} {remedy}")
+    if not proof.avoided:
+        return passed
+    finding = f"Against the CPU, {'; '.join(proof.findings)}. It passes without {paths_text(proof.avoided)}"
+    return Check(choice.device, "limited", f"{finding}, and so runs that way. Update the driver.")
+
+
 def _check(choice: Choice) -> Check:
+    """A GPU is only opened here."""
     backend = None
     try:
         backend = choice.open()
-        fault = _fault_of(backend, choice.backend == "reference")
+        fault = _fault_of(backend, choice.backend == "reference") if choice.ordinal is None else None
     except DeviceMemoryError as error:
         return Check(choice.device, "failed", str(error))
     except DriverCallError as error:
@@ -123,7 +153,7 @@ def _check(choice: Choice) -> Check:
         return Check(choice.device, "unavailable" if backend is None else "failed", str(error))
     if fault:
         return Check(choice.device, "failed", f"{fault} {_REMEDIES[choice.backend]}")
-    detail = "dequantize and matmul are right"
+    detail = "dequantize and matmul are right" if choice.ordinal is None else "every path matches the CPU"
     if choice.backend == "cuda":
         compiler = open_gpu(choice.ordinal or 0).compiler
         detail += f" ({'compute' if compiler.only_ptx else 'sm'}_{compiler.architecture}, {compiler.nvrtc})"

@@ -3,25 +3,32 @@
 torch is never imported here: whoever passes a tensor has done that.
 """
 
+import logging
 import math
 import sys
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from quantkit.errors import ArgumentError
-from quantkit.kernels.backends import Choice, asked_choice
+from quantkit.kernels.backends import Choice, asked_choice, named_choice
 from quantkit.kernels.cuda.launch import Buffer
 from quantkit.reference.types import GGMLType, type_named
+
+if TYPE_CHECKING:
+    from quantkit.kernels.cuda.arrays import GpuBackend
+
+_LOG = logging.getLogger("quantkit")
 
 
 def dequantize(data: Any, type_name: str, backend: str, device: str) -> Any:
     ggml_type, packed, model = type_named(type_name), _packed(data), _first_tensor(data)
     shape, choice = (*packed.shape[:-1], ggml_type.columns(packed.shape[-1])), _choose(device, backend, model)
-    if not _stays_on_gpu(model, choice, ggml_type):
-        return _like(model, choice.open().dequantize(_on_host(packed), ggml_type))
+    choice, kernels = _proven(choice, named_choice(device, backend), ggml_type, multiplies=False)
+    if not (kernels and _stays_on_gpu(model, choice, ggml_type)):
+        return _like(model, (kernels or choice.open()).dequantize(_on_host(packed), ggml_type))
     out = model.new_empty(shape, dtype=sys.modules["torch"].float32)
-    kernels = choice.open_gpu()
     kernels.dequantize_into(_buffer(out), _buffer(packed), ggml_type)
     kernels.gpu.synchronize()
     return out
@@ -45,13 +52,15 @@ def matmul(x: Any, data: Any, type_name: str, backend: str, device: str) -> Any:
     shape, choice = (*inputs.shape[:-1], rows), _choose(device, backend, model)
     if not math.prod(shape) * columns:
         return _like(model, np.zeros(shape, np.float32))
-    if not _stays_on_gpu(model, choice, ggml_type):
+    choice, kernels = _proven(choice, named_choice(device, backend), ggml_type, multiplies=True)
+    if not (kernels and _stays_on_gpu(model, choice, ggml_type)):
         floats = _on_host(inputs).astype(np.float32, copy=False).reshape(-1, columns)
-        return _like(model, choice.open().matmul(floats, _on_host(packed), ggml_type).reshape(shape))
+        product = (kernels or choice.open()).matmul(floats, _on_host(packed), ggml_type)
+        return _like(model, product.reshape(shape))
 
     from quantkit.kernels.cuda.matrix import Shape
 
-    torch, kernels = sys.modules["torch"], choice.open_gpu()
+    torch = sys.modules["torch"]
     weights = (
         _buffer(packed)
         if _first_tensor(packed) is not None and packed.device == model.device
@@ -72,6 +81,29 @@ def _choose(device: str, backend: str, model: Any) -> Choice:
     if model is not None and model.is_cuda and str(backend).lower() not in ("cpu", "reference"):
         device = str(model.device) if str(device).lower() in ("auto", "cuda") else device
     return asked_choice(device, backend) or Choice("cpu")
+
+
+def _proven(
+    choice: Choice, named: Choice | None, ggml_type: GGMLType, *, multiplies: bool
+) -> tuple[Choice, "GpuBackend | None"]:
+    """The CPU takes the place of a GPU that fails its trial, unless the user named that."""
+    if choice.ordinal is None:
+        return choice, None
+    from quantkit.kernels.proof import UnfitGpuError, proven_for
+    from quantkit.kernels.trials import DequantizeTrial, MatmulTrial
+
+    try:
+        return choice, proven_for(choice, MatmulTrial if multiplies else DequantizeTrial, ggml_type)
+    except UnfitGpuError as error:
+        if named:
+            raise
+        _warn_once(f"Using the CPU. {error}")
+        return Choice("cpu"), None
+
+
+@cache
+def _warn_once(message: str) -> None:
+    _LOG.warning("%s", message)
 
 
 def _stays_on_gpu(model: Any, choice: Choice, ggml_type: GGMLType) -> bool:

@@ -1,20 +1,29 @@
 """Runs work in other processes, so that a compiler or driver that crashes or hangs can be reported."""
 
 import logging
+import math
 import multiprocessing
 import os
+import pickle
+import queue
 import signal
+import subprocess
+import sys
 import threading
+import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from logging.handlers import BufferingHandler
-from typing import Any, TypeVar, cast
+from typing import ParamSpec, TypeVar, cast
 
 from quantkit.errors import DeviceError, Error
 
 # A forked child could not use CUDA, and might inherit a lock that another thread holds.
 CONTEXT = multiprocessing.get_context("spawn")
 
+_WORKER = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as own; own.work_for_parent()"
+_HUNG = 86
+_P = ParamSpec("_P")
 _T = TypeVar("_T")
 _LOG = logging.getLogger("quantkit")
 
@@ -22,29 +31,84 @@ _LOG = logging.getLogger("quantkit")
 class CrashError(DeviceError):
     """The work raised what quantkit does not expect, died or hung. The message has no remedy."""
 
+    is_native = False
+    """Native code crashed or hung, as it would again."""
+
+
+class Worker:
+    """A process that does one piece of work after another.
+
+    multiprocessing would import the caller's main script again, and cannot start from one of its own daemons.
+    """
+
+    def __init__(self) -> None:
+        command = [sys.executable, "-c", _WORKER, *map(str, sys.path)]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    def run(self, work: Callable[[], _T], timeout: float | None = 300) -> _T:
+        """`work` and its result must pickle. Its warnings are logged and its Error is raised here."""
+        process, is_late = self._process, threading.Event()
+        assert process.stdin
+        assert process.stdout
+
+        def give_up() -> None:
+            is_late.set()
+            process.kill()
+
+        timer = threading.Timer(timeout or 0, give_up)
+        try:
+            if timeout:
+                timer.start()
+            process.stdin.write(pickle.dumps(pickle.dumps(work)))
+            process.stdin.flush()
+            result, warnings = pickle.load(process.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(10)
+            if is_late.is_set():
+                raise CrashError(f"It gave no answer in {timeout:g} s.") from None
+            raise _crash(process.returncode) from None
+        finally:
+            timer.cancel()
+        for warning in warnings:
+            _LOG.warning("%s", warning)
+        if isinstance(result, Error):
+            raise result
+        return cast(_T, result)
+
+    def close(self) -> None:
+        self._process.kill()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(10)  # a process stuck in the driver may outlast the signal
+        for pipe in filter(None, (self._process.stdin, self._process.stdout)):
+            with suppress(OSError):
+                pipe.close()
+
 
 def run_apart(work: Callable[[], _T], timeout: float = 300) -> _T:
-    """Give the result of `work`, which must pickle. Its warnings are logged and its Error is raised here."""
-    receiver, sender = CONTEXT.Pipe(duplex=False)
-    child = CONTEXT.Process(target=_answer, args=(work, sender.send), daemon=True)
-    with receiver:
-        with sender:
-            child.start()
+    with closing(Worker()) as worker:
+        return worker.run(work, timeout)
+
+
+def watched(function: Callable[_P, _T], seconds: float) -> Callable[_P, _T]:
+    """For a worker: its process ends if a call takes longer."""
+    deadline = math.inf
+
+    def watch() -> None:
+        while time.monotonic() < deadline:
+            time.sleep(seconds / 10)
+        os._exit(_HUNG)
+
+    def call(*arguments: _P.args, **options: _P.kwargs) -> _T:
+        nonlocal deadline
+        deadline = time.monotonic() + seconds
         try:
-            if not receiver.poll(timeout):
-                raise CrashError(f"It gave no answer in {timeout:g} s.")
-            result, warnings = receiver.recv()
-        except (EOFError, ConnectionError):
-            child.join(10)
-            raise CrashError(f"It crashed ({_ending(child.exitcode)}).") from None
+            return function(*arguments, **options)
         finally:
-            child.kill()
-            child.join(10)  # a process stuck in the driver may outlast the signal
-    for warning in warnings:
-        _LOG.warning("%s", warning)
-    if isinstance(result, Error):
-        raise result
-    return cast(_T, result)
+            deadline = math.inf
+
+    threading.Thread(target=watch, daemon=True).start()
+    return call
 
 
 def serve_parent() -> None:
@@ -72,9 +136,20 @@ def with_warnings(work: Callable[[], _T]) -> tuple[_T | Error, list[str]]:
     return result, [record.getMessage() for record in handler.buffer]
 
 
-def _answer(work: Callable[[], Any], send: Callable[[Any], None]) -> None:
+def work_for_parent() -> None:
+    answers, requests = os.fdopen(os.dup(1), "wb"), queue.SimpleQueue[bytes]()
     serve_parent()
-    send(with_warnings(work))
+
+    def listen() -> None:
+        with suppress(EOFError, OSError, pickle.UnpicklingError):
+            while True:
+                requests.put(pickle.load(sys.stdin.buffer))
+        os._exit(1)  # the parent has gone
+
+    threading.Thread(target=listen, daemon=True).start()
+    while True:
+        answers.write(pickle.dumps(with_warnings(lambda: pickle.loads(requests.get())())))
+        answers.flush()
 
 
 def _end_with_parent() -> None:
@@ -83,7 +158,10 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
-def _ending(status: int | None) -> str:
+def _crash(status: int | None) -> CrashError:
+    ending = f"exit status {status}"
     with suppress(ValueError):
-        return signal.Signals(-(status or 0)).name
-    return f"exit status {status}"
+        ending = signal.Signals(-(status or 0)).name
+    error = CrashError("It hung." if status == _HUNG else f"It crashed ({ending}).")
+    error.is_native = status == _HUNG or ending in ("SIGSEGV", "SIGBUS", "SIGILL", "SIGABRT", "SIGFPE")
+    return error

@@ -10,6 +10,7 @@ from quantkit.kernels.cuda import rowwise
 from quantkit.kernels.cuda.gpu import Gpu, Workspace
 from quantkit.kernels.cuda.launch import Argument, Buffer, Launch, Rows, blocks_for, strided
 from quantkit.kernels.cuda.matrix import Norm
+from quantkit.kernels.cuda.paths import FastPath
 from quantkit.kernels.cuda.records import Output
 from quantkit.kernels.cuda.source import CudaKernel
 
@@ -189,8 +190,12 @@ def attention_kernels(architecture: int) -> list[CudaKernel]:
     return list(dict.fromkeys(kernels))
 
 
+def _token_kernel_on(gpu: Gpu, heads: Heads) -> CudaKernel | None:
+    return None if FastPath.TOKEN_ATTENTION in gpu.avoided else token_kernel(heads, gpu.architecture)
+
+
 def writes_records(gpu: Gpu, heads: Heads, places: Places) -> bool:
-    return places.block_rows > 1 or not token_kernel(heads, gpu.architecture)
+    return places.block_rows > 1 or not _token_kernel_on(gpu, heads)
 
 
 def attend(
@@ -207,7 +212,7 @@ def attend(
         sources += (norm.gain, float(norm.epsilon)) if norm else (None, 0.0)
     sources += (layer.speeds, float(layer.magnitude), float(layer.scale), layer.cache[0], layer.cache[-1])
     sources.append(places.positions)
-    token = token_kernel(layer.heads, gpu.architecture)
+    token = _token_kernel_on(gpu, layer.heads)
     if token and places.block_rows == 1:
         return [_attend_token(gpu, token, out, sources, layer.heads, places, workspace)]
     return _attend_blocks(gpu, out, sources, layer, places, workspace)
@@ -246,7 +251,8 @@ def _attend_blocks(
     gpu: Gpu, out: Output, sources: list[Argument], layer: Layer, places: Places, workspace: Workspace
 ) -> list[Launch]:
     heads = layer.heads
-    prompt = prompt_kernel(heads, gpu.architecture, gpu.shared_limit)
+    is_avoided = FastPath.PROMPT_ATTENTION in gpu.avoided
+    prompt = None if is_avoided else prompt_kernel(heads, gpu.architecture, gpu.shared_limit)
     kernel = prompt or plain_kernel(heads, places.block_rows == 1)
     constants = dict(kernel.constants)
     parts = blocks_for(

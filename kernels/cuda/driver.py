@@ -1,7 +1,9 @@
 """NVIDIA's driver library through ctypes. A test holds every prototype and number here against cuda.h."""
 
 import ctypes
+import os
 import sys
+from contextlib import suppress
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
 from enum import IntEnum
 from typing import Any
@@ -34,6 +36,7 @@ PROTOTYPES: dict[str, list[Any]] = {
     "cuDeviceGetCount": [_INT],
     "cuDeviceGet": [_INT, c_int],
     "cuDeviceGetName": [c_void_p, c_int, c_int],
+    "cuDeviceGetUuid_v2": [c_void_p, c_int],
     "cuDeviceGetAttribute": [_INT, c_int, c_int],
     "cuDevicePrimaryCtxRetain": [_HANDLE, c_int],
     "cuCtxPushCurrent_v2": [c_void_p],
@@ -81,9 +84,9 @@ class NoDriverError(DeviceError):
 
 
 class DriverCallError(DeviceError):
-    def __init__(self, message: str, code: int) -> None:
+    def __init__(self, message: str, code: int, cause: str) -> None:
         super().__init__(message)
-        self.code = code
+        self.code, self.cause = code, cause
 
 
 class DriverMemoryError(DriverCallError, DeviceMemoryError):
@@ -99,6 +102,14 @@ def load_library() -> Any:
             f"No NVIDIA driver was found ({name} does not load). Install driver 525 or newer; in a "
             "container, start it with --gpus all."
         ) from error
+
+
+def _library_path(function: Any) -> bytes | str:
+    if sys.platform == "win32":
+        return os.path.join(os.environ.get("SYSTEMROOT", ""), "System32", "nvcuda.dll")
+    found = (c_char_p * 4)()  # Dl_info, which starts with the path
+    ctypes.CDLL(None).dladdr(ctypes.cast(function, c_void_p), found)
+    return found[0] or b""
 
 
 class Driver:
@@ -125,6 +136,13 @@ class Driver:
         """The newest CUDA that the driver runs, as 1000 * major + 10 * minor."""
         self.device_count: int = self.get(c_int, "cuDeviceGetCount")
 
+    def build(self) -> tuple[int, ...]:
+        """Many releases have one CUDA version, so the library's size and date tell them apart."""
+        with suppress(OSError):
+            found = os.stat(_library_path(self._functions["cuInit"]))
+            return self.cuda_version, found.st_size, int(found.st_mtime)
+        return (self.cuda_version,)
+
     def call(self, name: str, *arguments: object) -> None:
         code = self._functions[name](*arguments)
         if code == Constant.CUDA_ERROR_OUT_OF_MEMORY:
@@ -132,12 +150,12 @@ class Driver:
                 f"The GPU ran out of memory in {name}. Use a smaller model or context, close other programs "
                 "that use it, or use --device cpu.",
                 code,
+                f"a lack of memory in {name}",
             )
         if code:
+            cause = f"{self._name_of(code)} in {name}"
             raise DriverCallError(
-                f"The GPU failed with {self._name_of(code)} in {name}. Run `quantkit doctor`, or use "
-                "--device cpu.",
-                code,
+                f"The GPU failed with {cause}. Run `quantkit doctor`, or use --device cpu.", code, cause
             )
 
     def get(self, kind: Any, name: str, *arguments: object) -> Any:

@@ -6,6 +6,7 @@ from quantkit.kernels.cuda import routing, rowwise
 from quantkit.kernels.cuda.gpu import Gpu, Workspace
 from quantkit.kernels.cuda.launch import Buffer, Launch, Rows, blocks_for
 from quantkit.kernels.cuda.matrix import Input, Matrix, Shape, span_values
+from quantkit.kernels.cuda.paths import FastPath
 from quantkit.kernels.cuda.records import Output, format_number, record_bytes
 from quantkit.kernels.cuda.source import CudaKernel
 from quantkit.kernels.cuda.splits import Result, splits_for
@@ -64,6 +65,7 @@ def takes_wgmma(gpu: Gpu, shape: Shape, tokens: int) -> bool:
     return (
         is_native
         and has_wgmma(shape.ggml_type, gpu.architecture)
+        and FastPath.WGMMA not in gpu.avoided
         and shape.experts == 1
         and tokens >= WGMMA_FROM
     )

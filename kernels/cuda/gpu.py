@@ -1,6 +1,7 @@
 """One GPU: its memory, one stream, loaded kernels and graphs."""
 
 import ctypes
+import os
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
@@ -16,6 +17,7 @@ from quantkit.errors import DeviceError, DeviceMemoryError
 from quantkit.kernels.cuda import nvrtc
 from quantkit.kernels.cuda.driver import Constant, Driver, DriverCallError, LaunchAttribute, LaunchConfig
 from quantkit.kernels.cuda.launch import ALIGNMENT, Binary, Buffer, Kernel, Launch, blocks_for
+from quantkit.kernels.cuda.paths import FastPath
 
 _MAX_BLOCKS = (1 << 31) - 1
 _DEFAULT_SHARED_BYTES = 48 << 10
@@ -27,6 +29,8 @@ _capturing_threads: set[int] = set()
 
 class Gpu:
     """Work is queued in order on one stream. `with gpu:` keeps other threads out, and may be nested."""
+
+    __slots__ = ("__dict__", "__weakref__", "avoided", "processors")  # a variant has its own last two
 
     def __init__(self, driver: Driver, ordinal: int) -> None:
         if not 0 <= ordinal < driver.device_count:
@@ -48,7 +52,24 @@ class Gpu:
         self._garbage: list[tuple[str, int]] = []
         self._functions: dict[Kernel, tuple[int, Binary]] = {}
         self._pinned_in_use = 0
+        self._process = os.getpid()
         self.overlaps_kernels = driver.cuda_version >= _FIRST_DRIVER_TO_CAPTURE_OVERLAP
+        self.avoided: frozenset[FastPath] = frozenset()
+
+    def variant(self, avoided: frozenset[FastPath] | None = None, processors: int | None = None) -> "Gpu":
+        """The same card, stream and memory, for which kernels are chosen otherwise."""
+        other = object.__new__(Gpu)
+        other.__dict__ = self.__dict__
+        other.avoided = self.avoided if avoided is None else avoided
+        other.processors = processors or self.processors
+        return other
+
+    @cached_property
+    def identity(self) -> tuple[object, ...]:
+        """Of this very card, and of its driver."""
+        uuid = ctypes.create_string_buffer(16)
+        self.driver.call("cuDeviceGetUuid_v2", uuid, self._device)
+        return self.name, uuid.raw.hex(), self.driver.build()
 
     def __str__(self) -> str:
         return f"cuda:{self.ordinal} ({self.name}, capability {self.capability / 10:.1f})"
@@ -93,6 +114,10 @@ class Gpu:
         return address + start, view[start : start + size]
 
     def __enter__(self) -> "Gpu":
+        if os.getpid() != self._process:
+            raise DeviceError(
+                "A forked process cannot use its parent's GPU. Start it with multiprocessing's spawn method."
+            )
         self._lock.acquire()
         self._depth += 1
         try:
@@ -120,6 +145,8 @@ class Gpu:
 
     def _discard(self, function: str, handle: int) -> None:
         """Python may collect an owner in the middle of a capture, when its thread may free on no GPU."""
+        if os.getpid() != self._process:
+            return
         self._garbage.append((function, handle))
         if threading.get_ident() not in _capturing_threads and self._lock.acquire(blocking=False):
             try:
@@ -227,7 +254,7 @@ class Gpu:
 
     def _launch_all(self, launches: Iterable[Launch]) -> None:
         """Not inline: from Python 3.12 on, Ctrl-C in a loop directly inside `with` can skip its exit."""
-        may_overlap = False
+        may_overlap, overlaps = False, self.overlaps_kernels and FastPath.EARLY_LAUNCH not in self.avoided
         for launch in launches:
             if launch.blocks > _MAX_BLOCKS:
                 raise DeviceError(f"A launch needs {launch.blocks:,} blocks. Pass fewer rows at a time.")
@@ -240,7 +267,7 @@ class Gpu:
                     self.driver.call("cuLaunchKernelEx", byref(config), function, parameters, None)
                 else:
                     self.driver.call("cuLaunchKernel", function, *shape, self._stream, parameters, None)
-                may_overlap = self.overlaps_kernels
+                may_overlap = overlaps
 
     def load_all(self, launches: Iterable[Launch]) -> None:
         for launch in launches:

@@ -34,6 +34,9 @@ class Rows:
     buffer: Buffer
     stride: int
 
+    def from_row(self, first: int) -> "Rows":
+        return Rows(self.buffer.part(4 * first * self.stride), self.stride)
+
 
 @dataclass(frozen=True)
 class Binary:

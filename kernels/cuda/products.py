@@ -1,9 +1,12 @@
 """The cuda backend's `MatrixKernels`: which kernel serves a shape."""
 
+from dataclasses import replace
+
 from quantkit.kernels.cuda import gemm, gemv, routing
 from quantkit.kernels.cuda.gpu import Gpu, Workspace
 from quantkit.kernels.cuda.launch import Buffer, Launch, Rows, blocks_for, strided
 from quantkit.kernels.cuda.matrix import FEW_TOKENS, OUTPUT_BYTES, Input, Matrix, Shape
+from quantkit.kernels.cuda.paths import takes_gemv
 from quantkit.kernels.cuda.source import CudaKernel
 from quantkit.reference.types import GGMLType
 
@@ -23,8 +26,8 @@ def most_gemv_tokens(ggml_type: GGMLType, architecture: int) -> int:
 def fuses(gpu: Gpu, shape: Shape, tokens: int) -> bool:
     """The GEMV does."""
     if shape.experts > 1:
-        return not routing.is_worth_grouping(tokens, shape.experts)
-    return tokens <= most_gemv_tokens(shape.ggml_type, gpu.architecture)
+        return takes_gemv(gpu.avoided, not routing.is_worth_grouping(tokens, shape.experts))
+    return takes_gemv(gpu.avoided, tokens <= most_gemv_tokens(shape.ggml_type, gpu.architecture))
 
 
 def input_format(gpu: Gpu, shape: Shape, tokens: int) -> str | None:
@@ -49,8 +52,14 @@ def gather(gpu: Gpu, matrix: Matrix, numbers: Buffer, count: int, out: Rows) -> 
 def matmul(
     gpu: Gpu, matrix: Matrix, x: Input, tokens: int, out: Rows, addend: Rows | None, workspace: Workspace
 ) -> list[Launch]:
-    method = gemv if fuses(gpu, matrix.shape, tokens) else gemm
-    launches: list[Launch] = method.launches(gpu, matrix, x, tokens, out, addend, workspace)
+    if not fuses(gpu, matrix.shape, tokens):
+        return gemm.launches(gpu, matrix, x, tokens, out, addend, workspace)
+    launches = gemv.launches(gpu, matrix, x, min(tokens, FEW_TOKENS), out, addend, workspace)
+    for first in range(FEW_TOKENS, tokens, FEW_TOKENS):  # where the GEMM is avoided
+        gate = x.gate and replace(x.gate, floats=x.gate.floats.from_row(first))
+        part = replace(x, floats=x.floats and x.floats.from_row(first), gate=gate)
+        results = out.from_row(first), addend and addend.from_row(first)
+        launches += gemv.launches(gpu, matrix, part, min(tokens - first, FEW_TOKENS), *results, workspace)
     return launches
 
 
@@ -64,6 +73,6 @@ def expert_matmul(
     out: Rows,
     workspace: Workspace,
 ) -> list[Launch]:
-    if routing.is_worth_grouping(pairs, matrix.shape.experts):
+    if not fuses(gpu, matrix.shape, pairs):
         return gemm.expert_launches(gpu, matrix, x, pairs, out, workspace, experts, pairs_per_input)
     return gemv.launches(gpu, matrix, x, pairs, out, None, workspace, experts, pairs_per_input)

@@ -1,5 +1,6 @@
 """The Triton backend. Triton itself is imported only to compile a kernel that the cache lacks."""
 
+import math
 import os
 import sys
 from functools import cache
@@ -16,7 +17,8 @@ CAPABILITIES = (80, 86, 87, 89, 90, 100, 103, 120, 121)
 
 INSTALL = 'pip install "triton==3.6.*"'
 
-_TRIED = ("3.6.", "3.7.", "3.8.", "3.9.")
+_TRIED = {"3.6.": math.inf, "3.7.": 100, "3.8.": 100, "3.9.": 90}
+"""For each version, the capability from which it assembles with CUDA 13's ptxas."""
 
 
 @cache
@@ -34,7 +36,7 @@ def check_installed() -> None:
         raise DeviceError("Triton is made for Linux only. Use --backend cuda.")
     if version is None:
         raise DeviceError(f"Triton is not installed. Use --backend cuda, or run: {INSTALL}")
-    if not version.startswith(_TRIED):
+    if not version.startswith(tuple(_TRIED)):
         raise DeviceError(
             f"Triton {version} is installed, and the kernels need one from 3.6 to 3.9. "
             f"Use --backend cuda, or run: {INSTALL}"
@@ -49,11 +51,7 @@ def check_usable(gpu: "Gpu") -> None:
     if gpu.capability not in CAPABILITIES:
         raise DeviceError(f"The Triton kernels are not made for {gpu}. Use --backend cuda.")
     check_installed()
-    if (
-        gpu.capability >= 100
-        and gpu.driver.cuda_version < 13000
-        and not str(installed_version()).startswith("3.6.")
-    ):
+    if gpu.capability >= _TRIED[str(installed_version())[:4]] and gpu.driver.cuda_version < 13000:
         raise DeviceError(
             f"Triton {installed_version()} compiles for {gpu} with CUDA 13. Install driver 580 or newer, "
             f"use --backend cuda, or run: {INSTALL}"

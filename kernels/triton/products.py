@@ -16,6 +16,7 @@ from quantkit.kernels.cuda.matrix import (
     Shape,
     chunk_values,
 )
+from quantkit.kernels.cuda.paths import takes_gemv
 from quantkit.kernels.triton import catalog
 from quantkit.kernels.triton.layout import PART_VALUES, lookup_table
 
@@ -49,7 +50,7 @@ def matmul(
 ) -> list[Launch]:
     assert x.floats
     product = _Product(gpu, matrix, x.floats, tokens, 1, out, addend, workspace)
-    return product.by_gemv(None) if tokens <= FEW_TOKENS else product.by_gemm(None)
+    return product.by_gemv(None) if takes_gemv(gpu.avoided, tokens <= FEW_TOKENS) else product.by_gemm(None)
 
 
 def expert_matmul(
@@ -64,8 +65,8 @@ def expert_matmul(
 ) -> list[Launch]:
     assert x.floats
     product = _Product(gpu, matrix, x.floats, pairs, pairs_per_input, out, None, workspace)
-    grouped = routing.is_worth_grouping(pairs, matrix.shape.experts)
-    return product.by_gemm(experts) if grouped else product.by_gemv(experts)
+    is_few = not routing.is_worth_grouping(pairs, matrix.shape.experts)
+    return product.by_gemv(experts) if takes_gemv(gpu.avoided, is_few) else product.by_gemm(experts)
 
 
 @dataclass(frozen=True)

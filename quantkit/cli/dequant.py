@@ -33,7 +33,9 @@ def command(
     from quantkit.format import open_gguf
     from quantkit.format.decoding import Decoding
     from quantkit.format.export import Target, export, select_tensors
-    from quantkit.kernels.backends import asked_choice, best_choice
+    from quantkit.kernels.backends import Choice, asked_choice, best_choice
+    from quantkit.kernels.proof import proven_for
+    from quantkit.kernels.trials import DequantizeTrial
     from quantkit.reference.types import type_named
 
     target = Target(Path(os.path.expanduser(output)), type_named(dtype))
@@ -42,7 +44,13 @@ def command(
         path = resolve_model(model, advance)
     with open_gguf(path) as file, progress_bar("Decoding") as advance:
         tensors = select_tensors(file, patterns)
-        choice = asked or best_choice()
+
+        def prove(gpu: Choice) -> None:
+            proven_for(gpu, DequantizeTrial, *(tensor.ggml_type for tensor in tensors))
+
+        choice = asked or best_choice(prove)
+        if asked and asked.ordinal is not None:
+            prove(asked)
         decoding = Decoding(
             file.path, partial(quantkit.dequantize, backend=choice.backend, device=choice.device), verify
         )

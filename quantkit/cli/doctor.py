@@ -1,9 +1,7 @@
 """`quantkit doctor`"""
 
 import json
-import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +15,7 @@ from quantkit.files import cache_folder
 if TYPE_CHECKING:
     from quantkit.kernels.cuda.compile_all import Tally
     from quantkit.kernels.diagnosis import Diagnosis
+    from quantkit.reference.types import GGMLType
 
 _LABELS = {"driver_cuda": "driver for CUDA", "nvrtc": "NVRTC", "python": "Python"}
 
@@ -29,8 +28,15 @@ _LABELS = {"driver_cuda": "driver for CUDA", "nvrtc": "NVRTC", "python": "Python
     multiple=True,
     help="Also compile every CUDA kernel into the cache, for such as 70,7.5,sm_90 or all. Needs no GPU.",
 )
+@click.option(
+    "--type",
+    "type_names",
+    metavar="TYPE",
+    multiple=True,
+    help="Check the GPU kernels of only this type, which compiles far fewer. Repeatable.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def command(lists: tuple[str, ...], as_json: bool) -> None:
+def command(lists: tuple[str, ...], type_names: tuple[str, ...], as_json: bool) -> None:
     """Show which backends work here, and how to fix the others.
 
     Exits with 1 if a backend crashes or gives wrong values, or if a kernel does not compile. A missing GPU or
@@ -38,11 +44,13 @@ def command(lists: tuple[str, ...], as_json: bool) -> None:
     """
     from quantkit.kernels.cuda.compile_all import compile_all
     from quantkit.kernels.diagnosis import diagnose
+    from quantkit.runtime.gpu_samples import sample_trials
+    from quantkit.runtime.notices import each_notice_once
 
-    click.get_current_context().with_resource(_each_notice_once())
-    capabilities = _capabilities(lists)
+    click.get_current_context().with_resource(each_notice_once())  # every child process gives the same ones
+    capabilities, trials = _capabilities(lists), sample_trials(_types(type_names))
     with progress_bar("Checking") as advance:
-        found = diagnose(advance)
+        found = diagnose(trials, advance)
     if not as_json:
         _show(_report(found))
     with progress_bar("Compiling") as advance:
@@ -56,7 +64,7 @@ def command(lists: tuple[str, ...], as_json: bool) -> None:
         f"the {name} backend failed" + (f" on {check.device}" if check.device else "")
         for name, checks in found.backends.items()
         for check in checks
-        if check.status == "failed"
+        if check.status in ("failed", "limited")
     ]
     for number, tally in compiled.items():
         if tally.failures:
@@ -67,21 +75,14 @@ def command(lists: tuple[str, ...], as_json: bool) -> None:
         raise DeviceError(f"Not everything works: {'; '.join(failures)}. The report has the remedies.")
 
 
-@contextmanager
-def _each_notice_once() -> Iterator[None]:
-    """Every child process meets the same unwritable cache or damaged library."""
-    logger, seen = logging.getLogger("quantkit"), set[str]()
+def _types(names: tuple[str, ...]) -> "list[GGMLType]":
+    from quantkit.kernels.cuda.matrix import GPU_TYPES
+    from quantkit.reference.types import type_named
 
-    def is_new(record: logging.LogRecord) -> bool:
-        count = len(seen)
-        seen.add(record.getMessage())
-        return len(seen) > count
-
-    logger.addFilter(is_new)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_new)
+    types = [type_named(name) for name in names or ["Q4_K"]]
+    if strays := [kind.name for kind in types if kind not in GPU_TYPES]:
+        raise click.BadParameter(f"{strays[0]} reaches a GPU as F32. Give that.", param_hint="--type")
+    return list(dict.fromkeys(types if names else [*types, *GPU_TYPES]))
 
 
 def _capabilities(lists: tuple[str, ...]) -> list[int]:
@@ -150,7 +151,10 @@ def _memory(free: int | None, total: int | None) -> str:
 
 def _summary(found: "Diagnosis", compiled: dict[int, "Tally"]) -> dict[str, Any]:
     backends = {
-        name: {"ok": any(check.status == "works" for check in checks), "checks": list(map(asdict, checks))}
+        name: {
+            "ok": any(check.status in ("works", "limited") for check in checks),
+            "checks": list(map(asdict, checks)),
+        }
         for name, checks in found.backends.items()
     }
     return asdict(found) | {

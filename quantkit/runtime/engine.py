@@ -4,10 +4,18 @@ import logging
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
+from itertools import tee
 
 import numpy as np
 
-from quantkit.errors import ArgumentError, ContextFullError, DeviceMemoryError, NumericError, UnsupportedError
+from quantkit.errors import (
+    ArgumentError,
+    ContextFullError,
+    DeviceError,
+    DeviceMemoryError,
+    NumericError,
+    UnsupportedError,
+)
 from quantkit.forking import ForkSafeLock
 from quantkit.format import GGUFFile
 from quantkit.kernels.backends import Choice, best_choice
@@ -17,10 +25,12 @@ from quantkit.reference.types import type_named
 from quantkit.runtime.device import Device, Floats, Room
 from quantkit.runtime.graph import Ops
 from quantkit.runtime.hardware import Memory, gpus_for, host_memory
-from quantkit.runtime.loading import announce, check_room, new_device
+from quantkit.runtime.layout import Layout
+from quantkit.runtime.loading import announce, check_room, new_device, unfit_gpu
 from quantkit.runtime.placement import Placer
 from quantkit.runtime.plan import Plan, Runner
 from quantkit.runtime.recording import Recording
+from quantkit.runtime.rules import CPU
 from quantkit.runtime.settings import Settings
 from quantkit.runtime.step import CPU_ROWS, GPU_ROWS, OneSequence, pages_for
 from quantkit.runtime.weights import Weights
@@ -58,6 +68,7 @@ class Engine:
         """So many tokens of `_growing` are known to be those of `_cached`."""
         self._steps = OneSequence(pages_for(self.context))
         self._most_logit_rows = GPU_ROWS
+        self._uses_gpu = False
         self._lock = ForkSafeLock()
 
     def _check_cache_types(self) -> None:
@@ -93,24 +104,40 @@ class Engine:
     def new_device(
         self, choice: Choice | None = None, room: Room | None = None, mapped: Collection[str] = ()
     ) -> Device:
-        choice = choice or self._settings.choice or best_choice()
+        choice = choice or self._settings.choice or best_choice(self._prove_whole)
         rows = CPU_ROWS if choice.ordinal is None else GPU_ROWS
         room = room or replace(self._settings.room(pages_for(self.context)), rows=rows)
         return new_device(choice, Weights(self.file), room, self._settings.threads, mapped)
 
+    def _prove_whole(self, choice: Choice) -> None:
+        from quantkit.runtime.gpu_proof import prove_segments
+
+        ((_, segment),) = self.recording.cut(dict.fromkeys(range(self.architecture.layer_count + 1), 0), {})
+        prove_segments(choice, Weights(self.file), [segment], replace(self._settings.room(1), rows=GPU_ROWS))
+
     @cached_property
     def _plan(self) -> Runner:
         try:
-            return self.plan_from(self.placer())
-        except DeviceMemoryError as error:  # another program took the memory meanwhile
+            return self.plan_on(gpus_for(self._settings))[0]
+        except DeviceError as error:  # another program took the memory meanwhile, or the card has failed
             if self._settings.insists_on_gpu or self._settings.wishes.needs_gpu:
                 raise
             _LOG.warning("Using the CPU. %s", str(error))
-        return self.plan_from(self.placer(gpus=()))
+        return self.plan_on(())[0]
 
-    def plan_from(self, placer: Placer) -> Plan:
-        layout, part = placer.place(self.context), placer.recording
-        check_room(self.file, layout, placer, self._settings)
+    def plan_on(
+        self, gpus: Iterable[Memory], host: Memory | None = None, layers: range | None = None
+    ) -> tuple[Plan, Layout]:
+        """Loads what `placer` places, leaving out the GPUs that fail their trials."""
+        gpus, offered = tee(gpus)
+        placer = self.placer(offered, host, layers)
+        check_room(self.file, layout := placer.place(self.context), placer, self._settings)
+        if unfit := unfit_gpu(self.file, layout, placer, self._settings):
+            return self.plan_on((gpu for gpu in gpus if gpu.device != unfit), host, layers)
+        self._uses_gpu = layout.used != [CPU]
+        return self._plan_of(layout, placer.recording), layout
+
+    def _plan_of(self, layout: Layout, part: Recording) -> Plan:
         announce(layout, part, self._settings)
         mapped = layout.mapped(Weights(self.file))
         try:
@@ -143,6 +170,11 @@ class Engine:
 
     def check_logits(self, logits: Floats) -> None:
         if not np.isfinite(logits).all():
+            if self._uses_gpu:
+                raise NumericError(
+                    f"{self.file.path} gave logits that are NaN or infinite. Its weights are damaged, or the "
+                    "GPU has failed: run `quantkit inspect --check` and `quantkit doctor`."
+                )
             raise NumericError(
                 f"{self.file.path} gave logits that are NaN or infinite. Its weights are probably "
                 "damaged: scan them with `quantkit inspect --check`."

@@ -14,7 +14,7 @@ from quantkit.kernels.cuda.matrix import Matrix, Shape
 from quantkit.kernels.cuda.upload import place
 from quantkit.runtime import gpu_memory, graph
 from quantkit.runtime.derived import source_of
-from quantkit.runtime.device import Device, Program, Room, Segment, Taps
+from quantkit.runtime.device import Device, Room, Segment, Taps
 from quantkit.runtime.gpu_layout import Layout, Names, Stack
 from quantkit.runtime.gpu_program import GpuProgram
 from quantkit.runtime.rope import Rope
@@ -32,7 +32,7 @@ class GpuDevice(Device):
         self.head_numbers: dict[int, Buffer] = {}
         """By count of heads: 0, 1, ... for each row of a step."""
 
-    def load(self, segments: Sequence[Segment], taps: Taps) -> Program:
+    def load(self, segments: Sequence[Segment], taps: Taps) -> GpuProgram:
         layout = Layout(self.weights, segments, self.room)
         stacks = chain(*layout.stacks.values())
         shapes = {stack: stack.shape(self.weights) for stack in stacks if stack not in self.matrices}
@@ -42,7 +42,7 @@ class GpuDevice(Device):
             for node, heads in layout.heads.items()
             if node.layer not in self.caches
         }
-        _check_sizes(layout)
+        check_sizes(layout)
         with self.gpu as gpu:
             self._check_room(
                 gpu_memory.taken([*(s.tiled_bytes for s in shapes.values()), *vectors.values()]),
@@ -114,7 +114,7 @@ class GpuDevice(Device):
             raise self.gpu.out_of_memory(f"the model ({parts})", needed)
 
 
-def _check_sizes(layout: Layout) -> None:
+def check_sizes(layout: Layout) -> None:
     """Against what the kernels' shared memory holds."""
     heads = (max(heads.key_size, heads.value_size) for heads in layout.heads.values())
     experts = (node.router.experts for node in layout.nodes if isinstance(node, graph.Experts))

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from quantkit.kernels.cuda.gpu import Workspace
-from quantkit.kernels.cuda.launch import Launch, blocks_for
+from quantkit.kernels.cuda.launch import Kernel, Launch, blocks_for
+from quantkit.kernels.cuda.paths import FastPath
 from quantkit.runtime.buffers import Buffers
 from quantkit.runtime.device import Floats, Taps
 from quantkit.runtime.gpu_layout import Layout
@@ -30,6 +31,7 @@ class GpuProgram:
         self._buffers, self._workspace = Buffers(), Workspace(device.gpu)
         self._lowerings: OrderedDict[StepShape, Lowering] = OrderedDict()
         self._unsent: Step | None = None
+        self._has_graphs = FastPath.GRAPHS not in device.gpu.avoided
         # Memory for buffers and kernels is taken now, and not in the middle of a chat.
         self._workspace.take(scratch_bytes(layout))
         rows, reach = device.room.rows, reach_of(device.room.page_count * PAGE)
@@ -48,6 +50,12 @@ class GpuProgram:
         self._lowerings[shape] = self._lowering = lowering
         if len(self._lowerings) > _SHAPES_KEPT:
             self._lowerings.popitem(last=False)
+
+    def kernels_of(self, step: Step) -> frozenset[Kernel]:
+        """Those that it would run."""
+        if (shape := self._step.send(step)) not in self._lowerings:
+            self._lower(shape, self._gpu.load_all)
+        return frozenset(launch.kernel for part in self._lowerings[shape].parts for launch in part.launches)
 
     def begin(self, step: Step) -> None:
         self._unsent = step
@@ -68,7 +76,7 @@ class GpuProgram:
             for node, values in zip(self._layout.segments[index].inputs, inputs, strict=True):
                 if lowering.rows[node]:
                     gpu.upload(values.astype(np.float32, copy=False), lowering.floats[node].buffer)
-            if lowering.shape.is_decoding and not part.taps and part.launches:
+            if lowering.shape.is_decoding and self._has_graphs and not part.taps and part.launches:
                 part.graph = part.graph or gpu.capture(part.launches)
                 gpu.replay(part.graph)
                 return

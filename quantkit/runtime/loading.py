@@ -62,6 +62,25 @@ def _smaller_context(placer: Placer) -> str:
     return f"a context (-c) of at most {most:,}, or " if (most := placer.largest_context()) else ""
 
 
+def unfit_gpu(file: GGUFFile, layout: Layout, placer: Placer, settings: Settings) -> str | None:
+    """The first that fails the trials of its share, if the model may do without it."""
+    for device in (device for device in layout.used if device != CPU):
+        from quantkit.kernels.proof import UnfitGpuError
+        from quantkit.runtime.gpu_proof import prove_segments
+
+        try:
+            prove_segments(
+                settings.choice_for(device), Weights(file), layout.shares[device].segments, layout.room
+            )
+        except UnfitGpuError as error:
+            is_last = len(placer.all_gpus()) == 1
+            if is_last and (settings.insists_on_gpu or settings.wishes.needs_gpu):
+                raise
+            _LOG.warning("%s. %s", "Using the CPU" if is_last else f"Not using {device}", error)
+            return device
+    return None
+
+
 def announce(layout: Layout, recording: Recording, settings: Settings) -> None:
     titles = {device: share.memory.title or "the CPU" for device, share in layout.shares.items()}
     gpus = [share for device, share in layout.shares.items() if device != CPU]
@@ -84,9 +103,9 @@ def new_device(
     choice: Choice, weights: Weights, room: Room, threads: int | None, mapped: Collection[str]
 ) -> Device:
     if choice.ordinal is not None:
-        from quantkit.runtime.gpu_device import GpuDevice
+        from quantkit.runtime.gpu_proof import ProvenGpuDevice
 
-        return GpuDevice(weights, room, choice.open_gpu())
+        return ProvenGpuDevice(weights, room, choice)
     if choice.backend == "reference":
         from quantkit.runtime.reference_device import ReferenceDevice
 

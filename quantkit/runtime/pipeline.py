@@ -54,9 +54,8 @@ def join(engine: Engine, settings: Settings, ranks: Ranks) -> None:
     if ranks.rank == 0:
         for rank, (name, layers) in enumerate(zip(names, runs, strict=True)):
             _LOG.info("Rank %d, on %s, has %s.", rank, name, layers_text(layers))
-    placer = engine.placer(host.gpus, host.ram, runs[ranks.rank])
-    plan, homes = engine.plan_from(placer), placer.place(engine.context).homes
-    rows = min(ranks.gather("rows", plan.rows))
+    plan, layout = engine.plan_on(host.gpus, host.ram, runs[ranks.rank])
+    rows, homes = min(ranks.gather("rows", plan.rows)), layout.homes
     ranks.connect(*(None if home == CPU else int(home.partition(":")[2]) for home in (homes[0], homes[-1])))
     stage = Stage(plan, ranks, rows, engine.architecture.width, engine.architecture.vocabulary)
     if ranks.rank:

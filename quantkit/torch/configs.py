@@ -23,6 +23,9 @@ def describe(file: GGUFFile, model: Decoder) -> _Described:
     is_plain = 2 * len(model.rope.frequencies) == model.key_size == model.value_size
     if not is_plain and file.architecture != "deepseek2":
         raise _unsupported(file, "partly rotated heads, or keys and values of different sizes")
+    router = model.mixture and model.mixture.router
+    if router and file.architecture != "deepseek2" and (router.scale != 1 or router.groups > 1):
+        raise _unsupported(file, "a kind of expert layer")
     model_type, own = _FAMILIES[file.architecture](file, model)
     return model_type, {
         "vocab_size": model.vocabulary,
@@ -60,7 +63,7 @@ def _llama(file: GGUFFile, model: Decoder) -> _Described:
 
 def _qwen3moe(file: GGUFFile, model: Decoder) -> _Described:
     assert model.mixture
-    own = {"moe_intermediate_size": model.mixture.width, "norm_topk_prob": True}
+    own = {"moe_intermediate_size": model.mixture.width, "norm_topk_prob": model.mixture.router.normalise}
     return "qwen3_moe", _experts(model, "num_experts") | own
 
 

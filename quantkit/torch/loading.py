@@ -12,10 +12,13 @@ from torch import nn
 from quantkit import api
 from quantkit.errors import ArgumentError, DeviceError, UnsupportedError
 from quantkit.format import GGUFFile
-from quantkit.kernels.backends import asked_choice
+from quantkit.kernels.backends import Choice, asked_choice
+from quantkit.kernels.proof import proven_for
+from quantkit.kernels.trials import DequantizeTrial, MatmulTrial
 from quantkit.models.decoder import Decoder
 from quantkit.reference.decode import decode
 from quantkit.runtime.engine import Engine
+from quantkit.runtime.sampling import Sampling
 from quantkit.runtime.settings import Settings
 from quantkit.text.tokenizer import Tokenizer
 from quantkit.torch.configs import describe
@@ -57,6 +60,8 @@ def load(
     decoder = Engine(file, Settings(device="cpu")).architecture  # which checks every tensor
     assert isinstance(decoder, Decoder)
     model_type, arguments = describe(file, decoder)
+    if device.type == "cuda":
+        _prove(Choice("cuda", device.index), file)
     tokenizer = Tokenizer(file)
     ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id, "pad_token_id": None}
     with torch.device("meta"):
@@ -74,7 +79,27 @@ def load(
         )
     built.generation_config.eos_token_id = sorted(tokenizer.stop_ids) or None
     built.generation_config.pad_token_id = tokenizer.vocabulary.roles.get("padding", tokenizer.eos_id)
+    _set_sampling(built.generation_config, file)
     return built.requires_grad_(False).eval()
+
+
+def _prove(choice: Choice, file: GGUFFile) -> None:
+    """Now, since the operators would leave a GPU that fails for the CPU, and this one was asked for."""
+    types = [tensor.ggml_type for tensor in file.tensors.values() if len(tensor.shape) > 1]
+    for trial in (DequantizeTrial, MatmulTrial):
+        proven_for(choice, trial, *types)
+
+
+def _set_sampling(config: Any, file: GGUFFile) -> None:
+    """Only what the file states: the other defaults stay those of transformers."""
+    sampling = Sampling.of_file(file)
+    config.suppress_tokens = list(sampling.suppressed) or None
+    if "general.sampling.penalty_repeat" in file.metadata:
+        config.repetition_penalty = sampling.repeat_penalty
+    for key, name in {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}.items():
+        if f"general.sampling.{key}" in file.metadata and sampling.temperature > 0:
+            config.do_sample = True
+            setattr(config, name, getattr(sampling, name))
 
 
 def _checked_device(device: str | torch.device) -> torch.device:

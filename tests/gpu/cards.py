@@ -7,6 +7,7 @@ from typing import Any
 from unittest.mock import patch
 
 from quantkit.errors import DeviceError
+from quantkit.kernels import proof
 from quantkit.kernels.cuda.gpu import Gpu, open_gpu
 from tests.gpu.emulator import emulated_gpu
 
@@ -25,8 +26,12 @@ def _can_imitate(gpu: Gpu, capability: int) -> bool:
 
 @contextmanager
 def card(backend: str, capability: int, *, real: bool, **emulation: Any) -> Iterator[Gpu]:
-    """A real card runs an older one's CUDA code through its PTX. Triton compiles only for the card itself."""
+    """A real card runs an older one's CUDA code through its PTX. Triton compiles only for the card itself.
+
+    It takes no trials: they are slow to emulate, and stepping down would hide a kernel's fault from its test.
+    """
     with ExitStack() as stack:
+        stack.enter_context(patch.object(proof, "prove", lambda *_: proof.Proof()))
         if not real:
             gpu = stack.enter_context(emulated_gpu(capability, **emulation))
             if backend == "triton":

@@ -11,13 +11,20 @@ from functools import partial
 import numpy as np
 import pytest
 
+from quantkit.cli import doctor as doctor_command
 from quantkit.errors import DeviceError, Error
-from quantkit.kernels import diagnosis, isolation, triton
+from quantkit.kernels import diagnosis, isolation, trials, triton
 from quantkit.kernels.cpu import operations
 from quantkit.kernels.cuda import catalog, driver, nvrtc, rowwise
+from quantkit.kernels.cuda.matrix import GPU_TYPES
 from quantkit.kernels.cuda.source import CudaKernel
+from quantkit.kernels.trials import DequantizeTrial, MatmulTrial
+from quantkit.reference.types import type_named
+from quantkit.runtime import gpu_samples, graph
+from quantkit.runtime.gpu_trials import NodeTrial
 from tests.commands import run_cli
 from tests.gpu import emulator
+from tests.gpu.emulator.faults import Fault, planted
 
 KERNELS = [rowwise.PICK, rowwise.ADD]
 
@@ -45,7 +52,11 @@ def no_driver(in_process, monkeypatch):
 
 
 @pytest.fixture
-def emulated(in_process):
+def emulated(in_process, monkeypatch):
+    """With the two smallest of the trials."""
+    few = [DequantizeTrial(type_named("Q4_K")), MatmulTrial(type_named("Q4_K"), 32, 256)]
+    monkeypatch.setattr(gpu_samples, "sample_trials", lambda types: few)
+    monkeypatch.setattr(trials, "ROW_COUNTS", (1, 12))
     try:
         with emulator.emulated_driver():
             return emulator.emulated_driver
@@ -181,9 +192,29 @@ def test_a_fault_on_the_gpu_does_not_send_the_user_back_to_doctor(emulated, monk
     with emulated(70):
         monkeypatch.setattr(emulator.EmulatedCompiler, "image", lambda *_: emulator.register_kernel(fault))
         report = doctor(status=1)
-    assert only_check(report, "cuda").startswith("failed: The GPU failed with CUDA_ERROR_")
+    assert only_check(report, "cuda").startswith(
+        "failed: Against the CPU, its Q4_K dequantize failed with CUDA_"
+    )
     assert "doctor" not in only_check(report, "cuda")
     assert report["backends"]["cpu"]["ok"]
+
+
+def test_a_path_that_has_gone_wrong_or_been_mended_is_found(emulated):
+    with emulated(70):
+        assert only_check(doctor(), "cuda").startswith("works")
+        with planted(Fault("nan", "gemm")):
+            backend = doctor(status=1)["backends"]["cuda"]
+        assert only_check(doctor(), "cuda").startswith("works")
+    (check,) = backend["checks"]
+    assert (backend["ok"], check["status"]) == (True, "limited")
+    assert "gave NaN or infinity with 12 tokens. It passes without the GEMM kernels" in check["detail"]
+
+
+def test_the_trials_have_every_type_and_every_kind_of_node():
+    found = gpu_samples.sample_trials(doctor_command._types(()))
+    assert {trial.ggml_type for trial in found if isinstance(trial, MatmulTrial)} == set(GPU_TYPES)
+    kinds = {part.kind for trial in found if isinstance(trial, NodeTrial) for part in trial.sketch.walk()}
+    assert set(graph.Node.__subclasses__()) - kinds == {graph.Columns}  # a view, with no kernel
 
 
 @pytest.mark.usefixtures("no_driver")

@@ -111,6 +111,7 @@ def test_a_failed_compile_is_one_line():
         (card(75), "3.6.0", r"needs capability 8\.0\. Use --backend cuda"),
         (card(130), "3.6.0", "not made for"),
         (card(120, cuda_version=12080), "3.7.1", "driver 580"),
+        (card(90, cuda_version=12090), "3.9.0", "driver 580"),
         (card(90, 70), "3.6.0", r"QUANTKIT_CUDA_CAPABILITY asks for 7\.0"),
         (card(80), None, r'not installed.*pip install "triton'),
         (card(80), "3.5.1", r'3\.5\.1 is installed.*pip install "triton'),
@@ -121,6 +122,12 @@ def test_refusals_give_the_remedy(gpu, version, message, monkeypatch):
     monkeypatch.setattr(backend, "installed_version", lambda: version)
     with pytest.raises(DeviceError, match=message):
         backend.check_usable(gpu)
+
+
+@pytest.mark.parametrize(("capability", "version"), [(89, "3.9.0"), (90, "3.8.0"), (120, "3.6.0")])
+def test_a_driver_for_cuda_12_serves_where_ptxas_is_of_12(capability, version, monkeypatch):
+    monkeypatch.setattr(backend, "installed_version", lambda: version)
+    backend.check_usable(card(capability, cuda_version=12090))
 
 
 def test_refuses_to_compile_in_interpreter_mode(monkeypatch):

@@ -7,6 +7,7 @@ off until the host waits. As on a GPU, a launch that faults succeeds, and later 
 import ctypes
 import itertools
 import mmap
+import os
 import struct
 import sys
 import threading
@@ -209,6 +210,8 @@ class Emulation:
         self.driver_version, self.reverse, self.fill_limit = driver_version, reverse, fill_limit
         self.shared_limit = _SHARED_KIB.get(capability, 48) << 10
         self.devices = [Device(ordinal) for ordinal in range(devices)]
+        self.uuids = [os.urandom(16) for _ in self.devices]
+        """New cards, so that no verdict on another test's is remembered."""
         self.calls: Counter[str] = Counter()
         self.launches: list[Launched] = []
         """Every kernel that has run, directly or from a graph."""
@@ -328,6 +331,10 @@ class Emulation:
         _require(name and size > 0, "there is no room for the name")
         text = f"Emulated sm_{self.capability}".encode()[: size - 1] + b"\0"
         ctypes.memmove(name, text, len(text))
+
+    def cuDeviceGetUuid_v2(self, uuid: int, device: int) -> None:
+        self._check_ordinal(device)
+        ctypes.memmove(uuid, self.uuids[device], 16)
 
     def cuDeviceGetAttribute(self, value: _Out, attribute: int, device: int) -> None:
         self._check_ordinal(device)

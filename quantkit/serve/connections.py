@@ -42,10 +42,10 @@ class _Connection:
         self.socket, self.idle_since = sock, time.monotonic()
         self.requests = self.whole_requests = 0
         """Open ones whose headers have come, and whose bodies have too."""
-        self.is_closing = False
+        self.has_answered = self.is_closing = False
         self._transport: asyncio.Transport | None = None
         self._opening = asyncio.create_task(self._open(protocol, tls))
-        self._opening.add_done_callback(lambda _: self._transport or sock.close())
+        self._opening.add_done_callback(lambda _: None if self._transport else sock.close())
 
     async def _open(self, protocol: ProtocolMaker, tls: ssl.SSLContext | None) -> None:
         with suppress(OSError):  # a failed handshake
@@ -53,13 +53,16 @@ class _Connection:
                 lambda: protocol({"connection": self}), self.socket, ssl=tls
             )
 
+    def stop_opening(self) -> None:
+        self._opening.cancel()
+
     def close(self) -> None:
         self.is_closing = True
         if not self._transport:
-            self._opening.cancel()
-        elif self.socket.fileno() < 0:
+            self.stop_opening()
+        elif self._transport.is_closing():
             pass
-        elif self._transport.get_write_buffer_size():  # the end of a reply
+        elif self.has_answered:  # the end of that may be unsent
             self._transport.close()
         else:
             self._transport.abort()  # TLS would wait for the client to agree
@@ -86,7 +89,7 @@ def tracked(app: ASGIApp) -> ASGIApp:
         finally:
             connection.requests -= 1
             connection.whole_requests -= is_whole
-            connection.idle_since = time.monotonic()
+            connection.idle_since, connection.has_answered = time.monotonic(), True
 
     return tracking
 
@@ -113,9 +116,8 @@ class Connections:
                 while len(self._open) >= self._limit and not self._make_room():
                     await asyncio.sleep(_POLL_SECONDS)
         finally:
-            for connection in self._open:
-                if not connection.requests:
-                    connection.close()
+            for connection in self._open:  # uvicorn ends those that it knows
+                connection.stop_opening()
 
     def close_overdue(self) -> None:
         """Those that owe a request's headers. The guard times a body, and answers."""

@@ -111,7 +111,8 @@ class JsonRules:
         # From the last to the first: the members from here on, with and without one before them.
         later = opening = '""'
         if others is not False:
-            name = self._define(" & ~".join([_NAME, *map(_literal, listed)]), "NAME")
+            taken = f" & ~({' | '.join(map(_literal, listed))})" if listed else ""
+            name = self._define(_NAME + taken, "NAME")
             later = self._define(f"({_COMMA} {member(name, others)})*")
             opening = self._define(f"({member(name, others)} {later})?")
         for name, own in reversed(listed.items()):
@@ -141,7 +142,7 @@ class JsonRules:
 
 
 def _can_spell(schema: Schema, node: Node) -> bool:
-    used = node.keys() & {*_KEYWORDS, *_TEXT_KEYWORDS, "const"}
+    used: set[str] = node.keys() & {*_KEYWORDS, *_TEXT_KEYWORDS, "const"}
     if not all(type(node[key]) in _KEYWORDS[key] for key in used & _KEYWORDS.keys()):
         return False
     if not all(isinstance(name, str) for name in [*node.get("required", ()), *_types(node)]):

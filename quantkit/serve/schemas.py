@@ -24,7 +24,7 @@ _MOST_COPIES = 10 * _MOST_OBJECTS
 # llguidance reads numbers as doubles, and not always as the nearest one.
 _SAFE_INTEGER, _SAFE_DIGITS, _SAFE_STEP = 2**53 - 1, 15, 10**8
 
-_DEFINITIONS = ("$defs", "definitions")
+_LEFT_OUT = ("$defs", "definitions", "$id", "$anchor", "title", "description", "default", "examples")
 _BY_NAME = ("properties", "patternProperties")
 _INSIDE = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 
@@ -43,6 +43,8 @@ def check_limits(schemas: Collection["Schema"]) -> None:
     widest = max((len(one) for one in listed if isinstance(one, dict | list)), default=0)
     _check(widest, _MOST_PROPERTIES, "properties or items in one place")
     for schema in schemas:
+        if any(part in (math.inf, -math.inf) for part in _parts(schema.body)):
+            raise unenforceable("it has a number beyond the range of a double")
         targets = [schema.target(reference) for reference in set(_references(schema.body))]
         distinct = {id(target): target for target in targets}  # one may have many spellings
         goes_on = {key: target is None or any(_references(target)) for key, target in distinct.items()}
@@ -118,6 +120,8 @@ class Schema:
             for child in self.children(node):
                 parents.setdefault(id(child), []).append(id(node))
         pending = [id(node) for node in objects if any(_is_rounded(*item) for item in node.items())]
+        if pending:  # llguidance may follow a reference that `target` cannot
+            pending += [id(node) for node in objects if "$ref" in node and self.target(node["$ref"]) is None]
         found = set(pending)
         while pending:
             new = set(parents.get(pending.pop(), ())) - found
@@ -133,7 +137,7 @@ class Schema:
         return "%json " + json.dumps({**body, "x-guidance": options})
 
     def _standalone(self, root: Node) -> dict[str, Any]:
-        """With only the definitions that it uses."""
+        """With only the definitions that it uses, and no remarks, so that like parts are compiled once."""
         names: dict[int, str] = {}
         targets: list[Node] = []
 
@@ -152,7 +156,7 @@ class Schema:
                 return list(map(copy, node))
             if not isinstance(node, dict):
                 return node
-            result = {}
+            result: dict[str, Any] = {}
             for key, value in node.items():
                 if key == "$ref":
                     result[key] = renamed(value)
@@ -162,7 +166,7 @@ class Schema:
                     result[key] = copy(value)
                 elif _is_rounded(key, value):
                     result |= self._narrowed(key, value)
-                elif key not in (*_DEFINITIONS, "$id", "$anchor"):
+                elif key not in _LEFT_OUT:
                     result[key] = value
             return result
 
@@ -209,8 +213,6 @@ def _is_rounded(key: str, value: Any) -> bool:
 def _is_safe(number: float) -> bool:
     if isinstance(number, int):
         return abs(number) <= _SAFE_INTEGER
-    if math.isinf(number):
-        raise unenforceable("it has a number beyond the range of a double")
     whole, _, fraction = f"{decimal(abs(number)):f}".partition(".")
     return len(whole.lstrip("0") + fraction) <= _SAFE_DIGITS
 

@@ -133,6 +133,10 @@ class Service:
             raise RequestError(
                 "ignore_eos does not go with tools or a JSON format. Leave it out.", "ignore_eos"
             )
+        if (
+            form.answer or form.must_call
+        ):  # the grammar ends it, and a reply that was cut would break its form
+            rules = replace(rules, stop=())
         generations, seed = [], rules.sampling.seed
         for prompt in prompts:
             for index in range(body.n):

@@ -138,6 +138,10 @@ def test_what_cannot_be_exact_is_never_wrong(judge):
         with pytest.raises(RequestError, match=f"{ID} has too many digits"):
             judge(body)
         assert judge(body, strict=False)(str(ID))
+    with pytest.raises(RequestError, match="leads to no part"):
+        judge({"$id": "urn:a/", "$ref": "b", "$defs": {"b": {"$id": "urn:a/b", "const": ID}}})
+    with pytest.raises(RequestError, match="range of a double"):
+        judge({"type": "integer", "enum": [ID, float("inf")]})
     with pytest.raises(RequestError, match="multipleOf"):
         judge({"type": "integer", "multipleOf": 4_000_000_007})
 

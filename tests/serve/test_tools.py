@@ -211,6 +211,11 @@ def test_a_stop_string_ends_text_but_never_a_call(chat, style):
         assert (message, finish) == ({"role": "assistant", "content": text.partition(stop)[0]}, "stop")
 
 
+def test_a_stop_string_never_breaks_a_json_reply(chat):
+    message, finish, _ = chat(CHATML)(JSON, response_format={"type": "json_object"}, stop=["ü", "}"])
+    assert (json.loads(message["content"]), finish) == (ARGUMENTS, "stop")
+
+
 @pytest.mark.parametrize("style", ["hermes", "qwen3-coder"])
 def test_long_numbers_in_calls_keep_their_digits(chat, style):
     days = {"anyOf": [{"$ref": "#/$defs/id"}, {"type": "null"}]}

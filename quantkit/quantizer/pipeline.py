@@ -14,11 +14,14 @@ from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
+from threadpoolctl import threadpool_limits
 
 from quantkit.errors import NumericError
 from quantkit.format import TensorSource
 from quantkit.quantizer.encoders import encode, floats_of
 from quantkit.quantizer.error_sample import RelativeError, Sample, relative_error, sampled_rows
+from quantkit.quantizer.estimation import Estimate, gains_from_estimate
+from quantkit.quantizer.first_tokens import first_token_rounding
 from quantkit.quantizer.selection import Choice
 from quantkit.quantizer.source import PIECE_VALUES, Piece, Source
 from quantkit.reference.decode import decode
@@ -46,6 +49,8 @@ class Pipeline:
     ) -> None:
         self._source, self._importance = source, importance
         self._pool = ThreadPoolExecutor(threads, "quantkit-encode")
+        self._blas = threadpool_limits(1, "blas")  # its threads would fight ours, and change its sums
+        self._estimate = Estimate(source, self._pool)
         self._local = threading.local()
         self._tasks = (task for choice in choices for task in self._tasks_of(choice))
         self._pending: deque[Future[_Encoded]] = deque()
@@ -62,6 +67,7 @@ class Pipeline:
 
     def __exit__(self, *exception: object) -> None:
         self._pool.shutdown(cancel_futures=True)
+        self._blas.restore_original_limits()
 
     def _chunks(self, choice: Choice) -> Iterator[NDArray[np.uint8]]:
         left, samples = choice.nbytes, []
@@ -78,13 +84,29 @@ class Pipeline:
         self.errors[choice.tensor.name] = relative_error(samples, choice.ggml_type)
 
     def _tasks_of(self, choice: Choice) -> Iterator[Callable[[], _Encoded]]:
-        tensor = choice.tensor
-        weights = self._importance(tensor.name) if self._importance and choice.uses_importance else None
-        for piece in self._source.pieces(tensor.name):
-            own = None if weights is None else weights[piece.rows.start // tensor.shape[-2] % len(weights)]
-            yield partial(self._encode, piece, choice, own)
+        tensor, ggml_type = choice.tensor, choice.ggml_type
+        measured = self._importance(tensor.name) if self._importance and choice.uses_importance else None
+        weights, rounding = measured, None
+        if choice.uses_importance and gains_from_estimate(ggml_type):
+            rounding = first_token_rounding(self._source, self._estimate, tensor.name, ggml_type, measured)
+            weights = self._estimate.blended(tensor.name, measured)
 
-    def _encode(self, piece: Piece, choice: Choice, importance: Floats | None) -> _Encoded:
+        def own(rows: Floats | None, piece: Piece) -> Floats | None:
+            return None if rows is None else rows[piece.rows.start // tensor.shape[-2] % len(rows)]
+
+        for piece in self._source.pieces(tensor.name):
+            plain = partial(encode, ggml_type=ggml_type, importance=own(weights, piece))
+            yield partial(
+                self._encode, piece, choice, rounding.encode if rounding else plain, own(measured, piece)
+            )
+
+    def _encode(
+        self,
+        piece: Piece,
+        choice: Choice,
+        encoder: Callable[[Floats], NDArray[np.uint8]],
+        importance: Floats | None,
+    ) -> _Encoded:
         data, stored = piece.read()
         with piece.blamed():
             if stored == choice.ggml_type:
@@ -93,7 +115,7 @@ class Pipeline:
             if not hasattr(self._local, "floats"):
                 self._local.floats = np.empty(PIECE_VALUES, np.float32)
             values = floats_of(data, stored, self._local.floats)
-            encoded = encode(values, choice.ggml_type, importance)
+            encoded = encoder(values)
         rows = sampled_rows(piece.rows, choice.tensor.size)
         sample = Sample(values[rows].copy(), encoded[rows].copy(), importance)
         return _Encoded(piece, encoded, sample if len(sample.values) else None)

@@ -113,7 +113,7 @@ class Quantization:
         finished = finished or {}
         rest = [choice for choice in choices if choice.tensor.name not in finished]
         chunks = {name: done.chunks for name, done in finished.items()}
-        with Pipeline(source, rest, threads or usable_cores(), weights) as pipeline:
+        with header.reading(), Pipeline(source, rest, threads or usable_cores(), weights) as pipeline:
             chunks |= {tensor.name: tensor.chunks for tensor in pipeline.tensors}
             files = [
                 replace(file, tensors=[replace(one, chunks=chunks[one.name]) for one in file.tensors])

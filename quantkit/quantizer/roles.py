@@ -73,15 +73,50 @@ class Traits:
 
     @classmethod
     def of(cls, file: GGUFFile) -> "Traits":
-        def count(key: str, default: int = 0) -> int:
-            value = file.metadata.get(f"{file.architecture}.{key}")
-            value = value[0] if isinstance(value, list) and value else value  # the first layer's
-            return value if isinstance(value, int) else default
-
-        heads = count("attention.head_count")
-        kv_heads = count("attention.head_count_kv", heads)
+        heads, kv_heads = _heads(file, 0)
         sharing = heads // kv_heads if kv_heads else 0
-        return cls(file.architecture or "", count("block_count"), count("expert_count"), sharing)
+        return cls(
+            file.architecture or "", _count(file, "block_count"), _count(file, "expert_count"), sharing
+        )
+
+
+def _count(file: GGUFFile, key: str, block: int = 0, default: int = 0) -> int:
+    value = file.metadata.get(f"{file.architecture}.{key}")
+    value = value[block] if isinstance(value, list) and block < len(value) else value
+    return value if isinstance(value, int) else default
+
+
+def _heads(file: GGUFFile, block: int) -> tuple[int, int]:
+    heads = _count(file, "attention.head_count", block)
+    return heads, _count(file, "attention.head_count_kv", block, heads)
+
+
+@dataclass(frozen=True)
+class ValueRows:
+    """The rows of a matrix that make a block's attention values."""
+
+    name: str
+    rows: range
+    head_size: int
+    group: int
+    """Query heads for each KV head."""
+
+
+def value_rows(file: GGUFFile, block: int) -> ValueRows | None:
+    """None unless the block's attention is of the usual kind: V alone, or last in a fused matrix."""
+    (heads, kv_heads), output = _heads(file, block), file.tensors.get(f"blk.{block}.attn_output.weight")
+    if not output or len(output.shape) != 2 or min(heads, kv_heads) <= 0:
+        return None
+    if heads % kv_heads or output.shape[-1] % heads:
+        return None
+    size = output.shape[-1] // heads
+    for role, count in (("attn_v", kv_heads), ("attn_qkv", heads + 2 * kv_heads)):
+        tensor = file.tensors.get(f"blk.{block}.{role}.weight")
+        if tensor and tensor.shape[:-1] == (count * size,):
+            return ValueRows(
+                tensor.name, range((count - kv_heads) * size, count * size), size, heads // kv_heads
+            )
+    return None
 
 
 @dataclass(frozen=True)

@@ -111,5 +111,10 @@ class PageTable:
             self._lengths[sequence], self._pages[sequence] = length, owned[: pages_for(length)]
 
 
+def first_step(tokens: Sequence[int]) -> Step:
+    """Of a new sequence for each token."""
+    return PageTable(len(tokens)).extend({row: [one] for row, one in enumerate(tokens)}, range(len(tokens)))
+
+
 def pages_for(positions: int) -> int:
     return -(-positions // PAGE)

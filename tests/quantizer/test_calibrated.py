@@ -85,7 +85,7 @@ def test_compensation_beats_importance_alone(case, text, out, tmp_path):
 
 
 def test_neither_threads_nor_an_interruption_change_a_byte(llama, calibration, out, monkeypatch):
-    calibration = (*calibration, "--backend", "cpu")
+    calibration = (*calibration[:-2], "--backend", "cpu")
     quantize(llama, out, *calibration, "-t", 1)
     want, loaded, folder = out.read_bytes(), interrupt_at(monkeypatch, 1), out.with_suffix(".gguf.resume")
     out.unlink()

@@ -21,7 +21,7 @@ from quantkit.runtime.engine import Engine
 from quantkit.runtime.graph import Node
 from quantkit.runtime.recording import Recording
 from quantkit.runtime.settings import Settings
-from quantkit.runtime.step import OneSequence, PageTable, Step, pages_for
+from quantkit.runtime.step import OneSequence, first_step, pages_for
 from quantkit.runtime.weights import Weight
 
 Q8_0 = type_named("Q8_0")
@@ -89,8 +89,15 @@ class Layer:
         for index, (rows,) in enumerate(self.watch(hidden, [self.output])):
             hidden[index] = rows
 
+    def after_first_tokens(self, rows: Floats | NDArray[np.int32]) -> Floats:
+        """The layer's output for tokens, or their hidden states, that each start a sequence."""
+        return next(self.watch(rows[None], [self.output], openings=1))[0]
+
     def watch(
-        self, sequences: Floats | NDArray[np.int32] | Sequence[Floats], watched: Sequence[Watched]
+        self,
+        sequences: Floats | NDArray[np.int32] | Sequence[Floats],
+        watched: Sequence[Watched],
+        openings: int = 0,
     ) -> Iterator[list[Floats]]:
         """For each sequence, all rows of what is `watched`. Nothing is computed that they do not need."""
         found: dict[Watched, list[Floats]] = {key: [] for key in watched}
@@ -107,12 +114,12 @@ class Layer:
         pages, rows_in_step = pages_for(self._trial.engine.context), self._device.room.rows
         steps = OneSequence(pages)
         for index, sequence in enumerate(sequences):
-            are_apart = index < self._trial.openings
+            are_apart = index < (openings or self._trial.openings)
             most = min(pages, rows_in_step) if are_apart else rows_in_step
             for first in range(0, len(sequence), most):
                 part = sequence[first : first + most]
                 tokens = [0] * len(part) if hidden else part.tolist()
-                program.begin(_first_step(tokens) if are_apart else steps.step(tokens, first, slice(None)))
+                program.begin(first_step(tokens) if are_apart else steps.step(tokens, first, slice(None)))
                 program.run(0, [np.asarray(part, np.float32)] if hidden else [])
                 for node, rows in zip(outputs, program.fetch(0), strict=True):
                     found[node].append(rows)
@@ -128,11 +135,6 @@ class Layer:
                 "probably damaged: scan them with `quantkit inspect --check`."
             )
         return rows
-
-
-def _first_step(tokens: Sequence[int]) -> Step:
-    """Of a new sequence for each token."""
-    return PageTable(len(tokens)).extend({row: [one] for row, one in enumerate(tokens)}, range(len(tokens)))
 
 
 def _in_q8_0(piece: Piece) -> NDArray[np.uint8]:

@@ -6,6 +6,8 @@
 3. The KL divergence for each unit of such movement, measured once for each role and band of layers.
 
 Each measurement of the third kind has hidden states of its own, so every layer is loaded only once.
+
+Compensation guards the attention sink. Without it, moving a first token in the first blocks costs extra.
 """
 
 import logging
@@ -21,9 +23,11 @@ from quantkit.quantizer.calibrated.inputs import gather, inputs_of
 from quantkit.quantizer.calibrated.layers import Q8_0, Layer, Trial
 from quantkit.quantizer.calibrated.matrices import bands_of
 from quantkit.quantizer.calibrated.moments import Sums, output_error, per_norm
+from quantkit.quantizer.calibrated.openings import openings_of
 from quantkit.quantizer.calibrated.resume import Records
 from quantkit.quantizer.calibrated.rounding import Rounder, nesting_of
 from quantkit.quantizer.encoders import encode, floats_of
+from quantkit.quantizer.estimation import SINK_BLOCKS
 from quantkit.quantizer.source import Source
 from quantkit.reference.types import GGMLType
 from quantkit.runtime.device import Floats
@@ -42,7 +46,11 @@ _PROBE_STEP = 48  # of Q8_0's codes: an error of about 6 % of the energy, far ab
 _PROBE_CODES = np.clip(np.rint(np.arange(256).astype(np.int8) / _PROBE_STEP) * _PROBE_STEP, -127, 127)
 _INPUT_BLOCKS = (32, 256)
 _PROBED, _RATIOS, _MOVED = "probed ", "ratios ", "moved "
-_EMBEDDING = "embedding"
+_EMBEDDING, _FIRST, _SINK = "embedding", "first tokens", "sink "
+_FIRST_TOKENS = 64
+_SINK_COST = 2.0
+"""For each unit of a first token's movement. Lost sinks add about 0.4 to granite's mean KL divergence, but
+each garbles a whole text, so it counts for more."""
 
 
 def _probe(data: NDArray[np.uint8]) -> NDArray[np.uint8]:
@@ -137,6 +145,9 @@ class Survey:
         self._state["hidden"] = layer.embed(chunks[_spaced(len(chunks), _MOMENT_TOKENS // chunks.shape[1])])
         tokens = chunks[_spaced(len(chunks), _PROBE_SEQUENCES), :_PROBE_TOKENS]
         self._state["clean"] = layer.embed(tokens)
+        if not self._compensated:
+            first = np.concatenate([*openings_of(self._trial.file, chunks), chunks[:, 0]])
+            self._state[_FIRST] = layer.after_first_tokens(first[:_FIRST_TOKENS])
         for name in layer.weights:
             with _probing(layer, name):
                 self._state[_PROBED + _EMBEDDING] = layer.embed(tokens)
@@ -145,6 +156,8 @@ class Survey:
 
     def _pass(self, layer: Layer, index: int) -> None:
         self._measure_types(layer)
+        if _FIRST in self._state and index < SINK_BLOCKS:
+            self._pass_first_tokens(layer)
         state, before = self._state, self._state["clean"].copy()
         layer.advance(state["clean"])
         groups = {name: self._group(name, index) for name in layer.weights}
@@ -157,6 +170,14 @@ class Survey:
                 layer.advance(state.setdefault(_PROBED + group, before.copy()))
                 layer.advance(alone)
             state[f"{_MOVED}{group} {name}"] = np.array(movement(alone, clean))
+
+    def _pass_first_tokens(self, layer: Layer) -> None:
+        before = self._state[_FIRST]
+        clean = self._state[_FIRST] = layer.after_first_tokens(before)
+        for name in layer.weights:
+            with _probing(layer, name):
+                changes = (layer.after_first_tokens(before) - clean) * per_norm(clean)
+            self._state[_SINK + name] = np.array(np.square(changes, dtype=np.float64).sum() / len(clean))
 
     def _group(self, name: str, layer: int) -> str:
         return f"{name.removeprefix(f'blk.{layer}.')}@{layer * _BANDS // self._trial.layer_count}"
@@ -230,7 +251,8 @@ class Survey:
             prefix = f"{_MOVED}{group} "
             moves = {key.removeprefix(prefix): float(state[key]) for key in state if key.startswith(prefix)}
             for name, moved in moves.items():
-                costs[name] = divergence * moved / (sum(moves.values()) or 1.0) * state[_RATIOS + name]
+                share = divergence * moved / (sum(moves.values()) or 1.0)
+                costs[name] = (share + _SINK_COST * state.get(_SINK + name, 0.0)) * state[_RATIOS + name]
             if not moves:  # the embedding or the head, which may be one matrix
                 name = self._trial.embedding if group == _EMBEDDING else group
                 costs[name] = costs.get(name, 0) + divergence * state[_RATIOS + group]

@@ -21,7 +21,10 @@ from quantkit.errors import DeviceError, Error
 # A forked child could not use CUDA, and might inherit a lock that another thread holds.
 CONTEXT = multiprocessing.get_context("spawn")
 
-_WORKER = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as own; own.work_for_parent()"
+_WORKER = (
+    "import sys; sys.path[:] = sys.argv[1:]; import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "
+    f"import {__name__} as own; own.work_for_parent()"
+)
 _HUNG = 86
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -96,7 +99,7 @@ def watched(function: Callable[_P, _T], seconds: float) -> Callable[_P, _T]:
 
     def watch() -> None:
         while time.monotonic() < deadline:
-            time.sleep(seconds / 10)
+            time.sleep(0.2)
         os._exit(_HUNG)
 
     def call(*arguments: _P.args, **options: _P.kwargs) -> _T:

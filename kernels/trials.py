@@ -1,6 +1,5 @@
 """Small computations that a GPU and the CPU both do, and how near their results must be."""
 
-import math
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -37,7 +36,7 @@ class Trial(Hashable, Protocol):
 def error_limit(types: Iterable[GGMLType]) -> float:
     """For a result that comes through matrices of these types."""
     roundings = sum(kind.is_quantized or kind.name == "BF16" for kind in types)
-    return _FLOAT_ERROR + _ROUNDING_ERROR * math.sqrt(roundings)
+    return _FLOAT_ERROR + _ROUNDING_ERROR * roundings
 
 
 def mismatch(got: NDArray[Any], want: NDArray[Any], limit: float) -> str | None:

@@ -20,7 +20,12 @@ class Verdicts:
 
     def __init__(self, gpu: Gpu, backend: str) -> None:
         compiler = gpu.compiler
-        self.setting = (gpu.identity, compiler.nvrtc.version, compiler.architecture, _source_digest())
+        self.setting: tuple[object, ...] = (
+            gpu.identity,
+            compiler.nvrtc.version,
+            compiler.architecture,
+            _source_digest(),
+        )
         if backend == "triton":
             from quantkit.kernels.triton import installed_version
 

@@ -36,7 +36,7 @@ PROTOTYPES: dict[str, list[Any]] = {
     "cuDeviceGetCount": [_INT],
     "cuDeviceGet": [_INT, c_int],
     "cuDeviceGetName": [c_void_p, c_int, c_int],
-    "cuDeviceGetUuid_v2": [c_void_p, c_int],
+    "cuDeviceGetUuid": [c_void_p, c_int],
     "cuDeviceGetAttribute": [_INT, c_int, c_int],
     "cuDevicePrimaryCtxRetain": [_HANDLE, c_int],
     "cuCtxPushCurrent_v2": [c_void_p],

@@ -68,7 +68,7 @@ class Gpu:
     def identity(self) -> tuple[object, ...]:
         """Of this very card, and of its driver."""
         uuid = ctypes.create_string_buffer(16)
-        self.driver.call("cuDeviceGetUuid_v2", uuid, self._device)
+        self.driver.call("cuDeviceGetUuid", uuid, self._device)
         return self.name, uuid.raw.hex(), self.driver.build()
 
     def __str__(self) -> str:

@@ -49,8 +49,14 @@ def matmul(
     gpu: Gpu, matrix: Matrix, x: Input, tokens: int, out: Rows, addend: Rows | None, workspace: Workspace
 ) -> list[Launch]:
     assert x.floats
-    product = _Product(gpu, matrix, x.floats, tokens, 1, out, addend, workspace)
-    return product.by_gemv(None) if takes_gemv(gpu.avoided, tokens <= FEW_TOKENS) else product.by_gemm(None)
+    if not takes_gemv(gpu.avoided, tokens <= FEW_TOKENS):
+        return _Product(gpu, matrix, x.floats, tokens, 1, out, addend, workspace).by_gemm(None)
+    launches = []
+    for first in range(0, tokens, FEW_TOKENS):  # more than once where the GEMM is avoided
+        inputs = x.floats.from_row(first), min(tokens - first, FEW_TOKENS), 1
+        results = out.from_row(first), addend and addend.from_row(first)
+        launches += _Product(gpu, matrix, *inputs, *results, workspace).by_gemv(None)
+    return launches
 
 
 def expert_matmul(

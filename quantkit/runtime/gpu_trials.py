@@ -211,7 +211,7 @@ class _Sketcher:
 
     def _least(self, *names: str) -> int:
         """Columns for a stack of many matrices."""
-        return max(64, *(self._form(name).ggml_type.block_size for name in names))
+        return max(128, *(self._form(name).ggml_type.block_size for name in names))
 
 
 def _rope_sketch(rope: Rope) -> Sketch:
@@ -228,8 +228,8 @@ def _is_elastic(node: Node) -> bool:
 
 
 def _small_columns(count: int) -> int:
-    """Whole blocks stay whole, and a ragged end stays."""
-    return count if count <= SMALL_COLUMNS else SMALL_COLUMNS - -count % 256
+    """Whole blocks stay whole, and a ragged end stays. Never fewer: short sums round less evenly."""
+    return SMALL_COLUMNS - -count % 256
 
 
 def _small_rows(count: int) -> int:

@@ -17,6 +17,7 @@ from quantkit.kernels.proof import proven_for
 from quantkit.kernels.trials import DequantizeTrial, MatmulTrial
 from quantkit.models.decoder import Decoder
 from quantkit.reference.decode import decode
+from quantkit.runtime.derived import tensor_of
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.sampling import Sampling
 from quantkit.runtime.settings import Settings
@@ -57,11 +58,12 @@ def load(
         raise ArgumentError(f"dtype is {dtype!r}. Give torch.float32, torch.bfloat16 or torch.float16.")
     device = _checked_device(device)
     file = api.open(model)
-    decoder = Engine(file, Settings(device="cpu")).architecture  # which checks every tensor
+    engine = Engine(file, Settings(device="cpu"))  # which checks every tensor
+    decoder = engine.architecture
     assert isinstance(decoder, Decoder)
     model_type, arguments = describe(file, decoder)
     if device.type == "cuda":
-        _prove(Choice("cuda", device.index), file)
+        _prove(Choice("cuda", device.index), engine)
     tokenizer = Tokenizer(file)
     ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id, "pad_token_id": None}
     with torch.device("meta"):
@@ -83,9 +85,10 @@ def load(
     return built.requires_grad_(False).eval()
 
 
-def _prove(choice: Choice, file: GGUFFile) -> None:
+def _prove(choice: Choice, engine: Engine) -> None:
     """Now, since the operators would leave a GPU that fails for the CPU, and this one was asked for."""
-    types = [tensor.ggml_type for tensor in file.tensors.values() if len(tensor.shape) > 1]
+    tensors = [tensor_of(engine.file, name) for node in engine.recording.nodes for name in node.weights]
+    types = [tensor.ggml_type for tensor in tensors if len(tensor.shape) > 1]
     for trial in (DequantizeTrial, MatmulTrial):
         proven_for(choice, trial, *types)
 

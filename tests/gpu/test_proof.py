@@ -1,8 +1,10 @@
 """A GPU is checked against the CPU before it is used: with faults planted in the stand-in driver."""
 
+import sys
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from quantkit.errors import DeviceError
 from quantkit.format import open_gguf
 from quantkit.kernels import isolation, proof, trials, verdicts
 from quantkit.kernels.backends import Choice
+from quantkit.kernels.cuda.arrays import GpuBackend
 from quantkit.kernels.cuda.gpu import Gpu
 from quantkit.kernels.cuda.paths import FastPath
 from quantkit.kernels.trials import DequantizeTrial, MatmulTrial
@@ -19,6 +22,7 @@ from quantkit.reference.types import type_named
 from quantkit.runtime import gpu_device, gpu_proof, gpu_trials, graph
 from quantkit.runtime.device import Room
 from quantkit.runtime.engine import Engine
+from quantkit.runtime.gpu_program import GpuProgram
 from quantkit.runtime.gpu_samples import sample_trials
 from quantkit.runtime.settings import Settings
 from quantkit.runtime.step import PageTable
@@ -55,6 +59,7 @@ def faulty(monkeypatch):
     for module in (trials, gpu_trials):  # the rest are slow to emulate, and counted by another test
         monkeypatch.setattr(module, "ROW_COUNTS", (1, 13, 33))
     monkeypatch.setattr(gpu_trials, "CPU_ROWS", 33)
+    monkeypatch.setattr(gpu_trials, "SMALL_COLUMNS", 256)
     with ExitStack() as stack:
 
         def start(*faults, capability=90, apart=False, uuids=None, **options):
@@ -187,10 +192,9 @@ def test_a_sound_second_card_takes_over(faulty, model, caplog):
 @pytest.mark.parametrize(
     ("effect", "finding"),
     [("trap", "failed with CUDA_ERROR_ILLEGAL_ADDRESS"), ("hang", "hung"), ("crash", "crashed (SIGSEGV)")],
+    ids=["trap", "hang", "crash"],
 )
-def test_a_fault_that_ends_a_process_spares_ours(faulty, monkeypatch, caplog, effect, finding):
-    if effect == "hang":
-        monkeypatch.setattr(proof, "_LONGEST_CALL_SECONDS", 2.0)
+def test_a_fault_that_ends_a_process_spares_ours(faulty, caplog, effect, finding):
     faults, trial = [Fault(effect, "gemm")], MatmulTrial(Q4_0, 32, 32)
     emulation = faulty(*faults, capability=80, apart=True)
     backend, x = proof.proven(GPU, [trial]), np.ones((20, 96), np.float32)
@@ -237,6 +241,52 @@ def test_matmul_and_dequantize_are_checked(faulty, monkeypatch, caplog, backend)
     assert caplog.text.count("It passes without the GEMV kernels") == 1
 
 
+@pytest.mark.parametrize("backend", ["cuda", "triton"])
+@pytest.mark.parametrize(("path", "tokens"), [(FastPath.GEMM, 13), (FastPath.GEMV, 1)])
+def test_gemv_and_gemm_stand_in_for_each_other(use_gpu, backend, path, tokens):
+    gpu, x = use_gpu(backend), np.random.default_rng(1).standard_normal((tokens, 96), np.float32)
+    kernels = GpuBackend(gpu.variant(frozenset([path])), Choice(backend, 0).open_gpu().kernels)
+    assert nmse(kernels.matmul(x, DATA, Q4_0), x @ WEIGHTS.T) < 1e-4
+
+
+def test_tensors_on_a_bad_card_are_computed_on_the_cpu(faulty, monkeypatch, caplog):
+    """A stand-in for torch. With `auto`, it is only where the data lies that chose the GPU."""
+
+    class Tensor:
+        is_cuda, device = True, "cuda:0"
+
+        def __init__(self, array):
+            self.shape, self.ndim, self.dtype, self.numpy = (
+                array.shape,
+                array.ndim,
+                array.dtype,
+                lambda: array,
+            )
+
+        def to(self, *_):
+            return self
+
+        detach = cpu = float = to
+
+    faulty(Fault("idle"))
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(Tensor=Tensor, from_numpy=Tensor))
+    x = np.ones((1, 96), np.float32)
+    for _ in range(2):
+        np.testing.assert_array_equal(quantkit.dequantize(Tensor(DATA), "Q4_0").numpy(), WEIGHTS)
+        assert nmse(quantkit.matmul(Tensor(x), DATA, "Q4_0").numpy(), x @ WEIGHTS.T) < 1e-4
+    assert caplog.text.count("Using the CPU. cuda:0") == 2
+    with pytest.raises(proof.UnfitGpuError):
+        quantkit.matmul(Tensor(x), DATA, "Q4_0", device="cuda")
+
+
+def test_a_forked_child_is_kept_off_the_gpu(faulty, monkeypatch):
+    faulty()
+    gpu = GPU.open_gpu().gpu
+    monkeypatch.setattr(gpu, "_process", -1)
+    with pytest.raises(DeviceError, match="spawn"):
+        gpu.allocate(1)
+
+
 def test_dequant_writes_right_values_or_none(faulty, model, tmp_path):
     faulty(Fault("nan"))
     result = run_cli("dequant", model, "-o", tmp_path / "auto.safetensors", "--verify")
@@ -273,19 +323,23 @@ def test_the_trials_run_every_kernel_that_a_model_can(monkeypatch, tmp_path, nam
     )
     engine, room, seen = Engine(open_gguf(path), Settings()), Room(80, 1024), set()
     layers = engine.architecture.layer_count
-    ((_, segment),) = engine.recording.cut(dict.fromkeys(range(layers + 1), 0), {})
+    homes = {stage: stage in (0, 1, layers) for stage in range(layers + 1)}
+    segments = [segment for is_ours, segment in engine.recording.cut(homes, {}) if is_ours]
+
+    def note(program, step, inputs):
+        seen.update(program.kernels_of(step) if isinstance(program, GpuProgram) else ())
+
     monkeypatch.setattr(Gpu, "load", lambda *_: None)
-    monkeypatch.setattr(Gpu, "run", lambda _, launches: seen.update(each.kernel for each in launches))
-    monkeypatch.setattr(Gpu, "capture", lambda gpu, launches: gpu.run(launches))
-    monkeypatch.setattr(Gpu, "replay", lambda *_: None)
+    monkeypatch.setattr(gpu_trials, "_result", note)
+    monkeypatch.setattr(gpu_trials._Miniature, "inputs", lambda *_: [])
     monkeypatch.setattr(gpu_device, "place", lambda *_: None)
     monkeypatch.setattr(gpu_trials, "mismatch", lambda *_: None)
     try:
         with emulated_driver(capability, processors=132, memory=80 << 30, fill_limit=0):
             kernels, weights = Choice(backend, 0).open_gpu(), Weights(engine.file)
-            for trial in gpu_proof._trials(weights, [segment], room):
+            for trial in gpu_proof._trials(weights, segments, room):
                 trial.run(kernels, np.random.default_rng(0))
-            program = gpu_device.GpuDevice(weights, room, kernels).load([segment], {})
+            program = gpu_device.GpuDevice(weights, room, kernels).load(segments, {})
             used = set()
             for rows in (1, 2, 3, 5, 9, 17, 33, 65, 129, 300, 1024):
                 for cached in (0, 2000):

@@ -62,6 +62,17 @@ def test_a_q4_k_m_file_generates_from_packed_weights(tiny_recipe):
     assert nmse(torch.cat(result.logits).numpy(), want) < INT8_MODEL_NMSE
 
 
+def test_the_files_sampling_and_suppressed_tokens_are_kept(tmp_path):
+    stated = {
+        "general.sampling.temp": 0.5,
+        "general.sampling.top_k": 7,
+        "tokenizer.ggml.suppress_tokens": [9],
+    }
+    config = load(write_llama(tmp_path / "m.gguf", metadata=stated)).generation_config
+    assert (config.do_sample, config.temperature, config.top_k, config.suppress_tokens) == (True, 0.5, 7, [9])
+    assert not load(write_llama(tmp_path / "plain.gguf")).generation_config.do_sample
+
+
 def test_what_transformers_lacks_is_named(tmp_path):
     with pytest.raises(quantkit.Error, match=r"architecture bailingmoe2.*quantkit\.load"):
         load(CASES["bailingmoe2"].write(tmp_path / "ling.gguf"))

@@ -41,7 +41,8 @@ def planted(*faults: Fault) -> Iterator[None]:
             case "trap":
                 function.device.fault = Result.ILLEGAL_ADDRESS
             case "hang":
-                time.sleep(600)
+                with patch.object(time, "monotonic", lambda: 1e18):  # as if ages had passed
+                    time.sleep(600)
             case "crash":
                 faulthandler.disable()
                 signal.raise_signal(signal.SIGSEGV)

@@ -332,7 +332,7 @@ class Emulation:
         text = f"Emulated sm_{self.capability}".encode()[: size - 1] + b"\0"
         ctypes.memmove(name, text, len(text))
 
-    def cuDeviceGetUuid_v2(self, uuid: int, device: int) -> None:
+    def cuDeviceGetUuid(self, uuid: int, device: int) -> None:
         self._check_ordinal(device)
         ctypes.memmove(uuid, self.uuids[device], 16)
 

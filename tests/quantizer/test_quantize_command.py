@@ -52,10 +52,12 @@ def importance_for(model, path):
     return path
 
 
-def test_each_expert_is_encoded_with_its_own_importance_whatever_the_threads(moe, out, tmp_path, monkeypatch):
+def test_each_expert_is_encoded_with_its_own_importance(moe, out, tmp_path, monkeypatch):
+    for module in ("estimation", "first_tokens"):  # as for the blocks after those that make the sink
+        monkeypatch.setattr(f"quantkit.quantizer.{module}.SINK_BLOCKS", 0)
     path = importance_for(moe, tmp_path / "importance.gguf")
-    result = quantize(moe, out, "--type", "q4_k", "--imatrix", path, "-t", 1)
-    want, importance, file = out.read_bytes(), read_importance(path), open_gguf(out)
+    quantize(moe, out, "--type", "q4_k", "--imatrix", path)
+    importance, file = read_importance(path), open_gguf(out)
     for name, exact in open_gguf(moe).tensors.items():
         tensor = file.tensors[name]
         if tensor.type == exact.type:
@@ -73,12 +75,19 @@ def test_each_expert_is_encoded_with_its_own_importance_whatever_the_threads(moe
     assert file.metadata["general.file_type"] == 15
     assert file.metadata["quantize.imatrix.file"] == "importance.gguf"
     assert file.metadata["quantize.imatrix.dataset"] == "text.txt"
+
+
+@pytest.mark.parametrize("has_importance", [False, True])
+def test_neither_threads_nor_pieces_change_a_byte(has_importance, moe, out, tmp_path, monkeypatch):
+    options = ["--imatrix", importance_for(moe, tmp_path / "importance.gguf")] if has_importance else []
+    result = quantize(moe, out, "--type", "q4_k", *options, "-t", 1)
+    want = out.read_bytes()
     monkeypatch.setattr(source, "PIECE_VALUES", 37 * 256)
     other = out.with_name("other.gguf")
-    again = quantize(moe, other, "--type", "Q4_K_M", "--imatrix", path, "-t", 5)
+    again = quantize(moe, other, "--type", "Q4_K_M", *options, "-t", 5)
     assert other.read_bytes() == want
     assert again.stdout.splitlines()[:-1] == result.stdout.splitlines()[:-1]
-    assert "Weighted error" in result.stdout
+    assert ("Weighted error" in result.stdout) == has_importance
 
 
 def test_the_table_gives_sizes_and_the_true_error(tmp_path, out):

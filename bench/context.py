@@ -10,10 +10,10 @@ import click
 from bench.common import COUNT, FILE, print_table, threads_option
 from bench.standard_models import smollm
 from bench.startup import kv_cache_bytes
+from quantkit.evaluate.timing import decode_speeds, prompt_speeds
 from quantkit.format import open_gguf
 from quantkit.runtime.engine import Engine
-from quantkit.runtime.settings import Settings
-from quantkit.runtime.timing import decode_speeds, prompt_speeds
+from quantkit.runtime.options.settings import Settings
 
 _PROMPT, _DECODED = 128, 16
 

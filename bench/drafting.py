@@ -13,8 +13,8 @@ from bench import common
 from bench.common import COUNT, FILE, median_and_spread, print_table, threads_option
 from bench.standard_models import granite, smollm
 from quantkit.files import read_text
-from quantkit.runtime.drafting import MOST_DRAFTED
-from quantkit.runtime.model import Model
+from quantkit.runtime.generate.drafting import MOST_DRAFTED
+from quantkit.runtime.generate.model import Model
 
 
 def _reply(model: Model, task: str, tokens: int, draft_max: int) -> tuple[str, float]:

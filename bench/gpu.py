@@ -21,7 +21,7 @@ from bench.gpu_run import VERDICTS, Card, Run, probe
 from bench.gpu_sanitizer import run_sanitizer
 from bench.gpu_speed import time_kernels, time_model
 from bench.workers import Child, CutOff, Failure, run_tasks
-from quantkit.kernels.cuda.matrix import GPU_TYPES
+from quantkit.kernels.gpu.matrix import GPU_TYPES
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from bench.synthetic import LLAMA_2_7B, TOY, Llama
 from bench.workers import CutOff, Failure
 from quantkit.errors import DeviceError
 from quantkit.kernels.backends import Choice
-from quantkit.kernels.cpu.machine import usable_cores
+from quantkit.kernels.cpu.parallel.machine import usable_cores
 from quantkit.kernels.cuda import nvrtc
 from quantkit.kernels.cuda.catalog import OPERATIONS
-from quantkit.kernels.cuda.gpu import Gpu, open_gpu
+from quantkit.kernels.gpu.gpu import Gpu, open_gpu
 from tests.gpu.cards import card
 
 OLDER_CAPABILITIES = (75, 70, 61)

@@ -19,7 +19,7 @@ from bench.synthetic import TOY, write_synthetic
 from bench.workers import CutOff, Failure, Task, Worker
 from quantkit.format import open_gguf
 from quantkit.runtime.engine import Engine
-from quantkit.runtime.settings import Settings
+from quantkit.runtime.options.settings import Settings
 from tests.gpu.cells import Cell
 from tests.kernels.harness import nmse
 

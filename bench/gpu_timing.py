@@ -20,9 +20,9 @@ from bench.gpu_run import Card, Sizes
 from quantkit.kernels.backends import Choice
 from quantkit.kernels.cuda import gemv, products
 from quantkit.kernels.cuda.arrays import GpuBackend
-from quantkit.kernels.cuda.gpu import Gpu, Workspace
-from quantkit.kernels.cuda.launch import Buffer, Kernel, Launch, Rows, blocks_for
-from quantkit.kernels.cuda.matrix import Input, Matrix, Shape
+from quantkit.kernels.gpu.gpu import Gpu, Workspace
+from quantkit.kernels.gpu.launch import Buffer, Kernel, Launch, Rows, blocks_for
+from quantkit.kernels.gpu.matrix import Input, Matrix, Shape
 from quantkit.reference.decode import decode
 from quantkit.reference.samples import random_blocks
 from quantkit.reference.types import GGMLType, type_named

@@ -5,14 +5,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from quantkit.kernels.cpu import simd
+from quantkit.kernels.cpu.compiler import simd
+from quantkit.kernels.cpu.compiler.flow import Variable, loop
+from quantkit.kernels.cpu.compiler.jit import Job, kernel
+from quantkit.kernels.cpu.compiler.memory import aligned_zeros
+from quantkit.kernels.cpu.compiler.target import current_target
+from quantkit.kernels.cpu.compiler.values import Pointer, Value, constant, target
 from quantkit.kernels.cpu.dot import IntegerDot
-from quantkit.kernels.cpu.flow import Variable, loop
-from quantkit.kernels.cpu.jit import Job, kernel
-from quantkit.kernels.cpu.memory import aligned_zeros
-from quantkit.kernels.cpu.program import Program
-from quantkit.kernels.cpu.target import current_target
-from quantkit.kernels.cpu.values import Pointer, Value, constant, target
+from quantkit.kernels.cpu.parallel.program import Program
 
 COLD_BYTES = 400 << 20
 """Read between two uses of the same memory: more than any cache that a few cores reach."""

@@ -11,7 +11,7 @@ import click
 
 from bench.common import COUNT, print_table
 from quantkit.kernels.cuda.catalog import OPERATIONS, model_kernels
-from quantkit.kernels.cuda.matrix import GPU_TYPES
+from quantkit.kernels.gpu.matrix import GPU_TYPES
 from tests.gpu.cards import NoSuchCardError
 from tests.gpu.cells import CAPABILITIES, Cell
 from tests.gpu.compiled import check_compiled

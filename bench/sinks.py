@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from bench.common import COUNT, FILE, print_table, threads_option
 from quantkit.files import read_text
 from quantkit.format import open_gguf
+from quantkit.runtime.cache.step import PAGE, first_step
 from quantkit.runtime.engine import Engine
+from quantkit.runtime.options.settings import Settings
 from quantkit.runtime.plan import Plan
-from quantkit.runtime.settings import Settings
-from quantkit.runtime.step import PAGE, first_step
 from quantkit.text.tokenizer import Tokenizer
 
 _AT_ONCE = 125

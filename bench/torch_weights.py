@@ -10,7 +10,7 @@ import psutil
 
 from bench.common import COUNT, FILE, print_table, threads_option
 from quantkit.files import read_text
-from quantkit.runtime.device import Floats
+from quantkit.runtime.devices.device import Floats
 
 
 def _anonymous() -> int:

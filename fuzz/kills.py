@@ -30,9 +30,9 @@ _PRELOADED = (
     "quantkit.cli.convert",
     "quantkit.cli.dequant",
     "quantkit.cli.quantize",
-    "quantkit.convert.hub",
-    "quantkit.convert.origin",
-    "quantkit.convert.prepare",
+    "quantkit.sources.hub",
+    "quantkit.sources.origin",
+    "quantkit.sources.prepare",
     "quantkit.kernels.cpu.operations",
     "quantkit.runtime.engine",
 )
@@ -120,9 +120,9 @@ class Campaign:
 
     def _models(self) -> dict[Path, str | None]:
         """For each name that a later run may be given or look up, its model's digest, or None if refused."""
-        from quantkit.convert.cache import cached_model
         from quantkit.errors import Error
         from quantkit.format import open_gguf
+        from quantkit.sources.cache import cached_model
 
         def digest(path: Path) -> str | None:
             try:

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from quantkit.convert.checkpoint import Checkpoint
+from quantkit.convert.checkpoint import Checkpoint, outlined
 from quantkit.convert.editing import copied_tensors
-from quantkit.convert.headers_only import Beginning, file_of, outlined
 from quantkit.convert.weights import find_weights
 from quantkit.errors import Error
+from quantkit.evaluate.forecast import Forecaster
 from quantkit.format import open_gguf
 from quantkit.format.header import read_header
+from quantkit.format.headers_only import Beginning, file_of
 from quantkit.format.output import Output
 from quantkit.format.report import report
 from quantkit.format.scan import scan
@@ -23,10 +24,9 @@ from quantkit.quantizer.importance_files import read_importance
 from quantkit.quantizer.quantization import Quantization
 from quantkit.quantizer.recipes import plain_recipe_named
 from quantkit.quantizer.selection import Selection
-from quantkit.runtime.forecast import Forecaster
-from quantkit.runtime.rules import parse_overrides
-from quantkit.runtime.rules_file import read_wishes
-from quantkit.runtime.settings import Settings
+from quantkit.runtime.options.rules import parse_overrides
+from quantkit.runtime.options.rules_file import read_placement_options
+from quantkit.runtime.options.settings import Settings
 from quantkit.text.tokenizer import Tokenizer
 
 SHAPES = {"blk.0.attn_q.weight": (8, 2), "blk.0.ffn_up_exps.weight": (3, 8, 2), "token_embd.weight": (9, 2)}
@@ -74,7 +74,7 @@ def rules(data: bytes, folder: Path) -> None:
     """The same text as -ot and as a placement file, whose rules are then matched."""
     with suppress(Error):
         parse_overrides(data.decode("utf-8", "surrogateescape"))
-    for rule in read_wishes(_saved(folder / "rules.yaml", data)).rules:
+    for rule in read_placement_options(_saved(folder / "rules.yaml", data)).rules:
         list(filter(rule.pattern.search, [*SHAPES, "blk.10.ffn_gate_inp_shexp.weight.in_a_long_name"]))
 
 

@@ -52,7 +52,7 @@ class Choice:
     def open_gpu(self) -> "GpuBackend":
         """Raises DeviceError, with the remedy, unless the backend can run there. See also `proof`."""
         from quantkit.kernels.cuda.arrays import GpuBackend
-        from quantkit.kernels.cuda.gpu import open_gpu
+        from quantkit.kernels.gpu.gpu import open_gpu
 
         with open_gpu(self.ordinal or 0) as gpu:
             _ = gpu.compiler
@@ -88,7 +88,7 @@ def named_choice(device: str, backend: str) -> Choice | None:
 
 def best_choice(prove: Callable[[Choice], object]) -> Choice:
     """The first GPU, unless opening it or `prove` raises DeviceError. Then the CPU, saying why."""
-    from quantkit.kernels.cuda.driver import NoDriverError
+    from quantkit.kernels.gpu.driver import NoDriverError
 
     try:
         gpu = Choice("cuda", 0).open_gpu().gpu

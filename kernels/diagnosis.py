@@ -15,12 +15,12 @@ import psutil
 
 from quantkit.errors import DeviceError, DeviceMemoryError, Error
 from quantkit.kernels.backends import GPU_BACKENDS, HOST_BACKENDS, Backend, Choice
-from quantkit.kernels.cpu.machine import available_memory, usable_cores
+from quantkit.kernels.common.isolation import CrashError, run_apart
+from quantkit.kernels.cpu.parallel.machine import available_memory, usable_cores
 from quantkit.kernels.cuda import nvrtc
-from quantkit.kernels.cuda.driver import DriverCallError
-from quantkit.kernels.cuda.gpu import open_driver, open_gpu
-from quantkit.kernels.cuda.paths import paths_text
-from quantkit.kernels.isolation import CrashError, run_apart
+from quantkit.kernels.gpu.driver import DriverCallError
+from quantkit.kernels.gpu.gpu import open_driver, open_gpu
+from quantkit.kernels.gpu.paths import paths_text
 from quantkit.kernels.proof import UnfitGpuError, forget_verdicts, prove
 from quantkit.kernels.trials import Trial
 from quantkit.reference.decode import decode
@@ -207,7 +207,7 @@ def _cpu_name() -> str:
 
 
 def _cpu_target() -> tuple[list[str], str]:
-    from quantkit.kernels.cpu.target import current_target
+    from quantkit.kernels.cpu.compiler.target import current_target
 
     target = current_target()
     return [name for name in _FEATURES if name in target.features], str(target)

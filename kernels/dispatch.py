@@ -13,7 +13,7 @@ import numpy as np
 
 from quantkit.errors import ArgumentError
 from quantkit.kernels.backends import Choice, asked_choice, named_choice
-from quantkit.kernels.cuda.launch import Buffer
+from quantkit.kernels.gpu.launch import Buffer
 from quantkit.reference.types import GGMLType, type_named
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def matmul(x: Any, data: Any, type_name: str, backend: str, device: str) -> Any:
         product = (kernels or choice.open()).matmul(floats, _on_host(packed), ggml_type)
         return _like(model, product.reshape(shape))
 
-    from quantkit.kernels.cuda.matrix import Shape
+    from quantkit.kernels.gpu.matrix import Shape
 
     torch = sys.modules["torch"]
     weights = (
@@ -109,7 +109,7 @@ def _warn_once(message: str) -> None:
 def _stays_on_gpu(model: Any, choice: Choice, ggml_type: GGMLType) -> bool:
     if model is None or not model.is_cuda or str(model.device) != choice.device:
         return False
-    from quantkit.kernels.cuda.matrix import GPU_TYPES
+    from quantkit.kernels.gpu.matrix import GPU_TYPES
 
     return ggml_type in GPU_TYPES
 

@@ -16,12 +16,12 @@ import numpy as np
 
 from quantkit.errors import DeviceError, DeviceMemoryError, Error
 from quantkit.kernels.backends import Choice
+from quantkit.kernels.common.isolation import CrashError, Worker, watched
 from quantkit.kernels.cuda.arrays import GpuBackend
-from quantkit.kernels.cuda.driver import DriverCallError
-from quantkit.kernels.cuda.gpu import Gpu, open_driver, open_gpu
-from quantkit.kernels.cuda.matrix import GPU_TYPES
-from quantkit.kernels.cuda.paths import FastPath, paths_text
-from quantkit.kernels.isolation import CrashError, Worker, watched
+from quantkit.kernels.gpu.driver import DriverCallError
+from quantkit.kernels.gpu.gpu import Gpu, open_driver, open_gpu
+from quantkit.kernels.gpu.matrix import GPU_TYPES
+from quantkit.kernels.gpu.paths import FastPath, paths_text
 from quantkit.kernels.trials import DequantizeTrial, MatmulTrial, Trial
 from quantkit.kernels.verdicts import RIGHT, Verdicts
 from quantkit.reference.types import TYPES_BY_NAME, GGMLType

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.kernels.cuda.arrays import GpuBackend
-from quantkit.kernels.cuda.gpu import Workspace
-from quantkit.kernels.cuda.launch import Kernel, Rows
-from quantkit.kernels.cuda.matrix import Input, Shape, span_values
+from quantkit.kernels.gpu.gpu import Workspace
+from quantkit.kernels.gpu.launch import Kernel, Rows
+from quantkit.kernels.gpu.matrix import Input, Shape, span_values
 from quantkit.reference.decode import decode
 from quantkit.reference.samples import random_blocks
 from quantkit.reference.types import GGMLType

@@ -7,8 +7,8 @@ from functools import cache
 from pathlib import Path
 
 from quantkit.files import cache_folder
-from quantkit.kernels.cache import unique_name
-from quantkit.kernels.cuda.gpu import Gpu
+from quantkit.kernels.common.cache import unique_name
+from quantkit.kernels.gpu.gpu import Gpu
 
 RIGHT = "was right"
 
@@ -59,5 +59,9 @@ class Verdicts:
 def _source_digest() -> str:
     """Of the kernels, and of the code that launches them."""
     here = Path(__file__).parent
-    paths = [here / "trials.py", *here.glob("cuda/*.py"), *here.glob("cuda/src/*"), *here.glob("triton/*.py")]
+    paths = [
+        path
+        for own in ("trials.py", "gpu/*.py", "cuda/*.py", "cuda/src/*", "triton/*.py")
+        for path in here.glob(own)
+    ]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()

@@ -14,13 +14,13 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
 
     from quantkit.format import GGUFFile
-    from quantkit.runtime.model import Model
+    from quantkit.runtime.generate.model import Model
 
 
 def open(model: str | os.PathLike[str]) -> GGUFFile:
     """Open any form of MODEL for its `.metadata` and `.tensors`. Tensor data is mapped, not read."""
-    from quantkit.convert.resolve import resolve_model
     from quantkit.format import open_gguf
+    from quantkit.sources.resolve import resolve_model
 
     return open_gguf(resolve_model(model))
 
@@ -91,8 +91,8 @@ def load(
     call returns on rank 0 alone: the others work inside it until that one ends, and then exit.
     """
     from quantkit.opening import open_engine, open_pipeline
-    from quantkit.runtime.model import Model
-    from quantkit.runtime.settings import Settings
+    from quantkit.runtime.generate.model import Model
+    from quantkit.runtime.options.settings import Settings
 
     settings = Settings(
         device,

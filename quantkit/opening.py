@@ -5,13 +5,13 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from quantkit.convert.resolve import resolve_model
 from quantkit.errors import ArgumentError
 from quantkit.format import GGUFFile, open_gguf
+from quantkit.notices import no_notices
 from quantkit.runtime.engine import Engine
-from quantkit.runtime.notices import no_notices
+from quantkit.runtime.options.settings import Settings
 from quantkit.runtime.precheck import precheck
-from quantkit.runtime.settings import Settings
+from quantkit.sources.resolve import resolve_model
 
 
 def open_engine(
@@ -33,8 +33,8 @@ def open_pipeline(
     on_failure: Callable[[str], None] | None = None,
 ) -> Engine:
     """It returns on rank 0 alone. `on_failure` is for a caller that may be idle when another rank dies."""
-    from quantkit.runtime.pipeline import join, telling_the_others
-    from quantkit.runtime.ranks import Ranks
+    from quantkit.runtime.distributed.pipeline import join, telling_the_others
+    from quantkit.runtime.distributed.ranks import Ranks
 
     def check(headers: GGUFFile) -> None:
         with no_notices():

@@ -60,7 +60,7 @@ def smollm(request, tmp_path_factory):
     """`smollm(recipe)` is the path of SmolLM2-135M-Instruct as a GGUF."""
     import huggingface_hub
 
-    from quantkit.convert.resolve import resolve_model
+    from quantkit.sources.resolve import resolve_model
 
     # Asked apart from resolve_model, so that a fault of ours fails instead of skipping.
     try:

@@ -3,7 +3,7 @@
 import pytest
 
 import quantkit
-from quantkit.kernels.cpu.target import current_target
+from quantkit.kernels.cpu.compiler.target import current_target
 
 CPUS = ("native", "avx2", "portable")
 

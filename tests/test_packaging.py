@@ -1,6 +1,7 @@
 """What is installed, what starting up costs, and which way imports point."""
 
 import ast
+import graphlib
 import importlib.util
 import shutil
 import subprocess
@@ -21,11 +22,14 @@ HEAVY = {"huggingface_hub", "llvmlite", "numba", "tokenizers", "torch"}
 LAYERS = [
     {"__main__", "cli", "serve", "torch"},
     {"quantkit", "api", "opening"},
+    {"sources", "evaluate"},
     {"quantizer", "convert"},
-    {"runtime", "models", "text"},
+    {"runtime"},
+    {"models", "text"},
+    {"graph"},
     {"kernels", "format"},
     {"reference"},
-    {"errors", "files", "forking"},
+    {"errors", "files", "forking", "checks", "notices"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 
@@ -73,14 +77,14 @@ def part_of(module):
     return name if is_submodule else "quantkit"
 
 
-def imported_parts(path):
+def imported_modules(path):
     """Imports inside functions and for type checking count too."""
     for node in ast.walk(ast.parse(path.read_bytes())):
         if isinstance(node, ast.Import | ast.ImportFrom):
             assert not getattr(node, "level", 0), f"{path} has a relative import"
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             modules = [prefix + alias.name for alias in node.names]
-            yield from (part_of(module) for module in modules if module.split(".")[0] == "quantkit")
+            yield from (module for module in modules if module.split(".")[0] == "quantkit")
 
 
 def test_imports_point_one_way():
@@ -91,10 +95,29 @@ def test_imports_point_one_way():
     upward = {
         f"{module} imports {part}"
         for module, path in modules.items()
-        for part in imported_parts(path)
+        for part in map(part_of, imported_modules(path))
         if DEPTH[part] < DEPTH[part_of(module)]
     }
     assert not upward
+
+
+def test_no_folders_import_each_other():
+    files = {name[:-3].replace("/", "."): path for name, path in source_files().items() if name[-3:] == ".py"}
+    packages = {module.rpartition(".")[0] for module in files}
+
+    def folder_of(name):
+        """The package's own files belong to several layers, so each counts as a folder."""
+        while name not in packages:
+            if name.count(".") == 1 and name in files:
+                return name
+            name = name.rpartition(".")[0]
+        return name
+
+    imports = {}
+    for module, path in files.items():
+        own = folder_of(module.replace("quantkit.__init__", "quantkit"))
+        imports.setdefault(own, set()).update(set(map(folder_of, imported_modules(path))) - {own})
+    assert list(graphlib.TopologicalSorter(imports).static_order())  # it raises at a cycle
 
 
 def test_python_started_in_the_checkout_finds_every_subpackage():

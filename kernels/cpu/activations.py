@@ -10,9 +10,9 @@ Nothing is kept in float16, so large activations stay finite. A NaN or infinity 
 
 import numpy as np
 
-from quantkit.kernels.cpu import simd
-from quantkit.kernels.cpu.memory import GROUP
-from quantkit.kernels.cpu.values import Pointer, Value, maximum, select
+from quantkit.kernels.cpu.compiler import simd
+from quantkit.kernels.cpu.compiler.memory import GROUP
+from quantkit.kernels.cpu.compiler.values import Pointer, Value, maximum, select
 
 _SCALE, _MINUS_SUMS, _SCALED_SUMS = 8, 9, 12
 _SMALLEST = 1e-36  # under this, 127 / largest would overflow

@@ -13,14 +13,14 @@ from contextlib import contextmanager
 import numpy as np
 from llvmlite import ir
 
-from quantkit.kernels.cpu import simd
 from quantkit.kernels.cpu.activations import Activations
+from quantkit.kernels.cpu.compiler import simd
+from quantkit.kernels.cpu.compiler.flow import loop, when
+from quantkit.kernels.cpu.compiler.memory import GROUP, RECORD_WORDS
+from quantkit.kernels.cpu.compiler.values import Pointer, Value, as_index, constant, intrinsic, table, target
 from quantkit.kernels.cpu.dot import Sums, add_scaled
-from quantkit.kernels.cpu.flow import loop, when
-from quantkit.kernels.cpu.memory import GROUP, RECORD_WORDS
 from quantkit.kernels.cpu.panel import Panel
 from quantkit.kernels.cpu.unpack import Coding
-from quantkit.kernels.cpu.values import Pointer, Value, as_index, constant, intrinsic, table, target
 
 TOKENS = 12
 """At once. By two tiles, their sums and the scales fill the vector registers."""

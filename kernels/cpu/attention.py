@@ -16,14 +16,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quantkit.kernels.cpu import simd
-from quantkit.kernels.cpu.flow import Variable, in_batches, loop, when
-from quantkit.kernels.cpu.jit import Job, kernel
-from quantkit.kernels.cpu.kv_cache import Page
-from quantkit.kernels.cpu.memory import GROUP, RECORD_WORDS
-from quantkit.kernels.cpu.rowwise import finish_row
-from quantkit.kernels.cpu.shapes import SHARES, SPAN, Heads
-from quantkit.kernels.cpu.values import (
+from quantkit.kernels.cpu.compiler import simd
+from quantkit.kernels.cpu.compiler.flow import Variable, in_batches, loop, when
+from quantkit.kernels.cpu.compiler.jit import Job, kernel
+from quantkit.kernels.cpu.compiler.memory import GROUP, RECORD_WORDS
+from quantkit.kernels.cpu.compiler.values import (
     Index,
     Pointer,
     Rows,
@@ -34,6 +31,9 @@ from quantkit.kernels.cpu.values import (
     select,
     target,
 )
+from quantkit.kernels.cpu.kv_cache import Page
+from quantkit.kernels.cpu.rowwise import finish_row
+from quantkit.kernels.cpu.shapes import SHARES, SPAN, Heads
 
 _MOST_QUERIES = 6
 _NO_SCORE = -1e30  # finite, so that subtracting it from itself is not NaN

@@ -1,12 +1,12 @@
 """Packed weights to float32, with the same bits as the reference."""
 
-from quantkit.kernels.cpu.blocks import block_values
-from quantkit.kernels.cpu.flow import in_batches, loop
-from quantkit.kernels.cpu.jit import Job, kernel
+from quantkit.kernels.cpu.compiler.flow import in_batches, loop
+from quantkit.kernels.cpu.compiler.jit import Job, kernel
+from quantkit.kernels.cpu.compiler.values import Pointer, Rows, Value, minimum, target
 from quantkit.kernels.cpu.panel import Panel
 from quantkit.kernels.cpu.tiles import Tile
+from quantkit.kernels.cpu.unpack.blocks import block_values
 from quantkit.kernels.cpu.unpack.plain import to_floats
-from quantkit.kernels.cpu.values import Pointer, Rows, Value, minimum, target
 from quantkit.reference.types import GGMLType
 
 VALUES_PER_JOB = 1 << 16

@@ -9,12 +9,20 @@ from typing import TypeAlias
 
 import numpy as np
 
-from quantkit.kernels.cpu import simd
 from quantkit.kernels.cpu.activations import Activations
-from quantkit.kernels.cpu.flow import Variable
-from quantkit.kernels.cpu.memory import GROUP
+from quantkit.kernels.cpu.compiler import simd
+from quantkit.kernels.cpu.compiler.flow import Variable
+from quantkit.kernels.cpu.compiler.memory import GROUP
+from quantkit.kernels.cpu.compiler.values import (
+    Pointer,
+    Value,
+    concatenate,
+    constant,
+    intrinsic,
+    ir_type,
+    target,
+)
 from quantkit.kernels.cpu.unpack import Coding, Group
-from quantkit.kernels.cpu.values import Pointer, Value, concatenate, constant, intrinsic, ir_type, target
 
 Sums: TypeAlias = Sequence[Sequence[Variable]]
 """[token][tile]"""

@@ -15,13 +15,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantkit.kernels.cpu import simd
-from quantkit.kernels.cpu.flow import Variable, call, loop, when
-from quantkit.kernels.cpu.jit import Job, kernel
-from quantkit.kernels.cpu.memory import GROUP, round_up
-from quantkit.kernels.cpu.rowwise import write_row
-from quantkit.kernels.cpu.shapes import BATCH_TOKENS
-from quantkit.kernels.cpu.values import (
+from quantkit.kernels.cpu.compiler import simd
+from quantkit.kernels.cpu.compiler.flow import Variable, call, loop, when
+from quantkit.kernels.cpu.compiler.jit import Job, kernel
+from quantkit.kernels.cpu.compiler.memory import GROUP, round_up
+from quantkit.kernels.cpu.compiler.values import (
     Index,
     Pointer,
     Rows,
@@ -32,6 +30,8 @@ from quantkit.kernels.cpu.values import (
     minimum,
     select,
 )
+from quantkit.kernels.cpu.rowwise import write_row
+from quantkit.kernels.cpu.shapes import BATCH_TOKENS
 
 READERS = 4
 """Jobs of `read_ahead` for each batch."""
@@ -72,10 +72,10 @@ def route(
     A row of `work` has room for four arrays of the experts, each padded to whole groups.
     """
     row, experts = job.index, routing.experts
-    chances, scores, *spare = (work[row] + index * round_up(experts, GROUP) for index in range(4))
-    _write_chances(chances, logits[row], routing)
+    probabilities, scores, *spare = (work[row] + index * round_up(experts, GROUP) for index in range(4))
+    _write_chances(probabilities, logits[row], routing)
     for first in loop(0, experts, GROUP):
-        score = chances.load(first, GROUP) + bias.load(first, GROUP)
+        score = probabilities.load(first, GROUP) + bias.load(first, GROUP)
         # NaN wins, so that it reaches the logits and is reported.
         scores[first] = _real(select(score.equals(score), score, np.inf), first, experts)
     if routing.groups > 1:
@@ -83,8 +83,8 @@ def route(
     total = Variable(simd.zeros(1))
     for rank in loop(0, routing.used):
         expert = choices[row][rank] = _take_best(scores, experts)
-        weights[row][rank] = chances[expert]
-        total.set(total.get() + chances[expert])
+        weights[row][rank] = probabilities[expert]
+        total.set(total.get() + probabilities[expert])
     factor = scale / maximum(total.get(), _SMALLEST_SUM) if routing.normalise else scale
     for rank in loop(0, routing.used):
         weights[row][rank] = weights[row][rank] * factor
@@ -114,19 +114,19 @@ def _take_best(scores: Pointer, count: int) -> Value:
     return index
 
 
-def _write_chances(chances: Pointer, logits: Pointer, routing: Routing) -> None:
+def _write_chances(probabilities: Pointer, logits: Pointer, routing: Routing) -> None:
     experts = routing.experts
     if routing.sigmoid:
         for first in loop(0, experts, GROUP):
-            chances[first] = 1.0 / (simd.exp(-_real(logits.load(first, GROUP), first, experts)) + 1.0)
+            probabilities[first] = 1.0 / (simd.exp(-_real(logits.load(first, GROUP), first, experts)) + 1.0)
         return
     largest, sums = _largest(logits, experts), Variable(simd.zeros(GROUP))
     for first in loop(0, experts, GROUP):
-        powers = chances[first] = simd.exp(_real(logits.load(first, GROUP), first, experts) - largest)
+        powers = probabilities[first] = simd.exp(_real(logits.load(first, GROUP), first, experts) - largest)
         sums.set(sums.get() + powers)
     total = simd.total(sums.get())
     for first in loop(0, experts, GROUP):
-        chances[first] = chances.load(first, GROUP) / total
+        probabilities[first] = probabilities.load(first, GROUP) / total
 
 
 def _in_best_groups(scores: Pointer, allowed: Pointer, merits: Pointer, routing: Routing) -> Pointer:

@@ -13,13 +13,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantkit.kernels.cpu import simd
 from quantkit.kernels.cpu.activations import to_codes
-from quantkit.kernels.cpu.flow import in_batches, loop, when
-from quantkit.kernels.cpu.jit import Job, kernel
-from quantkit.kernels.cpu.memory import GROUP
+from quantkit.kernels.cpu.compiler import simd
+from quantkit.kernels.cpu.compiler.flow import in_batches, loop, when
+from quantkit.kernels.cpu.compiler.jit import Job, kernel
+from quantkit.kernels.cpu.compiler.memory import GROUP
+from quantkit.kernels.cpu.compiler.values import Index, Pointer, Rows, Value, target
 from quantkit.kernels.cpu.shapes import Heads
-from quantkit.kernels.cpu.values import Index, Pointer, Rows, Value, target
 
 
 @dataclass(frozen=True)

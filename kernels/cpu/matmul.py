@@ -18,16 +18,12 @@ from functools import partial
 
 import numpy as np
 
-from quantkit.kernels.cpu import amx, simd
-from quantkit.kernels.cpu.blocks import block_bytes, block_values
-from quantkit.kernels.cpu.dot import Sums, accumulate
-from quantkit.kernels.cpu.flow import Variable, in_batches, loop, when
-from quantkit.kernels.cpu.jit import Job, kernel
-from quantkit.kernels.cpu.memory import GROUP, RECORD_WORDS
-from quantkit.kernels.cpu.panel import PANEL_BYTES, Panel
-from quantkit.kernels.cpu.tiles import Tile
-from quantkit.kernels.cpu.unpack import CODINGS
-from quantkit.kernels.cpu.values import (
+from quantkit.kernels.cpu import amx
+from quantkit.kernels.cpu.compiler import simd
+from quantkit.kernels.cpu.compiler.flow import Variable, in_batches, loop, when
+from quantkit.kernels.cpu.compiler.jit import Job, kernel
+from quantkit.kernels.cpu.compiler.memory import GROUP, RECORD_WORDS
+from quantkit.kernels.cpu.compiler.values import (
     Index,
     Pointer,
     Rows,
@@ -39,6 +35,11 @@ from quantkit.kernels.cpu.values import (
     table,
     target,
 )
+from quantkit.kernels.cpu.dot import Sums, accumulate
+from quantkit.kernels.cpu.panel import PANEL_BYTES, Panel
+from quantkit.kernels.cpu.tiles import Tile
+from quantkit.kernels.cpu.unpack import CODINGS
+from quantkit.kernels.cpu.unpack.blocks import block_bytes, block_values
 from quantkit.reference.types import GGMLType
 
 TILES_PER_JOB = 2

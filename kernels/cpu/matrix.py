@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.kernels.cpu import matmul, tiles
-from quantkit.kernels.cpu.blocks import block_values
+from quantkit.kernels.cpu.compiler.jit import Call
+from quantkit.kernels.cpu.compiler.memory import GROUP, aligned_zeros, round_up, tiled_bytes, zero_rows
+from quantkit.kernels.cpu.compiler.target import current_target
 from quantkit.kernels.cpu.dequantize import gather_rows
-from quantkit.kernels.cpu.jit import Call
-from quantkit.kernels.cpu.memory import GROUP, aligned_zeros, round_up, tiled_bytes, zero_rows
-from quantkit.kernels.cpu.program import run_once
+from quantkit.kernels.cpu.parallel.program import run_once
 from quantkit.kernels.cpu.shapes import Batches
-from quantkit.kernels.cpu.target import current_target
+from quantkit.kernels.cpu.unpack.blocks import block_values
 from quantkit.reference.types import GGMLType
 
 _REPACK_BYTES = 32 << 20  # the most that is in memory twice

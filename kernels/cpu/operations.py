@@ -7,10 +7,10 @@ from numpy.typing import NDArray
 
 from quantkit.kernels.cpu import dequantize as dequantize_kernels
 from quantkit.kernels.cpu import rowwise
-from quantkit.kernels.cpu.machine import usable_cores
+from quantkit.kernels.cpu.compiler.memory import float_rows, record_rows
 from quantkit.kernels.cpu.matrix import Matrix
-from quantkit.kernels.cpu.memory import float_rows, record_rows
-from quantkit.kernels.cpu.program import Program, run_once
+from quantkit.kernels.cpu.parallel.machine import usable_cores
+from quantkit.kernels.cpu.parallel.program import Program, run_once
 from quantkit.kernels.cpu.shapes import BATCH_TOKENS, Batches
 from quantkit.reference.types import GGMLType
 

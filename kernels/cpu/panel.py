@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from quantkit.kernels.cpu.blocks import block_values
-from quantkit.kernels.cpu.flow import loop
-from quantkit.kernels.cpu.memory import GROUP
+from quantkit.kernels.cpu.compiler.flow import loop
+from quantkit.kernels.cpu.compiler.memory import GROUP
+from quantkit.kernels.cpu.compiler.values import Index, Pointer, Value, target
 from quantkit.kernels.cpu.tiles import Tile
 from quantkit.kernels.cpu.unpack import CODINGS, Group
-from quantkit.kernels.cpu.values import Index, Pointer, Value, target
+from quantkit.kernels.cpu.unpack.blocks import block_values
 from quantkit.reference.types import GGMLType
 
 PANEL_BYTES = 24 << 10

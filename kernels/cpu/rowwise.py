@@ -9,12 +9,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from quantkit.kernels.cpu import simd
 from quantkit.kernels.cpu.activations import write_record
-from quantkit.kernels.cpu.flow import Variable, loop
-from quantkit.kernels.cpu.jit import Job, kernel
-from quantkit.kernels.cpu.memory import GROUP, RECORD_WORDS
-from quantkit.kernels.cpu.values import Operand, Pointer, Rows, Value, select
+from quantkit.kernels.cpu.compiler import simd
+from quantkit.kernels.cpu.compiler.flow import Variable, loop
+from quantkit.kernels.cpu.compiler.jit import Job, kernel
+from quantkit.kernels.cpu.compiler.memory import GROUP, RECORD_WORDS
+from quantkit.kernels.cpu.compiler.values import Operand, Pointer, Rows, Value, select
 
 
 def _inside(values: Value, column: Value, width: Value) -> Value:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.kernels.cpu.memory import GROUP, integer_rows, round_up
+from quantkit.kernels.cpu.compiler.memory import GROUP, integer_rows, round_up
 
 BATCH_TOKENS = 128  # a multiple of every count of tokens that registers hold, and half of a full step
 

@@ -14,13 +14,22 @@ from itertools import accumulate
 import numpy as np
 from llvmlite import ir
 
-from quantkit.kernels.cpu import simd
-from quantkit.kernels.cpu.blocks import Block, block_bytes
-from quantkit.kernels.cpu.flow import loop
-from quantkit.kernels.cpu.jit import Job, kernel
-from quantkit.kernels.cpu.target import Target
+from quantkit.kernels.cpu.compiler import simd
+from quantkit.kernels.cpu.compiler.flow import loop
+from quantkit.kernels.cpu.compiler.jit import Job, kernel
+from quantkit.kernels.cpu.compiler.target import Target
+from quantkit.kernels.cpu.compiler.values import (
+    Index,
+    Pointer,
+    Value,
+    concatenate,
+    constant,
+    minimum,
+    target,
+    tracing,
+)
 from quantkit.kernels.cpu.unpack import CODINGS
-from quantkit.kernels.cpu.values import Index, Pointer, Value, concatenate, constant, minimum, target, tracing
+from quantkit.kernels.cpu.unpack.blocks import Block, block_bytes
 from quantkit.reference.types import GGMLType
 
 _WINDOW = 16

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.errors import ArgumentError
-from quantkit.kernels.cuda.gpu import Gpu, Workspace
-from quantkit.kernels.cuda.launch import Buffer, Rows
-from quantkit.kernels.cuda.matrix import (
+from quantkit.kernels.cuda.upload import Packed, place
+from quantkit.kernels.gpu.gpu import Gpu, Workspace
+from quantkit.kernels.gpu.launch import Buffer, Rows
+from quantkit.kernels.gpu.matrix import (
     GPU_TYPES,
     OUTPUT_BYTES,
     Input,
@@ -18,7 +19,6 @@ from quantkit.kernels.cuda.matrix import (
     Shape,
     span_values,
 )
-from quantkit.kernels.cuda.upload import Packed, place
 from quantkit.reference.decode import decode
 from quantkit.reference.types import TYPES_BY_NAME, GGMLType
 

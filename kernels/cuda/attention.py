@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.kernels.cuda import rowwise
-from quantkit.kernels.cuda.gpu import Gpu, Workspace
-from quantkit.kernels.cuda.launch import Argument, Buffer, Launch, Rows, blocks_for, strided
-from quantkit.kernels.cuda.matrix import Norm
-from quantkit.kernels.cuda.paths import FastPath
 from quantkit.kernels.cuda.records import Output
 from quantkit.kernels.cuda.source import CudaKernel
+from quantkit.kernels.gpu.gpu import Gpu, Workspace
+from quantkit.kernels.gpu.launch import Argument, Buffer, Launch, Rows, blocks_for, strided
+from quantkit.kernels.gpu.matrix import Norm
+from quantkit.kernels.gpu.paths import FastPath
 
 SHORT_CONTEXT = 256
 """Up to this many positions, merging splits costs more than they save."""

@@ -2,8 +2,8 @@
 
 from quantkit.kernels.cuda import gemm, gemv, products, routing, rowwise, splits, upload
 from quantkit.kernels.cuda.attention import attention_kernels
-from quantkit.kernels.cuda.matrix import GPU_TYPES
 from quantkit.kernels.cuda.source import CudaKernel
+from quantkit.kernels.gpu.matrix import GPU_TYPES
 from quantkit.reference.types import GGMLType
 
 CAPABILITIES = (61, 70, 75, 80, 86, 89, 90, 100, 120)

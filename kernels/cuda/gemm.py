@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from quantkit.kernels.cuda import routing, rowwise
-from quantkit.kernels.cuda.gpu import Gpu, Workspace
-from quantkit.kernels.cuda.launch import Buffer, Launch, Rows, blocks_for
-from quantkit.kernels.cuda.matrix import Input, Matrix, Shape, span_values
-from quantkit.kernels.cuda.paths import FastPath
 from quantkit.kernels.cuda.records import Output, format_number, record_bytes
 from quantkit.kernels.cuda.source import CudaKernel
 from quantkit.kernels.cuda.splits import Result, splits_for
+from quantkit.kernels.gpu.gpu import Gpu, Workspace
+from quantkit.kernels.gpu.launch import Buffer, Launch, Rows, blocks_for
+from quantkit.kernels.gpu.matrix import Input, Matrix, Shape, span_values
+from quantkit.kernels.gpu.paths import FastPath
 from quantkit.reference.types import GGMLType
 
 WGMMA_BATCHES = (64, 128, 256)

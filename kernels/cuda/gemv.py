@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from quantkit.kernels.cuda.gpu import Gpu, Workspace
-from quantkit.kernels.cuda.launch import Argument, Buffer, Launch, Rows, blocks_for, strided
-from quantkit.kernels.cuda.matrix import FEW_TOKENS, Input, Matrix, Shape, span_bytes
 from quantkit.kernels.cuda.source import CudaKernel
 from quantkit.kernels.cuda.splits import Result, splits_for
+from quantkit.kernels.gpu.gpu import Gpu, Workspace
+from quantkit.kernels.gpu.launch import Argument, Buffer, Launch, Rows, blocks_for, strided
+from quantkit.kernels.gpu.matrix import FEW_TOKENS, Input, Matrix, Shape, span_bytes
 from quantkit.reference.types import GGMLType
 
 TOKENS = (1, 2, 4, FEW_TOKENS)

@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 
 from quantkit.errors import ArgumentError, DeviceError
-from quantkit.kernels.cache import cached_code
+from quantkit.kernels.common.cache import cached_code
 from quantkit.kernels.cuda.source import SOURCES, CudaKernel
 
 OLDEST_CAPABILITY = 61

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from quantkit.kernels.cuda import gemm, gemv, routing
-from quantkit.kernels.cuda.gpu import Gpu, Workspace
-from quantkit.kernels.cuda.launch import Buffer, Launch, Rows, blocks_for, strided
-from quantkit.kernels.cuda.matrix import FEW_TOKENS, OUTPUT_BYTES, Input, Matrix, Shape
-from quantkit.kernels.cuda.paths import takes_gemv
 from quantkit.kernels.cuda.source import CudaKernel
+from quantkit.kernels.gpu.gpu import Gpu, Workspace
+from quantkit.kernels.gpu.launch import Buffer, Launch, Rows, blocks_for, strided
+from quantkit.kernels.gpu.matrix import FEW_TOKENS, OUTPUT_BYTES, Input, Matrix, Shape
+from quantkit.kernels.gpu.paths import takes_gemv
 from quantkit.reference.types import GGMLType
 
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from quantkit.kernels.cuda.launch import Argument, Buffer, Launch, Rows, blocks_for, strided
 from quantkit.kernels.cuda.source import CudaKernel
+from quantkit.kernels.gpu.launch import Argument, Buffer, Launch, Rows, blocks_for, strided
 
 # The 32-bit words for 32 values, in the order of `Format` in src/records.cuh.
 FORMATS = {None: 0, "int8": 12, "int8 as f16": 20, "f16": 20, "bf16": 20, "f32": 36, "panels": 16}

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from quantkit.errors import UnsupportedError
 from quantkit.kernels.cuda import rowwise
-from quantkit.kernels.cuda.launch import Buffer, Launch, Rows, blocks_for, strided
-from quantkit.kernels.cuda.matrix import FEW_TOKENS
 from quantkit.kernels.cuda.records import Output
 from quantkit.kernels.cuda.source import CudaKernel
+from quantkit.kernels.gpu.launch import Buffer, Launch, Rows, blocks_for, strided
+from quantkit.kernels.gpu.matrix import FEW_TOKENS
 
 MAX_EXPERTS = 2048  # what shared memory holds
 

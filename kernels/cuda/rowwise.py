@@ -1,8 +1,8 @@
 """Kernels that turn rows into rows. Each can also write records, which saves the matmul after it a launch."""
 
-from quantkit.kernels.cuda.launch import Buffer, Launch, Rows, strided
 from quantkit.kernels.cuda.records import Output
 from quantkit.kernels.cuda.source import CudaKernel
+from quantkit.kernels.gpu.launch import Buffer, Launch, Rows, strided
 
 PICK, ADD, GATED, JOIN, MERGE, COMBINE, RMS_NORM = KERNELS = tuple(
     CudaKernel(name, 256) for name in ("pick", "add", "gated", "join", "merge", "combine", "rms_norm")

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.kernels.cuda.launch import Binary
+from quantkit.kernels.gpu.launch import Binary
 from quantkit.reference.codebooks import FP4_LEVELS, IQ4_LEVELS, grid
 from quantkit.reference.types import GGMLType
 
 if TYPE_CHECKING:
-    from quantkit.kernels.cuda.gpu import Gpu
+    from quantkit.kernels.gpu.gpu import Gpu
 
 SOURCES = Path(__file__).parent / "src"
 
@@ -49,7 +49,7 @@ class CudaKernel:
     def build(self, gpu: "Gpu") -> Binary:
         shared_bytes = dict(self.constants).get("dynamic_shared", 0)
         image = gpu.compiler.image(self)
-        return Binary(image, self.name, self.threads, shared_bytes, may_start_early=gpu.architecture >= 90)
+        return Binary(image, self.name, self.threads, shared_bytes, uses_pdl=gpu.architecture >= 90)
 
 
 @cache

@@ -6,10 +6,10 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.kernels.cuda.gpu import Gpu, Workspace
-from quantkit.kernels.cuda.launch import Buffer, Launch, blocks_for
-from quantkit.kernels.cuda.matrix import TILE_ROWS, Shape
 from quantkit.kernels.cuda.source import CudaKernel
+from quantkit.kernels.gpu.gpu import Gpu, Workspace
+from quantkit.kernels.gpu.launch import Buffer, Launch, blocks_for
+from quantkit.kernels.gpu.matrix import TILE_ROWS, Shape
 
 Packed: TypeAlias = NDArray[np.uint8] | Buffer
 """Rows in the file's layout: [all rows, row_bytes] on the host, or already on the GPU."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from quantkit.errors import DeviceError
 
 if TYPE_CHECKING:
-    from quantkit.kernels.cuda.gpu import Gpu
+    from quantkit.kernels.gpu.gpu import Gpu
 
 CAPABILITIES = (80, 86, 87, 89, 90, 100, 103, 120, 121)
 """Those that Triton compiles for."""

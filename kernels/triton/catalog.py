@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from quantkit.kernels.cuda.matrix import FEW_TOKENS
+from quantkit.kernels.gpu.matrix import FEW_TOKENS
 from quantkit.kernels.triton.kernel import TritonKernel
 from quantkit.kernels.triton.layout import PART_VALUES
 from quantkit.reference.types import GGMLType

@@ -9,7 +9,7 @@ from quantkit.errors import DeviceError
 from quantkit.forking import ForkSafeLock
 from quantkit.kernels.triton import CAPABILITIES, INSTALL, templates, unpack
 from quantkit.kernels.triton.kernel import Compiled, TritonKernel
-from quantkit.kernels.triton.layout import Layout
+from quantkit.kernels.triton.layout import BlockLayout
 from triton.backends.compiler import GPUTarget
 
 _KNOBS_LOCK = ForkSafeLock()
@@ -32,7 +32,9 @@ def constants_of(kernel: TritonKernel) -> dict[str, object]:
     if "KIND" in constants:
         constants["KIND"] = tl.dtype(constants["KIND"])
     if kernel.ggml_type:
-        constants.update(T=Layout(kernel.ggml_type), UNPACK=getattr(unpack, kernel.ggml_type.name.lower()))
+        constants.update(
+            T=BlockLayout(kernel.ggml_type), UNPACK=getattr(unpack, kernel.ggml_type.name.lower())
+        )
     return constants
 
 

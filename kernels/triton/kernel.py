@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from quantkit.errors import DeviceError
-from quantkit.kernels.cache import cached_code
-from quantkit.kernels.cuda.launch import Binary
+from quantkit.kernels.common.cache import cached_code
+from quantkit.kernels.gpu.launch import Binary
 from quantkit.kernels.triton import check_installed, check_usable, installed_version
-from quantkit.kernels.triton.layout import Layout
+from quantkit.kernels.triton.layout import BlockLayout
 from quantkit.reference.types import GGMLType
 
 if TYPE_CHECKING:
-    from quantkit.kernels.cuda.gpu import Gpu
+    from quantkit.kernels.gpu.gpu import Gpu
 
 HIDDEN_PARAMETERS = 2
 """Triton adds pointers to global and profiling scratch, which these kernels do not use."""
@@ -64,7 +64,7 @@ class TritonKernel:
             image = compiled.ptx.encode() + b"\0" if only_ptx else compiled.cubin
             return json.dumps([compiled.entry, compiled.shared_bytes]).encode() + b"\n" + image
 
-        layout = self.ggml_type and vars(Layout(self.ggml_type))
+        layout = self.ggml_type and vars(BlockLayout(self.ggml_type))
         identity = (_source_digest(), self, layout, installed_version(), capability, only_ptx)
         hardware = f"this GPU (sm_{capability}, Triton {installed_version()})"
         header, _, image = cached_code(f"triton_{self.name}", identity, hardware, build).partition(b"\n")

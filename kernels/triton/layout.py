@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.kernels.cuda.matrix import chunk_values
+from quantkit.kernels.gpu.matrix import chunk_values
 from quantkit.reference.codebooks import FP4_LEVELS, IQ4_LEVELS, MXFP4_SCALES, NVFP4_SCALES, grid
 from quantkit.reference.types import GGMLType
 
@@ -15,7 +15,7 @@ PART_VALUES = 32
 _SCALE_TABLES = {"MXFP4": MXFP4_SCALES, "NVFP4": NVFP4_SCALES}
 
 
-class Layout:
+class BlockLayout:
     """The kernels' constant `T`. Each field of the block is an attribute, whose value is its byte offset."""
 
     def __init__(self, ggml_type: GGMLType) -> None:

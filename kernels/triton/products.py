@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from quantkit.kernels.cuda import routing
-from quantkit.kernels.cuda.gpu import Gpu, Workspace
-from quantkit.kernels.cuda.launch import Argument, Buffer, Launch, Rows, blocks_for, strided
-from quantkit.kernels.cuda.matrix import (
+from quantkit.kernels.gpu.gpu import Gpu, Workspace
+from quantkit.kernels.gpu.launch import Argument, Buffer, Launch, Rows, blocks_for, strided
+from quantkit.kernels.gpu.matrix import (
     COLUMNS_PER_SPLIT,
     FEW_TOKENS,
     OUTPUT_BYTES,
@@ -16,7 +16,7 @@ from quantkit.kernels.cuda.matrix import (
     Shape,
     chunk_values,
 )
-from quantkit.kernels.cuda.paths import takes_gemv
+from quantkit.kernels.gpu.paths import takes_gemv
 from quantkit.kernels.triton import catalog
 from quantkit.kernels.triton.layout import PART_VALUES, lookup_table
 

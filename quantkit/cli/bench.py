@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from quantkit.checks import MAX_CONTEXT
 from quantkit.cli.options import (
     cache_options,
     device_options,
@@ -14,7 +15,6 @@ from quantkit.cli.options import (
     rope_options,
     threads_option,
 )
-from quantkit.runtime.checks import MAX_CONTEXT
 
 
 @click.command("bench", context_settings={"show_default": True})
@@ -65,8 +65,8 @@ def command(
         raise click.UsageError("With -p 0 and -n 0 there is nothing to measure. Raise one of them.")
 
     from quantkit.cli.engine import engine_for
-    from quantkit.runtime.settings import Settings
-    from quantkit.runtime.timing import decode_speeds, prompt_speeds
+    from quantkit.evaluate.timing import decode_speeds, prompt_speeds
+    from quantkit.runtime.options.settings import Settings
 
     settings = Settings(context=depth + max(prompt, decode), **options)
     engine = engine_for(model, settings)

@@ -11,8 +11,8 @@ import click
 from quantkit.cli.terminal import printable
 from quantkit.errors import ContextFullError, TemplateError
 from quantkit.files import decode_lines
-from quantkit.runtime.model import Model
-from quantkit.runtime.reply import Reply
+from quantkit.runtime.generate.model import Model
+from quantkit.runtime.generate.reply import Reply
 
 
 def show(reply: Reply, pieces: list[str]) -> None:

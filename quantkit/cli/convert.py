@@ -24,7 +24,7 @@ def command(model: str, output: Path, type_name: str | None) -> None:
 
     MODEL is a checkpoint folder, or owner/repo on the Hugging Face hub.
     """
-    from quantkit.convert.prepare import convert_model
+    from quantkit.sources.prepare import convert_model
 
     with progress_bar("Converting") as advance:
         convert_model(model, output.expanduser(), type_name, advance)

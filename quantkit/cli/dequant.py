@@ -29,16 +29,16 @@ def command(
     model: str, output: str, patterns: tuple[str, ...], dtype: str, device: str, backend: str, verify: bool
 ) -> None:
     """Write a model's tensors as plain floats."""
-    from quantkit.convert.resolve import resolve_model
     from quantkit.format import open_gguf
     from quantkit.format.decoding import Decoding
-    from quantkit.format.export import Target, export, select_tensors
+    from quantkit.format.export import ExportFile, export, select_tensors
     from quantkit.kernels.backends import Choice, asked_choice, best_choice
     from quantkit.kernels.proof import proven_for
     from quantkit.kernels.trials import DequantizeTrial
     from quantkit.reference.types import type_named
+    from quantkit.sources.resolve import resolve_model
 
-    target = Target(Path(os.path.expanduser(output)), type_named(dtype))
+    target = ExportFile(Path(os.path.expanduser(output)), type_named(dtype))
     asked = asked_choice(device, backend)
     with progress_bar("Preparing") as advance:
         path = resolve_model(model, advance)

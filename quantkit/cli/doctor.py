@@ -44,8 +44,8 @@ def command(lists: tuple[str, ...], type_names: tuple[str, ...], as_json: bool) 
     """
     from quantkit.kernels.cuda.compile_all import compile_all
     from quantkit.kernels.diagnosis import diagnose
-    from quantkit.runtime.gpu_samples import sample_trials
-    from quantkit.runtime.notices import each_notice_once
+    from quantkit.notices import each_notice_once
+    from quantkit.runtime.devices.gpu.samples import sample_trials
 
     click.get_current_context().with_resource(each_notice_once())  # every child process gives the same ones
     capabilities, trials = _capabilities(lists), sample_trials(_types(type_names))
@@ -76,7 +76,7 @@ def command(lists: tuple[str, ...], type_names: tuple[str, ...], as_json: bool) 
 
 
 def _types(names: tuple[str, ...]) -> "list[GGMLType]":
-    from quantkit.kernels.cuda.matrix import GPU_TYPES
+    from quantkit.kernels.gpu.matrix import GPU_TYPES
     from quantkit.reference.types import type_named
 
     types = [type_named(name) for name in names or ["Q4_K"]]

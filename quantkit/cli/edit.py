@@ -38,11 +38,11 @@ def command(
     Tensor bytes are copied as they are. Without --shard-size, the output is one file.
     """
     from quantkit.convert.editing import TEMPLATE_KEY, Edits, changes, copied_tensors
-    from quantkit.convert.resolve import resolve_model
     from quantkit.convert.target import output_at
     from quantkit.format import open_gguf
     from quantkit.format.output import described
     from quantkit.format.values import spell_stray_bytes
+    from quantkit.sources.resolve import resolve_model
 
     pairs = [_pair(text) for text in settings]
     named = Counter([*(key for key, _ in pairs), *set(removals), *([TEMPLATE_KEY] if chat_template else [])])

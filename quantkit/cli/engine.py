@@ -6,9 +6,9 @@ import threading
 
 from quantkit.cli.progress import progress_bar
 from quantkit.opening import open_engine, open_pipeline
+from quantkit.runtime.distributed.ranks import started_by_torchrun
 from quantkit.runtime.engine import Engine
-from quantkit.runtime.ranks import started_by_torchrun
-from quantkit.runtime.settings import Settings
+from quantkit.runtime.options.settings import Settings
 
 _GRACE_SECONDS = 2
 

@@ -48,12 +48,12 @@ def command(
     **options: Any,
 ) -> None:
     """Measure importance on a text, for `quantize --imatrix` or llama-quantize."""
-    from quantkit.convert.resolve import resolve_model
     from quantkit.format import open_gguf
     from quantkit.quantizer.calibration import Calibration
     from quantkit.quantizer.importance_files import write_importance
+    from quantkit.runtime.options.settings import Settings
     from quantkit.runtime.precheck import precheck
-    from quantkit.runtime.settings import Settings
+    from quantkit.sources.resolve import resolve_model
     from quantkit.text.chunks import Corpus
 
     output, settings, corpus = output.expanduser(), Settings(**options), Corpus(text_file.expanduser())
@@ -77,7 +77,7 @@ def command(
 
 
 def _checkpoint_files(model: str) -> list[Path]:
-    from quantkit.convert.spec import parse_spec
+    from quantkit.sources.spec import parse_spec
 
     location = parse_spec(model).location
     if isinstance(location, str) or not os.path.isdir(location):

@@ -19,12 +19,12 @@ from quantkit.cli.terminal import printable
 )
 def command(model: str, tensors: bool, check: bool, as_json: bool) -> None:
     """Describe a model: its size, types, metadata and tensors."""
-    from quantkit.convert.cache import check_cached
-    from quantkit.convert.resolve import resolve_model
     from quantkit.format import open_gguf
     from quantkit.format.report import report
     from quantkit.format.scan import require_clean, scan, scan_report
     from quantkit.format.summary import summarize
+    from quantkit.sources.cache import check_cached
+    from quantkit.sources.resolve import resolve_model
 
     with progress_bar("Preparing") as advance:
         path = resolve_model(model, advance, repairs=not check)

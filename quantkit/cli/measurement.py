@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.cli.progress import progress_bar
-from quantkit.convert.resolve import resolve_model
 from quantkit.errors import NumericError
 from quantkit.format import GGUFFile, open_gguf
 from quantkit.format.room import require_room
@@ -18,12 +17,13 @@ from quantkit.quantizer.calibrated.compensation import Compensation
 from quantkit.quantizer.calibrated.layers import Trial
 from quantkit.quantizer.calibrated.openings import openings_of
 from quantkit.quantizer.calibrated.resume import Records, key_of
-from quantkit.quantizer.calibrated.sizing import Sizing, Target
+from quantkit.quantizer.calibrated.sizing import SizeTarget, Sizing
 from quantkit.quantizer.calibration import Calibration
 from quantkit.quantizer.quantization import Finished, Quantization
 from quantkit.quantizer.source import Source
 from quantkit.runtime.engine import Engine
-from quantkit.runtime.settings import Settings
+from quantkit.runtime.options.settings import Settings
+from quantkit.sources.resolve import resolve_model
 from quantkit.text.chunks import Corpus
 from quantkit.text.tokenizer import Tokenizer
 
@@ -43,7 +43,9 @@ class Measurement:
     ) -> None:
         self._corpus, self._limit, self._settings = Corpus(text), chunks, Settings(**options)
         self._compensates = not no_compensation
-        self.target = None if target_size is None and target_bpw is None else Target(target_size, target_bpw)
+        self.target = (
+            None if target_size is None and target_bpw is None else SizeTarget(target_size, target_bpw)
+        )
         self._chunks: NDArray[np.int32] | None = None
 
     def _trial(self, file: GGUFFile) -> Trial:

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 import click
 
+from quantkit.checks import CACHE_TYPES, CHUNK_SIZE, MAX_CONTEXT, MAX_THREADS
 from quantkit.cli.terminal import printable
 from quantkit.errors import ArgumentError
 from quantkit.kernels.names import BACKEND_NAMES, DEVICE_PATTERN
-from quantkit.runtime import rules
-from quantkit.runtime.checks import CACHE_TYPES, CHUNK_SIZE, MAX_CONTEXT, MAX_THREADS
+from quantkit.runtime.options import rules
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?) ?(?:([kmgt])(i?))?b?", re.I)

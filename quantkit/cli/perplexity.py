@@ -19,7 +19,7 @@ from quantkit.cli.options import (
 from quantkit.cli.progress import progress_bar
 
 if TYPE_CHECKING:
-    from quantkit.runtime.perplexity import Score
+    from quantkit.evaluate.perplexity import Score
 
 
 @click.command("perplexity")
@@ -40,14 +40,14 @@ def command(
     model: str, text_file: Path, chunks: int | None, base: str | None, as_json: bool, **options: Any
 ) -> None:
     """Measure perplexity as llama-perplexity does, and KL divergence from a base model."""
-    from quantkit.convert.origin import open_base
-    from quantkit.convert.resolve import resolve_model
+    from quantkit.evaluate.perplexity import check_vocabulary, score
     from quantkit.format import open_gguf
+    from quantkit.notices import each_notice_once
     from quantkit.runtime.engine import Engine
-    from quantkit.runtime.notices import each_notice_once
-    from quantkit.runtime.perplexity import check_vocabulary, score
+    from quantkit.runtime.options.settings import Settings
     from quantkit.runtime.precheck import precheck
-    from quantkit.runtime.settings import Settings
+    from quantkit.sources.origin import open_base
+    from quantkit.sources.resolve import resolve_model
     from quantkit.text.chunks import Corpus
     from quantkit.text.tokenizer import Tokenizer
 

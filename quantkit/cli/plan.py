@@ -91,9 +91,9 @@ def command(
         options |= {"ram": hosts[0][0], "vram": hosts[0][1:]}
 
     from quantkit.cli.plan_text import lines_of
-    from quantkit.convert.preview import preview
-    from quantkit.runtime.forecast import Forecaster
-    from quantkit.runtime.settings import Settings
+    from quantkit.evaluate.forecast import Forecaster
+    from quantkit.runtime.options.settings import Settings
+    from quantkit.sources.preview import preview
 
     forecaster = Forecaster(Settings(**options), ram_bandwidth, vram_bandwidth, hosts)
     with progress_bar("Reading headers") as advance:

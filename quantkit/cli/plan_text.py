@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from quantkit.runtime.rules import CPU
-from quantkit.runtime.wording import size_text
+from quantkit.runtime.options.rules import CPU
+from quantkit.runtime.placement.wording import size_text
 
 _Report: TypeAlias = Mapping[str, Any]
 _PARTS = ("weight_bytes", "kv_cache_bytes", "work_bytes")

@@ -11,19 +11,19 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
+from quantkit.checks import CHUNK_SIZE, MAX_CONTEXT
 from quantkit.cli.options import FiniteFloat, device_options, parse_size, shard_size_option, threads_option
 from quantkit.cli.progress import progress_bar
 from quantkit.cli.terminal import printable
 from quantkit.errors import ArgumentError, Error
-from quantkit.runtime.checks import CHUNK_SIZE, MAX_CONTEXT
 
 if TYPE_CHECKING:
     from quantkit.cli.measurement import Measurement
-    from quantkit.convert.origin import Origin
     from quantkit.format import GGUFFile
     from quantkit.quantizer.quantization import Quantization, Result
     from quantkit.quantizer.selection import Selection
     from quantkit.quantizer.source import Source
+    from quantkit.sources.origin import Origin
 
 _PATH = click.Path(path_type=Path)
 _RECIPES = """\b
@@ -111,12 +111,12 @@ def command(
     **measuring: Any,
 ) -> None:
     """Quantize a checkpoint or a GGUF model."""
-    from quantkit.convert.origin import Origin
     from quantkit.convert.target import output_at
+    from quantkit.notices import each_notice_once
     from quantkit.quantizer.importance_files import read_importance
     from quantkit.quantizer.mix import MIXED, read_mix
     from quantkit.quantizer.quantization import Quantization
-    from quantkit.runtime.notices import each_notice_once
+    from quantkit.sources.origin import Origin
 
     if output is None and not dry_run:
         raise click.UsageError("Missing option '-o' / '--output'.")

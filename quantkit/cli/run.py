@@ -95,8 +95,8 @@ def command(
     from quantkit.cli.conversation import converse, show
     from quantkit.cli.engine import engine_for
     from quantkit.cli.piped import PipedText
-    from quantkit.runtime.model import Model
-    from quantkit.runtime.settings import Settings
+    from quantkit.runtime.generate.model import Model
+    from quantkit.runtime.options.settings import Settings
 
     settings = Settings(**{f.name: options.pop(f.name) for f in fields(Settings) if f.name in options})
     options |= {"max_tokens": None if max_tokens < 0 else max_tokens, "seed": None if seed < 0 else seed}

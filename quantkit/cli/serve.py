@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from quantkit.checks import MAX_THREADS
 from quantkit.cli.llama_flags import LlamaServerCommand
 from quantkit.cli.options import (
     FiniteFloat,
@@ -25,7 +26,6 @@ from quantkit.cli.options import (
 from quantkit.cli.terminal import printable
 from quantkit.errors import DeviceError, UnsupportedError
 from quantkit.files import read_text
-from quantkit.runtime.checks import MAX_THREADS
 from quantkit.serve.config import Config
 
 _LOG = logging.getLogger("quantkit")
@@ -159,7 +159,7 @@ def command(models: tuple[str, ...], named: tuple[str, ...], **options: Any) -> 
             f'The server needs {error.name}. Install the `serve` extra: pip install ".[serve]" in the clone.'
         ) from error
     from quantkit.cli.engine import engine_for
-    from quantkit.runtime.settings import Settings
+    from quantkit.runtime.options.settings import Settings
 
     if os.environ.get("RANK", "0") == "0":  # of a pipeline, only the first listens
         check_address(config)
@@ -170,7 +170,7 @@ def command(models: tuple[str, ...], named: tuple[str, ...], **options: Any) -> 
 
 def _config(model: str, options: dict[str, Any]) -> Config:
     """Takes the server's options out, and leaves the model's."""
-    from quantkit.runtime.sampling import OPTIONS
+    from quantkit.runtime.generate.sampling import OPTIONS
 
     if not options["slots"]:
         raise click.UsageError("-np is 0. Give 1 or more, or -1 for the default.")
@@ -227,7 +227,7 @@ def _merge_synonyms(options: dict[str, Any]) -> None:
 def _drop_layers_without_gpu(options: dict[str, Any]) -> None:
     """To llama-server -ngl is an upper limit, so its command lines carry it to machines with no GPU."""
     from quantkit.kernels.backends import Choice, named_choice
-    from quantkit.runtime.rules import parse_gpu_layers
+    from quantkit.runtime.options.rules import parse_gpu_layers
 
     layers = options["gpu_layers"]
     if layers is None or not parse_gpu_layers(layers):

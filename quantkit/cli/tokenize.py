@@ -41,8 +41,8 @@ def command(
         raise click.UsageError("--chat needs the template's control tokens. Drop --no-parse-special.")
     text = read_text(text_file) if text_file else prompt or ""
 
-    from quantkit.convert.resolve import resolve_model
     from quantkit.format import open_gguf
+    from quantkit.sources.resolve import resolve_model
     from quantkit.text.tokenizer import Tokenizer
 
     with progress_bar("Preparing") as advance:

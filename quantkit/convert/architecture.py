@@ -55,7 +55,7 @@ Slots = dict[MODEL_TENSOR, Slot]
 
 
 @dataclass(frozen=True)
-class Layout:
+class TensorMap:
     block_count: int
     vocab_size: int
     outer: Slots
@@ -81,7 +81,7 @@ class Layout:
 @dataclass(frozen=True)
 class Architecture:
     id: MODEL_ARCH
-    describe: Callable[[Settings, GGUFWriter], Layout]
+    describe: Callable[[Settings, GGUFWriter], TensorMap]
     """Adds the hyperparameters of config.json to the writer's metadata, and lays out the tensors."""
     defaults: Mapping[str, object] = field(default_factory=dict)
     """What the model's own code assumes for keys that config.json leaves out."""

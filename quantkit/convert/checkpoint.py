@@ -25,7 +25,6 @@ from quantkit.convert.folder import (
 )
 from quantkit.convert.fp8 import read_block_size, with_scales
 from quantkit.convert.generation import add_generation
-from quantkit.convert.headers_only import header_of
 from quantkit.convert.lora import merged
 from quantkit.convert.matching import Match, expected_tensors, match_weights
 from quantkit.convert.settings import Settings, read_settings
@@ -35,9 +34,10 @@ from quantkit.convert.vocabulary import add_vocabulary
 from quantkit.convert.weights import SINGLE_FILE, Weight, adapter_file, find_weights, only_an_adapter
 from quantkit.errors import StorageError
 from quantkit.format import GGUFFile, TensorSource
+from quantkit.format.headers_only import header_of
 from quantkit.format.output import Output
 from quantkit.quantizer.quantization import Quantization
-from quantkit.quantizer.recipes import Recipe
+from quantkit.quantizer.recipes import Recipe, plain_recipe_named
 from quantkit.quantizer.selection import Selection
 from quantkit.quantizer.source import Piece, Source
 from quantkit.reference.types import type_named
@@ -144,3 +144,10 @@ def _read_required(folder: Path, name: str) -> Settings:
             "there with transformers' save_pretrained."
         )
     return read_settings(folder / name)
+
+
+def outlined(checkpoint: Checkpoint, quant: str) -> GGUFFile:
+    """The file that conversion would write."""
+    conversion = Quantization(Selection(plain_recipe_named(quant)), Output(Path(checkpoint.name)))
+    (file,) = conversion.plan(checkpoint.header()).files
+    return header_of(file)

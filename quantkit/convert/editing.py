@@ -22,8 +22,8 @@ from quantkit.format.key_text import parse_field
 from quantkit.format.report import shown
 from quantkit.format.shards import SPLIT_KEYS
 from quantkit.format.values import Array, Field, Metadata, ValueType
+from quantkit.notices import no_notices
 from quantkit.reference.types import GGMLType
-from quantkit.runtime.notices import no_notices
 
 TEMPLATE_KEY = "tokenizer.chat_template"
 _TOKENS = "tokenizer.ggml.tokens"
@@ -201,7 +201,7 @@ def _warn_if_it_stops_running(file: GGUFFile, new: Fields) -> None:
 
 def _try_loading(file: GGUFFile) -> None:
     from quantkit.runtime.engine import Engine
-    from quantkit.runtime.settings import Settings
+    from quantkit.runtime.options.settings import Settings
     from quantkit.text.tokenizer import Tokenizer
 
     with no_notices():

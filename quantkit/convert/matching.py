@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from quantkit.convert.architecture import EXPERT, Layout, Part, Presence, Slot
+from quantkit.convert.architecture import EXPERT, Part, Presence, Slot, TensorMap
 from quantkit.convert.settings import Settings
 from quantkit.convert.weights import Weight
 from quantkit.errors import FormatError, UnsupportedError
@@ -33,7 +33,7 @@ class Match:
     """End to end, they are the tensor."""
 
 
-def match_weights(weights: dict[str, Weight], layout: Layout, config: Settings) -> dict[str, Match]:
+def match_weights(weights: dict[str, Weight], layout: TensorMap, config: Settings) -> dict[str, Match]:
     """Every tensor under its GGUF name, in the order of use. None may be missing, misshapen or left over."""
     if layout.block_count > len(weights):
         raise config.damaged(f"it claims {layout.block_count:,} layers for {len(weights):,} tensors")
@@ -68,7 +68,7 @@ def match_weights(weights: dict[str, Weight], layout: Layout, config: Settings) 
     return matches
 
 
-def expected_tensors(layout: Layout, config: Settings, also: tuple[str, ...] = ()) -> dict[str, Match]:
+def expected_tensors(layout: TensorMap, config: Settings, also: tuple[str, ...] = ()) -> dict[str, Match]:
     """What `match_weights` will find, judged without the weights, and `also`. There are no runs."""
     if layout.block_count > _MOST_BLOCKS:
         raise config.damaged(f"it claims {layout.block_count:,} layers")

@@ -36,7 +36,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Target:
+class ExportFile:
     """Where to write, and in which type. Checked when made, which needs no model."""
 
     path: Path
@@ -76,7 +76,11 @@ def select_tensors(file: GGUFFile, patterns: Sequence[str]) -> list[Tensor]:
 
 
 def export(
-    file: GGUFFile, tensors: Sequence[Tensor], target: Target, decoding: Decoding, progress: Progress | None
+    file: GGUFFile,
+    tensors: Sequence[Tensor],
+    target: ExportFile,
+    decoding: Decoding,
+    progress: Progress | None,
 ) -> None:
     """Write the whole file or nothing. What the header can show to be impossible is refused first."""
     if os.path.exists(target.path) and any(target.path.samefile(shard) for shard in file.shards):
@@ -105,7 +109,7 @@ def export(
         )
 
 
-def _output_type(tensor: Tensor, target: Target, is_mixed: bool) -> GGMLType:
+def _output_type(tensor: Tensor, target: ExportFile, is_mixed: bool) -> GGMLType:
     stored = tensor.ggml_type  # refuses a type that cannot be decoded
     if target.suffix != ".gguf":
         return target.dtype

@@ -5,6 +5,8 @@ from functools import partial
 
 from quantkit.errors import UnsupportedError
 from quantkit.format import GGUFFile
+from quantkit.graph import Ops
+from quantkit.graph.recording import Architecture
 from quantkit.models.bailingmoe2 import BailingMoe2
 from quantkit.models.config import Config
 from quantkit.models.deepseek2 import DeepSeek2
@@ -15,8 +17,6 @@ from quantkit.models.llama import Llama
 from quantkit.models.qwen2 import Qwen2
 from quantkit.models.qwen3 import Qwen3
 from quantkit.models.qwen3moe import Qwen3Moe
-from quantkit.runtime.graph import Ops
-from quantkit.runtime.plan import Architecture
 
 _ARCHITECTURES: dict[str, Callable[[Config, Ops], Architecture]] = {
     "llama": Llama,

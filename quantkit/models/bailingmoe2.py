@@ -1,9 +1,9 @@
 """Ling 2.0 and Ring 2.0: one matrix for Q, K and V, and DeepSeek's routing."""
 
+from quantkit.graph import Node, Ops
 from quantkit.models.config import Config
 from quantkit.models.decoder import Decoder
 from quantkit.models.feed_forward import Mixture
-from quantkit.runtime.graph import Node, Ops
 
 
 class BailingMoe2(Decoder):

@@ -6,18 +6,17 @@ import reprlib
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from quantkit.checks import MAX_CONTEXT
 from quantkit.errors import ArgumentError, FormatError, UnsupportedError
 from quantkit.format import GGUFFile
 from quantkit.format.unused_keys import unhonoured
+from quantkit.graph import Ops
+from quantkit.graph.rope import SCALINGS, Rope, Scaling
 from quantkit.reference.decode import decode
-from quantkit.runtime.checks import MAX_CONTEXT
-from quantkit.runtime.graph import Ops
-from quantkit.runtime.rope import SCALINGS, Rope, Scaling
-from quantkit.runtime.settings import Settings
 
 _LOG = logging.getLogger("quantkit")
 _Kind = TypeVar("_Kind")
@@ -34,10 +33,25 @@ def _is_same(value: object, other: object) -> bool:
     return value == other
 
 
+class Overrides(Protocol):
+    """The user's options that outrank a file's keys."""
+
+    @property
+    def rope_scaling(self) -> str | None: ...
+    @property
+    def rope_scale(self) -> float | None: ...
+    @property
+    def rope_freq_base(self) -> float | None: ...
+    @property
+    def yarn_orig_ctx(self) -> int | None: ...
+
+    def context_for(self, trained: int) -> int: ...
+
+
 class Config:
     """Keys are given without the architecture's prefix."""
 
-    def __init__(self, file: GGUFFile, settings: Settings) -> None:
+    def __init__(self, file: GGUFFile, settings: Overrides) -> None:
         self.file = file
         self.read: set[str] = set()
         """Whole names. A key that is not here once the architecture is built may refuse the file."""

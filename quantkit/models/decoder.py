@@ -1,9 +1,9 @@
 """The decoder that all architectures vary: blocks of attention and a feed-forward, each after an RMS norm."""
 
+from quantkit.graph import Node, Ops
+from quantkit.graph.rope import Rope
 from quantkit.models.config import MAX_HEAD_SIZE, MAX_LAYERS, Config
 from quantkit.models.feed_forward import Mixture, gated_mlp
-from quantkit.runtime.graph import Node, Ops
-from quantkit.runtime.rope import Rope
 
 
 class Decoder:

@@ -7,11 +7,11 @@ made: the key matrix moves to the query's side of the score, and the value matri
 import math
 from dataclasses import replace
 
+from quantkit.graph import Node, Ops
+from quantkit.graph.derived import head_rows
 from quantkit.models.config import MAX_HEAD_SIZE, Config
 from quantkit.models.decoder import Decoder
 from quantkit.models.feed_forward import SIGMOID, SOFTMAX, Mixture
-from quantkit.runtime.derived import head_rows
-from quantkit.runtime.graph import Node, Ops
 
 
 class DeepSeek2(Decoder):

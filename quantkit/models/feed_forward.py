@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from quantkit.errors import UnsupportedError
+from quantkit.graph import Node, Ops, Router
 from quantkit.models.config import Config
-from quantkit.runtime.graph import Node, Ops, Router
 
 SOFTMAX, SIGMOID = 1, 2  # values of expert_gating_func
 

@@ -2,11 +2,11 @@
 
 import math
 
+from quantkit.graph import Node, Ops
+from quantkit.graph.rope import Rope
 from quantkit.models.config import Config
 from quantkit.models.decoder import Decoder
 from quantkit.models.feed_forward import gated_mlp
-from quantkit.runtime.graph import Node, Ops
-from quantkit.runtime.rope import Rope
 
 _LAYERS_OF_27B = 62  # whose scores have another scale, though no key says so
 _STRETCHED_CONTEXT = 131_072

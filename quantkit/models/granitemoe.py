@@ -1,9 +1,9 @@
 """IBM's Granite 3 with experts: Mixtral with four constant multipliers."""
 
+from quantkit.graph import Node, Ops
 from quantkit.models.config import Config
 from quantkit.models.decoder import Decoder
 from quantkit.models.feed_forward import Mixture
-from quantkit.runtime.graph import Node, Ops
 
 
 class GraniteMoe(Decoder):

@@ -1,9 +1,9 @@
 """Llama 1 to 3, Mistral, SmolLM and other models of their shape; with experts, Mixtral."""
 
+from quantkit.graph import Ops
 from quantkit.models.config import Config
 from quantkit.models.decoder import Decoder
 from quantkit.models.feed_forward import Mixture
-from quantkit.runtime.graph import Ops
 
 
 class Llama(Decoder):

@@ -1,8 +1,8 @@
 """Qwen 1.5 to 2.5, QwQ and the models distilled into them."""
 
+from quantkit.graph import Node, Ops
 from quantkit.models.config import Config
 from quantkit.models.decoder import Decoder
-from quantkit.runtime.graph import Node, Ops
 
 
 class Qwen2(Decoder):

@@ -1,9 +1,9 @@
 """Qwen3 with experts in every block, such as 30B-A3B and 235B-A22B."""
 
+from quantkit.graph import Ops
 from quantkit.models.config import Config
 from quantkit.models.feed_forward import Mixture
 from quantkit.models.qwen3 import Qwen3
-from quantkit.runtime.graph import Ops
 
 
 class Qwen3Moe(Qwen3):

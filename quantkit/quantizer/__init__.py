@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from quantkit.errors import ArgumentError
-from quantkit.kernels.cpu.machine import usable_cores
+from quantkit.kernels.cpu.parallel.machine import usable_cores
 from quantkit.quantizer.encoders import encode
 from quantkit.reference.types import type_named
 

@@ -6,14 +6,14 @@ from functools import partial
 
 import numpy as np
 
+from quantkit import graph
 from quantkit.errors import NumericError
 from quantkit.format import GGUFFile
+from quantkit.graph.derived import source_of
 from quantkit.quantizer.importance import Entry, Importance
-from quantkit.runtime import graph
-from quantkit.runtime.derived import source_of
-from quantkit.runtime.device import Floats
+from quantkit.runtime.devices.device import Floats
 from quantkit.runtime.engine import Engine
-from quantkit.runtime.settings import Settings
+from quantkit.runtime.options.settings import Settings
 from quantkit.text.chunks import Corpus
 from quantkit.text.tokenizer import Tokenizer
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.quantizer.calibrated.rounding import Rounder, nesting_of
 from quantkit.quantizer.encoders import floats_of
 from quantkit.quantizer.estimation import SINK_BLOCKS, Estimate
 from quantkit.quantizer.roles import ValueRows, block_of, value_rows
+from quantkit.quantizer.rounding import Rounder, nesting_of
 from quantkit.quantizer.source import Source
 from quantkit.quantizer.weight_statistics import Floats
 from quantkit.reference.types import GGMLType

@@ -95,7 +95,7 @@ class Quantization:
         progress: Callable[[int, int], None] | None = None,
         finished: Mapping[str, Finished] | None = None,
     ) -> Result:
-        from quantkit.kernels.cpu.machine import usable_cores
+        from quantkit.kernels.cpu.parallel.machine import usable_cores
         from quantkit.quantizer.pipeline import Pipeline
 
         header = source.header

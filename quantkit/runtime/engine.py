@@ -18,22 +18,22 @@ from quantkit.errors import (
 )
 from quantkit.forking import ForkSafeLock
 from quantkit.format import GGUFFile
+from quantkit.graph import Ops
+from quantkit.graph.recording import Recording
+from quantkit.graph.weights import Weights
 from quantkit.kernels.backends import Choice, best_choice
 from quantkit.models import architecture_of
 from quantkit.models.config import Config
 from quantkit.reference.types import type_named
-from quantkit.runtime.device import Device, Floats, Room
-from quantkit.runtime.graph import Ops
-from quantkit.runtime.hardware import Memory, gpus_for, host_memory
-from quantkit.runtime.layout import Layout
+from quantkit.runtime.cache.step import CPU_ROWS, GPU_ROWS, OneSequence, pages_for
+from quantkit.runtime.devices.device import Capacity, Device, Floats
 from quantkit.runtime.loading import announce, check_room, new_device, unfit_gpu
-from quantkit.runtime.placement import Placer
+from quantkit.runtime.options.rules import CPU
+from quantkit.runtime.options.settings import Settings
+from quantkit.runtime.placement.hardware import Memory, gpus_for, host_memory
+from quantkit.runtime.placement.layout import Placement
+from quantkit.runtime.placement.placer import Placer
 from quantkit.runtime.plan import Plan, Runner
-from quantkit.runtime.recording import Recording
-from quantkit.runtime.rules import CPU
-from quantkit.runtime.settings import Settings
-from quantkit.runtime.step import CPU_ROWS, GPU_ROWS, OneSequence, pages_for
-from quantkit.runtime.weights import Weights
 
 _LOG = logging.getLogger("quantkit")
 _NO_ROWS, _EVERY_ROW = slice(0), slice(None)
@@ -72,11 +72,14 @@ class Engine:
         self._lock = ForkSafeLock()
 
     def _check_cache_types(self) -> None:
-        room, caches = self._settings.room(1), [node.cache for node in self.recording.nodes if node.cache]
+        capacity, caches = (
+            self._settings.capacity(1),
+            [node.cache for node in self.recording.nodes if node.cache],
+        )
         for cache in caches:
             for flag, name, size in (
-                ("-ctk", room.key_type, cache.key_size),
-                ("-ctv", room.value_type, cache.value_size),
+                ("-ctk", capacity.key_type, cache.key_size),
+                ("-ctv", capacity.value_type, cache.value_size),
             ):
                 if size % (block := type_named(name).block_size):
                     raise ArgumentError(
@@ -84,7 +87,7 @@ class Engine:
                         f"{self.file.path} have {size}. Use f16."
                     )
         is_latent = caches and not any(cache.value_size for cache in caches)
-        if is_latent and self._settings.cache_type_v and room.value_type != room.key_type:
+        if is_latent and self._settings.cache_type_v and capacity.value_type != capacity.key_type:
             raise ArgumentError(
                 f"{self.file.path} keeps keys and values in one latent cache, whose type -ctk sets. "
                 "Give -ctv the same type, or leave it out."
@@ -102,32 +105,34 @@ class Engine:
         return Placer(self.file, self.recording, self._settings, host, gpus, part)
 
     def new_device(
-        self, choice: Choice | None = None, room: Room | None = None, mapped: Collection[str] = ()
+        self, choice: Choice | None = None, capacity: Capacity | None = None, mapped: Collection[str] = ()
     ) -> Device:
         choice = choice or self._settings.choice or best_choice(self._prove_whole)
         rows = CPU_ROWS if choice.ordinal is None else GPU_ROWS
-        room = room or replace(self._settings.room(pages_for(self.context)), rows=rows)
-        return new_device(choice, Weights(self.file), room, self._settings.threads, mapped)
+        capacity = capacity or replace(self._settings.capacity(pages_for(self.context)), rows=rows)
+        return new_device(choice, Weights(self.file), capacity, self._settings.threads, mapped)
 
     def _prove_whole(self, choice: Choice) -> None:
-        from quantkit.runtime.gpu_proof import prove_segments
+        from quantkit.runtime.devices.gpu.proof import prove_segments
 
         ((_, segment),) = self.recording.cut(dict.fromkeys(range(self.architecture.layer_count + 1), 0), {})
-        prove_segments(choice, Weights(self.file), [segment], replace(self._settings.room(1), rows=GPU_ROWS))
+        prove_segments(
+            choice, Weights(self.file), [segment], replace(self._settings.capacity(1), rows=GPU_ROWS)
+        )
 
     @cached_property
     def _plan(self) -> Runner:
         try:
             return self.plan_on(gpus_for(self._settings))[0]
         except DeviceError as error:  # another program took the memory meanwhile, or the card has failed
-            if self._settings.insists_on_gpu or self._settings.wishes.needs_gpu:
+            if self._settings.insists_on_gpu or self._settings.placement_options.needs_gpu:
                 raise
             _LOG.warning("Using the CPU. %s", str(error))
         return self.plan_on(())[0]
 
     def plan_on(
         self, gpus: Iterable[Memory], host: Memory | None = None, layers: range | None = None
-    ) -> tuple[Plan, Layout]:
+    ) -> tuple[Plan, Placement]:
         """Loads what `placer` places, leaving out the GPUs that fail their trials."""
         gpus, offered = tee(gpus)
         placer = self.placer(offered, host, layers)
@@ -137,12 +142,12 @@ class Engine:
         self._uses_gpu = layout.used != [CPU]
         return self._plan_of(layout, placer.recording), layout
 
-    def _plan_of(self, layout: Layout, part: Recording) -> Plan:
+    def _plan_of(self, layout: Placement, part: Recording) -> Plan:
         announce(layout, part, self._settings)
         mapped = layout.mapped(Weights(self.file))
         try:
             devices = {
-                name: self.new_device(self._settings.choice_for(name), layout.room, mapped)
+                name: self.new_device(self._settings.choice_for(name), layout.capacity, mapped)
                 for name in dict.fromkeys([*layout.used, *layout.homes])
             }
             ranges = [(devices[name], layers) for name, layers in layout.ranges()]

@@ -6,24 +6,24 @@ from collections.abc import Collection
 
 import psutil
 
+from quantkit.checks import MAX_THREADS
 from quantkit.errors import ArgumentError, DeviceMemoryError
 from quantkit.format import GGUFFile
+from quantkit.graph.recording import Recording
+from quantkit.graph.weights import Weights
 from quantkit.kernels.backends import Choice
-from quantkit.kernels.cpu.machine import usable_cores
-from quantkit.runtime.checks import MAX_THREADS
-from quantkit.runtime.device import Device, Room
-from quantkit.runtime.layout import Layout, Share
-from quantkit.runtime.placement import Placer
-from quantkit.runtime.recording import Recording
-from quantkit.runtime.rules import CPU
-from quantkit.runtime.settings import Settings
-from quantkit.runtime.weights import Weights
-from quantkit.runtime.wording import contents_text, needs_text, size_text
+from quantkit.kernels.cpu.parallel.machine import usable_cores
+from quantkit.runtime.devices.device import Capacity, Device
+from quantkit.runtime.options.rules import CPU
+from quantkit.runtime.options.settings import Settings
+from quantkit.runtime.placement.layout import Placement, Share
+from quantkit.runtime.placement.placer import Placer
+from quantkit.runtime.placement.wording import contents_text, needs_text, size_text
 
 _LOG = logging.getLogger("quantkit")
 
 
-def check_room(file: GGUFFile, layout: Layout, placer: Placer, settings: Settings) -> None:
+def check_room(file: GGUFFile, layout: Placement, placer: Placer, settings: Settings) -> None:
     """Weights that RAM cannot hold only slow the model. A GPU's share and the KV cache have to fit."""
     host = layout.shares[CPU]
     if overfull := layout.overfull_gpus:
@@ -62,26 +62,26 @@ def _smaller_context(placer: Placer) -> str:
     return f"a context (-c) of at most {most:,}, or " if (most := placer.largest_context()) else ""
 
 
-def unfit_gpu(file: GGUFFile, layout: Layout, placer: Placer, settings: Settings) -> str | None:
+def unfit_gpu(file: GGUFFile, layout: Placement, placer: Placer, settings: Settings) -> str | None:
     """The first that fails the trials of its share, if the model may do without it."""
     for device in (device for device in layout.used if device != CPU):
         from quantkit.kernels.proof import UnfitGpuError
-        from quantkit.runtime.gpu_proof import prove_segments
+        from quantkit.runtime.devices.gpu.proof import prove_segments
 
         try:
             prove_segments(
-                settings.choice_for(device), Weights(file), layout.shares[device].segments, layout.room
+                settings.choice_for(device), Weights(file), layout.shares[device].segments, layout.capacity
             )
         except UnfitGpuError as error:
             is_last = len(placer.all_gpus()) == 1
-            if is_last and (settings.insists_on_gpu or settings.wishes.needs_gpu):
+            if is_last and (settings.insists_on_gpu or settings.placement_options.needs_gpu):
                 raise
             _LOG.warning("%s. %s", "Using the CPU" if is_last else f"Not using {device}", error)
             return device
     return None
 
 
-def announce(layout: Layout, recording: Recording, settings: Settings) -> None:
+def announce(layout: Placement, recording: Recording, settings: Settings) -> None:
     titles = {device: share.memory.title or "the CPU" for device, share in layout.shares.items()}
     gpus = [share for device, share in layout.shares.items() if device != CPU]
     if len(layout.used) > 1:
@@ -90,7 +90,7 @@ def announce(layout: Layout, recording: Recording, settings: Settings) -> None:
             _LOG.info("Using %s: %s (%s).", titles[device], contents_text(layout, recording, device), size)
     elif layout.used != [CPU] and settings.choice is None:
         _LOG.info("Using %s.", titles[layout.used[0]])
-    elif layout.used == [CPU] and gpus and not settings.wishes.rules:
+    elif layout.used == [CPU] and gpus and not settings.placement_options.rules:
         most = max(gpus, key=lambda share: share.memory.capacity).memory
         _LOG.warning(
             "Using the CPU. %s has %s free, too little for a layer.", most.title, size_text(most.capacity)
@@ -100,18 +100,18 @@ def announce(layout: Layout, recording: Recording, settings: Settings) -> None:
 
 
 def new_device(
-    choice: Choice, weights: Weights, room: Room, threads: int | None, mapped: Collection[str]
+    choice: Choice, weights: Weights, capacity: Capacity, threads: int | None, mapped: Collection[str]
 ) -> Device:
     if choice.ordinal is not None:
-        from quantkit.runtime.gpu_proof import ProvenGpuDevice
+        from quantkit.runtime.devices.gpu.proof import ProvenGpuDevice
 
-        return ProvenGpuDevice(weights, room, choice)
+        return ProvenGpuDevice(weights, capacity, choice)
     if choice.backend == "reference":
-        from quantkit.runtime.reference_device import ReferenceDevice
+        from quantkit.runtime.devices.reference import ReferenceDevice
 
-        return ReferenceDevice(weights, room)
-    from quantkit.runtime.cpu_device import CpuDevice
+        return ReferenceDevice(weights, capacity)
+    from quantkit.runtime.devices.cpu.device import CpuDevice
 
     if (threads or 0) > (processors := os.cpu_count() or MAX_THREADS):
         _LOG.warning("More threads than the machine's %d processors only slow it. Use fewer.", processors)
-    return CpuDevice(weights, room, int(threads or usable_cores()), mapped)
+    return CpuDevice(weights, capacity, int(threads or usable_cores()), mapped)

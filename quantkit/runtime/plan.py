@@ -5,14 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from quantkit import graph
 from quantkit.errors import ArgumentError
-from quantkit.runtime import graph
-from quantkit.runtime.device import Device, Floats, Segment, Taps
-from quantkit.runtime.graph import Node, Ops
-from quantkit.runtime.recording import Architecture as Architecture
-from quantkit.runtime.recording import Recording
-from quantkit.runtime.step import Step
-from quantkit.runtime.weights import Weight
+from quantkit.graph import Node, Ops
+from quantkit.graph.recording import Architecture, Recording, Segment
+from quantkit.graph.weights import Weight
+from quantkit.runtime.cache.step import Step
+from quantkit.runtime.devices.device import Device, Floats, Taps
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +87,7 @@ class Plan:
         self._spent: defaultdict[Run, list[Node]] = defaultdict(list)
         for node, run in last_readers.items():
             self._spent[run].append(node)
-        self.rows = min(device.room.rows for device in self._segments or homes.values())
+        self.rows = min(device.capacity.rows for device in self._segments or homes.values())
         """The most rows in a step."""
         self._load()
 

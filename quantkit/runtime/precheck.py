@@ -3,12 +3,12 @@
 import logging
 
 from quantkit.format import GGUFFile
+from quantkit.notices import no_notices
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.loading import check_room
-from quantkit.runtime.notices import no_notices
-from quantkit.runtime.rules import CPU
-from quantkit.runtime.settings import Settings
-from quantkit.runtime.wording import size_text
+from quantkit.runtime.options.rules import CPU
+from quantkit.runtime.options.settings import Settings
+from quantkit.runtime.placement.wording import size_text
 
 _LOG = logging.getLogger("quantkit")
 

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from quantkit.runtime.device import Floats
+from quantkit.runtime.devices.device import Floats
 from quantkit.serve.refusals import RequestError
 from quantkit.serve.schemas import unenforceable
 from quantkit.text.tokenizer import Tokenizer

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quantkit.runtime.batch import Job
-from quantkit.runtime.device import Floats
-from quantkit.runtime.sampling import Sampler, Sampling
+from quantkit.runtime.devices.device import Floats
+from quantkit.runtime.generate.batch import Job
+from quantkit.runtime.generate.sampling import Sampler, Sampling
 from quantkit.serve.constraint import Constraint
 from quantkit.serve.parsing import ReplyParser
 from quantkit.serve.stops import Stops

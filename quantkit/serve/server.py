@@ -13,8 +13,8 @@ from typing import Any
 import uvicorn
 
 from quantkit.errors import ArgumentError
-from quantkit.runtime.batch import Batch
 from quantkit.runtime.engine import Engine
+from quantkit.runtime.generate.batch import Batch
 from quantkit.serve.app import new_app
 from quantkit.serve.config import Config
 from quantkit.serve.connections import Connections, connection_limit, tracked

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 
 from quantkit.errors import TemplateError
 from quantkit.runtime.engine import Engine
-from quantkit.runtime.sampling import OPTIONS, Sampling
+from quantkit.runtime.generate.sampling import OPTIONS, Sampling
 from quantkit.serve.bodies import ChatBody, Completing, ResponseFormat, TextBody, Tool
 from quantkit.serve.call_formats import FORMATS
 from quantkit.serve.config import Config

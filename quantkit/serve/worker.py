@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from quantkit.errors import FileChangedError
 from quantkit.format import GGUFFile
-from quantkit.runtime.batch import Batch, Job
+from quantkit.runtime.generate.batch import Batch, Job
 from quantkit.serve.refusals import RequestError, full
 
 _LOG = logging.getLogger("quantkit")

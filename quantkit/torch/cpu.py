@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from quantkit.forking import ForkSafeLock
+from quantkit.kernels.cpu.compiler.memory import GROUP
 from quantkit.kernels.cpu.matrix import Matrix
-from quantkit.kernels.cpu.memory import GROUP
 from quantkit.kernels.cpu.operations import Product
 from quantkit.reference.types import GGMLType
 

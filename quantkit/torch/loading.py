@@ -12,15 +12,15 @@ from torch import nn
 from quantkit import api
 from quantkit.errors import ArgumentError, DeviceError, UnsupportedError
 from quantkit.format import GGUFFile
+from quantkit.graph.derived import tensor_of
 from quantkit.kernels.backends import Choice, asked_choice
 from quantkit.kernels.proof import proven_for
 from quantkit.kernels.trials import DequantizeTrial, MatmulTrial
 from quantkit.models.decoder import Decoder
 from quantkit.reference.decode import decode
-from quantkit.runtime.derived import tensor_of
 from quantkit.runtime.engine import Engine
-from quantkit.runtime.sampling import Sampling
-from quantkit.runtime.settings import Settings
+from quantkit.runtime.generate.sampling import Sampling
+from quantkit.runtime.options.settings import Settings
 from quantkit.text.tokenizer import Tokenizer
 from quantkit.torch.configs import describe
 from quantkit.torch.modules import Embedding, Experts, Linear, SideBySide, Stack

@@ -8,9 +8,9 @@ import pytest
 
 import quantkit
 from quantkit.convert.checkpoint import Checkpoint
-from quantkit.convert.resolve import resolve_model
 from quantkit.format import open_gguf
 from quantkit.quantizer import source
+from quantkit.sources.resolve import resolve_model
 from tests.commands import run_cli
 from tests.convert.adapters import ADAPTERS, RECORD, write_adapted, write_adapter
 from tests.convert.checkpoints import SHARDS, edit_json, save_weights, write_checkpoint

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from quantkit import Error
-from quantkit.convert.origin import open_base
-from quantkit.convert.resolve import resolve_model
+from quantkit.sources.origin import open_base
+from quantkit.sources.resolve import resolve_model
 from tests.commands import run_cli
 from tests.convert.adapters import write_adapter
 from tests.convert.checkpoints import write_checkpoint

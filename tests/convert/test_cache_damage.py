@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from quantkit.convert import cache as model_cache
-from quantkit.convert.resolve import resolve_model
+from quantkit.sources import cache as model_cache
+from quantkit.sources.resolve import resolve_model
 from tests.commands import run_cli
 
 A_WEIGHT = -1000

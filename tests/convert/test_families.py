@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.convert.checkpoint import Checkpoint
-from quantkit.convert.headers_only import outlined
+from quantkit.convert.checkpoint import Checkpoint, outlined
 from quantkit.quantizer import source
 from quantkit.quantizer.recipes import RECIPES
 from quantkit.text.tokenizer import Tokenizer

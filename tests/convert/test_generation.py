@@ -2,9 +2,9 @@
 
 import pytest
 
-from quantkit.convert.resolve import resolve_model
 from quantkit.format import open_gguf
 from quantkit.format.values import ValueType
+from quantkit.sources.resolve import resolve_model
 from quantkit.text.tokenizer import Tokenizer
 from tests.convert.checkpoints import byte_level_tokenizer, edit_json, write_json
 from tests.convert.test_hub import REPO, hub  # noqa: F401

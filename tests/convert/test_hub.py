@@ -9,9 +9,9 @@ import pytest
 from huggingface_hub import constants
 
 from quantkit import Error
-from quantkit.convert.gguf_choice import GGUFChoice
-from quantkit.convert.resolve import resolve_model
 from quantkit.format import open_gguf
+from quantkit.sources.gguf_choice import GGUFChoice
+from quantkit.sources.resolve import resolve_model
 from tests.commands import run_cli
 from tests.convert.checkpoints import CONFIG, SHARDS, edit_json, write_checkpoint, write_json
 from tests.convert.mock_hub import MockHub

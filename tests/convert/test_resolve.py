@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from quantkit.convert.resolve import resolve_model
 from quantkit.errors import ArgumentError, StorageError, UnsupportedError
 from quantkit.format import open_gguf
+from quantkit.sources.resolve import resolve_model
 from tests.convert.checkpoints import edit_json, write_checkpoint
 
 pytestmark = pytest.mark.usefixtures("cache")
 
-RESOLVE = "import sys; from quantkit.convert.resolve import resolve_model; "
+RESOLVE = "import sys; from quantkit.sources.resolve import resolve_model; "
 # Stops in the middle of writing, until its stdin is closed.
 PAUSED = RESOLVE + "resolve_model(sys.argv[1], lambda *_: (print(flush=True), sys.stdin.read()))"
 REPORTING = (
@@ -106,7 +106,7 @@ def test_a_damaged_entry_is_made_again(name, folder):
     "spec", ["typo", "models/typo.gguf", "./a/b", "a/b/c", "../b", "a/b:../c", "C:\\m", Path("a/b"), "a\0b"]
 )
 def test_a_mistyped_path_is_not_taken_for_a_repository(spec, monkeypatch):
-    monkeypatch.setitem(sys.modules, "quantkit.convert.prepare", None)
+    monkeypatch.setitem(sys.modules, "quantkit.sources.prepare", None)
     with pytest.raises(StorageError, match="does not exist"):
         resolve_model(spec)
 

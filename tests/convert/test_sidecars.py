@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from quantkit import Error
-from quantkit.convert.gguf_choice import GGUFChoice
-from quantkit.convert.resolve import resolve_model
+from quantkit.sources.gguf_choice import GGUFChoice
+from quantkit.sources.resolve import resolve_model
 from tests.convert.test_hub import GGUF_REPO, REPO, as_from_0_1_0, disconnect, hub, publish  # noqa: F401
 from tests.convert.test_resolve import matrix_type, never
 
@@ -61,5 +61,5 @@ def test_a_good_older_entry_is_kept_and_asked_about_once(is_online, hub, disconn
     if not is_online:
         disconnect()
     assert resolve_model(REPO, never) == path
-    monkeypatch.delattr("quantkit.convert.hub.list_repository")
+    monkeypatch.delattr("quantkit.sources.hub.list_repository")
     assert matrix_type(resolve_model(REPO, never)) == "Q8_0"

@@ -119,7 +119,9 @@ def test_a_command_that_is_writing(live, originals, tmp_path, monkeypatch, comma
 
     for module in (writer, output):
         monkeypatch.setattr(module, "write_data", disturbed)
-    monkeypatch.setattr("quantkit.kernels.cpu.machine.usable_cores", lambda: 1)  # which bounds reading ahead
+    monkeypatch.setattr(
+        "quantkit.kernels.cpu.parallel.machine.usable_cores", lambda: 1
+    )  # which bounds reading ahead
     result = run_cli(command, live / source, "-o", out / "m.gguf", *options)
     if change in HARMLESS:
         assert (out / "m.gguf").read_bytes() == (tmp_path / "whole.gguf").read_bytes()

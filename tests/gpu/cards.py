@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 from quantkit.errors import DeviceError
 from quantkit.kernels import proof
-from quantkit.kernels.cuda.gpu import Gpu, open_gpu
+from quantkit.kernels.gpu.gpu import Gpu, open_gpu
 from tests.gpu.emulator import emulated_gpu
 
 

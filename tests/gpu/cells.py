@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cache
 
 from quantkit.kernels.cuda import catalog as cuda_catalog
-from quantkit.kernels.cuda.launch import Kernel
 from quantkit.kernels.cuda.source import CudaKernel
+from quantkit.kernels.gpu.launch import Kernel
 from quantkit.kernels.triton import catalog as triton_catalog
 from quantkit.kernels.triton.kernel import TritonKernel
 from quantkit.reference.types import type_named

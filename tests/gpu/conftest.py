@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from quantkit.kernels.cuda.gpu import open_gpu
+from quantkit.kernels.gpu.gpu import open_gpu
 from tests.gpu import ON_HARDWARE
 from tests.gpu.cards import NoSuchCardError, card
 from tests.gpu.emulator import EmulatorMissingError

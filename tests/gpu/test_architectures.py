@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 
 from quantkit.format import open_gguf
+from quantkit.graph.recording import Recording
+from quantkit.graph.weights import Weights
 from quantkit.kernels.backends import Choice
-from quantkit.runtime import gpu_memory
-from quantkit.runtime.device import Room
+from quantkit.runtime.cache.step import PageTable, pages_for
+from quantkit.runtime.devices.device import Capacity
+from quantkit.runtime.devices.gpu import memory as gpu_memory
 from quantkit.runtime.engine import Engine
+from quantkit.runtime.options.settings import Settings
 from quantkit.runtime.plan import Plan
-from quantkit.runtime.recording import Recording
-from quantkit.runtime.settings import Settings
-from quantkit.runtime.step import PageTable, pages_for
-from quantkit.runtime.weights import Weights
 from tests.gpu import ON_HARDWARE
 from tests.gpu.emulator import emulation_of
 from tests.kernels.harness import nmse
@@ -31,8 +31,8 @@ on_hardware = pytest.mark.skipif(not ON_HARDWARE, reason="too slow to emulate")
 
 def plan_of(path, home, away=None, names=(), taps=None, **settings):
     engine = Engine(open_gguf(path), Settings(**settings))
-    room = Room(pages_for(2048), 1024, *(settings.get(f"cache_type_{part}", "f16") for part in "kv"))
-    device, other = engine.new_device(home, room), away and engine.new_device(away, room)
+    capacity = Capacity(pages_for(2048), 1024, *(settings.get(f"cache_type_{part}", "f16") for part in "kv"))
+    device, other = engine.new_device(home, capacity), away and engine.new_device(away, capacity)
     layers = range(engine.architecture.layer_count)
     return Plan(engine.architecture, engine.ops, [(device, layers)], dict.fromkeys(names, other), taps=taps)
 
@@ -148,7 +148,7 @@ def test_the_footprint_bounds_what_is_taken(use_gpu, tmp_path, monkeypatch, name
     engine, plan = Engine(open_gguf(path), Settings()), plan_of(path, GPU)
     device = plan.actions[0].device
     ((_, segment),) = Recording(engine.architecture, engine.ops, range(2)).cut(dict.fromkeys(range(3), 0), {})
-    planned = gpu_memory.footprint(Weights(engine.file), [segment], device.room)
+    planned = gpu_memory.footprint(Weights(engine.file), [segment], device.capacity)
     assert planned.kv_cache_bytes == sum(buffer.size for layer in device.caches.values() for buffer in layer)
     loaded = [*(matrix.data for matrix in device.matrices.values()), *device.vectors.values()]
     assert planned.weight_bytes == sum(buffer.size for buffer in loaded)

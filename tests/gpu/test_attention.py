@@ -7,16 +7,16 @@ import pytest
 
 from quantkit.kernels.cuda import attention
 from quantkit.kernels.cuda.attention import Heads, Layer
-from quantkit.kernels.cuda.gpu import Workspace
-from quantkit.kernels.cuda.launch import Rows
-from quantkit.kernels.cuda.matrix import Norm
 from quantkit.kernels.cuda.records import Output
+from quantkit.kernels.gpu.gpu import Workspace
+from quantkit.kernels.gpu.launch import Rows
+from quantkit.kernels.gpu.matrix import Norm
 from quantkit.reference.decode import decode
 from quantkit.reference.operations import nearest_q8_0
 from quantkit.reference.types import type_named
-from quantkit.runtime.device import Room
-from quantkit.runtime.gpu_step import StepBuffer
-from quantkit.runtime.step import PAGE, PageTable, pages_for
+from quantkit.runtime.cache.step import PAGE, PageTable, pages_for
+from quantkit.runtime.devices.device import Capacity
+from quantkit.runtime.devices.gpu.step import StepBuffer
 from tests.gpu import ON_HARDWARE
 
 MAGNITUDE, EPSILON = 1.1, 1e-3
@@ -44,7 +44,7 @@ class Bench:
     def __init__(self, gpu, heads, context, query_size=2.0, key_size=1.0):
         self.gpu, self.heads, self.rng = gpu, heads, np.random.default_rng(0)
         self.sizes, page_count = (query_size, key_size, 1.0), pages_for(context) + 3
-        self.steps, self.pages = StepBuffer(gpu, Room(page_count, 1024)), PageTable(page_count)
+        self.steps, self.pages = StepBuffer(gpu, Capacity(page_count, 1024)), PageTable(page_count)
         self.workspace, self.kept = Workspace(gpu), {}
         pairs = len(heads.turned) // 2
         self.frequencies = 1000.0 ** (-np.arange(pairs) / pairs)

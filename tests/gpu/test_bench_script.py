@@ -17,7 +17,7 @@ from bench.synthetic import TOY, write_synthetic
 from bench.workers import CutOff, run_tasks
 from quantkit.format import open_gguf
 from quantkit.kernels.cuda import products
-from quantkit.kernels.cuda.matrix import Matrix
+from quantkit.kernels.gpu.matrix import Matrix
 from tests.gpu import ON_HARDWARE
 from tests.gpu.emulator import EmulatorMissingError, device_program
 from tests.tiny_models import write_llama

@@ -8,8 +8,8 @@ import pytest
 
 from quantkit.kernels.cuda import gemm, nvrtc
 from quantkit.kernels.cuda.catalog import CAPABILITIES, OPERATIONS, all_kernels, kernels_for, model_kernels
-from quantkit.kernels.cuda.matrix import GPU_TYPES, span_values
 from quantkit.kernels.cuda.source import SOURCES
+from quantkit.kernels.gpu.matrix import GPU_TYPES, span_values
 from quantkit.reference.types import TYPES_BY_NAME
 from tests.gpu.cells import code_path
 from tests.gpu.compiled import check_compiled, faults_in

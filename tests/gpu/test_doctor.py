@@ -11,17 +11,20 @@ from functools import partial
 import numpy as np
 import pytest
 
+from quantkit import graph
 from quantkit.cli import doctor as doctor_command
 from quantkit.errors import DeviceError, Error
-from quantkit.kernels import diagnosis, isolation, trials, triton
+from quantkit.kernels import diagnosis, trials, triton
+from quantkit.kernels.common import isolation
 from quantkit.kernels.cpu import operations
-from quantkit.kernels.cuda import catalog, driver, nvrtc, rowwise
-from quantkit.kernels.cuda.matrix import GPU_TYPES
+from quantkit.kernels.cuda import catalog, nvrtc, rowwise
 from quantkit.kernels.cuda.source import CudaKernel
+from quantkit.kernels.gpu import driver
+from quantkit.kernels.gpu.matrix import GPU_TYPES
 from quantkit.kernels.trials import DequantizeTrial, MatmulTrial
 from quantkit.reference.types import type_named
-from quantkit.runtime import gpu_samples, graph
-from quantkit.runtime.gpu_trials import NodeTrial
+from quantkit.runtime.devices.gpu import samples as gpu_samples
+from quantkit.runtime.devices.gpu.trials import NodeTrial
 from tests.commands import run_cli
 from tests.gpu import emulator
 from tests.gpu.emulator.faults import Fault, planted

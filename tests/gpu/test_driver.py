@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 
 from quantkit.errors import DeviceError, DeviceMemoryError
-from quantkit.kernels.cuda import driver
-from quantkit.kernels.cuda.driver import (
+from quantkit.kernels.gpu import driver
+from quantkit.kernels.gpu.driver import (
     PROTOTYPES,
     Constant,
     DriverCallError,
@@ -24,8 +24,8 @@ from quantkit.kernels.cuda.driver import (
     LaunchConfig,
     NoDriverError,
 )
-from quantkit.kernels.cuda.gpu import Workspace, open_driver, open_gpu
-from quantkit.kernels.cuda.launch import Binary, Launch
+from quantkit.kernels.gpu.gpu import Workspace, open_driver, open_gpu
+from quantkit.kernels.gpu.launch import Binary, Launch
 from tests.gpu.emulator import EmulatorMissingError, emulated_driver, emulation_of, register_kernel
 from tests.gpu.emulator.library import Result
 

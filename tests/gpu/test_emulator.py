@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from quantkit.errors import DeviceError
-from quantkit.kernels.cuda.launch import Launch
+from quantkit.kernels.gpu.launch import Launch
 from tests.gpu.emulator import BuildError, EmulatorMissingError, emulation_of, toolchain
 from tests.gpu.emulator.probes import BOTH_ORDERS, positions, prepare, report_of, run
 

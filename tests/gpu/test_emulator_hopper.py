@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from quantkit.errors import DeviceError
-from quantkit.kernels.cuda.launch import Launch
+from quantkit.kernels.gpu.launch import Launch
 from tests.gpu.emulator import emulation_of
 from tests.gpu.emulator.probes import BOTH_ORDERS, positions, prepare, report_of, run
 

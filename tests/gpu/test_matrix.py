@@ -7,10 +7,10 @@ import pytest
 
 import quantkit
 from quantkit.kernels.backends import Choice
-from quantkit.kernels.cuda.gpu import Workspace
-from quantkit.kernels.cuda.launch import Rows
-from quantkit.kernels.cuda.matrix import GPU_TYPES, Input, Matrix, Shape
 from quantkit.kernels.cuda.source import SOURCES
+from quantkit.kernels.gpu.gpu import Workspace
+from quantkit.kernels.gpu.launch import Rows
+from quantkit.kernels.gpu.matrix import GPU_TYPES, Input, Matrix, Shape
 from quantkit.reference.decode import decode
 from quantkit.reference.samples import random_blocks
 from quantkit.reference.types import PLAIN_TYPES, type_named

@@ -13,11 +13,11 @@ from quantkit.errors import DeviceError, DeviceMemoryError, NumericError
 from quantkit.format import open_gguf
 from quantkit.kernels.backends import Choice
 from quantkit.reference.types import type_named
-from quantkit.runtime.device import Weight
+from quantkit.runtime.cache.step import PageTable, pages_for
+from quantkit.runtime.devices.device import Weight
 from quantkit.runtime.engine import Engine
+from quantkit.runtime.options.settings import Settings
 from quantkit.runtime.plan import Plan
-from quantkit.runtime.settings import Settings
-from quantkit.runtime.step import PageTable, pages_for
 from tests.commands import run_cli
 from tests.gpu import ON_HARDWARE
 from tests.gpu.emulator import emulation_of

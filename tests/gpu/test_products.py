@@ -5,9 +5,9 @@ import pytest
 
 from quantkit.kernels.backends import Choice
 from quantkit.kernels.cuda import gemm, products
-from quantkit.kernels.cuda.gpu import Workspace
-from quantkit.kernels.cuda.launch import Rows
-from quantkit.kernels.cuda.matrix import GPU_TYPES, Gate, Input, Norm, Shape
+from quantkit.kernels.gpu.gpu import Workspace
+from quantkit.kernels.gpu.launch import Rows
+from quantkit.kernels.gpu.matrix import GPU_TYPES, Gate, Input, Norm, Shape
 from quantkit.reference.decode import decode
 from quantkit.reference.samples import random_blocks
 from quantkit.reference.types import type_named

@@ -10,23 +10,27 @@ import numpy as np
 import pytest
 
 import quantkit
+from quantkit import graph
 from quantkit.errors import DeviceError
 from quantkit.format import open_gguf
-from quantkit.kernels import isolation, proof, trials, verdicts
+from quantkit.graph.weights import Weights
+from quantkit.kernels import proof, trials, verdicts
 from quantkit.kernels.backends import Choice
+from quantkit.kernels.common import isolation
 from quantkit.kernels.cuda.arrays import GpuBackend
-from quantkit.kernels.cuda.gpu import Gpu
-from quantkit.kernels.cuda.paths import FastPath
+from quantkit.kernels.gpu.gpu import Gpu
+from quantkit.kernels.gpu.paths import FastPath
 from quantkit.kernels.trials import DequantizeTrial, MatmulTrial
 from quantkit.reference.types import type_named
-from quantkit.runtime import gpu_device, gpu_proof, gpu_trials, graph
-from quantkit.runtime.device import Room
+from quantkit.runtime.cache.step import PageTable
+from quantkit.runtime.devices.device import Capacity
+from quantkit.runtime.devices.gpu import device as gpu_device
+from quantkit.runtime.devices.gpu import proof as gpu_proof
+from quantkit.runtime.devices.gpu import trials as gpu_trials
+from quantkit.runtime.devices.gpu.program import GpuProgram
+from quantkit.runtime.devices.gpu.samples import sample_trials
 from quantkit.runtime.engine import Engine
-from quantkit.runtime.gpu_program import GpuProgram
-from quantkit.runtime.gpu_samples import sample_trials
-from quantkit.runtime.settings import Settings
-from quantkit.runtime.step import PageTable
-from quantkit.runtime.weights import Weights
+from quantkit.runtime.options.settings import Settings
 from tests.commands import run_cli
 from tests.gpu import ON_HARDWARE
 from tests.gpu.emulator import EmulatorMissingError, emulated_driver
@@ -154,7 +158,7 @@ def test_two_faults_cost_two_paths(faulty):
 
 
 def test_experts_do_without_grouping_but_not_without_routing(faulty):
-    trial = replace(sample_of(graph.Experts), room=Room(1, 13))
+    trial = replace(sample_of(graph.Experts), capacity=Capacity(1, 13))
     faulty(Fault("nan", "gemm"))
     assert proof.prove(GPU, [trial]).avoided == {FastPath.GEMM}
     faulty(Fault("idle", "combine"))
@@ -321,7 +325,7 @@ def test_the_trials_run_every_kernel_that_a_model_can(monkeypatch, tmp_path, nam
     path = (
         write_ling_mini(tmp_path) if is_large else CASES[name].write(tmp_path / "m.gguf", types=MIXED_TYPES)
     )
-    engine, room, seen = Engine(open_gguf(path), Settings()), Room(80, 1024), set()
+    engine, capacity, seen = Engine(open_gguf(path), Settings()), Capacity(80, 1024), set()
     layers = engine.architecture.layer_count
     homes = {stage: stage in (0, 1, layers) for stage in range(layers + 1)}
     segments = [segment for is_ours, segment in engine.recording.cut(homes, {}) if is_ours]
@@ -337,9 +341,9 @@ def test_the_trials_run_every_kernel_that_a_model_can(monkeypatch, tmp_path, nam
     try:
         with emulated_driver(capability, processors=132, memory=80 << 30, fill_limit=0):
             kernels, weights = Choice(backend, 0).open_gpu(), Weights(engine.file)
-            for trial in gpu_proof._trials(weights, segments, room):
+            for trial in gpu_proof._trials(weights, segments, capacity):
                 trial.run(kernels, np.random.default_rng(0))
-            program = gpu_device.GpuDevice(weights, room, kernels).load(segments, {})
+            program = gpu_device.GpuDevice(weights, capacity, kernels).load(segments, {})
             used = set()
             for rows in (1, 2, 3, 5, 9, 17, 33, 65, 129, 300, 1024):
                 for cached in (0, 2000):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from quantkit.kernels.cuda import routing, rowwise
-from quantkit.kernels.cuda.launch import Rows
 from quantkit.kernels.cuda.records import Output
 from quantkit.kernels.cuda.routing import Router
+from quantkit.kernels.gpu.launch import Rows
 
 RNG = np.random.default_rng
 
@@ -29,14 +29,14 @@ def routed(gpu, router, logits, bias=None):
 
 
 def route_in_numpy(router, logits, bias):
-    chances = (
+    probabilities = (
         1 / (1 + np.exp(-logits)) if router.sigmoid else np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
     )
-    scores = (chances + bias).reshape(len(logits), router.groups, -1)
+    scores = (probabilities + bias).reshape(len(logits), router.groups, -1)
     ranks = np.argsort(np.argsort(-np.sort(scores)[..., -2:].sum(-1)))
     scores[ranks >= router.groups_used] = -np.inf
     ids = np.argsort(-scores.reshape(len(logits), -1), kind="stable")[:, : router.used]
-    weights = np.take_along_axis(chances, ids, 1)
+    weights = np.take_along_axis(probabilities, ids, 1)
     if router.normalise:
         weights /= np.maximum(weights.sum(1, keepdims=True), 2.0**-14)
     return ids, weights * router.scale

@@ -9,7 +9,7 @@ import pytest
 
 import quantkit.kernels.triton as backend
 from quantkit.errors import DeviceError
-from quantkit.kernels.cuda.matrix import GPU_TYPES
+from quantkit.kernels.gpu.matrix import GPU_TYPES
 from quantkit.kernels.triton import catalog
 from quantkit.kernels.triton.kernel import TritonKernel
 from quantkit.reference.types import TYPES_BY_NAME

@@ -7,9 +7,9 @@ import pytest
 
 from quantkit.errors import DeviceError
 from quantkit.kernels.cuda.arrays import GpuBackend
-from quantkit.kernels.cuda.gpu import Workspace
-from quantkit.kernels.cuda.launch import Launch, Rows
-from quantkit.kernels.cuda.matrix import Input, Matrix, Shape
+from quantkit.kernels.gpu.gpu import Workspace
+from quantkit.kernels.gpu.launch import Launch, Rows
+from quantkit.kernels.gpu.matrix import Input, Matrix, Shape
 from quantkit.kernels.triton import catalog, products
 from quantkit.reference.decode import decode
 from quantkit.reference.samples import random_blocks

@@ -20,8 +20,8 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle, _get_np_dtype, interpreter_builder
 from triton.runtime.jit import JITFunction
 
-from quantkit.kernels.cuda.gpu import Gpu
-from quantkit.kernels.cuda.launch import Binary
+from quantkit.kernels.gpu.gpu import Gpu
+from quantkit.kernels.gpu.launch import Binary
 from quantkit.kernels.triton import check_usable, compiler
 from quantkit.kernels.triton.kernel import HIDDEN_PARAMETERS, TritonKernel
 from tests.gpu.emulator import Memory, register_kernel

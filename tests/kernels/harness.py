@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 
 import quantkit
 from quantkit.kernels.backends import Choice
+from quantkit.kernels.cpu.compiler.memory import float_rows
+from quantkit.kernels.cpu.compiler.target import current_target
 from quantkit.kernels.cpu.matrix import Matrix
-from quantkit.kernels.cpu.memory import float_rows
 from quantkit.kernels.cpu.operations import multiply
-from quantkit.kernels.cpu.program import run_once
-from quantkit.kernels.cpu.target import current_target
+from quantkit.kernels.cpu.parallel.program import run_once
 from quantkit.kernels.cuda import gemm
-from quantkit.kernels.cuda.gpu import Gpu
-from quantkit.kernels.cuda.matrix import FEW_TOKENS, Shape
+from quantkit.kernels.gpu.gpu import Gpu
+from quantkit.kernels.gpu.matrix import FEW_TOKENS, Shape
 from quantkit.reference.types import GGMLType
 
 Array = NDArray[Any]

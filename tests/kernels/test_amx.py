@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from llvmlite import ir
 
-from quantkit.kernels.cpu import target
-from quantkit.kernels.cpu.jit import kernel
+from quantkit.kernels.cpu.compiler import target
+from quantkit.kernels.cpu.compiler.jit import kernel
+from quantkit.kernels.cpu.compiler.values import intrinsic
 from quantkit.kernels.cpu.matrix import Matrix
 from quantkit.kernels.cpu.operations import multiply
-from quantkit.kernels.cpu.program import run_once
-from quantkit.kernels.cpu.values import intrinsic
+from quantkit.kernels.cpu.parallel.program import run_once
 from quantkit.reference.samples import random_blocks
 from quantkit.reference.types import type_named
 

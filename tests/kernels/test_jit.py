@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.kernels.cpu import attention, experts, matmul, replay
+from quantkit.kernels.cpu import attention, experts, matmul
+from quantkit.kernels.cpu.compiler.target import Target, current_target
+from quantkit.kernels.cpu.parallel import replay
 from quantkit.kernels.cpu.shapes import Heads
-from quantkit.kernels.cpu.target import Target, current_target
 from quantkit.reference.types import QUANTIZED_TYPES, type_named
 
 SCRIPT = """

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from quantkit.kernels.cpu import machine
+from quantkit.kernels.cpu.parallel import machine
 
 GROUPS, OWN = "sys/fs/cgroup/", "proc/self/cgroup"
 SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from quantkit.kernels.cpu.jit import kernel
-from quantkit.kernels.cpu.program import Program
+from quantkit.kernels.cpu.compiler.jit import kernel
+from quantkit.kernels.cpu.parallel.program import Program
 
 
 @kernel("out")

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from quantkit.kernels.cpu import simd
-from quantkit.kernels.cpu.jit import kernel
-from quantkit.kernels.cpu.program import run_once
+from quantkit.kernels.cpu.compiler import simd
+from quantkit.kernels.cpu.compiler.jit import kernel
+from quantkit.kernels.cpu.parallel.program import run_once
 
 
 @kernel("out")

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import quantkit
+from quantkit.graph import Ops
 from quantkit.models import architecture_of
-from quantkit.runtime.graph import Ops
 from tests.kernels.harness import nmse
 from tests.runtime.common import F16_CACHE_ERROR, INT8_MODEL_NMSE
 from tests.runtime.routing import decisive_tokens

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import quantkit
+from quantkit.graph.weights import Weights
 from quantkit.runtime.engine import Engine
-from quantkit.runtime.settings import Settings
-from quantkit.runtime.weights import Weights
+from quantkit.runtime.options.settings import Settings
 from tests.commands import run_cli
 from tests.tiny_models import CASES
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import quantkit
+from quantkit.graph.rope import Rope, Scaling
 from quantkit.runtime.engine import Engine
-from quantkit.runtime.rope import Rope, Scaling
-from quantkit.runtime.settings import Settings
+from quantkit.runtime.options.settings import Settings
 from tests.commands import run_cli
 from tests.runtime.common import some_tokens
 from tests.tiny_models import CASES, YARN

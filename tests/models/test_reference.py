@@ -5,22 +5,22 @@ import numpy as np
 import pytest
 
 import quantkit
+from quantkit.graph import CacheShape, Hidden, Router, in_order
+from quantkit.graph.derived import head_rows, source_of, tensor_of
 from quantkit.reference.decode import decode
 from quantkit.reference.operations import nearest_q8_0
 from quantkit.reference.types import type_named
-from quantkit.runtime.derived import head_rows, source_of, tensor_of
+from quantkit.runtime.devices.reference import route
 from quantkit.runtime.engine import Engine
-from quantkit.runtime.graph import CacheShape, Hidden, Router, in_order
-from quantkit.runtime.reference_device import route
-from quantkit.runtime.settings import Settings
+from quantkit.runtime.options.settings import Settings
 from tests.kernels.harness import nmse
 from tests.runtime.common import F16_CACHE_ERROR, some_tokens
 from tests.runtime.routing import decisive_tokens
 from tests.tiny_models import CASES
 
 
-def routed(router, chances, bias=None):
-    odds = np.float32([chances]) / (1 - np.float32([chances]))
+def routed(router, probabilities, bias=None):
+    odds = np.float32([probabilities]) / (1 - np.float32([probabilities]))
     chosen, shares = route(router, np.log(odds), None if bias is None else np.float32(bias))
     return chosen[0].tolist(), shares[0]
 
@@ -34,8 +34,8 @@ def test_the_bias_chooses_but_does_not_weigh():
 
 def test_a_group_is_ranked_by_its_two_best_and_losers_stay_out_below_zero():
     router = Router(9, 3, sigmoid=True, groups=3, groups_used=1)
-    chances = [0.9, 0.1, 0.1, 0.5, 0.5, 0.5, 0.01, 0.6, 0.55]  # best alone, best in all, best two
-    assert routed(router, chances, bias=[-2] * 9)[0] == [7, 8, 6]
+    probabilities = [0.9, 0.1, 0.1, 0.5, 0.5, 0.5, 0.01, 0.6, 0.55]  # best alone, best in all, best two
+    assert routed(router, probabilities, bias=[-2] * 9)[0] == [7, 8, 6]
 
 
 def test_ties_go_to_the_lower_index_and_a_tiny_sum_is_floored():

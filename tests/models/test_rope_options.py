@@ -7,7 +7,7 @@ import pytest
 
 import quantkit
 from quantkit.models.config import Config
-from quantkit.runtime.settings import Settings
+from quantkit.runtime.options.settings import Settings
 from tests.commands import run_cli
 from tests.runtime.common import some_tokens
 from tests.tiny_models import CASES, YARN

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 import quantkit
-from quantkit.runtime.step import Step
-from quantkit.runtime.weights import Weights
+from quantkit.graph.weights import Weights
+from quantkit.runtime.cache.step import Step
 
 TOKENS = np.random.default_rng(0).integers(300, size=600).tolist()
 OPTIONS = {"device": "cpu", "threads": 1}

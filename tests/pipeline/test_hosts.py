@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quantkit.runtime.hardware import Memory
-from quantkit.runtime.hosts import Host, _balanced
+from quantkit.runtime.distributed.hosts import Host, _balanced
+from quantkit.runtime.placement.hardware import Memory
 from tests.commands import run_cli
 from tests.large_models import write_deepseek_r1
 from tests.placement.common import plan, refusal, total

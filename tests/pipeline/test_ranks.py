@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.runtime.ranks import gpu_hops
+from quantkit.runtime.distributed.ranks import gpu_hops
 from tests.commands import run_cli
 from tests.llama_cpp import CHECKOUT
 from tests.pipeline.rank import OPTIONS, TOKENS, reply

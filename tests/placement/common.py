@@ -3,7 +3,7 @@ from functools import cache
 
 from quantkit.format import open_gguf
 from quantkit.runtime.engine import Engine
-from quantkit.runtime.settings import Settings
+from quantkit.runtime.options.settings import Settings
 from tests.commands import run_cli
 
 MIB, GIB = 1 << 20, 1 << 30

@@ -8,8 +8,8 @@ from urllib.parse import unquote
 import pytest
 
 import quantkit
-from quantkit.convert.remote import parsed
-from quantkit.convert.resolve import resolve_model
+from quantkit.sources.remote import parsed
+from quantkit.sources.resolve import resolve_model
 from tests.commands import run_cli
 from tests.convert.checkpoints import write_checkpoint
 from tests.convert.mock_hub import _Handler
@@ -123,7 +123,7 @@ def test_a_checkpoint_is_checked_before_its_conversion(tmp_path, cache, monkeypa
     with pytest.raises(quantkit.Error, match="matches no tensor"):
         quantkit.load(folder, override_tensor="exps=CPU")
     assert not list(cache.rglob("*.gguf"))
-    monkeypatch.setattr("quantkit.runtime.hardware.available_memory", lambda: MIB)
+    monkeypatch.setattr("quantkit.runtime.placement.hardware.available_memory", lambda: MIB)
     notices = run_cli("run", folder, "--raw", "-p", "a", "-n", 1, "--rope-scale", 2).stderr
     assert notices.index("more RAM than is free") < notices.index("Converting")
     assert notices.count("RoPE scaling") == 1

@@ -4,8 +4,8 @@ import pytest
 
 from quantkit.errors import ArgumentError
 from quantkit.format import open_gguf
-from quantkit.runtime.step import CPU_ROWS, GPU_ROWS
-from quantkit.runtime.weights import Weights
+from quantkit.graph.weights import Weights
+from quantkit.runtime.cache.step import CPU_ROWS, GPU_ROWS
 from tests.placement.common import GIB, MIB, expert_devices, layout_of, placer_for
 from tests.tiny_models import write_llama
 
@@ -15,7 +15,7 @@ LAYER_OF_EXPERTS = 500 * MIB
 
 def test_a_model_that_one_gpu_holds_uses_one(ling):
     layout = layout_of(ling, 8, 16, 16)
-    assert (layout.fits, layout.used, layout.room.rows) == (True, ["cuda:1"], GPU_ROWS)
+    assert (layout.fits, layout.used, layout.capacity.rows) == (True, ["cuda:1"], GPU_ROWS)
 
 
 def test_layers_are_spread_in_proportion_to_memory(ling):
@@ -31,7 +31,7 @@ def test_experts_stay_on_the_cpu_only_as_needed(ling, gpus):
     layout = layout_of(ling, *gpus)
     assert layout.fits
     assert "cpu" not in layout.homes
-    assert (layout.shares["cpu"].footprint.kv_cache_bytes, layout.room.rows) == (0, CPU_ROWS)
+    assert (layout.shares["cpu"].footprint.kv_cache_bytes, layout.capacity.rows) == (0, CPU_ROWS)
     waiting = {layout.homes[layer] for layer, device in expert_devices(layout).items() if device == "cpu"}
     assert waiting
     assert all(-layout.shares[gpu].excess < LAYER_OF_EXPERTS for gpu in waiting)

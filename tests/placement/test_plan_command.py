@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from quantkit.cli.options import parse_size
-from quantkit.convert.resolve import resolve_model
 from quantkit.format import open_gguf
+from quantkit.sources.resolve import resolve_model
 from tests.commands import run_cli
 from tests.convert.checkpoints import write_checkpoint
 from tests.gpu import ON_HARDWARE

@@ -1,8 +1,8 @@
 import pytest
 
 from quantkit import Error
-from quantkit.runtime.rules import ALL_LAYERS
-from quantkit.runtime.settings import Settings
+from quantkit.runtime.options.rules import ALL_LAYERS
+from quantkit.runtime.options.settings import Settings
 from tests.placement.common import expert_devices, layout_of
 
 # A file as version 1 was first released. It must go on meaning the same.
@@ -22,9 +22,14 @@ rules:
 def wishes_of(tmp_path, content, **options):
     path = tmp_path / "règles.yaml"
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    wishes = Settings(placement=path, ram=1 << 30, **options).wishes
-    rules = [(rule.pattern.pattern.lower(), rule.device) for rule in wishes.rules]
-    return wishes.gpu_layers, wishes.tensor_split, wishes.cpu_moe_layers, rules
+    placement_options = Settings(placement=path, ram=1 << 30, **options).placement_options
+    rules = [(rule.pattern.pattern.lower(), rule.device) for rule in placement_options.rules]
+    return (
+        placement_options.gpu_layers,
+        placement_options.tensor_split,
+        placement_options.cpu_moe_layers,
+        rules,
+    )
 
 
 @pytest.mark.parametrize(

@@ -3,16 +3,16 @@
 import numpy as np
 import pytest
 
+from quantkit import graph
 from quantkit.errors import ArgumentError
 from quantkit.format import open_gguf
 from quantkit.kernels.backends import Choice
 from quantkit.reference.types import type_named
-from quantkit.runtime import graph
-from quantkit.runtime.device import Weight
+from quantkit.runtime.cache.step import PageTable
+from quantkit.runtime.devices.device import Weight
 from quantkit.runtime.engine import Engine
+from quantkit.runtime.options.settings import Settings
 from quantkit.runtime.plan import Plan, Run, Transfer
-from quantkit.runtime.settings import Settings
-from quantkit.runtime.step import PageTable
 from tests.gpu.emulator import emulation_of
 from tests.runtime.common import F16_CACHE_ERROR, some_tokens
 from tests.tiny_models import CASES

@@ -10,7 +10,7 @@ import quantkit
 from quantkit.errors import DeviceMemoryError
 from quantkit.format import open_gguf
 from quantkit.runtime.engine import Engine
-from quantkit.runtime.settings import Settings
+from quantkit.runtime.options.settings import Settings
 from tests.commands import run_cli
 from tests.gpu.emulator import emulation_of
 from tests.kernels.harness import nmse
@@ -158,7 +158,7 @@ def test_experts_beyond_ram_run_from_the_file(tmp_path, monkeypatch, caplog):
     path, tokens = CASES["granitemoe"].write(tmp_path / "m.gguf"), some_tokens(12)
     want = quantkit.load(path, device="cpu").logits(tokens)
     assert "read from the file" not in caplog.text
-    monkeypatch.setattr("quantkit.runtime.hardware.available_memory", lambda: 40 * MIB)
+    monkeypatch.setattr("quantkit.runtime.placement.hardware.available_memory", lambda: 40 * MIB)
     np.testing.assert_array_equal(quantkit.load(path, device="cpu").logits(tokens), want)
     assert "read from the file as they are used" in caplog.text
 

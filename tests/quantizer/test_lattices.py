@@ -5,12 +5,12 @@ import ctypes
 import numpy as np
 import pytest
 
+from quantkit.kernels.cpu.compiler.jit import kernel
+from quantkit.kernels.cpu.compiler.target import current_target
 from quantkit.kernels.cpu.encode import lattices
 from quantkit.kernels.cpu.encode.lanes import Blocks, Column, splat
 from quantkit.kernels.cpu.encode.lattice_nearest import INDEX_SHIFT, Grid
-from quantkit.kernels.cpu.jit import kernel
-from quantkit.kernels.cpu.program import run_once
-from quantkit.kernels.cpu.target import current_target
+from quantkit.kernels.cpu.parallel.program import run_once
 from quantkit.quantizer import quantize
 from quantkit.reference.codebooks import grid
 from quantkit.reference.decode import decode

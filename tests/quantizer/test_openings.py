@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from quantkit.format import open_gguf
-from quantkit.quantizer.calibrated.algebra import ALONE
+from quantkit.quantizer.algebra import ALONE
 from quantkit.quantizer.calibrated.inputs import gather, inputs_of
 from quantkit.quantizer.calibrated.layers import Layer, Trial
 from quantkit.quantizer.calibrated.openings import openings_of
 from quantkit.quantizer.calibrated.survey import movement
-from quantkit.runtime.settings import Settings
+from quantkit.runtime.options.settings import Settings
 from tests.tiny_models import CASES, SPECIAL_TOKENS, write_llama
 
 CHUNKS = np.random.default_rng(0).integers(10, 200, (8, 64)).astype(np.int32)

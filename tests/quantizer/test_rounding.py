@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from quantkit.errors import NumericError
-from quantkit.quantizer.calibrated.algebra import started_workers
+from quantkit.quantizer.algebra import started_workers
 from quantkit.quantizer.calibrated.budget import cheapest
-from quantkit.quantizer.calibrated.moments import Sums, output_error
-from quantkit.quantizer.calibrated.rounding import Rounder, nesting_of
+from quantkit.quantizer.calibrated.hessian import Sums, output_error
 from quantkit.quantizer.encoders import encode
+from quantkit.quantizer.rounding import Rounder, nesting_of
 from quantkit.reference.decode import decode
 from quantkit.reference.types import QUANTIZED_TYPES, type_named
 from tests.cpus import require_cpu
@@ -23,15 +23,15 @@ def correlated(columns, rank):
     """Moments of inputs that lie near a few directions, with columns of unequal energy."""
     rng = np.random.default_rng(1)
     directions, sizes = rng.standard_normal((columns, rank)), rng.lognormal(0, 0.3, columns)
-    moments = directions @ directions.T / rank + 0.1 * np.eye(columns)
-    return (moments * sizes * sizes[:, None]).astype(np.float32)
+    hessian = directions @ directions.T / rank + 0.1 * np.eye(columns)
+    return (hessian * sizes * sizes[:, None]).astype(np.float32)
 
 
 MOMENTS = correlated(COLUMNS, 32)
 
 
-def rounded(values, ggml_type, moments=MOMENTS):
-    return decode(Rounder(moments, nesting_of(ggml_type)).encode(values, ggml_type), ggml_type)
+def rounded(values, ggml_type, hessian=MOMENTS):
+    return decode(Rounder(hessian, nesting_of(ggml_type)).encode(values, ggml_type), ggml_type)
 
 
 @pytest.mark.parametrize("ggml_type", QUANTIZED_TYPES, ids=lambda t: t.name)
@@ -63,13 +63,13 @@ def test_extreme_rows_stay_finite(ggml_type):
 
 def test_codes_are_those_of_textbook_gptq():
     """Given the scales that were chosen. Energies fall from column to column, so they keep their order."""
-    q4_0, moments = type_named("Q4_0"), correlated(64, 8).astype(np.float64)
-    sizes = np.linspace(2, 1, 64) / np.sqrt(np.diagonal(moments))
-    moments *= sizes * sizes[:, None]
-    data = Rounder(moments.astype(np.float32), nesting_of(q4_0)).encode(VALUES[:, :64], q4_0)
+    q4_0, hessian = type_named("Q4_0"), correlated(64, 8).astype(np.float64)
+    sizes = np.linspace(2, 1, 64) / np.sqrt(np.diagonal(hessian))
+    hessian *= sizes * sizes[:, None]
+    data = Rounder(hessian.astype(np.float32), nesting_of(q4_0)).encode(VALUES[:, :64], q4_0)
     scales, rest = data.view(q4_0.layout)["d"].astype(np.float64), VALUES[:, :64].astype(np.float64)
     for column in range(64):
-        answer, scale = np.linalg.inv(moments[column:, column:])[0], scales[:, column // 32]
+        answer, scale = np.linalg.inv(hessian[column:, column:])[0], scales[:, column // 32]
         miss = rest[:, column] - scale * np.clip(np.rint(rest[:, column] / scale), -8, 7)
         rest[:, column:] -= miss[:, None] * answer / answer[0]
     np.testing.assert_allclose(decode(data, q4_0), rest, atol=1e-7)
@@ -88,17 +88,17 @@ def test_few_samples_do_no_harm(samples):
     """The true inputs are uncorrelated, so all that feedback could learn from them is chance."""
     x, q4_k = np.random.default_rng(2).standard_normal((samples, COLUMNS), np.float32), type_named("Q4_K")
     (sums := Sums(COLUMNS)).add(x)
-    got = rounded(VALUES, q4_k, sums.moments())
+    got = rounded(VALUES, q4_k, sums.hessian())
     assert np.square(got - VALUES).sum() < 1.1 * np.square(decode(encode(VALUES, q4_k), q4_k) - VALUES).sum()
 
 
 def test_threads_give_lapacks_answers():
-    x, moments = VALUES[:, :333], correlated(333, 50)
+    x, hessian = VALUES[:, :333], correlated(333, 50)
     with started_workers(3) as workers:
         np.testing.assert_allclose(workers.gram(x), x.T @ x, atol=1e-7)
-        workers.invert_root(inverse := moments.copy())
+        workers.invert_root(inverse := hessian.copy())
     np.testing.assert_allclose(np.tril(inverse, -1), 0, atol=1e-6)
-    np.testing.assert_allclose(inverse.T @ inverse, np.linalg.inv(moments), atol=1e-3)
+    np.testing.assert_allclose(inverse.T @ inverse, np.linalg.inv(hessian), atol=1e-3)
     solved = Rounder(MOMENTS, nesting_of(type_named("Q4_K"))).solve(VALUES)
     np.testing.assert_allclose(solved @ MOMENTS, VALUES, atol=1e-4)
 

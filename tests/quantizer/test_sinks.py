@@ -7,6 +7,7 @@ import pytest
 
 import quantkit
 from quantkit.format import TensorSource, open_gguf, write_gguf
+from quantkit.graph.weights import Weight
 from quantkit.quantizer.calibrated import survey
 from quantkit.quantizer.calibrated.layers import Trial
 from quantkit.quantizer.calibrated.resume import Records
@@ -15,11 +16,10 @@ from quantkit.quantizer.source import gguf_source
 from quantkit.quantizer.weight_statistics import measure
 from quantkit.reference.decode import decode
 from quantkit.reference.types import type_named
+from quantkit.runtime.cache.step import first_step
 from quantkit.runtime.engine import Engine
+from quantkit.runtime.options.settings import Settings
 from quantkit.runtime.plan import Plan
-from quantkit.runtime.settings import Settings
-from quantkit.runtime.step import first_step
-from quantkit.runtime.weights import Weight
 from tests.quantizer.commands import quantize
 from tests.tiny_models import CASES, write_llama
 

@@ -5,11 +5,11 @@ from unittest import mock
 import numpy as np
 
 import quantkit
+from quantkit.graph.weights import Weight, Weights
 from quantkit.reference.types import type_named
-from quantkit.runtime import reference_device
+from quantkit.runtime.devices import reference as reference_device
 from quantkit.runtime.engine import Engine
-from quantkit.runtime.settings import Settings
-from quantkit.runtime.weights import Weight, Weights
+from quantkit.runtime.options.settings import Settings
 
 _NUDGES = 128
 

@@ -6,10 +6,10 @@ import pytest
 import quantkit
 from quantkit.errors import DeviceError, NumericError
 from quantkit.format import open_gguf
-from quantkit.runtime.batch import Batch, Job
 from quantkit.runtime.engine import Engine
+from quantkit.runtime.generate.batch import Batch, Job
+from quantkit.runtime.options.settings import Settings
 from quantkit.runtime.plan import Plan
-from quantkit.runtime.settings import Settings
 from tests.gpu.conftest import use_gpu  # noqa: F401
 from tests.kernels.harness import nmse
 from tests.runtime.common import INT8_MODEL_NMSE, some_tokens

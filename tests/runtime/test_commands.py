@@ -13,7 +13,7 @@ import pytest
 
 import quantkit
 from quantkit.cli.terminal import printable
-from quantkit.runtime.model import Model
+from quantkit.runtime.generate.model import Model
 from quantkit.runtime.plan import Plan
 from tests.commands import run_cli
 from tests.runtime.common import ask

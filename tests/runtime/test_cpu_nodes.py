@@ -12,15 +12,16 @@ import sys
 import numpy as np
 import pytest
 
+from quantkit import graph
+from quantkit.graph.recording import Segment
+from quantkit.graph.rope import Rope
+from quantkit.graph.weights import Form, Weight
 from quantkit.reference.samples import random_blocks
 from quantkit.reference.types import type_named
-from quantkit.runtime import graph
-from quantkit.runtime.cpu_device import CpuDevice
-from quantkit.runtime.device import Room, Segment
-from quantkit.runtime.reference_device import ReferenceDevice
-from quantkit.runtime.rope import Rope
-from quantkit.runtime.step import PageTable
-from quantkit.runtime.weights import Form, Weight
+from quantkit.runtime.cache.step import PageTable
+from quantkit.runtime.devices.cpu.device import CpuDevice
+from quantkit.runtime.devices.device import Capacity
+from quantkit.runtime.devices.reference import ReferenceDevice
 from tests.kernels.harness import INT8_NMSE, nmse
 
 FLOAT_NMSE = 1e-11
@@ -69,7 +70,7 @@ def normal(rows, *widths, seed=0):
 
 
 def on_both(weights, output, *rows, taps=(None, None)):
-    devices = CpuDevice(weights, Room(4), threads=2), ReferenceDevice(weights, Room(4))
+    devices = CpuDevice(weights, Capacity(4), threads=2), ReferenceDevice(weights, Capacity(4))
     return [runner(d, output, t)(step_of(len(rows[0])), *rows) for d, t in zip(devices, taps, strict=True)]
 
 
@@ -106,7 +107,7 @@ def test_a_logit_that_is_nan_spoils_only_its_row():
     weights, node = experts_of(ROUTERS["deepseek"], bias=True)
     x, logits = normal(3, 40, 256)
     logits[0, 200], logits[2] = np.nan, np.nan
-    got = runner(CpuDevice(weights, Room(4), threads=2), node)(step_of(3), x, logits)
+    got = runner(CpuDevice(weights, Capacity(4), threads=2), node)(step_of(3), x, logits)
     assert np.isnan(got).all(axis=1).tolist() == np.isnan(got).any(axis=1).tolist() == [True, False, True]
 
 
@@ -118,7 +119,7 @@ def test_experts_of_mixed_types_depend_on_neither_rows_nor_threads_nor_layout(ki
     got, want = on_both(weights, node, x, logits)
     assert nmse(got - x, want - x) < 4 * INT8_NMSE
     for threads, mapped in [(1, ()), (5, ("up",)), (3, ("gate", "up", "down"))]:
-        run = runner(CpuDevice(weights, Room(4), threads, mapped), node)
+        run = runner(CpuDevice(weights, Capacity(4), threads, mapped), node)
         for rows in (1, 2, 256, 1, 19):
             np.testing.assert_array_equal(run(step_of(rows), x[-rows:], logits[-rows:]), got[-rows:])
 
@@ -157,7 +158,7 @@ def test_only_the_chosen_experts_are_read_from_the_file(tmp_path):
         if resident_pages(data).any():
             pytest.skip("this file system keeps its files in memory")
     x, logits = normal(1, 256, 33)
-    runner(CpuDevice(weights, Room(4), 2, mapped=weights), node)(step_of(1), x, logits)
+    runner(CpuDevice(weights, Capacity(4), 2, mapped=weights), node)(step_of(1), x, logits)
     for weight in weights.values():
         read = resident_pages(weight.data).reshape(33, -1).any(axis=1)
         assert set(np.flatnonzero(read)) == set(np.argsort(logits[0])[-5:])
@@ -196,11 +197,11 @@ def attention_of(group, kv_heads, key_size, value_size, turned, latent=False, wi
 
 def check_attention(node, lengths, key_type="f16", value_type="f16", most_rows=256):
     """Two sequences, whose pages interleave, grow by steps of those lengths. Then again, cut another way."""
-    room, total = Room(2 * sum(lengths) // 64 + 2, most_rows, key_type, value_type), sum(lengths)
+    capacity, total = Capacity(2 * sum(lengths) // 64 + 2, most_rows, key_type, value_type), sum(lengths)
     rows = [normal(total, *(each.width for each in node.inputs), seed=seed) for seed in (1, 2)]
 
     def outputs(device, lengths):
-        run, pages, start, parts = runner(device, node), PageTable(room.page_count), 0, []
+        run, pages, start, parts = runner(device, node), PageTable(capacity.page_count), 0, []
         for length in lengths:
             step = pages.extend({"a": [0] * length, "b": [0] * length}, [])
             inputs = [
@@ -210,9 +211,9 @@ def check_attention(node, lengths, key_type="f16", value_type="f16", most_rows=2
             start += length
         return np.concatenate(parts, axis=1)
 
-    got, want = outputs(CpuDevice({}, room, 3), lengths), outputs(ReferenceDevice({}, room), lengths)
+    got, want = outputs(CpuDevice({}, capacity, 3), lengths), outputs(ReferenceDevice({}, capacity), lengths)
     assert max(nmse(got[:, part], want[:, part]) for part in (slice(None), slice(-2, None))) < CACHE_NMSE
-    np.testing.assert_array_equal(outputs(CpuDevice({}, room, 1), lengths[::-1]), got)
+    np.testing.assert_array_equal(outputs(CpuDevice({}, capacity, 1), lengths[::-1]), got)
 
 
 def test_quantized_caches_and_a_window(cpu):

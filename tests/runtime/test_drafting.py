@@ -5,7 +5,7 @@ import pytest
 
 import quantkit
 from quantkit.errors import ContextFullError
-from quantkit.runtime.drafting import Drafter
+from quantkit.runtime.generate.drafting import Drafter
 from quantkit.runtime.plan import Plan
 from tests.runtime.common import some_tokens
 

@@ -6,9 +6,9 @@ import pytest
 
 import quantkit
 from quantkit.runtime.engine import Engine
-from quantkit.runtime.model import Model
-from quantkit.runtime.sampling import Sampling
-from quantkit.runtime.settings import Settings
+from quantkit.runtime.generate.model import Model
+from quantkit.runtime.generate.sampling import Sampling
+from quantkit.runtime.options.settings import Settings
 from quantkit.text.chat import ChatTemplate
 from quantkit.text.tokenizer import Tokenizer
 from tests.commands import run_cli

@@ -90,7 +90,7 @@ def test_types_can_differ_within_a_layer(cpu, mixed):
 
 def test_a_model_larger_than_memory_runs_from_its_file(mixed, monkeypatch, caplog):
     want = quantkit.load(mixed).logits(some_tokens(20))
-    monkeypatch.setattr("quantkit.runtime.hardware.available_memory", lambda: 1 << 20)
+    monkeypatch.setattr("quantkit.runtime.placement.hardware.available_memory", lambda: 1 << 20)
     np.testing.assert_array_equal(quantkit.load(mixed).logits(some_tokens(20)), want)
     assert "read from the file as they are used" in caplog.text
 

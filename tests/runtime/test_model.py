@@ -9,7 +9,7 @@ import pytest
 
 import quantkit
 from quantkit.errors import ContextFullError, NumericError
-from quantkit.kernels.cpu.program import Program
+from quantkit.kernels.cpu.parallel.program import Program
 from quantkit.runtime.plan import Plan
 from tests.runtime.common import ask, some_tokens
 from tests.tiny_models import write_llama
@@ -131,8 +131,8 @@ def test_a_full_context_ends_the_reply_after_its_text(tiny, model):
     small, pieces = quantkit.load(tiny, context=30), []
     with pytest.raises(ContextFullError, match="30 tokens is full"):
         pieces.extend(small.complete("the", temperature=0))
-    room = 31 - len(model.tokenizer.encode("the"))
-    assert "".join(pieces) == "".join(model.complete("the", temperature=0, max_tokens=room))
+    capacity = 31 - len(model.tokenizer.encode("the"))
+    assert "".join(pieces) == "".join(model.complete("the", temperature=0, max_tokens=capacity))
     with pytest.raises(ContextFullError, match="31 tokens, but the context holds 30"):
         small.logits(some_tokens(31))
     assert small.logits(some_tokens(30)).shape == (30, 512)

@@ -7,11 +7,11 @@ import quantkit
 from quantkit.errors import ContextFullError
 from quantkit.format import open_gguf
 from quantkit.reference.types import type_named
-from quantkit.runtime.device import Weight
+from quantkit.runtime.cache.step import PageTable
+from quantkit.runtime.devices.device import Weight
 from quantkit.runtime.engine import Engine
+from quantkit.runtime.options.settings import Settings
 from quantkit.runtime.plan import Plan
-from quantkit.runtime.settings import Settings
-from quantkit.runtime.step import PageTable
 from tests.kernels.harness import nmse
 from tests.runtime.common import INT8_MODEL_NMSE, some_tokens
 from tests.tiny_models import write_llama

@@ -12,7 +12,7 @@ import pytest
 
 import quantkit
 from quantkit.errors import ContextFullError
-from quantkit.runtime import turns
+from quantkit.runtime.generate import turns
 from quantkit.runtime.plan import Plan
 from tests.runtime.common import ask
 
@@ -100,7 +100,7 @@ def test_a_reply_that_nobody_reads_blocks_no_other_thread(model, monkeypatch, dr
 @pytest.mark.parametrize(
     "stopped_in",
     [
-        "quantkit.kernels.cpu.threads.ThreadPool._wake",
+        "quantkit.kernels.cpu.parallel.threads.ThreadPool._wake",
         "quantkit.text.sandbox._Renderer.ask",
         "quantkit.text.tokenizer.Tokenizer.__init__",
     ],

@@ -8,7 +8,7 @@ import pytest
 from bench.server import Client
 from quantkit.format import open_gguf
 from quantkit.runtime.engine import Engine
-from quantkit.runtime.settings import Settings
+from quantkit.runtime.options.settings import Settings
 from quantkit.serve.config import Config
 from quantkit.serve.generation import Generation
 from quantkit.serve.server import Server

@@ -11,7 +11,7 @@ from selenium import webdriver
 from selenium.webdriver import Keys
 from selenium.webdriver.support.wait import WebDriverWait
 
-from quantkit.runtime.batch import Batch
+from quantkit.runtime.generate.batch import Batch
 from tests.serve.common import LONG, dictate, wait_for
 
 MARKUP = '<img src=x onerror="document.title=1"><b>🙂</b>\n  <script>document.title=1</script>'

@@ -10,13 +10,13 @@ Misses  A value that comes out `miss` too low lowers each later value k by `miss
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
-from quantkit.kernels.cpu import simd
+from quantkit.kernels.cpu.compiler import simd
+from quantkit.kernels.cpu.compiler.flow import Variable, loop
+from quantkit.kernels.cpu.compiler.values import Index, Pointer, Rows, Value, as_index, maximum, target
 from quantkit.kernels.cpu.encode.groups import Group, steps_at
 from quantkit.kernels.cpu.encode.lanes import Blocks, Column, magnitude, splat
 from quantkit.kernels.cpu.encode.levels import Levels, clipped
 from quantkit.kernels.cpu.encode.search import Best, each
-from quantkit.kernels.cpu.flow import Variable, loop
-from quantkit.kernels.cpu.values import Index, Pointer, Rows, Value, as_index, maximum, target
 from quantkit.reference.types import GGMLType
 
 RUN = 8

@@ -4,15 +4,15 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from quantkit.kernels.cpu import simd
+from quantkit.kernels.cpu.compiler import simd
+from quantkit.kernels.cpu.compiler.flow import loop
+from quantkit.kernels.cpu.compiler.values import Index, Value, maximum, select
 from quantkit.kernels.cpu.encode.feedback import FedBlocks
 from quantkit.kernels.cpu.encode.groups import Group
 from quantkit.kernels.cpu.encode.lanes import Blocks, Encoder, magnitude, packed, splat
 from quantkit.kernels.cpu.encode.levels import FP4, Levels, clipped
 from quantkit.kernels.cpu.encode.search import Best, each, fit_scale, spaced
 from quantkit.kernels.cpu.encode.single import BYTES, sum_of
-from quantkit.kernels.cpu.flow import loop
-from quantkit.kernels.cpu.values import Index, Value, maximum, select
 
 _LARGEST_E4M3 = 0x7E
 

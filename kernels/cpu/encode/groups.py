@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantkit.kernels.cpu import simd
+from quantkit.kernels.cpu.compiler import simd
+from quantkit.kernels.cpu.compiler.flow import Variable, loop
+from quantkit.kernels.cpu.compiler.values import Index, Value, maximum, minimum, select
 from quantkit.kernels.cpu.encode.lanes import Blocks, Column, magnitude, ratio, splat
 from quantkit.kernels.cpu.encode.levels import Levels, clipped
-from quantkit.kernels.cpu.flow import Variable, loop
-from quantkit.kernels.cpu.values import Index, Value, maximum, minimum, select
 
 _UNROLL = 4
 _STRESS = 0.1  # what a value of the block's RMS adds to a weight of 1

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import DTypeLike
 
-from quantkit.kernels.cpu import simd
-from quantkit.kernels.cpu.flow import Variable, loop
-from quantkit.kernels.cpu.values import (
+from quantkit.kernels.cpu.compiler import simd
+from quantkit.kernels.cpu.compiler.flow import Variable, loop
+from quantkit.kernels.cpu.compiler.values import (
     Index,
     Operand,
     Pointer,

@@ -8,7 +8,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from quantkit.kernels.cpu import simd
+from quantkit.kernels.cpu.compiler import simd
+from quantkit.kernels.cpu.compiler.flow import Variable, loop
+from quantkit.kernels.cpu.compiler.values import Value, maximum, select
 from quantkit.kernels.cpu.encode.feedback import RUN, FedBlocks
 from quantkit.kernels.cpu.encode.lanes import as_half, splat
 from quantkit.kernels.cpu.encode.lattice_nearest import Grid
@@ -24,8 +26,6 @@ from quantkit.kernels.cpu.encode.lattice_search import (
 )
 from quantkit.kernels.cpu.encode.levels import clipped
 from quantkit.kernels.cpu.encode.search import Best
-from quantkit.kernels.cpu.flow import Variable, loop
-from quantkit.kernels.cpu.values import Value, maximum, select
 
 _HEADROOM = 1.1  # of the largest integer scale, over the largest guess
 

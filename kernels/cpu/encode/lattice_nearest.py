@@ -12,10 +12,10 @@ from functools import reduce
 
 import numpy as np
 
-from quantkit.kernels.cpu import simd
+from quantkit.kernels.cpu.compiler import simd
+from quantkit.kernels.cpu.compiler.flow import Variable, loop
+from quantkit.kernels.cpu.compiler.values import Pointer, Value, constant, maximum, minimum, table, target
 from quantkit.kernels.cpu.encode.lanes import Blocks, splat
-from quantkit.kernels.cpu.flow import Variable, loop
-from quantkit.kernels.cpu.values import Pointer, Value, constant, maximum, minimum, table, target
 from quantkit.reference.codebooks import grid
 
 INDEX_SHIFT = 16

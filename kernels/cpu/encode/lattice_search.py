@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantkit.kernels.cpu import simd
+from quantkit.kernels.cpu.compiler import simd
+from quantkit.kernels.cpu.compiler.flow import Variable, loop
+from quantkit.kernels.cpu.compiler.values import Index, Value, maximum, minimum, select, table
 from quantkit.kernels.cpu.encode.lanes import Blocks, Column, as_half, magnitude, splat
 from quantkit.kernels.cpu.encode.lattice_nearest import Grid
 from quantkit.kernels.cpu.encode.search import Best
-from quantkit.kernels.cpu.flow import Variable, loop
-from quantkit.kernels.cpu.values import Index, Value, maximum, minimum, select, table
 
 SHIFT_BIT = 31
 """Set in an entry whose point is shifted down."""

@@ -5,14 +5,14 @@ from functools import reduce
 
 import numpy as np
 
-from quantkit.kernels.cpu import simd
+from quantkit.kernels.cpu.compiler import simd
+from quantkit.kernels.cpu.compiler.flow import loop
+from quantkit.kernels.cpu.compiler.values import Value
 from quantkit.kernels.cpu.encode.feedback import RUN, FedBlocks
 from quantkit.kernels.cpu.encode.lanes import LARGEST_HALF, Blocks, Encoder
 from quantkit.kernels.cpu.encode.lattice_feedback import FedSearch
 from quantkit.kernels.cpu.encode.lattice_nearest import INDEX_SHIFT
 from quantkit.kernels.cpu.encode.lattice_search import SHIFT_BIT, Codes, Lattice, Search, Trials
-from quantkit.kernels.cpu.flow import loop
-from quantkit.kernels.cpu.values import Value
 
 _HIGH_SHIFT = INDEX_SHIFT + 8
 

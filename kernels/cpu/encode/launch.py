@@ -12,15 +12,15 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.kernels.cpu import simd
+from quantkit.kernels.cpu.compiler import simd
+from quantkit.kernels.cpu.compiler.flow import Variable, in_batches, loop
+from quantkit.kernels.cpu.compiler.jit import Call, Job, kernel
+from quantkit.kernels.cpu.compiler.target import current_target
+from quantkit.kernels.cpu.compiler.values import Pointer, Rows, Value, maximum, minimum, target
 from quantkit.kernels.cpu.encode import ENCODERS
 from quantkit.kernels.cpu.encode.feedback import FedBlocks
 from quantkit.kernels.cpu.encode.lanes import LEAST_IMPORTANCE, SCRATCH_BYTES, Blocks, magnitude, splat
 from quantkit.kernels.cpu.encode.plain import from_floats
-from quantkit.kernels.cpu.flow import Variable, in_batches, loop
-from quantkit.kernels.cpu.jit import Call, Job, kernel
-from quantkit.kernels.cpu.target import current_target
-from quantkit.kernels.cpu.values import Pointer, Rows, Value, maximum, minimum, target
 from quantkit.reference.types import GGMLType
 
 Floats = NDArray[np.float32]

@@ -5,9 +5,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from quantkit.kernels.cpu import simd
+from quantkit.kernels.cpu.compiler import simd
+from quantkit.kernels.cpu.compiler.values import Value, maximum, select
 from quantkit.kernels.cpu.encode.lanes import magnitude, splat
-from quantkit.kernels.cpu.values import Value, maximum, select
 from quantkit.reference.codebooks import IQ4_LEVELS
 
 

@@ -10,7 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantkit.kernels.cpu import simd
+from quantkit.kernels.cpu.compiler import simd
+from quantkit.kernels.cpu.compiler.flow import Variable, loop
+from quantkit.kernels.cpu.compiler.values import Value, select
 from quantkit.kernels.cpu.encode.feedback import FedBlocks, Try, fitted_pairs, fitted_scales, integers_of
 from quantkit.kernels.cpu.encode.groups import Group, Weighted, makeup_gain, stress_large_values
 from quantkit.kernels.cpu.encode.lanes import (
@@ -26,8 +28,6 @@ from quantkit.kernels.cpu.encode.lanes import (
 from quantkit.kernels.cpu.encode.levels import IQ4, Even, Levels
 from quantkit.kernels.cpu.encode.search import Best, each, fit_scale, fit_scale_and_offset, spaced
 from quantkit.kernels.cpu.encode.single import IQ4_REACHES
-from quantkit.kernels.cpu.flow import Variable, loop
-from quantkit.kernels.cpu.values import Value, select
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from quantkit.kernels.cpu import simd
-from quantkit.kernels.cpu.values import Value
+from quantkit.kernels.cpu.compiler import simd
+from quantkit.kernels.cpu.compiler.values import Value
 from quantkit.reference.types import GGMLType
 
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quantkit.kernels.cpu import simd
+from quantkit.kernels.cpu.compiler import simd
+from quantkit.kernels.cpu.compiler.flow import Variable, loop, when
+from quantkit.kernels.cpu.compiler.values import Value, select, table
 from quantkit.kernels.cpu.encode.groups import Group
 from quantkit.kernels.cpu.encode.lanes import splat
-from quantkit.kernels.cpu.flow import Variable, loop, when
-from quantkit.kernels.cpu.values import Value, select, table
 
 
 class Fit(NamedTuple):

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from quantkit.kernels.cpu import simd
+from quantkit.kernels.cpu.compiler import simd
+from quantkit.kernels.cpu.compiler.flow import Variable, loop
+from quantkit.kernels.cpu.compiler.values import Value, minimum, select
 from quantkit.kernels.cpu.encode.feedback import FedBlocks, fitted_pairs, fitted_scales
 from quantkit.kernels.cpu.encode.groups import Group, makeup_gain, stress_large_values
 from quantkit.kernels.cpu.encode.lanes import (
@@ -19,8 +21,6 @@ from quantkit.kernels.cpu.encode.lanes import (
 )
 from quantkit.kernels.cpu.encode.levels import IQ4, Even, Levels, Signs
 from quantkit.kernels.cpu.encode.search import Best, each, fit_scale, fit_scale_and_offset, spaced
-from quantkit.kernels.cpu.flow import Variable, loop
-from quantkit.kernels.cpu.values import Value, minimum, select
 
 # -128 stays unused: integer dot products negate codes.
 BYTES = Even(-127, 127)

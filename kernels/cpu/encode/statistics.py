@@ -3,11 +3,11 @@
 from functools import reduce
 from operator import add
 
-from quantkit.kernels.cpu import simd
-from quantkit.kernels.cpu.flow import Variable, loop
-from quantkit.kernels.cpu.jit import Job, kernel
+from quantkit.kernels.cpu.compiler import simd
+from quantkit.kernels.cpu.compiler.flow import Variable, loop
+from quantkit.kernels.cpu.compiler.jit import Job, kernel
+from quantkit.kernels.cpu.compiler.values import Pointer, Rows, Value, maximum, target
 from quantkit.kernels.cpu.unpack.plain import to_floats
-from quantkit.kernels.cpu.values import Pointer, Rows, Value, maximum, target
 from quantkit.reference.types import GGMLType
 
 COLUMN_STEP = 32

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.kernels.cpu import permutes, simd
+from quantkit.kernels.cpu.compiler import permutes, simd
+from quantkit.kernels.cpu.compiler.values import Value, select, table, target
 from quantkit.kernels.cpu.unpack.groups import bit_field, four_bits, nibbles
-from quantkit.kernels.cpu.values import Value, select, table, target
 
 _AT_ONCE = 4
 # For each of three levels and each of four bits, some place holds the level, and the place that differs from

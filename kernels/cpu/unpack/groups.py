@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantkit.kernels.cpu import permutes
-from quantkit.kernels.cpu.blocks import Block
-from quantkit.kernels.cpu.memory import GROUP
-from quantkit.kernels.cpu.values import Value, constant, target
+from quantkit.kernels.cpu.compiler import permutes
+from quantkit.kernels.cpu.compiler.memory import GROUP
+from quantkit.kernels.cpu.compiler.values import Value, constant, target
+from quantkit.kernels.cpu.unpack.blocks import Block
 
 EACH_BYTE = 0x01010101
 

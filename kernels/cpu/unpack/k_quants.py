@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from quantkit.kernels.cpu.blocks import Block
+from quantkit.kernels.cpu.compiler.values import Value
+from quantkit.kernels.cpu.unpack.blocks import Block
 from quantkit.kernels.cpu.unpack.groups import Group, as_float, bit_field, byte_as_float, byte_fields
-from quantkit.kernels.cpu.values import Value
 
 
 def _two_bit_codes(block: Block, group: int) -> list[Value]:

@@ -6,8 +6,9 @@ from itertools import islice
 
 import numpy as np
 
-from quantkit.kernels.cpu import simd
-from quantkit.kernels.cpu.blocks import Block
+from quantkit.kernels.cpu.compiler import simd
+from quantkit.kernels.cpu.compiler.values import Value, select
+from quantkit.kernels.cpu.unpack.blocks import Block
 from quantkit.kernels.cpu.unpack.grids import points, signed_points
 from quantkit.kernels.cpu.unpack.groups import (
     EACH_BYTE,
@@ -17,7 +18,6 @@ from quantkit.kernels.cpu.unpack.groups import (
     byte_fields,
     spread,
 )
-from quantkit.kernels.cpu.values import Value, select
 from quantkit.reference.codebooks import grid
 
 ZERO = 64

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from quantkit.kernels.cpu import simd
-from quantkit.kernels.cpu.blocks import Block
+from quantkit.kernels.cpu.compiler import simd
+from quantkit.kernels.cpu.compiler.values import Value, constant, select
+from quantkit.kernels.cpu.unpack.blocks import Block
 from quantkit.kernels.cpu.unpack.groups import Group, as_float, bit_field, nibbles
-from quantkit.kernels.cpu.values import Value, constant, select
 from quantkit.reference.codebooks import FP4_LEVELS, IQ4_LEVELS
 
 IQ4_ZERO = 128

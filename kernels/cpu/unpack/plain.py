@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from quantkit.kernels.cpu import simd
-from quantkit.kernels.cpu.blocks import Block
-from quantkit.kernels.cpu.memory import GROUP
+from quantkit.kernels.cpu.compiler import simd
+from quantkit.kernels.cpu.compiler.memory import GROUP
+from quantkit.kernels.cpu.compiler.values import Value, target
+from quantkit.kernels.cpu.unpack.blocks import Block
 from quantkit.kernels.cpu.unpack.groups import Group
-from quantkit.kernels.cpu.values import Value, target
 from quantkit.reference.types import GGMLType
 
 

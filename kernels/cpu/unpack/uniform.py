@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from quantkit.kernels.cpu import simd
-from quantkit.kernels.cpu.blocks import Block
+from quantkit.kernels.cpu.compiler import simd
+from quantkit.kernels.cpu.compiler.values import Value, constant, select
+from quantkit.kernels.cpu.unpack.blocks import Block
 from quantkit.kernels.cpu.unpack.groups import EACH_BYTE, Group, byte_fields, four_bits, nibbles, spread
-from quantkit.kernels.cpu.values import Value, constant, select
 
 
 def _groups(words: list[Value], scale: Value) -> Iterator[Group]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from gguf import MODEL_ARCH, MODEL_TENSOR, GGUFWriter
 
-from quantkit.convert.architecture import Architecture, Layout, Presence, Slot, Slots
+from quantkit.convert.architecture import Architecture, Presence, Slot, Slots, TensorMap
 from quantkit.convert.decoder import OUTPUT, Decoder, Neutral, read_decoder
 from quantkit.convert.experts import add_experts, add_routing
 from quantkit.convert.rope import add_rope
@@ -20,7 +20,7 @@ _NEUTRAL: Neutral = {
 }
 
 
-def _describe(config: Settings, writer: GGUFWriter) -> Layout:
+def _describe(config: Settings, writer: GGUFWriter) -> TensorMap:
     config.require_neutral(_NEUTRAL)
     model = read_decoder(config, handles=("use_qk_norm", "num_local_experts"))
     predictors = config.count("num_nextn_predict_layers")
@@ -48,7 +48,7 @@ def _describe(config: Settings, writer: GGUFWriter) -> Layout:
         # This architecture's readers never reuse the embedding, so a tied one is stored twice.
         MODEL_TENSOR.OUTPUT: Slot(shape, (OUTPUT, _EMBEDDING) if model.is_tied else OUTPUT),
     }
-    return Layout(model.blocks + predictors, model.vocab_size, outer, block)
+    return TensorMap(model.blocks + predictors, model.vocab_size, outer, block)
 
 
 def _attention(model: Decoder) -> Slots:

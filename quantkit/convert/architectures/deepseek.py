@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from gguf import MODEL_ARCH, MODEL_TENSOR, GGUFWriter
 
-from quantkit.convert.architecture import Architecture, Layout, Part, Presence, Slot, Slots
+from quantkit.convert.architecture import Architecture, Part, Presence, Slot, Slots, TensorMap
 from quantkit.convert.decoder import NO_BIASES, Decoder, read_decoder
 from quantkit.convert.experts import add_experts, add_routing
 from quantkit.convert.rope import add_rope
@@ -14,7 +14,7 @@ from quantkit.convert.settings import Settings
 _MOST_PREDICTORS = 64
 
 
-def _describe_v2(config: Settings, writer: GGUFWriter) -> Layout:
+def _describe_v2(config: Settings, writer: GGUFWriter) -> TensorMap:
     # DeepSeek's code, transformers and llama.cpp each read norm_topk_prob their own way.
     config.require_neutral({"topk_method": ("greedy", "group_limited_greedy"), "norm_topk_prob": (False,)})
     if config.values.get("topk_method") == "group_limited_greedy" and config.count("n_group") > 1:
@@ -25,12 +25,12 @@ def _describe_v2(config: Settings, writer: GGUFWriter) -> Layout:
     return _describe(config, writer)
 
 
-def _describe_v3(config: Settings, writer: GGUFWriter) -> Layout:
+def _describe_v3(config: Settings, writer: GGUFWriter) -> TensorMap:
     config.require_neutral({"topk_method": ("noaux_tc",)})
     return _describe(config, writer)
 
 
-def _describe(config: Settings, writer: GGUFWriter) -> Layout:
+def _describe(config: Settings, writer: GGUFWriter) -> TensorMap:
     config.require_neutral(NO_BIASES | {"moe_layer_freq": (1,), "rope_interleave": (True,)})
     model = read_decoder(config, handles=("num_local_experts",))
     attention = _add_latent_attention(config, writer, model)
@@ -51,7 +51,7 @@ def _describe(config: Settings, writer: GGUFWriter) -> Layout:
     # The blocks after the last guess further tokens; ordinary decoding has no use for them.
     predictors = min(config.count("num_nextn_predict_layers"), _MOST_PREDICTORS)
     unused = tuple(f"layers.{model.blocks + index}." for index in range(predictors))
-    return Layout(model.blocks, model.vocab_size, model.outer(), block, unused=unused)
+    return TensorMap(model.blocks, model.vocab_size, model.outer(), block, unused=unused)
 
 
 def _add_latent_attention(config: Settings, writer: GGUFWriter, model: Decoder) -> Slots:

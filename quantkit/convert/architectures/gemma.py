@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from gguf import MODEL_ARCH, MODEL_TENSOR, GGUFWriter
 
-from quantkit.convert.architecture import Architecture, Layout, Slot, Slots
+from quantkit.convert.architecture import Architecture, Slot, Slots, TensorMap
 from quantkit.convert.decoder import NO_BIASES, Decoder, read_decoder
 from quantkit.convert.rope import add_rope
 from quantkit.convert.settings import Settings
@@ -15,7 +15,7 @@ _BLOCKS_OF_27B = 62
 _LOCAL, _GLOBAL = "sliding_attention", "full_attention"
 
 
-def _describe(config: Settings, writer: GGUFWriter) -> Layout:
+def _describe(config: Settings, writer: GGUFWriter) -> TensorMap:
     config.require_neutral(NO_BIASES | {"hidden_activation": ("gelu_pytorch_tanh",)})
     model = read_decoder(config, handles=("hidden_act", "final_logit_softcapping", "sliding_window"))
     model.add_to(writer)
@@ -28,7 +28,7 @@ def _describe(config: Settings, writer: GGUFWriter) -> Layout:
     outer[MODEL_TENSOR.OUTPUT_NORM] = _plus_one(model.norm("norm"))
     block = _norms(config, model) | model.attention() | model.feed_forward()
     vision = ("vision_tower.", "multi_modal_projector.")
-    return Layout(model.blocks, model.vocab_size, outer, lambda _: block, unused=vision)
+    return TensorMap(model.blocks, model.vocab_size, outer, lambda _: block, unused=vision)
 
 
 def _norms(config: Settings, model: Decoder) -> Slots:

@@ -2,14 +2,14 @@
 
 from gguf import MODEL_ARCH, MODEL_TENSOR, GGUFWriter
 
-from quantkit.convert.architecture import Architecture, Layout, Part, Slot
+from quantkit.convert.architecture import Architecture, Part, Slot, TensorMap
 from quantkit.convert.architectures.llama import llama_layout
 from quantkit.convert.decoder import read_decoder
 from quantkit.convert.experts import add_experts
 from quantkit.convert.settings import Settings
 
 
-def _describe(config: Settings, writer: GGUFWriter) -> Layout:
+def _describe(config: Settings, writer: GGUFWriter) -> TensorMap:
     multipliers = {
         "attention_multiplier": writer.add_attention_scale,
         "embedding_multiplier": writer.add_embedding_scale,

@@ -15,24 +15,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.errors import StorageError
-from quantkit.quantizer.calibrated.algebra import ALONE, Workers, started_workers
+from quantkit.graph import Node
+from quantkit.graph.weights import Weight
+from quantkit.quantizer.algebra import ALONE, Workers, started_workers
+from quantkit.quantizer.calibrated.hessian import Sums, output_error
 from quantkit.quantizer.calibrated.inputs import Input, gather, inputs_of
 from quantkit.quantizer.calibrated.layers import Layer, Trial
 from quantkit.quantizer.calibrated.matrices import Band, bands_of
-from quantkit.quantizer.calibrated.moments import Sums, output_error
 from quantkit.quantizer.calibrated.resume import Arrays, Records
-from quantkit.quantizer.calibrated.rounding import Nesting, Rounder, nesting_of
 from quantkit.quantizer.encoders import encode, floats_of
 from quantkit.quantizer.error_sample import RelativeError, sampled_rows
 from quantkit.quantizer.importance import warn_of_unreached
 from quantkit.quantizer.quantization import Finished
 from quantkit.quantizer.roles import Role
+from quantkit.quantizer.rounding import Nesting, Rounder, nesting_of
 from quantkit.quantizer.selection import Choice
 from quantkit.quantizer.source import Source
 from quantkit.reference.types import GGMLType
-from quantkit.runtime.device import Floats
-from quantkit.runtime.graph import Node
-from quantkit.runtime.weights import Weight
+from quantkit.runtime.devices.device import Floats
 
 _LOG = logging.getLogger("quantkit")
 _PILOT_ROWS = 16
@@ -164,10 +164,10 @@ class _LayerWork:
     def _encode(
         self, bands: dict[str, list[Band]], sums: Sums, workers: Workers
     ) -> dict[str, list[_Encoded]]:
-        moments, pull = sums.moments(), sums.pull()
+        hessian, pull = sums.hessian(), sums.pull()
         nestings = dict.fromkeys(nesting_of(self._types[name]) for name in bands)
         rounders: dict[Nesting, Rounder] = {
-            nesting: Rounder(moments, nesting, workers) for nesting in nestings
+            nesting: Rounder(hessian, nesting, workers) for nesting in nestings
         }
 
         def encode_band(job: tuple[str, Band]) -> _Encoded:
@@ -177,12 +177,12 @@ class _LayerWork:
             if pull is not None:
                 values = values + rounder.solve(pull[band.rows.start % len(pull) :][: len(values)])
             with band.pieces[0].blamed():
-                data = rounder.encode(values * _makeup_gain(values, ggml_type, rounder, moments), ggml_type)
+                data = rounder.encode(values * _makeup_gain(values, ggml_type, rounder, hessian), ggml_type)
             rows = sampled_rows(band.rows, self._source.header.tensors[name].size)
             misses = floats_of(data[rows].copy(), ggml_type) - values[rows]
             plain = [np.square(part, dtype=np.float64).sum() for part in (misses, values[rows])]
             return _Encoded(
-                data, np.array(plain + [output_error(part, moments) for part in (misses, values[rows])])
+                data, np.array(plain + [output_error(part, hessian) for part in (misses, values[rows])])
             )
 
         done = iter(workers.map(encode_band, [(name, band) for name, own in bands.items() for band in own]))
@@ -194,11 +194,11 @@ class _LayerWork:
         self._layer.replace(name, Weight(data, self._types[name]))
 
 
-def _makeup_gain(values: Floats, ggml_type: GGMLType, rounder: Rounder, moments: Floats) -> np.float32:
+def _makeup_gain(values: Floats, ggml_type: GGMLType, rounder: Rounder, hessian: Floats) -> np.float32:
     """Rounding that loses a share of the output's energy also shrinks it by that share. A few rows tell it.
 
     Unlike noise, shrinking points the same way in every matrix, so it adds up.
     """
     rows = values[:: -(-len(values) // _PILOT_ROWS)]
-    lost = output_error(floats_of(rounder.encode(rows, ggml_type), ggml_type) - rows, moments)
-    return np.float32(1 + min(lost / (output_error(rows, moments) or 1.0), 0.3))
+    lost = output_error(floats_of(rounder.encode(rows, ggml_type), ggml_type) - rows, hessian)
+    return np.float32(1 + min(lost / (output_error(rows, hessian) or 1.0), 0.3))

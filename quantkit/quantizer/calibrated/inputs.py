@@ -7,14 +7,14 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.quantizer.calibrated.algebra import Workers
+from quantkit import graph
+from quantkit.graph import Node
+from quantkit.graph.derived import source_of
+from quantkit.quantizer.algebra import Workers
+from quantkit.quantizer.calibrated.hessian import Sums, per_norm
 from quantkit.quantizer.calibrated.layers import Layer, Watched
-from quantkit.quantizer.calibrated.moments import Sums, per_norm
-from quantkit.runtime import graph
-from quantkit.runtime.derived import source_of
-from quantkit.runtime.device import Floats
-from quantkit.runtime.graph import Node
-from quantkit.runtime.reference_device import route
+from quantkit.runtime.devices.device import Floats
+from quantkit.runtime.devices.reference import route
 
 _BATCH_TOKENS = 2048
 _PRIOR = 0.5

@@ -6,23 +6,23 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from quantkit import graph
 from quantkit.errors import NumericError
 from quantkit.format import GGUFFile
-from quantkit.kernels.cpu.machine import usable_cores
-from quantkit.quantizer.calibrated.algebra import Workers
+from quantkit.graph import Node
+from quantkit.graph.derived import source_of
+from quantkit.graph.recording import Recording, Segment
+from quantkit.graph.weights import Weight
+from quantkit.kernels.cpu.parallel.machine import usable_cores
+from quantkit.quantizer.algebra import Workers
 from quantkit.quantizer.encoders import encode, floats_of
 from quantkit.quantizer.roles import places
 from quantkit.quantizer.source import Piece, gguf_source
 from quantkit.reference.types import type_named
-from quantkit.runtime import graph
-from quantkit.runtime.derived import source_of
-from quantkit.runtime.device import Floats, Segment, Taps
+from quantkit.runtime.cache.step import OneSequence, first_step, pages_for
+from quantkit.runtime.devices.device import Floats, Taps
 from quantkit.runtime.engine import Engine
-from quantkit.runtime.graph import Node
-from quantkit.runtime.recording import Recording
-from quantkit.runtime.settings import Settings
-from quantkit.runtime.step import OneSequence, first_step, pages_for
-from quantkit.runtime.weights import Weight
+from quantkit.runtime.options.settings import Settings
 
 Q8_0 = type_named("Q8_0")
 Watched = Node | str
@@ -111,7 +111,7 @@ class Layer:
         )
         taps: Taps = {name: partial(_keep, found[name]) for name in names}
         program = self._device.load([segment], taps)
-        pages, rows_in_step = pages_for(self._trial.engine.context), self._device.room.rows
+        pages, rows_in_step = pages_for(self._trial.engine.context), self._device.capacity.rows
         steps = OneSequence(pages)
         for index, sequence in enumerate(sequences):
             are_apart = index < (openings or self._trial.openings)

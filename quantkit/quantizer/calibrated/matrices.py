@@ -6,7 +6,7 @@ import numpy as np
 
 from quantkit.quantizer.encoders import floats_of
 from quantkit.quantizer.source import Piece, Source
-from quantkit.runtime.device import Floats
+from quantkit.runtime.devices.device import Floats
 
 _LEAST_ROWS = 256
 

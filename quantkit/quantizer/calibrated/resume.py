@@ -20,7 +20,7 @@ from quantkit import quantizer
 from quantkit.errors import StorageError
 from quantkit.files import atomic_path
 from quantkit.kernels.cpu import encode
-from quantkit.kernels.cpu.target import current_target
+from quantkit.kernels.cpu.compiler.target import current_target
 from quantkit.quantizer.calibrated.layers import Trial
 from quantkit.quantizer.source import Source
 

@@ -43,7 +43,7 @@ def _options(tensor: Tensor) -> list[GGMLType]:
 
 
 @dataclass(frozen=True)
-class Target:
+class SizeTarget:
     """One of the two is given."""
 
     file_bytes: int | None = None
@@ -71,7 +71,9 @@ class Target:
 class Sizing:
     """Construction refuses an impossible target, from the headers alone."""
 
-    def __init__(self, target: Target, quantization: Quantization, header: GGUFFile, trial: Trial) -> None:
+    def __init__(
+        self, target: SizeTarget, quantization: Quantization, header: GGUFFile, trial: Trial
+    ) -> None:
         self._target, self._quantization, self._header, self._trial = target, quantization, header, trial
         self._most = target.most_bytes(header)
         self._options = {name: _options(header.tensors[name]) for name in places(header, True)}

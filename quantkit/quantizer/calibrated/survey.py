@@ -18,20 +18,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.quantizer.calibrated.algebra import started_workers
+from quantkit.graph.weights import Weight
+from quantkit.quantizer.algebra import started_workers
+from quantkit.quantizer.calibrated.hessian import Sums, output_error, per_norm
 from quantkit.quantizer.calibrated.inputs import gather, inputs_of
 from quantkit.quantizer.calibrated.layers import Q8_0, Layer, Trial
 from quantkit.quantizer.calibrated.matrices import bands_of
-from quantkit.quantizer.calibrated.moments import Sums, output_error, per_norm
 from quantkit.quantizer.calibrated.openings import openings_of
 from quantkit.quantizer.calibrated.resume import Records
-from quantkit.quantizer.calibrated.rounding import Rounder, nesting_of
 from quantkit.quantizer.encoders import encode, floats_of
 from quantkit.quantizer.estimation import SINK_BLOCKS
+from quantkit.quantizer.rounding import Rounder, nesting_of
 from quantkit.quantizer.source import Source
 from quantkit.reference.types import GGMLType
-from quantkit.runtime.device import Floats
-from quantkit.runtime.weights import Weight
+from quantkit.runtime.devices.device import Floats
 
 Costs = NDArray[np.float64]
 
@@ -102,7 +102,7 @@ def _typical(uses: NDArray[np.float64], count: int) -> list[int]:
     return sorted(set(ranking[places].tolist()))
 
 
-def _log_chances(logits: Floats) -> Floats:
+def _log_probabilities(logits: Floats) -> Floats:
     logits -= logits.max(axis=1, keepdims=True)
     logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
     return logits
@@ -201,16 +201,16 @@ class Survey:
 
     def _errors(self, names: list[str], member: int, sums: Sums | None) -> dict[str, Costs]:
         """[2, 1 + options]: the errors of the output and of the weights, with the probe and each type."""
-        moments = sums.moments() if sums else None
+        hessian = sums.hessian() if sums else None
         rounders: dict[object, Rounder] = {}
 
         def rounded(values: Floats, ggml_type: GGMLType) -> NDArray[np.uint8]:
-            if moments is None or not ggml_type.is_quantized:
+            if hessian is None or not ggml_type.is_quantized:
                 return encode(values, ggml_type)
             if not self._compensated:
-                return encode(values, ggml_type, np.diagonal(moments))
+                return encode(values, ggml_type, np.diagonal(hessian))
             if (nesting := nesting_of(ggml_type)) not in rounders:
-                rounders[nesting] = Rounder(moments, nesting)
+                rounders[nesting] = Rounder(hessian, nesting)
             return rounders[nesting].encode(values, ggml_type)
 
         found = {}
@@ -223,9 +223,9 @@ class Survey:
                 tried.append(values if own == tensor.ggml_type else floats_of(rounded(values, own), own))
             plain = [np.square(one - values, dtype=np.float64).sum() for one in tried]
             found[name] = np.array([plain, plain])
-            if sums and moments is not None:
+            if sums and hessian is not None:
                 noises = {size: _input_noise(values, sums, size) for size in _INPUT_BLOCKS}
-                found[name][0] = [output_error(one - values, moments) for one in tried]
+                found[name][0] = [output_error(one - values, hessian) for one in tried]
                 found[name][0, 1:] += [noises.get(own.block_size, 0.0) for own in self._options[name]]
         return found
 
@@ -237,7 +237,7 @@ class Survey:
         totals = dict.fromkeys([*probed, *head.weights], 0.0)
         for index, clean in enumerate(halves["clean"]):
             rows = head.watch([clean, *(rows[index] for rows in probed.values())], [head.output])
-            base = _log_chances(next(rows)[0])
+            base = _log_probabilities(next(rows)[0])
             for key, (logits,) in zip(probed, rows, strict=True):
                 totals[key] += _divergence(base, logits)
             for name in head.weights:
@@ -260,4 +260,4 @@ class Survey:
 
 
 def _divergence(base: Floats, logits: Floats) -> float:
-    return max(float(np.einsum("tv,tv->t", np.exp(base), base - _log_chances(logits)).mean()), 0.0)
+    return max(float(np.einsum("tv,tv->t", np.exp(base), base - _log_probabilities(logits)).mean()), 0.0)

@@ -24,7 +24,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.kernels.cuda.driver import PROTOTYPES
+from quantkit.kernels.gpu.driver import PROTOTYPES
 from tests.gpu.emulator.images import IMAGES, NativeKernel, PythonKernel
 from tests.gpu.emulator.memory import AddressError, Memory
 from tests.gpu.emulator.process import DeviceProcess, Grid, KernelFaultError

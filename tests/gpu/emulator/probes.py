@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from quantkit.errors import DeviceError
-from quantkit.kernels.cuda.launch import Launch
 from quantkit.kernels.cuda.source import SOURCES, CudaKernel
+from quantkit.kernels.gpu.launch import Launch
 from tests.gpu.emulator import EmulatorMissingError, emulated_gpu, emulation_of
 
 BOTH_ORDERS = pytest.mark.parametrize("reverse", [False, True], ids=["forward", "reverse"])

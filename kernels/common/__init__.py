@@ -1,0 +1,1 @@
+"""What every backend needs in order to compile."""

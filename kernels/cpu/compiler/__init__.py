@@ -1,0 +1,1 @@
+"""Traces Python functions into vector code, through LLVM."""

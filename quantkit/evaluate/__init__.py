@@ -1,0 +1,1 @@
+"""Measures or forecasts quality, speed and memory."""

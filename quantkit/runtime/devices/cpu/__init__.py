@@ -1,0 +1,1 @@
+"""Runs nodes on the CPU kernels."""

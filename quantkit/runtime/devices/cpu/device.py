@@ -1,0 +1,91 @@
+"""The CPU's weights and KV cache."""
+
+from collections.abc import Collection, Sequence
+from itertools import chain
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantkit.graph import Attention
+from quantkit.graph.derived import source_of
+from quantkit.graph.recording import Segment
+from quantkit.graph.weights import Weight, Weights
+from quantkit.kernels.cpu.compiler.memory import aligned_zeros, float_rows
+from quantkit.kernels.cpu.matrix import Matrix
+from quantkit.runtime.devices.cpu.memory import stack_bytes
+from quantkit.runtime.devices.cpu.program import CpuProgram
+from quantkit.runtime.devices.cpu.workspace import heads_of, stacks_of
+from quantkit.runtime.devices.device import Capacity, Device, Floats, Program, Taps
+
+
+class CpuDevice(Device):
+    def __init__(
+        self, weights: Weights, capacity: Capacity, threads: int, mapped: Collection[str] = ()
+    ) -> None:
+        """Matrices are reordered into tiles, but for those in `mapped`, which are read from the file."""
+        super().__init__(weights, capacity)
+        self.threads = threads
+        self._mapped = frozenset(mapped)
+        self._matrices: dict[str, Matrix] = {}
+        self._caches: dict[int, tuple[NDArray[np.uint8], NDArray[np.uint8]]] = {}
+
+    def load(self, segments: Sequence[Segment], taps: Taps) -> Program:
+        nodes = [node for segment in segments for node in segment.nodes]
+        for node in nodes:
+            if isinstance(node, Attention):  # first, so that a context too large fails at once
+                self.cache(node)
+        stacks = {name: count for node in nodes for name, count in stacks_of(node).items()}
+        self._load({name: count for name, count in stacks.items() if name not in self._matrices})
+        return CpuProgram(self, segments, taps)
+
+    def _load(self, stacks: dict[str, int]) -> None:
+        sizes = [
+            0 if name in self._mapped else stack_bytes(self.weights.form(name), count)
+            for name, count in stacks.items()
+        ]
+        # One allocation, in the order of use: it gets huge pages, and prefetching runs into the next matrix.
+        slabs = np.split(aligned_zeros((sum(sizes),), np.uint8), np.cumsum(sizes, dtype=np.int64))
+        for (name, count), slab in zip(stacks.items(), slabs[:-1], strict=True):
+            weight = self.weight(name)
+            matrix = Matrix.of(weight.data, weight.ggml_type, count)
+            self._matrices[name] = (
+                matrix.repacked(self.threads, slab, weight.release) if slab.size else matrix
+            )
+
+    def copy_page(self, source: int, target: int) -> None:
+        for cache in chain(*self._caches.values()):
+            pages = cache.reshape(self.capacity.page_count, -1)
+            pages[target] = pages[source]
+
+    def replace_weight(self, name: str, weight: Weight) -> None:
+        super().replace_weight(name, weight)
+        self._matrices = {kept: matrix for kept, matrix in self._matrices.items() if source_of(kept) != name}
+
+    def matrix(self, name: str) -> Matrix:
+        """An embedding that no matmul uses stays in the file: only its tokens' rows are ever read."""
+        if name in self._matrices:
+            return self._matrices[name]
+        weight = self.weight(name)
+        return Matrix.of(weight.data, weight.ggml_type)
+
+    def vector(self, name: str) -> Floats:
+        weight = self.weight(name)
+        padded = float_rows(1, weight.shape[1])
+        padded[:, : weight.shape[1]] = weight.decoded()
+        if weight.release:
+            weight.release(weight.data.size)
+        return padded
+
+    def cache(self, node: Attention) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+        """Keys and values, which are the same array for latent attention."""
+        if node.layer not in self._caches:
+            rows, (key_bytes, value_bytes) = (
+                self.capacity.page_count * node.kv_heads,
+                heads_of(node, self.capacity).page_bytes,
+            )
+            keys = aligned_zeros((rows, key_bytes), np.uint8)
+            self._caches[node.layer] = (
+                keys,
+                aligned_zeros((rows, value_bytes), np.uint8) if value_bytes else keys,
+            )
+        return self._caches[node.layer]

@@ -1,0 +1,30 @@
+"""The memory that a CPU device takes, from the headers alone."""
+
+from collections.abc import Sequence
+
+from quantkit import graph
+from quantkit.graph.recording import Segment
+from quantkit.graph.weights import Form, Weights
+from quantkit.kernels.cpu.compiler.memory import tiled_bytes
+from quantkit.runtime.devices.cpu.workspace import Workspace, heads_of, stacks_of
+from quantkit.runtime.devices.device import Capacity, Footprint
+
+
+def stack_bytes(form: Form, count: int) -> int:
+    """Of `count` matrices, as tiles."""
+    return count * tiled_bytes(form.ggml_type, form.rows // count, form.columns)
+
+
+def footprint(weights: Weights, segments: Sequence[Segment], capacity: Capacity) -> Footprint:
+    nodes = [node for segment in segments for node in segment.nodes]
+    stacks = {name: count for node in nodes for name, count in stacks_of(node).items()}
+    tiled = sum(stack_bytes(weights.form(name), count) for name, count in stacks.items())
+    vectors = sum(4 * node.width for node in set(nodes) if isinstance(node, graph.Vector))
+    embeddings = {node.weight for node in nodes if isinstance(node, graph.Embedding)} - stacks.keys()
+    mapped = sum(weights.form(name).nbytes for name in embeddings)
+    cache = sum(
+        capacity.page_count * node.kv_heads * sum(heads_of(node, capacity).page_bytes)
+        for node in nodes
+        if isinstance(node, graph.Attention)
+    )
+    return Footprint(tiled + vectors + mapped, cache, Workspace(weights, segments, capacity).nbytes, mapped)

@@ -1,0 +1,128 @@
+"""A GPU's weights and KV cache, for either GPU backend."""
+
+from collections.abc import Sequence
+from itertools import chain
+
+import numpy as np
+
+from quantkit import graph
+from quantkit.errors import UnsupportedError
+from quantkit.graph.derived import source_of
+from quantkit.graph.recording import Segment
+from quantkit.graph.rope import Rope
+from quantkit.graph.weights import Weight, Weights
+from quantkit.kernels.cuda import attention, routing
+from quantkit.kernels.cuda.arrays import GpuBackend, on_gpu_type
+from quantkit.kernels.cuda.upload import place
+from quantkit.kernels.gpu.gpu import Workspace
+from quantkit.kernels.gpu.launch import Buffer
+from quantkit.kernels.gpu.matrix import Matrix, Shape
+from quantkit.runtime.devices.device import Capacity, Device, Taps
+from quantkit.runtime.devices.gpu import memory as gpu_memory
+from quantkit.runtime.devices.gpu.layout import GpuLayout, Names, Stack
+from quantkit.runtime.devices.gpu.program import GpuProgram
+
+
+class GpuDevice(Device):
+    def __init__(self, weights: Weights, capacity: Capacity, backend: GpuBackend) -> None:
+        super().__init__(weights, capacity)
+        self.gpu, self.kernels = backend.gpu, backend.kernels
+        self.matrices: dict[Stack, Matrix] = {}
+        self.vectors: dict[Names, Buffer] = {}
+        self.caches: dict[int, list[Buffer]] = {}
+        self.speeds: dict[Rope, Buffer] = {}
+        self.head_numbers: dict[int, Buffer] = {}
+        """By count of heads: 0, 1, ... for each row of a step."""
+
+    def load(self, segments: Sequence[Segment], taps: Taps) -> GpuProgram:
+        layout = GpuLayout(self.weights, segments, self.capacity)
+        stacks = chain(*layout.stacks.values())
+        shapes = {stack: stack.shape(self.weights) for stack in stacks if stack not in self.matrices}
+        vectors = {names: 4 * width for names, width in layout.vectors.items() if names not in self.vectors}
+        caches = {
+            node.layer: heads.cache_bytes(self.capacity.page_count)
+            for node, heads in layout.heads.items()
+            if node.layer not in self.caches
+        }
+        check_sizes(layout)
+        with self.gpu as gpu:
+            self._check_room(
+                gpu_memory.taken([*(s.tiled_bytes for s in shapes.values()), *vectors.values()]),
+                gpu_memory.taken(chain(*caches.values())),
+                gpu_memory.work_bytes(layout),
+            )
+            # Each has its own allocation: the driver packs small ones, and sanitizers can see their ends.
+            staging = Workspace(gpu)
+            self.matrices |= {stack: self._load(stack, shape, staging) for stack, shape in shapes.items()}
+            del staging
+            for names in vectors:
+                self.vectors[names] = gpu.upload(
+                    np.concatenate([self.weight(n).decoded() for n in names], None)
+                )
+            for layer, sizes in caches.items():
+                self.caches[layer] = [gpu.allocate(size, "the KV cache") for size in sizes]
+                for buffer in self.caches[layer]:
+                    gpu.zero(buffer)  # decoding loads whole tiles, and ignores the cells past the end
+            self._load_tables(layout)
+            return GpuProgram(self, layout, taps)
+
+    def copy_page(self, source: int, target: int) -> None:
+        for cache in chain(*self.caches.values()):
+            size = cache.size // self.capacity.page_count
+            self.gpu.copy(cache.part(target * size, size), cache.part(source * size, size))
+
+    def replace_weight(self, name: str, weight: Weight) -> None:
+        super().replace_weight(name, weight)
+        self.vectors = {names: vector for names, vector in self.vectors.items() if name not in names}
+        self.matrices = {
+            s: matrix for s, matrix in self.matrices.items() if name not in map(source_of, s.names)
+        }
+
+    def _load(self, stack: Stack, shape: Shape, staging: Workspace) -> Matrix:
+        offset = 0
+        matrix = Matrix(shape, self.gpu.allocate(shape.tiled_bytes, "the weights"))
+        for name in stack.names:
+            weight, part = self.weight(name), Stack((name,), stack.experts).shape(self.weights)
+            data, _ = on_gpu_type(weight.data, weight.ggml_type)
+            if len(stack.names) == 1 or stack.experts == 1:
+                into = matrix.data.part(offset, part.tiled_bytes)
+                place(self.gpu, into, data, part, staging, weight.release)
+            else:
+                one, stride = (
+                    Shape(part.ggml_type, part.rows, part.columns),
+                    matrix.data.size // stack.experts,
+                )
+                for expert, rows in enumerate(np.split(data, stack.experts)):
+                    into = matrix.data.part(expert * stride + offset, one.tiled_bytes)
+                    place(self.gpu, into, rows, one, staging)
+                if weight.release:
+                    weight.release(weight.data.nbytes)
+            offset += into.size
+        return matrix
+
+    def _load_tables(self, layout: GpuLayout) -> None:
+        for node in layout.nodes:
+            if isinstance(node, graph.Attention) and node.rope not in self.speeds:
+                self.speeds[node.rope] = self.gpu.upload(attention.rope_speeds(node.rope.frequencies))
+            if isinstance(node, graph.HeadMatmul) and node.heads not in self.head_numbers:
+                numbers = np.tile(np.arange(node.heads, dtype=np.int32), self.capacity.rows)
+                self.head_numbers[node.heads] = self.gpu.upload(numbers)
+
+    def _check_room(self, weight_bytes: int, cache_bytes: int, work_bytes: int) -> None:
+        """Fails before the long upload."""
+        if (needed := weight_bytes + cache_bytes + work_bytes) > self.gpu.memory()[0]:
+            sizes = {"weights": weight_bytes, "KV cache": cache_bytes, "work": work_bytes}
+            parts = ", ".join(f"{name} {size / 1e6:,.0f}" for name, size in sizes.items())
+            raise self.gpu.out_of_memory(f"the model ({parts})", needed)
+
+
+def check_sizes(layout: GpuLayout) -> None:
+    """Against what the kernels' shared memory holds."""
+    heads = (max(heads.key_size, heads.value_size) for heads in layout.heads.values())
+    experts = (node.router.experts for node in layout.nodes if isinstance(node, graph.Experts))
+    for what, sizes, limit in (
+        ("values in a head", heads, attention.MAX_HEAD_SIZE),
+        ("experts", experts, routing.MAX_EXPERTS),
+    ):
+        if (most := max(sizes, default=0)) > limit:
+            raise UnsupportedError(f"The GPU kernels take {limit:,} {what}, not {most:,}. Use --device cpu.")

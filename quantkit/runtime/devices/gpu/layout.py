@@ -1,0 +1,141 @@
+"""How a GPU holds its segments' weights and values, as far as the headers settle it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+from quantkit import graph
+from quantkit.graph import Node
+from quantkit.graph.recording import Segment
+from quantkit.graph.weights import Weights
+from quantkit.kernels.cuda.attention import Heads
+from quantkit.kernels.gpu.matrix import FEW_TOKENS, GPU_TYPES, TILE_ROWS, Shape
+from quantkit.reference.types import TYPES_BY_NAME
+from quantkit.runtime.cache.step import PAGE
+from quantkit.runtime.devices.device import Capacity
+
+Names: TypeAlias = tuple[str, ...]
+
+_SOME_LOGIT_ROWS = 128
+
+
+class Stack(NamedTuple):
+    """Matrices that lie one under another, as one, to share a launch. Experts are stacked each by itself."""
+
+    names: Names
+    experts: int = 1
+
+    def shape(self, weights: Weights) -> Shape:
+        forms = [weights.form(name) for name in self.names]
+        ggml_type = forms[0].ggml_type if forms[0].ggml_type in GPU_TYPES else TYPES_BY_NAME["F32"]
+        return Shape(
+            ggml_type, sum(form.rows for form in forms) // self.experts, forms[0].columns, self.experts
+        )
+
+
+class GpuLayout:
+    def __init__(self, weights: Weights, segments: Sequence[Segment], capacity: Capacity) -> None:
+        self.segments, self.capacity = segments, capacity
+        self.nodes = [node for segment in segments for node in segment.nodes]
+        self.kept = frozenset().union(*(segment.kept for segment in segments))
+        self.outputs = {node for segment in segments for node in segment.outputs}
+        self.users: defaultdict[Node, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            for source in node.inputs:
+                self.users[source].append(node)
+        self.fused_projections: dict[Node, list[graph.Matmul]] = {}
+        """For each Matmul, those that share its launch."""
+        for segment in segments:
+            self._fuse_projections(weights, segment)
+        self.stacks = {node: stacks for node in self.nodes if (stacks := self._stacks_of(weights, node))}
+        self.vectors: dict[Names, int] = {
+            (n.weight,): n.width for n in self.nodes if isinstance(n, graph.Vector)
+        }
+        for family in self.fused_projections.values():
+            if biases := self.biases(family):
+                self.vectors[biases] = sum(node.width for node in family)
+        self.head_norms = {n for n in self.nodes if isinstance(n, graph.RmsNorm) and self._is_head_norm(n)}
+        """Those that attention applies itself."""
+        self.heads = {node: self._heads(node) for node in self.nodes if isinstance(node, graph.Attention)}
+
+    def _fuse_projections(self, weights: Weights, segment: Segment) -> None:
+        """Matrices of one type with one input, such as Q, K and V. Their results are strided."""
+        found: defaultdict[object, list[graph.Matmul]] = defaultdict(list)
+        for node in segment.nodes:
+            if isinstance(node, graph.Matmul):
+                is_alone = (
+                    node.width % TILE_ROWS != 0
+                    or node in self.outputs
+                    or not isinstance(node.addend, graph.Vector | None)
+                    or any(isinstance(user, graph.HeadMatmul) for user in self.users[node])
+                )
+                kind = (node.x, weights.form(node.weight).ggml_type, node.scale, node.addend is None)
+                self.fused_projections[node] = found[node if is_alone else kind]
+                self.fused_projections[node].append(node)
+
+    @staticmethod
+    def biases(family: list[graph.Matmul]) -> Names:
+        return tuple(node.addend.weight for node in family if isinstance(node.addend, graph.Vector))
+
+    def _stacks_of(self, weights: Weights, node: Node) -> list[Stack]:
+        match node:
+            case graph.Embedding():
+                return [Stack((node.weight,))]
+            case graph.Matmul():
+                return [Stack(tuple(member.weight for member in self.fused_projections[node]))]
+            case graph.HeadMatmul():
+                return [Stack((node.weight,), node.heads)]
+            case graph.Experts():
+                alike = weights.form(node.gate).ggml_type == weights.form(node.up).ggml_type
+                together = alike and node.inner_width % TILE_ROWS == 0
+                first = [(node.gate, node.up)] if together else [(node.gate,), (node.up,)]
+                return [Stack(names, node.router.experts) for names in (*first, (node.down,))]
+        return []
+
+    def _is_head_norm(self, node: graph.RmsNorm) -> bool:
+        return node not in self.outputs and all(
+            isinstance(user, graph.Attention) and node is not user.v and user.key_size == node.gain.width
+            for user in self.users[node]
+        )
+
+    def _heads(self, node: graph.Attention) -> Heads:
+        count = 2 * len(node.rope.frequencies)
+        first = node.key_size - count if node.rope.last else 0
+        return Heads(
+            *(node.kv_heads, node.group, node.key_size, node.value_size, PAGE),
+            turned=range(first, first + count),
+            neox=node.rope.neox,
+            normed=node.q in self.head_norms or node.k in self.head_norms,
+            window=node.window,
+            latent=node.v is None,
+            key_q8=self.capacity.key_type == "q8_0",
+            value_q8=self.capacity.value_type == "q8_0",
+        )
+
+    def buffer_rows(self, node: Node, kept_rows: int) -> int:
+        """The rows that a node's buffer holds. Room for many logits is large, and taken only if asked for."""
+        sizes = (FEW_TOKENS, _SOME_LOGIT_ROWS) if node in self.kept else ()
+        return min([self.capacity.rows, *(size for size in sizes if size >= kept_rows)])
+
+    def lifetimes(self, is_passed_on: Callable[[Node], bool]) -> Iterator[tuple[int, Node, list[Node]]]:
+        """(segment, node, the nodes whose values it is the last to read), in order, inputs included.
+
+        A node that is passed on holds no values: its users read its inputs.
+        """
+        arriving = {node for segment in self.segments for node in segment.inputs}
+        passed: dict[Node, list[Node]] = {}
+        reads: dict[Node, list[Node]] = {}
+        for node in self.nodes:
+            sources = [found for source in node.inputs for found in passed.get(source, [source])]
+            (passed if is_passed_on(node) else reads)[node] = sources
+        uses = Counter(source for sources in reads.values() for source in sources)
+        fetched = [[s for n in part.outputs for s in passed.get(n, [n])] for part in self.segments]
+        for sources in fetched:
+            uses.update(sources)
+        for index, segment in enumerate(self.segments):
+            order = (*segment.inputs, *segment.nodes)
+            for node in order:
+                sources = [] if node in arriving else reads.get(node, [])
+                sources = sources + fetched[index] if node is order[-1] else sources
+                uses.subtract(sources)
+                yield index, node, [source for source in dict.fromkeys(sources) if not uses[source]]

@@ -1,0 +1,37 @@
+"""A GPU runs a model's nodes only once it has passed their trials."""
+
+from collections.abc import Sequence
+
+from quantkit.graph.recording import Segment
+from quantkit.graph.weights import Weights
+from quantkit.kernels.backends import Choice
+from quantkit.kernels.proof import proven
+from quantkit.runtime.devices.device import Capacity, Taps
+from quantkit.runtime.devices.gpu.device import GpuDevice, check_sizes
+from quantkit.runtime.devices.gpu.layout import GpuLayout
+from quantkit.runtime.devices.gpu.program import GpuProgram
+from quantkit.runtime.devices.gpu.trials import NodeTrial, trials_of
+
+
+class ProvenGpuDevice(GpuDevice):
+    def __init__(self, weights: Weights, capacity: Capacity, choice: Choice) -> None:
+        super().__init__(weights, capacity, choice.open_gpu())
+        self._choice = choice
+        self._trials: dict[NodeTrial, None] = {}
+        """Those of its earlier programs too, which follow it when it steps down."""
+
+    def load(self, segments: Sequence[Segment], taps: Taps) -> GpuProgram:
+        self._trials |= dict.fromkeys(_trials(self.weights, segments, self.capacity))
+        self.gpu = proven(self._choice, self._trials).gpu
+        return super().load(segments, taps)
+
+
+def prove_segments(choice: Choice, weights: Weights, segments: Sequence[Segment], capacity: Capacity) -> None:
+    """For a caller that can still place them elsewhere. It reads only the headers."""
+    proven(choice, _trials(weights, segments, capacity))
+
+
+def _trials(weights: Weights, segments: Sequence[Segment], capacity: Capacity) -> list[NodeTrial]:
+    layout = GpuLayout(weights, segments, capacity)
+    check_sizes(layout)
+    return trials_of(layout.nodes, layout.head_norms, weights.form, capacity)

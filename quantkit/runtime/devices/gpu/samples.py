@@ -1,0 +1,61 @@
+"""Trials of every operation and path, for a check that has no model to derive them from."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from quantkit import graph
+from quantkit.graph import Node
+from quantkit.graph.rope import Rope
+from quantkit.graph.weights import Form
+from quantkit.kernels.trials import DequantizeTrial, MatmulTrial, Trial
+from quantkit.reference.types import GGMLType
+from quantkit.runtime.cache.step import GPU_ROWS
+from quantkit.runtime.devices.device import Capacity
+from quantkit.runtime.devices.gpu.trials import trials_of
+
+_WIDTH = 1024
+
+
+def sample_trials(types: Sequence[GGMLType]) -> list[Trial]:
+    """Every type's own kernels; and with the first type, those that all share."""
+    x, capacity = graph.Hidden(_WIDTH), Capacity(1, GPU_ROWS)
+
+    def derived(ggml_type: GGMLType, nodes: list[Node], capacity: Capacity = capacity) -> list[Trial]:
+        return [*trials_of(nodes, head_norms, lambda _: Form(ggml_type, _WIDTH, _WIDTH), capacity)]
+
+    def normed(x: Node, width: int) -> Node:
+        return graph.RmsNorm(x.width, x, graph.Vector(width, "gain"), 1e-5)
+
+    def product(x: Node) -> list[Node]:
+        return [x, graph.Matmul(_WIDTH, x, "weight", graph.Hidden(_WIDTH))]
+
+    rope, kv = Rope(10_000.0 ** -np.linspace(0, 1, 32), 1.0), graph.Hidden(256)
+    head_norms = normed(x, 128), normed(kv, 128)
+    attention = graph.Attention(_WIDTH, *head_norms, kv, 0, 2, replace(rope, neox=True), 1.0, 1024)
+    latent = graph.Attention(
+        1024, graph.Hidden(1152), graph.Hidden(576), None, 0, 1, replace(rope, last=True), 1.0
+    )
+    router = graph.Router(8, 2, normalise=True)
+    experts = graph.Experts(_WIDTH, x, graph.Hidden(8), None, router, "gate", "up", "down", _WIDTH, x)
+    grouped = replace(router, sigmoid=True, groups=4, groups_used=2)
+    shared = [
+        *product(normed(x, _WIDTH)),
+        *product(graph.Gated(_WIDTH, x, x)),
+        *product(attention),
+        latent,
+        replace(experts, router=grouped, bias=graph.Vector(8, "bias")),
+        graph.HeadMatmul(_WIDTH, x, "weight", 4, 256),
+        graph.Gated(_WIDTH, x, x, gelu=True),
+        graph.Join(_WIDTH + 128, x, kv, 2),
+        graph.Scale(_WIDTH, x, 1.0, 2.0),
+        graph.Add(_WIDTH, x, x),
+        graph.LogitRows(_WIDTH, x),
+    ]
+    trials: list[Trial] = []
+    for kind in types:
+        trials += [DequantizeTrial(kind), MatmulTrial(kind)]
+        trials += derived(kind, [graph.Embedding(_WIDTH, "weight"), experts])
+    trials += derived(types[0], shared)
+    return trials + derived(types[0], [attention], replace(capacity, key_type="q8_0", value_type="q8_0"))

@@ -1,0 +1,1 @@
+"""From logits to replies, alone or in batches."""

@@ -1,0 +1,174 @@
+"""Continuous batching: each step takes a token of every reply under way, and fills up with prompts.
+
+All jobs draw on one KV cache. When it runs out, the youngest gives up its pages and waits to be computed
+again, so any job that fits the context alone is finished.
+"""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from quantkit.errors import Error
+from quantkit.runtime.cache.shared_pages import SharedPages
+from quantkit.runtime.cache.step import PAGE, pages_for
+from quantkit.runtime.devices.device import Floats
+from quantkit.runtime.engine import Engine
+
+_MOST_LOGIT_ROWS = 8  # of one job in a step: each is as wide as the vocabulary
+
+
+class Job(ABC):
+    def __init__(self, tokens: list[int], wanted: int, *, tenant: Hashable = "") -> None:
+        self.tokens, self.prompt_length = tokens, len(tokens)
+        self.wanted = wanted
+        """The position whose logits it takes next."""
+        self.tenant = tenant
+        """Only jobs of one tenant share their pages. With None it shares none."""
+        self.reused: int | None = None
+        """How many tokens the cache had when its turn first came."""
+        self.is_over = False
+        """Any thread may set this, to cancel it."""
+
+    def start(self, reused: int) -> None:
+        self.reused = reused
+
+    @abstractmethod
+    def take(self, logits: Floats) -> None:
+        """If they are the last token's, it must add a token or set `is_over`."""
+
+    @abstractmethod
+    def fail(self, error: Exception) -> None: ...
+
+
+@dataclass
+class Counts:
+    steps: int = 0
+    computed: int = 0
+    reused: int = 0
+    preempted: int = 0
+
+
+class Batch:
+    """For one thread. It takes over the engine's KV cache."""
+
+    def __init__(self, engine: Engine, slots: int, rows: int | None = None) -> None:
+        self._engine, self._slots, self._plan = engine, slots, engine.loaded_plan()
+        self._rows = min(rows or self._plan.rows, self._plan.rows)
+        self.page_count = pages_for(engine.context)
+        self.pages = SharedPages(self.page_count, self._plan.copy_page)
+        self.waiting: deque[Job] = deque()
+        self.running: list[Job] = []
+        """The oldest first."""
+        self.counts = Counts()
+        self.failure: Exception | None = None
+        """Of the latest step."""
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether the next step will be a short one."""
+        may_admit = self.waiting and len(self.running) < self._slots
+        return not may_admit and all(self._pending(job) == 1 for job in self.running)
+
+    def warm_up(self) -> None:
+        """Touches the weights, and shows whether there is room for the logits of every slot."""
+        rows = min(self._slots, self._rows)
+        self.pages.begin(self, None, [], 0, 0)
+        self._plan.run(self.pages.extend({self: [0] * rows}, range(rows)))
+        self.pages.end(self, None)
+
+    def step(self) -> list[Job]:
+        """Give the jobs that took part."""
+        self._drop_ended()
+        while self._lacking() > self.pages.available:
+            self.waiting.appendleft(job := self.running.pop())
+            self.pages.end(job, job.tokens)
+            self.counts.preempted += 1
+        while self.waiting and self._has_room_for(self.waiting[0]):
+            self._admit(self.waiting.popleft())
+        if not (spans := self._spans()):
+            return []
+        try:
+            logits, self.failure = self._compute(spans), None
+        except (Error, MemoryError) as error:
+            self.failure = error
+            for job in spans:
+                self.running.remove(job)
+                self.pages.end(job, None)
+                job.fail(error)
+            return list(spans)
+        for job, row in logits:
+            self._hand_over(job, row)
+        self._drop_ended()
+        return list(spans)
+
+    def _pending(self, job: Job) -> int:
+        return len(job.tokens) - self.pages.length(job)
+
+    def _lacking(self) -> int:
+        return sum(self.pages.lacking(job, len(job.tokens)) for job in self.running)
+
+    def _drop_ended(self) -> None:
+        for job in [job for job in self.running if job.is_over]:
+            self.running.remove(job)
+            self.pages.end(job, job.tokens)
+        if any(job.is_over for job in self.waiting):
+            self.waiting = deque(job for job in self.waiting if not job.is_over)
+
+    def _has_room_for(self, job: Job) -> bool:
+        if not self.running:
+            return True
+        if len(self.running) == self._slots or sum(map(self._pending, self.running)) >= self._rows:
+            return False
+        reusable = [] if job.tenant is None else job.tokens[: job.wanted]
+        known, shared = self.pages.known(job.tenant, reusable)
+        if (stop := (known + 1) * PAGE) <= len(reusable) and any(
+            other.tenant == job.tenant
+            and self.pages.length(other) < stop
+            and other.tokens[:stop] == reusable[:stop]
+            for other in self.running
+        ):
+            return False  # that page is about to be computed
+        # A page is left over, or the newcomer might be turned out again at once.
+        return self._lacking() + pages_for(len(job.tokens)) - shared < self.pages.available
+
+    def _admit(self, job: Job) -> None:
+        reused = self.pages.begin(job, job.tenant, job.tokens, job.prompt_length, job.wanted)
+        self.running.append(job)
+        if job.reused is None:
+            self.counts.reused += reused
+            job.start(reused)
+
+    def _spans(self) -> dict[Job, range]:
+        """The positions that each job computes. Replies come before prompts."""
+        spans, room = {}, self._rows
+        for job in sorted(self.running, key=lambda job: self._pending(job) > 1):
+            start = self.pages.length(job)
+            if span := range(start, min(len(job.tokens), start + room, job.wanted + _MOST_LOGIT_ROWS)):
+                spans[job] = span
+                room -= len(span)
+        return spans
+
+    def _compute(self, spans: dict[Job, range]) -> list[tuple[Job, Floats]]:
+        additions: dict[Hashable, list[int]] = {}
+        takers: dict[int, Job] = {}
+        rows = 0
+        for job, span in spans.items():
+            additions[job] = job.tokens[span.start : span.stop]
+            takers |= dict.fromkeys(range(rows + job.wanted - span.start, rows + len(span)), job)
+            rows += len(span)
+        logits = self._plan.run(self.pages.extend(additions, list(takers)))
+        for job in spans:
+            self.pages.publish(job, job.tokens)
+        self.counts.steps += 1
+        self.counts.computed += rows
+        return list(zip(takers.values(), logits, strict=True))
+
+    def _hand_over(self, job: Job, logits: Floats) -> None:
+        try:
+            if not job.is_over:
+                self._engine.check_logits(logits)
+                job.take(logits)
+                job.wanted += 1
+        except Exception as error:  # one job's fault must not end the others
+            job.fail(error)

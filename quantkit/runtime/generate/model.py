@@ -1,0 +1,93 @@
+"""What `quantkit.load` returns."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from quantkit.errors import ArgumentError
+from quantkit.runtime.devices.device import Floats
+from quantkit.runtime.engine import Engine
+from quantkit.runtime.generate.reply import Generation, Reply
+from quantkit.runtime.generate.sampling import Sampling
+from quantkit.runtime.generate.turns import Turns
+from quantkit.text.chat import ChatTemplate
+from quantkit.text.tokenizer import Tokenizer
+
+
+class Model:
+    """Calls take turns at one KV cache, and reuse the part of it that their tokens have in common."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._turns = Turns()
+
+    @property
+    def context(self) -> int:
+        return self._engine.context
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._engine.file)
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self._engine.file, self.tokenizer)
+
+    @cached_property
+    def _sampling(self) -> Sampling:
+        return Sampling.of_file(self._engine.file)
+
+    def logits(self, tokens: ArrayLike) -> Floats:
+        """float32 [len(tokens), vocabulary], from an empty cache."""
+        try:
+            ids = np.asarray(tokens)
+        except ValueError:
+            ids = np.empty(())
+        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            raise ArgumentError("tokens is not a list of integers. Pass what model.tokenizer.encode gives.")
+        with self._turns.one():
+            return self._engine.all_logits(ids.tolist())
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        max_tokens: int | None = None,
+        draft_max: int = 0,
+        enable_thinking: bool = True,
+        **sampling: Any,
+    ) -> Reply:
+        """Stream the assistant's next message. It raises `quantkit.Error` if it fills the context.
+
+        Sampling takes temperature, top_k, top_p, min_p, repeat_penalty, repeat_last_n, seed and the xtc_ and
+        mirostat options. Each defaults to the file's own value, and then to llama.cpp's. With `draft_max`, a
+        step also tries up to so many tokens, copied from where the text was the same before.
+        """
+        prompt = self._template.encode(messages, variables={"enable_thinking": enable_thinking})
+        return self._reply(prompt, max_tokens, draft_max, sampling, continuing=False)
+
+    def complete(
+        self, text: str, *, max_tokens: int | None = None, draft_max: int = 0, **sampling: Any
+    ) -> Reply:
+        """Stream a continuation of `text`, with no chat template. Options are those of `chat`."""
+        return self._reply(
+            self.tokenizer.encode(text), max_tokens, draft_max, sampling, continuing=bool(text)
+        )
+
+    def _reply(
+        self,
+        prompt: list[int],
+        most: int | None,
+        draft_max: int,
+        sampling: dict[str, Any],
+        *,
+        continuing: bool,
+    ) -> Reply:
+        request = prompt, most, self._sampling.but(sampling)
+        generation = Generation(
+            self._engine, self.tokenizer, *request, continuing=continuing, draft_max=draft_max
+        )
+        return Reply(generation, self._turns)

@@ -1,0 +1,115 @@
+"""One streamed reply."""
+
+import time
+from collections.abc import Iterator
+
+from quantkit.checks import check_number
+from quantkit.errors import ArgumentError, ContextFullError
+from quantkit.runtime.devices.device import Floats
+from quantkit.runtime.engine import Engine
+from quantkit.runtime.generate.drafting import Drafter
+from quantkit.runtime.generate.sampling import Sampler, Sampling
+from quantkit.runtime.generate.turns import Turns
+from quantkit.text.tokenizer import Tokenizer
+
+
+class Reply:
+    """Iterate for the text, in pieces of whole characters. Nothing is computed before that."""
+
+    def __init__(self, generation: "Generation", turns: Turns) -> None:
+        # Nothing refers back to this object, so dropping it ends its turn at once.
+        self._generation, self._pieces = generation, turns.stream(generation)
+
+    def statistics(self) -> str:
+        return self._generation.statistics()
+
+    def __iter__(self) -> Iterator[str]:
+        return self
+
+    def __next__(self) -> str:
+        return next(self._pieces)
+
+
+class Generation:
+    """A reply's pieces, computed as they are asked for, whoever else uses the engine."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        tokenizer: Tokenizer,
+        prompt: list[int],
+        max_tokens: int | None,
+        sampling: Sampling,
+        *,
+        continuing: bool,
+        draft_max: int = 0,
+    ) -> None:
+        check_number("draft-max", draft_max, 0, whole=True)
+        if max_tokens is not None:
+            check_number("The number of tokens to generate", max_tokens, 0, whole=True)
+        if not prompt:
+            raise ArgumentError("The prompt is empty, and this model has no start token. Give some text.")
+        engine.check(prompt)
+        self._engine, self._stop_ids, self._sampler = engine, tokenizer.stop_ids, Sampler(sampling)
+        self._tokens = list(prompt)
+        self._drafter = Drafter(self._tokens, draft_max)
+        self._drafted = self._accepted = 0
+        self._pieces = self._generate(tokenizer, max_tokens, continuing)
+        self._prompt_length = len(prompt)
+        self._reused = 0
+        self._times: list[float] = []  # when the prompt was begun, then when each token was chosen
+
+    def __iter__(self) -> Iterator[str]:
+        return self
+
+    def __next__(self) -> str:
+        return next(self._pieces)
+
+    def statistics(self) -> str:
+        """A line for people to read, on the work so far."""
+        if len(self._times) < 2:
+            return ""
+        start, first, last = self._times[0], self._times[1], self._times[-1]
+        fresh, chosen = self._prompt_length - self._reused, len(self._times) - 1
+        prompt = f"prompt: {fresh:,} tokens, {fresh / (first - start):,.0f}/s"
+        cached = f", {self._reused:,} more from the cache" if self._reused else ""
+        speed = f", {(chosen - 1) / (last - first):,.1f}/s" if last > first else ""
+        drafts = f"; {self._accepted:,} of {self._drafted:,} drafted tokens were right" * bool(self._drafted)
+        return f"{prompt}{cached}; reply: {chosen:,} tokens{speed}{drafts}"
+
+    def _generate(self, tokenizer: Tokenizer, max_tokens: int | None, continuing: bool) -> Iterator[str]:
+        engine, tokens, decoder = self._engine, self._tokens, tokenizer.stream_decoder(continuing)
+        engine.load()
+        self._reused = engine.reusable(tokens)
+        self._times.append(time.perf_counter())
+        upcoming = self._logits(None if max_tokens is None else self._prompt_length + max_tokens)
+        while len(tokens) - self._prompt_length != max_tokens:
+            # The head may have rows of padding, past the tokenizer's last token.
+            token = self._sampler.choose(next(upcoming)[: tokenizer.vocab_size], tokens)
+            self._times.append(time.perf_counter())
+            if token in self._stop_ids:
+                break
+            tokens.append(token)
+            if piece := decoder.push(token):
+                yield piece
+        if piece := decoder.flush():
+            yield piece
+
+    def _logits(self, final_length: int | None) -> Iterator[Floats]:
+        """Those that follow the tokens so far. Sampling never sees a draft, so it cannot change the reply."""
+        engine, tokens = self._engine, self._tokens
+        last = engine.context if final_length is None else min(engine.context, final_length - 1)
+        while len(tokens) <= engine.context:
+            draft = self._drafter.draft(last - len(tokens))
+            self._drafted += len(draft)
+            first, *further = engine.logits_through(tokens, draft, growing=True)
+            yield first
+            for guess, logits in zip(draft, further, strict=True):
+                if guess != tokens[-1]:
+                    break
+                self._accepted += 1
+                yield logits
+        raise ContextFullError(
+            f"The context of {engine.context:,} tokens is full, so the reply stops here. "
+            "Use a larger context (-c)."
+        )

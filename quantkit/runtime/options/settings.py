@@ -1,0 +1,146 @@
+"""How a model is to be run. Checked before any file is opened or fetched."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from quantkit.checks import CACHE_TYPES, MAX_CONTEXT, MAX_THREADS, check_number
+from quantkit.errors import ArgumentError, DeviceError
+from quantkit.graph.rope import SCALINGS
+from quantkit.kernels.backends import Choice, named_choice
+from quantkit.runtime.devices.device import Capacity
+from quantkit.runtime.options import rules
+
+DEFAULT_CONTEXT = 4096
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str = "auto"
+    backend: str = "auto"
+    context: int | None = None
+    threads: int | None = None
+    rope_scaling: str | None = None
+    rope_scale: float | None = None
+    yarn_orig_ctx: int | None = None
+    rope_freq_base: float | None = None
+    cache_type_k: str | None = None
+    cache_type_v: str | None = None
+    gpu_layers: int | str | None = None
+    cpu_moe: bool = False
+    n_cpu_moe: int | None = None
+    tensor_split: str | Sequence[float] | None = None
+    override_tensor: str | Iterable[str] | Mapping[str, str] | None = None
+    placement: str | os.PathLike[str] | None = None
+    rank_split: str | Sequence[float] | None = None
+    ram: int | None = None
+    vram: Sequence[int] | None = None
+    """With either, they describe a machine to plan for, which has only the GPUs of `vram`."""
+
+    def __post_init__(self) -> None:
+        choice = self.choice
+        if self.context is not None:
+            check_number("The context", self.context, 0, MAX_CONTEXT, whole=True)
+        if self.threads is not None:
+            check_number("The thread count", self.threads, 1, MAX_THREADS, whole=True)
+            if choice == Choice("reference"):
+                raise ArgumentError(
+                    "The reference backend has no threads of its own. Leave the thread count out."
+                )
+        self._check_rope()
+        _ = self.rank_shares
+        for name in (self.cache_type_k, self.cache_type_v):
+            if name is not None and str(name).lower() not in CACHE_TYPES:
+                raise ArgumentError(f"There is no KV cache type {name!r}. Use {' or '.join(CACHE_TYPES)}.")
+        if self.placement_options.needs_gpu and choice and choice.ordinal is None:
+            raise ArgumentError(
+                "The placement asks for a GPU, but the device or backend is the CPU's. Leave one of them out."
+            )
+        if self.insists_on_gpu and not self.placement_options.allows_gpu:
+            raise ArgumentError(
+                "With -ngl 0 nothing runs on a GPU, but the device or backend asks for one. Drop one of them."
+            )
+        if self.placement_options.tensor_split and self.placement_options.gpu_layers == 0:
+            raise ArgumentError("With -ngl 0 there are no layers for --tensor-split to share out. Drop one.")
+        if not self.is_described:
+            self._check_gpu()
+
+    def _check_rope(self) -> None:
+        if self.rope_scaling is not None and str(self.rope_scaling).lower() not in SCALINGS:
+            raise ArgumentError(
+                f"There is no RoPE scaling {self.rope_scaling!r}. Use one of: {', '.join(SCALINGS)}."
+            )
+        if self.rope_scale is not None:
+            check_number("The RoPE scale", self.rope_scale, 0.001, MAX_CONTEXT)
+        if self.rope_freq_base is not None:
+            check_number("The RoPE base", self.rope_freq_base, 1.001, 10**15)
+        if self.yarn_orig_ctx is not None:
+            check_number("YaRN's original context", self.yarn_orig_ctx, 1, MAX_CONTEXT, whole=True)
+
+    def _check_gpu(self) -> None:
+        if self.choice and self.insists_on_gpu:
+            self.choice.open_gpu()
+        elif self.placement_options.needs_gpu:
+            first = next(
+                (index for index, share in enumerate(self.placement_options.tensor_split or ()) if share), 0
+            )
+            try:
+                Choice("cuda", first).open_gpu()
+            except DeviceError as error:
+                raise DeviceError(f"The placement (-ngl, -ts or a rule) needs a GPU. {error}") from error
+
+    @cached_property
+    def choice(self) -> Choice | None:
+        """None if it is left to us."""
+        return named_choice(self.device, self.backend)
+
+    def choice_for(self, device: str) -> Choice:
+        """The kernels for `cpu` or `cuda:N`."""
+        if device == rules.CPU:
+            return self.choice if self.choice and not self.insists_on_gpu else Choice("cpu")
+        return Choice(self.choice.backend if self.choice else "cuda", int(device.partition(":")[2]))
+
+    @property
+    def insists_on_gpu(self) -> bool:
+        return self.choice is not None and self.choice.ordinal is not None
+
+    @property
+    def only_gpu(self) -> int | None:
+        """The ordinal, if one was named."""
+        return self.choice.ordinal if self.choice and ":" in str(self.device) else None
+
+    @property
+    def rank_shares(self) -> tuple[float, ...] | None:
+        return None if self.rank_split is None else rules.parse_rank_split(self.rank_split)
+
+    @property
+    def is_described(self) -> bool:
+        return self.ram is not None or self.vram is not None
+
+    @cached_property
+    def placement_options(self) -> rules.PlacementOptions:
+        """Options outrank the placement file, and their rules come first."""
+        stored = rules.PlacementOptions()
+        if self.placement is not None:
+            from quantkit.runtime.options.rules_file import read_placement_options
+
+            if not isinstance(self.placement, str | os.PathLike):
+                raise ArgumentError(f"placement is {self.placement!r}. Give the path of a YAML file.")
+            stored = read_placement_options(Path(self.placement))
+        layers, split, overrides = self.gpu_layers, self.tensor_split, self.override_tensor
+        moe_layers = rules.cpu_moe_layers(self.cpu_moe, self.n_cpu_moe)
+        return rules.PlacementOptions(
+            stored.gpu_layers if layers is None else rules.parse_gpu_layers(layers),
+            stored.tensor_split if split is None else rules.parse_tensor_split(split),
+            stored.cpu_moe_layers if moe_layers is None else moe_layers,
+            rules.parse_overrides(() if overrides is None else overrides) + stored.rules,
+        )
+
+    def capacity(self, page_count: int) -> Capacity:
+        key, value = ((name or CACHE_TYPES[0]).lower() for name in (self.cache_type_k, self.cache_type_v))
+        return Capacity(page_count, key_type=key, value_type=value)
+
+    def context_for(self, trained: int) -> int:
+        return min(DEFAULT_CONTEXT, trained) if self.context is None else int(self.context) or trained

@@ -1,0 +1,1 @@
+"""Chooses the device of each layer and tensor."""

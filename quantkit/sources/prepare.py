@@ -1,0 +1,163 @@
+"""Makes the GGUF that a MODEL stands for, in the cache or at a chosen path."""
+
+import logging
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from quantkit.convert.checkpoint import Checkpoint, outlined
+from quantkit.convert.folder import is_checkpoint
+from quantkit.convert.target import output_at
+from quantkit.errors import ArgumentError, StorageError, UnsupportedError
+from quantkit.format import GGUFFile, open_gguf
+from quantkit.notices import no_notices
+from quantkit.quantizer.recipes import PLAIN_RECIPES, Recipe, find_recipe, is_plain_recipe, plain_recipe_named
+from quantkit.sources import cache
+from quantkit.sources.gguf_choice import GGUFChoice
+from quantkit.sources.spec import DEFAULT_QUANT, ONLY_MODEL, parse_spec
+
+if TYPE_CHECKING:
+    from quantkit.sources.hub import Repository
+
+Progress = Callable[[int, int], None] | None
+Check = Callable[[GGUFFile], object] | None
+
+
+def convert_model(spec: str, target: Path, type_name: str | None = None, progress: Progress = None) -> None:
+    """Convert a checkpoint folder or repository to `target`: as `type_name`, its own :QUANT, or F16."""
+    model = parse_spec(spec)
+    recipe = plain_recipe_named(type_name or model.quant or "F16")
+    if model.quant and find_recipe(model.quant) is not recipe:
+        raise ArgumentError(f"{spec} asks for {model.quant}, but the type given is {type_name}. Drop one.")
+    output_at(target)
+
+    if isinstance(model.location, str):
+        found = look_up(model.location)
+        checkpoint = found if isinstance(found, Checkpoint) else found.checkpoint()
+    elif model.location.is_dir() and is_checkpoint(model.location):
+        checkpoint = local_checkpoint(model.location)
+    else:
+        raise ArgumentError(
+            f"{model.location} is not a checkpoint folder. Give the folder that holds config.json and the "
+            ".safetensors files; `quantkit quantize` and `quantkit dequant` take GGUF files."
+        )
+    checkpoint.convert(target, recipe, progress)
+
+
+def prepare_local(folder: Path, quant: str, progress: Progress, check: Check) -> Path:
+    recipe = plain_recipe_named(quant)
+    entry = cache.local_entry(folder, recipe.name)
+
+    def write() -> list[Path]:
+        files = _convert_into(entry, _checked(local_checkpoint(folder), recipe, check), recipe, progress)
+        if cache.local_entry(folder, recipe.name) != entry:
+            raise StorageError(f"{folder} changed during its conversion. Try again once it is complete.")
+        return files
+
+    return cache.fill(entry, str(folder.resolve()), write)
+
+
+def prepare_from_hub(repo: str, quant: str | None, progress: Progress, check: Check) -> Path:
+    wanted = quant or DEFAULT_QUANT
+    entry = cache.hub_entry(repo, wanted)
+    found = look_up(repo)
+    if isinstance(found, Checkpoint):
+        offline, recipe = found, plain_recipe_named(wanted)
+        source = f"{repo}@{offline.folder.name}"
+        return cache.fill(
+            entry, source, lambda: _convert_into(entry, _checked(offline, recipe, check), recipe, progress)
+        )
+
+    repository, source = found, f"{found.id}@{found.commit}"
+    choice = GGUFChoice(repo, repository.sizes)
+    model = choice.matching(wanted)
+    if model is None and repository.has_checkpoint and is_plain_recipe(wanted):
+        recipe = plain_recipe_named(wanted)
+
+        def write() -> list[Path]:
+            checkpoint = _checked(repository.checkpoint_without_weights(), recipe, check)
+            repository.download_weights(checkpoint)
+            return _convert_into(entry, checkpoint, recipe, progress)
+
+        return cache.fill(entry, source, write)
+    if model is None and quant is None and len(choice.models) == 1:
+        model, entry = choice.models[0], cache.hub_entry(repo, ONLY_MODEL)
+    if model is None:
+        raise _not_on_offer(repository, wanted, choice)
+    names = choice.files(model)
+    if check and (headers := _remote_headers(repository, names)):
+        check(headers)
+    return cache.fill(entry, source, lambda: _download_into(entry, repository, names))
+
+
+def _checked(checkpoint: Checkpoint, recipe: Recipe, check: Check) -> Checkpoint:
+    if check:
+        with no_notices():
+            headers = outlined(checkpoint, recipe.name)
+        check(headers)
+    return checkpoint
+
+
+def _remote_headers(repository: "Repository", names: list[str]) -> GGUFFile | None:
+    """A mirror that cannot give them may still give the whole files."""
+    from quantkit.sources.remote import remote_file
+
+    try:
+        return remote_file(repository, names)
+    except StorageError:
+        return None
+
+
+def look_up(repo: str) -> "Repository | Checkpoint":
+    from quantkit.sources import hub
+
+    try:
+        return hub.list_repository(repo)
+    except hub.UnreachableError:
+        if checkpoint := hub.downloaded_checkpoint(repo):
+            return checkpoint
+        raise
+
+
+def _not_on_offer(repository: "Repository", quant: str, choice: GGUFChoice) -> UnsupportedError:
+    offered = list(dict.fromkeys([*choice.labels(), *(PLAIN_RECIPES if repository.has_checkpoint else ())]))
+    if not offered:
+        return UnsupportedError(
+            f"{repository.id} has neither GGUF files nor a safetensors checkpoint. "
+            "Give a repository that has one of them."
+        )
+    cause = ""
+    if repository.has_checkpoint:
+        recipe = find_recipe(quant)
+        cause = ", and quantkit cannot encode that type"
+        if recipe and recipe.needs_importance:
+            cause = ", and making one takes `quantkit quantize --calibration TEXT_FILE`"
+    return UnsupportedError(
+        f"{repository.id} has no {quant} file{cause}. Use {repository.id}:QUANT with one of: "
+        f"{', '.join(offered)}."
+    )
+
+
+def local_checkpoint(folder: Path) -> Checkpoint:
+    return Checkpoint(folder, Path(os.path.abspath(folder)).name)
+
+
+def _convert_into(entry: Path, checkpoint: Checkpoint, recipe: Recipe, progress: Progress) -> list[Path]:
+    files = cache.model_files(entry, 1)
+    checkpoint.convert(files[0], recipe, progress)
+    logging.getLogger("quantkit").info(f"Cached as {files[0]}")
+    return files
+
+
+def _download_into(entry: Path, repository: "Repository", names: list[str]) -> list[Path]:
+    files = cache.model_files(entry, len(names))
+    for downloaded, file in zip(repository.download(names, entry / cache.DOWNLOADS), files, strict=True):
+        downloaded.replace(file)
+        with file.open("rb+") as written:
+            os.fsync(written.fileno())
+    shutil.rmtree(entry / cache.DOWNLOADS)
+    open_gguf(files[0]).close()  # what is not a whole GGUF must not be kept
+    logging.getLogger("quantkit").info(f"Cached as {files[0]}")
+    return files

@@ -1,0 +1,105 @@
+"""Gives the headers of any form of MODEL, without downloading or converting its weights."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+from quantkit.convert.checkpoint import outlined
+from quantkit.convert.folder import is_checkpoint
+from quantkit.errors import ArgumentError, Error, FormatError, StorageError, UnsupportedError
+from quantkit.format import GGUFFile, open_gguf
+from quantkit.sources.cache import cached_model, local_entry
+from quantkit.sources.gguf_choice import GGUFChoice
+from quantkit.sources.hub_cache import cached_from_hub
+from quantkit.sources.resolve import resolve_model
+from quantkit.sources.spec import DEFAULT_QUANT, ONLY_MODEL, parse_spec
+
+if TYPE_CHECKING:
+    from quantkit.sources.hub import Repository
+
+_CONNECTIONS = 8
+Progress = Callable[[int, int], None]
+
+
+def preview(spec: str, progress: Progress) -> GGUFFile | dict[str, GGUFFile | Error]:
+    """A repository of GGUF files with no QUANT gives each of its models, or why that cannot be read."""
+    model = parse_spec(spec)
+    location, quant = model.location, model.quant or DEFAULT_QUANT
+    if isinstance(location, str):
+        return _from_hub(location, model.quant, progress)
+    if os.path.isdir(location) and is_checkpoint(location) and not cached_model(local_entry(location, quant)):
+        from quantkit.convert.checkpoint import Checkpoint
+
+        return outlined(Checkpoint(location, str(location)), quant)
+    return open_gguf(resolve_model(spec))
+
+
+def _from_hub(repo: str, quant: str | None, progress: Progress) -> GGUFFile | dict[str, GGUFFile | Error]:
+    wanted = quant or DEFAULT_QUANT
+    cached = cached_from_hub(repo, wanted)
+    if cached and quant:
+        return open_gguf(cached)
+
+    from quantkit.convert.checkpoint import Checkpoint
+    from quantkit.quantizer.recipes import is_plain_recipe
+    from quantkit.sources import hub, prepare
+    from quantkit.sources.remote import remote_file
+
+    try:
+        found = prepare.look_up(repo)
+    except hub.UnreachableError:
+        if not quant and (cached := cached or cached_from_hub(repo, ONLY_MODEL)):
+            return open_gguf(cached)
+        raise
+    if isinstance(found, Checkpoint):
+        return open_gguf(cached) if cached else outlined(found, wanted)
+    choice = GGUFChoice(repo, found.sizes)
+    if choice.models and not quant:
+        return _every_model(found, choice, progress)
+    if model := choice.matching(wanted):
+        return remote_file(found, choice.files(model))
+    if cached:
+        return open_gguf(cached)
+    if not found.has_checkpoint or not is_plain_recipe(wanted):
+        raise prepare._not_on_offer(found, wanted, choice)
+    return outlined(found.checkpoint_without_weights(), wanted)
+
+
+def _every_model(
+    repository: "Repository", choice: GGUFChoice, progress: Progress
+) -> dict[str, GGUFFile | Error]:
+    from quantkit.sources.remote import remote_file
+
+    def read(model: str) -> GGUFFile | Error:
+        try:
+            names = choice.files(model)
+        except StorageError as error:
+            return error
+        try:
+            return remote_file(repository, names)
+        except (FormatError, UnsupportedError) as error:  # a failing network ends the whole command
+            return error
+
+    files: dict[str, GGUFFile | Error] = {}
+    pool = ThreadPoolExecutor(_CONNECTIONS)
+    try:
+        for model, file in zip(choice.models, pool.map(read, choice.models), strict=True):
+            files[_label(choice, model)] = file
+            progress(len(files), len(choice.models))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    return files
+
+
+def _label(choice: GGUFChoice, model: str) -> str:
+    """A short QUANT that selects the model."""
+    name = model.rpartition("/")[2]
+    (usual,) = GGUFChoice("", [f"{model}.gguf"]).labels()
+    for label in (usual, f"UD-{usual}", name):
+        try:
+            if choice.matching(label) == model:
+                return label
+        except ArgumentError:
+            continue
+    return model

@@ -27,6 +27,16 @@ class CacheShape:
 
 
 @dataclass(frozen=True)
+class StateShape:
+    """What a recurrent node keeps for each sequence, whatever its length: so many float32 values."""
+
+    layer: int
+    kind: str
+    """With the layer, it names the state."""
+    values: int
+
+
+@dataclass(frozen=True)
 class Router:
     """How a row's logits choose its experts.
 
@@ -61,6 +71,10 @@ class Node:
 
     @property
     def cache(self) -> CacheShape | None:
+        return None
+
+    @property
+    def state(self) -> StateShape | None:
         return None
 
     def __add__(self, other: "Node") -> "Node":

@@ -1,7 +1,7 @@
 """The run-time input of a step, and the table that says where each sequence's keys and values live."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ CPU_ROWS = 256
 """Enough to make a prompt bound by arithmetic, and few enough to keep its activations in cache."""
 GPU_ROWS = 1024
 """The most rows in a step of a plan that has only GPUs."""
+NO_SLOT = -1
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,15 @@ class Step:
     pages: NDArray[np.int64]
     """[sequences in the step, pages]: position p is at `p % PAGE` in page `pages[sequence, p // PAGE]`."""
     logit_rows: NDArray[np.int64]
+    state_runs: NDArray[np.int64] = field(default_factory=lambda: np.empty((0, 4), np.int64))
+    """[runs, 4] for a model with recurrent state: (first row, rows, source slot, target slot).
+
+    The runs cover all rows in order, and each is consecutive positions of one sequence. It starts from the
+    state in its source, or from zeros with NO_SLOT, and leaves its last state in its target. The two may be
+    the same; otherwise the source stays as it was, which makes it a snapshot. A sequence's further runs
+    follow at once, each with the last one's target as its source. Sequences may share a source that no run
+    writes.
+    """
 
     @property
     def cells(self) -> NDArray[np.int64]:
@@ -60,7 +70,8 @@ class OneSequence:
     def step(self, tokens: Sequence[int], first_position: int, logit_rows: slice) -> Step:
         rows, pages = self._rows[: len(tokens)], self._pages[:, : pages_for(first_position + len(tokens))]
         ids = np.array(tokens, np.int64)
-        return Step(ids, rows + first_position, self._zeros[: len(tokens)], pages, rows[logit_rows])
+        runs = np.array([[0, len(tokens), 0 if first_position else NO_SLOT, 0]], np.int64)
+        return Step(ids, rows + first_position, self._zeros[: len(tokens)], pages, rows[logit_rows], runs)
 
 
 class PageTable:

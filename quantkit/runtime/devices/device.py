@@ -29,6 +29,8 @@ class Capacity:
     key_type: str = "f16"
     """f16 or q8_0. A latent cache has keys only."""
     value_type: str = "f16"
+    state_slots: int = 1
+    """Each holds one copy of every recurrent node's state: a sequence's own, or a snapshot."""
 
 
 class Program(Protocol):
@@ -58,10 +60,12 @@ class Footprint:
     """All the rest, at its peak."""
     mapped_bytes: int = 0
     """The part of `weight_bytes` that stays in the file's memory map, even when memory is ample."""
+    state_bytes: int = 0
+    """Of all the slots of recurrent state."""
 
     @property
     def total(self) -> int:
-        return self.weight_bytes + self.kv_cache_bytes + self.work_bytes
+        return self.weight_bytes + self.kv_cache_bytes + self.state_bytes + self.work_bytes
 
 
 class Device(ABC):

@@ -30,8 +30,9 @@ def pinned_tensors(
     if placement_options.cpu_moe_layers and not on_cpu:
         if experts:
             raise ArgumentError(
-                f"--n-cpu-moe {placement_options.cpu_moe_layers} matches nothing: the first layer with routed experts "
-                f"in {file.path} is layer {recording.stages[experts[0]]}, counting from 0. Give more."
+                f"--n-cpu-moe {placement_options.cpu_moe_layers} matches nothing: the first layer with "
+                f"routed experts in {file.path} is layer {recording.stages[experts[0]]}, counting from 0. "
+                "Give more."
             )
         raise ArgumentError(f"{flag} matches nothing: {file.path} has no routed experts. Leave it out.")
     if on_cpu and all(pins.get(name, CPU) != CPU for node in on_cpu for name in node.weights):

@@ -1,1 +1,1 @@
-"""Safetensors checkpoints to GGUF, and any form of MODEL to a local file."""
+"""Safetensors checkpoints to GGUF, and edits of a GGUF file's metadata."""

@@ -7,8 +7,8 @@ from pathlib import Path
 import regex
 
 from quantkit.convert.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from quantkit.convert.settings import read_settings
 from quantkit.errors import UnsupportedError
+from quantkit.models.mapping.settings import read_settings
 
 # The others, such as PiSSA and OLoRA, change the base's weights before training, and do not save them.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")

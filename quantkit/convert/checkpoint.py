@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
-from gguf import MODEL_ARCH_NAMES, TENSOR_NAMES, GGUFType, GGUFWriter
+from gguf import TENSOR_NAMES, GGUFType, GGUFWriter
 from numpy.typing import NDArray
 
 from quantkit.convert.adapter import adapter_in
-from quantkit.convert.architectures import architecture_of
+from quantkit.convert.families import family_of
 from quantkit.convert.folder import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -27,7 +27,6 @@ from quantkit.convert.fp8 import read_block_size, with_scales
 from quantkit.convert.generation import add_generation
 from quantkit.convert.lora import merged
 from quantkit.convert.matching import Match, expected_tensors, match_weights
-from quantkit.convert.settings import Settings, read_settings
 from quantkit.convert.special_tokens import add_chat_template, add_special_tokens
 from quantkit.convert.tensors import computed_pieces, matched_pieces
 from quantkit.convert.vocabulary import add_vocabulary
@@ -36,6 +35,7 @@ from quantkit.errors import StorageError
 from quantkit.format import GGUFFile, TensorSource
 from quantkit.format.headers_only import header_of
 from quantkit.format.output import Output
+from quantkit.models.mapping.settings import Settings, read_settings
 from quantkit.quantizer.quantization import Quantization
 from quantkit.quantizer.recipes import Recipe, plain_recipe_named
 from quantkit.quantizer.selection import Selection
@@ -54,24 +54,22 @@ class Checkpoint:
         self.adapter = adapter_in(folder)
         if self.adapter and not os.path.lexists(folder / CONFIG):
             raise only_an_adapter(str(folder))
-        config = _read_required(folder, CONFIG)
-        architecture = architecture_of(config)
-        storage = _read_required(base, CONFIG) if base else config
+        stated = _read_required(folder, CONFIG)
+        architecture, family, config = family_of(stated)
+        storage = _read_required(base, CONFIG) if base else stated
         storage.require_neutral({"transformers_weights": (SINGLE_FILE, INDEX)})
         self._fp8_block = read_block_size(storage)
-        # A model that also sees images keeps its language model's settings apart.
-        config = config.changed(config.section("text_config").values).with_defaults(architecture.defaults)
         self._config = config
         # The writer only collects metadata, under gguf's key names and types.
-        self._writer = writer = GGUFWriter(None, MODEL_ARCH_NAMES[architecture.id])
+        self._writer = writer = GGUFWriter(None, architecture)
         writer.add_type(GGUFType.MODEL)
         writer.add_name(name)
-        self._layout = architecture.describe(config, writer)
+        self._layout = family.describe(config, writer)
 
         tokenizer = _read_required(folder, TOKENIZER)
         tokenizer_config = read_settings(folder / TOKENIZER_CONFIG, optional=True)
         ids = add_vocabulary(
-            tokenizer, tokenizer_config, writer, self._layout.vocab_size, architecture.tokenizer_family
+            tokenizer, tokenizer_config, writer, self._layout.vocab_size, family.tokenizer_family
         )
         generation = read_settings(folder / GENERATION_CONFIG, optional=True)
         add_special_tokens(tokenizer, tokenizer_config, config, generation, writer, ids)

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.convert.folder import QUANT_CONFIG
-from quantkit.convert.settings import Settings, read_settings
 from quantkit.convert.weights import FP8, FP8_EXPONENT, Weight
 from quantkit.errors import FormatError, UnsupportedError
+from quantkit.models.mapping.settings import Settings, read_settings
 
 Block = tuple[int, int]
 _SCALES = "_scale_inv"  # the name notwithstanding, values are multiplied by them

@@ -5,7 +5,7 @@ from collections.abc import Container
 
 from gguf import GGUFValueType, GGUFWriter
 
-from quantkit.convert.settings import Settings
+from quantkit.models.mapping.settings import Settings
 
 _MOST = 2**31 - 1
 # Each GGUF key after `general.sampling.`, its names in the file, its kind, and its range.

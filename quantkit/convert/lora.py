@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.convert.adapter import Adapter, is_named
-from quantkit.convert.decoder import EMBEDDING, OUTPUT
 from quantkit.convert.matching import plain_name
 from quantkit.convert.weights import Weight, read_weights
 from quantkit.errors import FormatError
+from quantkit.models.mapping.decoder import EMBEDDING, OUTPUT
 from quantkit.quantizer.source import row_ranges
 from quantkit.reference.types import GGMLType, type_named
 

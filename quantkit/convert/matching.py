@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from quantkit.convert.architecture import EXPERT, Part, Presence, Slot, TensorMap
-from quantkit.convert.settings import Settings
 from quantkit.convert.weights import Weight
 from quantkit.errors import FormatError, UnsupportedError
+from quantkit.models.mapping.settings import Settings
+from quantkit.models.mapping.slots import EXPERT, Part, Presence, Slot, TensorMap
 
 _MOST_BLOCKS = 4096
 # The modules around the language model, which differ with the class that saved it.

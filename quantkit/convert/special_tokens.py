@@ -10,9 +10,9 @@ from typing import Any
 from gguf import GGUFValueType, GGUFWriter
 
 from quantkit.convert.folder import SPECIAL_TOKENS, TEMPLATE, TEMPLATE_JSON, file_names, is_named_template
-from quantkit.convert.settings import Settings, read_settings
 from quantkit.files import read_text
 from quantkit.format import refuse_impostor
+from quantkit.models.mapping.settings import Settings, read_settings
 
 
 def add_special_tokens(

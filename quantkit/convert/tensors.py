@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.convert.architecture import Slot
 from quantkit.convert.matching import Match, Run
+from quantkit.models.mapping.slots import Slot
 from quantkit.quantizer.source import Piece, row_ranges
 from quantkit.reference.types import GGMLType, type_named
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from gguf import GGUFValueType, GGUFWriter, TokenType
 
-from quantkit.convert.settings import Settings
 from quantkit.errors import UnsupportedError
+from quantkit.models.mapping.settings import Settings
 from quantkit.text.pretokenizers import PRE_TOKENIZERS, identify_pre_tokenizer
 
 _MAX_TOKENS = 1 << 21

@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.convert.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, file_names
-from quantkit.convert.settings import read_settings
 from quantkit.errors import FormatError, StorageError, UnsupportedError
 from quantkit.format import refuse_impostor
 from quantkit.format.watching import WatchedFile
+from quantkit.models.mapping.settings import read_settings
 from quantkit.reference.decode import decode
 from quantkit.reference.types import GGMLType, type_named
 

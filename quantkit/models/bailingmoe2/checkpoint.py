@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from gguf import MODEL_ARCH, MODEL_TENSOR, GGUFWriter
+from gguf import MODEL_TENSOR, GGUFWriter
 
-from quantkit.convert.architecture import Architecture, Presence, Slot, Slots, TensorMap
-from quantkit.convert.decoder import OUTPUT, Decoder, Neutral, read_decoder
-from quantkit.convert.experts import add_experts, add_routing
-from quantkit.convert.rope import add_rope
-from quantkit.convert.settings import Settings
+from quantkit.models.mapping.decoder import OUTPUT, Decoder, Neutral, read_decoder
+from quantkit.models.mapping.experts import add_experts, add_routing
+from quantkit.models.mapping.rope import add_rope
+from quantkit.models.mapping.settings import Settings
+from quantkit.models.mapping.slots import Family, Presence, Slot, Slots, TensorMap
 
 _EMBEDDING = "word_embeddings.weight"
 _NEUTRAL: Neutral = {
@@ -85,6 +85,5 @@ _DEFAULTS = {
     "score_function": "sigmoid",
     "norm_topk_prob": True,
 }
-BAILING_MOE2 = Architecture(
-    MODEL_ARCH.BAILINGMOE2, _describe, _DEFAULTS, tokenizer_family="bailingmoe2", ships_code=True
-)
+# Its model_type is also the first version's.
+FAMILIES = [Family(("BailingMoeV2ForCausalLM",), (), _describe, _DEFAULTS, "bailingmoe2", ships_code=True)]

@@ -3,12 +3,12 @@
 import math
 from dataclasses import replace
 
-from gguf import MODEL_ARCH, MODEL_TENSOR, GGUFWriter
+from gguf import MODEL_TENSOR, GGUFWriter
 
-from quantkit.convert.architecture import Architecture, Slot, Slots, TensorMap
-from quantkit.convert.decoder import NO_BIASES, Decoder, read_decoder
-from quantkit.convert.rope import add_rope
-from quantkit.convert.settings import Settings
+from quantkit.models.mapping.decoder import NO_BIASES, Decoder, read_decoder
+from quantkit.models.mapping.rope import add_rope
+from quantkit.models.mapping.settings import Settings
+from quantkit.models.mapping.slots import Family, Slot, Slots, TensorMap
 
 _USUAL_PERIOD = 6
 _BLOCKS_OF_27B = 62
@@ -89,4 +89,11 @@ _DEFAULTS = {
     "rope_theta": 1e6,
     "tie_word_embeddings": True,
 }
-GEMMA3 = Architecture(MODEL_ARCH.GEMMA3, _describe, _DEFAULTS)
+FAMILIES = [
+    Family(
+        ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"),
+        ("gemma3_text", "gemma3"),
+        _describe,
+        _DEFAULTS,
+    )
+]

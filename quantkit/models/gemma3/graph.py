@@ -68,3 +68,6 @@ class Gemma3(Decoder):
 
     def head(self, ops: Ops, x: Node) -> Node:
         return ops.soft_cap(super().head(ops, x), self._logit_cap)
+
+
+GRAPH = Gemma3

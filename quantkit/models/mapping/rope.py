@@ -6,7 +6,7 @@ import numpy as np
 from gguf import GGUFWriter, RopeScalingType
 from numpy.typing import NDArray
 
-from quantkit.convert.settings import Settings
+from quantkit.models.mapping.settings import Settings
 
 _ORIGINAL_CONTEXT = "original_max_position_embeddings"
 _COMMON_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor", _ORIGINAL_CONTEXT}

@@ -1,4 +1,4 @@
-"""What an architecture's file gives the converter."""
+"""What an architecture's checkpoint.py gives the converter."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -6,10 +6,10 @@ from enum import Enum, auto
 from itertools import chain
 
 import numpy as np
-from gguf import MODEL_ARCH, MODEL_TENSOR, TENSOR_NAMES, GGUFWriter
+from gguf import MODEL_TENSOR, TENSOR_NAMES, GGUFWriter
 from numpy.typing import NDArray
 
-from quantkit.convert.settings import Settings
+from quantkit.models.mapping.settings import Settings
 
 EXPERT = "{expert}"
 
@@ -79,8 +79,13 @@ class TensorMap:
 
 
 @dataclass(frozen=True)
-class Architecture:
-    id: MODEL_ARCH
+class Family:
+    """Checkpoints that convert alike."""
+
+    classes: tuple[str, ...]
+    """What config.json may name under `architectures`."""
+    model_types: tuple[str, ...]
+    """What stands for them where no class is named."""
     describe: Callable[[Settings, GGUFWriter], TensorMap]
     """Adds the hyperparameters of config.json to the writer's metadata, and lays out the tensors."""
     defaults: Mapping[str, object] = field(default_factory=dict)
@@ -89,3 +94,5 @@ class Architecture:
     """The name that llama.cpp gives its splitting rule, if other families have the same rule."""
     ships_code: bool = False
     """Whether the publisher's checkpoints come with model code. Elsewhere, code means a changed model."""
+    takes: Callable[[Settings], bool] = lambda config: True
+    """For a class whose settings decide among several architectures."""

@@ -66,3 +66,6 @@ class DeepSeek2(Decoder):
         return head_rows(both, heads, rows[:unrotated], transposed=True), head_rows(
             both, heads, rows[unrotated:]
         )
+
+
+GRAPH = DeepSeek2

@@ -11,3 +11,6 @@ class Llama(Decoder):
         super().__init__(config, ops)
         if config.count("expert_count", 0, low=0):
             self.mixture = Mixture.plain(config, config.count("feed_forward_length"))
+
+
+GRAPH = Llama

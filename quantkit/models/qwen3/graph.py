@@ -6,3 +6,6 @@ from quantkit.models.decoder import Decoder
 class Qwen3(Decoder):
     neox = True
     qk_norm = True
+
+
+GRAPH = Qwen3

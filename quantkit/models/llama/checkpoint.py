@@ -1,12 +1,12 @@
 """Llama, Mistral and Mixtral."""
 
-from gguf import MODEL_ARCH, MODEL_TENSOR, GGUFWriter
+from gguf import MODEL_TENSOR, GGUFWriter
 
-from quantkit.convert.architecture import Architecture, Presence, Slots, TensorMap
-from quantkit.convert.decoder import Decoder, read_decoder
-from quantkit.convert.experts import add_experts
-from quantkit.convert.rope import add_rope, llama3_divisors
-from quantkit.convert.settings import Settings
+from quantkit.models.mapping.decoder import Decoder, read_decoder
+from quantkit.models.mapping.experts import add_experts
+from quantkit.models.mapping.rope import add_rope, llama3_divisors
+from quantkit.models.mapping.settings import Settings
+from quantkit.models.mapping.slots import Family, Presence, Slots, TensorMap
 
 
 def _describe_dense(config: Settings, writer: GGUFWriter) -> TensorMap:
@@ -34,10 +34,14 @@ def _stated(config: Settings, key: str) -> Presence:
     return Presence.LIKELY if config.values.get(key) else Presence.UNLIKELY
 
 
-LLAMA = Architecture(MODEL_ARCH.LLAMA, _describe_dense)
-MISTRAL = Architecture(MODEL_ARCH.LLAMA, _describe_dense, {"sliding_window": 4096})
-MIXTRAL = Architecture(
-    MODEL_ARCH.LLAMA,
-    _describe_mixtral,
-    {"max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_experts_per_tok": 2},
-)
+_MIXTRAL_DEFAULTS = {
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e6,
+    "num_experts_per_tok": 2,
+}
+FAMILIES = [
+    Family(("LlamaForCausalLM",), ("llama",), _describe_dense),
+    Family(("MistralForCausalLM",), ("mistral",), _describe_dense, {"sliding_window": 4096}),
+    Family(("MixtralForCausalLM",), ("mixtral",), _describe_mixtral, _MIXTRAL_DEFAULTS),
+]

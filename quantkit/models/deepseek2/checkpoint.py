@@ -3,13 +3,13 @@
 import logging
 from dataclasses import replace
 
-from gguf import MODEL_ARCH, MODEL_TENSOR, GGUFWriter
+from gguf import MODEL_TENSOR, GGUFWriter
 
-from quantkit.convert.architecture import Architecture, Part, Presence, Slot, Slots, TensorMap
-from quantkit.convert.decoder import NO_BIASES, Decoder, read_decoder
-from quantkit.convert.experts import add_experts, add_routing
-from quantkit.convert.rope import add_rope
-from quantkit.convert.settings import Settings
+from quantkit.models.mapping.decoder import NO_BIASES, Decoder, read_decoder
+from quantkit.models.mapping.experts import add_experts, add_routing
+from quantkit.models.mapping.rope import add_rope
+from quantkit.models.mapping.settings import Settings
+from quantkit.models.mapping.slots import Family, Part, Presence, Slot, Slots, TensorMap
 
 _MOST_PREDICTORS = 64
 
@@ -96,5 +96,7 @@ _V3_DEFAULTS = {
     "routed_scaling_factor": 2.5,
     "num_nextn_predict_layers": 1,
 }
-DEEPSEEK_V2 = Architecture(MODEL_ARCH.DEEPSEEK2, _describe_v2, _V2_DEFAULTS, ships_code=True)
-DEEPSEEK_V3 = Architecture(MODEL_ARCH.DEEPSEEK2, _describe_v3, _V3_DEFAULTS, ships_code=True)
+FAMILIES = [
+    Family(("DeepseekV2ForCausalLM",), ("deepseek_v2",), _describe_v2, _V2_DEFAULTS, ships_code=True),
+    Family(("DeepseekV3ForCausalLM",), ("deepseek_v3",), _describe_v3, _V3_DEFAULTS, ships_code=True),
+]

@@ -22,3 +22,6 @@ class GraniteMoe(Decoder):
 
     def head(self, ops: Ops, x: Node) -> Node:
         return super().head(ops, x) * (1 / self._logit_divisor)
+
+
+GRAPH = GraniteMoe

@@ -21,3 +21,6 @@ class BailingMoe2(Decoder):
     def head(self, ops: Ops, x: Node) -> Node:
         ops.checked("output.weight", self.vocabulary, self.width)  # it is never tied to the embedding
         return super().head(ops, x)
+
+
+GRAPH = BailingMoe2

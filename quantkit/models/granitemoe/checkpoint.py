@@ -1,12 +1,12 @@
 """Granite MoE: Mixtral with four multipliers, fused matrices and perhaps a shared expert."""
 
-from gguf import MODEL_ARCH, MODEL_TENSOR, GGUFWriter
+from gguf import MODEL_TENSOR, GGUFWriter
 
-from quantkit.convert.architecture import Architecture, Part, Slot, TensorMap
-from quantkit.convert.architectures.llama import llama_layout
-from quantkit.convert.decoder import read_decoder
-from quantkit.convert.experts import add_experts
-from quantkit.convert.settings import Settings
+from quantkit.models.llama.checkpoint import llama_layout
+from quantkit.models.mapping.decoder import read_decoder
+from quantkit.models.mapping.experts import add_experts
+from quantkit.models.mapping.settings import Settings
+from quantkit.models.mapping.slots import Family, Part, Slot, TensorMap
 
 
 def _describe(config: Settings, writer: GGUFWriter) -> TensorMap:
@@ -35,6 +35,12 @@ def _describe(config: Settings, writer: GGUFWriter) -> TensorMap:
     return llama_layout(config, writer, model, slots)
 
 
-GRANITE_MOE = Architecture(
-    MODEL_ARCH.GRANITE_MOE, _describe, {"num_experts_per_tok": 2}, tokenizer_family="refact"
-)
+FAMILIES = [
+    Family(
+        ("GraniteMoeForCausalLM", "GraniteMoeSharedForCausalLM"),
+        ("granitemoe", "granitemoeshared"),
+        _describe,
+        {"num_experts_per_tok": 2},
+        "refact",
+    )
+]

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from gguf import MODEL_TENSOR, GGUFWriter
 
-from quantkit.convert.architecture import Presence, Slot, Slots
-from quantkit.convert.settings import Settings
+from quantkit.models.mapping.settings import Settings
+from quantkit.models.mapping.slots import Presence, Slot, Slots
 
 Neutral = dict[str, tuple[object, ...]]
 # Settings that change the computation and that most architectures cannot hold, with their harmless values.

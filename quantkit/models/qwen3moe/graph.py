@@ -3,7 +3,7 @@
 from quantkit.graph import Ops
 from quantkit.models.config import Config
 from quantkit.models.feed_forward import Mixture
-from quantkit.models.qwen3 import Qwen3
+from quantkit.models.qwen3.graph import Qwen3
 
 
 class Qwen3Moe(Qwen3):
@@ -11,3 +11,6 @@ class Qwen3Moe(Qwen3):
         super().__init__(config, ops)
         usual_width = self.ffn_widths[0] // config.count("expert_used_count")
         self.mixture = Mixture.plain(config, config.count("expert_feed_forward_length", usual_width))
+
+
+GRAPH = Qwen3Moe

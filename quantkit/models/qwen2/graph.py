@@ -17,3 +17,6 @@ class Qwen2(Decoder):
             ops.linear(h, f"{name}attn_{role}", size, needs_bias=self._biased)
             for role, size in zip("qkv", widths, strict=True)
         ]
+
+
+GRAPH = Qwen2

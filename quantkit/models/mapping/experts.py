@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from gguf import MODEL_TENSOR, ExpertGatingFuncType, GGUFWriter
 
-from quantkit.convert.architecture import EXPERT, Part, Presence, Slot, Slots
-from quantkit.convert.settings import Settings
+from quantkit.models.mapping.settings import Settings
+from quantkit.models.mapping.slots import EXPERT, Part, Presence, Slot, Slots
 
 _GATING = {"softmax": ExpertGatingFuncType.SOFTMAX, "sigmoid": ExpertGatingFuncType.SIGMOID}
 

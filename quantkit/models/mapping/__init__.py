@@ -1,0 +1,1 @@
+"""What the architectures share to map checkpoints to GGUF, and GGUF to transformers."""

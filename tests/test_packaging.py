@@ -21,7 +21,7 @@ HEAVY = {"huggingface_hub", "llvmlite", "numba", "tokenizers", "torch"}
 # A part may import from its own row and those below. `quantkit` is the package's own __init__.
 LAYERS = [
     {"__main__", "cli", "serve", "torch"},
-    {"quantkit", "api", "opening"},
+    {"quantkit", "api", "opening", "quantizing"},
     {"sources", "evaluate"},
     {"quantizer", "convert"},
     {"runtime"},

@@ -1,10 +1,6 @@
 """`quantkit quantize`."""
 
-import logging
-import os
-from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,12 +14,8 @@ from quantkit.cli.terminal import printable
 from quantkit.errors import ArgumentError, Error
 
 if TYPE_CHECKING:
-    from quantkit.cli.measurement import Measurement
-    from quantkit.format import GGUFFile
-    from quantkit.quantizer.quantization import Quantization, Result
+    from quantkit.quantizer.quantization import Result
     from quantkit.quantizer.selection import Selection
-    from quantkit.quantizer.source import Source
-    from quantkit.sources.origin import Origin
 
 _PATH = click.Path(path_type=Path)
 _RECIPES = """\b
@@ -116,6 +108,7 @@ def command(
     from quantkit.quantizer.importance_files import read_importance
     from quantkit.quantizer.mix import MIXED, read_mix
     from quantkit.quantizer.quantization import Quantization
+    from quantkit.quantizing import Job
     from quantkit.sources.origin import Origin
 
     if output is None and not dry_run:
@@ -142,18 +135,18 @@ def command(
     )
     measurement = None
     if calibration:
-        from quantkit.cli.measurement import Measurement
+        from quantkit.quantizer.calibrated.measurement import Measurement
 
-        measurement = Measurement(calibration, target_size, target_bpw, threads=threads, **measuring)
+        measurement = Measurement(
+            calibration, target_size, target_bpw, progress_bar=progress_bar, threads=threads, **measuring
+        )
     origin = Origin(model)
     if origin.is_checkpoint and selection.recipe.name == "COPY":
         raise ArgumentError(f"COPY keeps a GGUF file's types, and {model} is a checkpoint. Use BF16 or F16.")
-    job = _Job(quantization, origin, measurement, save_mix)
+    job = Job(quantization, origin, measurement, save_mix, progress_bar)
     with each_notice_once():
-        if dry_run:
-            job.rehearse()
-        else:
-            job.quantize(threads)
+        result = job.rehearse() if dry_run else job.quantize(threads)
+    _show(result, dry_run, is_mix=bool(choosers))
 
 
 def _given(*names: str) -> list[str]:
@@ -180,86 +173,11 @@ def _selection(recipe_name: str, pure: bool, overrides: tuple[str, ...]) -> "Sel
     return selection
 
 
-@dataclass(frozen=True)
-class _Job:
-    quantization: "Quantization"
-    origin: "Origin"
-    measurement: "Measurement | None"
-    save_mix: Path | None
-
-    def _prepared(self, header: "GGUFFile", inputs: Sequence[Path] = ()) -> "Quantization":
-        """For a target, the smallest mix stands in for the one that is yet to be chosen."""
-        quantization = (
-            self.measurement.prepare(self.quantization, header) if self.measurement else self.quantization
-        )
-        if self.save_mix:
-            outputs = [file.path for file in quantization.lay_out(header).files]
-            _check_mix_path(self.save_mix, [*outputs, *header.shards, *inputs, *quantization.other_inputs])
-        return quantization
-
-    def _chosen(self, source: "Source") -> "Quantization":
-        quantization = self._prepared(source.header, source.files)
-        if self.measurement and self.measurement.target:
-            quantization = self.measurement.meet_target(quantization, source, self.origin.spec)
-        return quantization
-
-    def _save_mix(self, result: "Result") -> None:
-        from quantkit.quantizer.mix import Mix
-
-        if self.save_mix:
-            Mix({c.tensor.name: c.ggml_type for c in result.choices if c.is_matrix}).write(self.save_mix)
-
-    def rehearse(self) -> None:
-        from quantkit.quantizer.report import tensor_lines
-        from quantkit.quantizer.selection import warn_of_losses
-
-        if self.measurement and self.measurement.target:  # headers cannot tell its types
-            with progress_bar("Preparing") as advance:
-                source = self.origin.open(advance, lambda header: self._prepared(header).plan(header))
-            with source.header as header:
-                quantization = self._chosen(source)
-        else:
-            with progress_bar("Reading headers") as advance:
-                header = self.origin.header(advance)
-            quantization = self._prepared(header)
-        result = quantization.plan(header)
-        warn_of_losses(result.choices)
-        if lack := quantization.lack_of_importance(result.choices):
-            logging.getLogger("quantkit").warning(lack)
-        self._save_mix(result)
-        click.echo("".join(f"{printable(line)}\n" for line in tensor_lines(result)))
-        _show(result, "Would write")
-
-    def quantize(self, threads: int | None) -> None:
-        from quantkit.quantizer.report import mix_lines
-
-        with progress_bar("Preparing") as advance:
-            source = self.origin.open(advance, lambda header: self._prepared(header).check(header))
-        with source.header, ExitStack() as cleanup:
-            if self.measurement:
-                self._prepared(source.header).check(source.header, source.files)
-            quantization, finished = self._chosen(source), None
-            if self.measurement:
-                quantization, finished = self.measurement.run(quantization, source, self.origin.spec, cleanup)
-            with progress_bar("Quantizing") as advance:
-                result = quantization.run(source, threads, advance, finished)
-        self._save_mix(result)
-        if quantization.selection.mix:
-            click.echo("".join(f"{printable(line)}\n" for line in mix_lines(result)))
-        _show(result, "Wrote")
-
-
-def _check_mix_path(path: Path, others: Sequence[Path]) -> None:
-    from quantkit.convert.target import output_at
-
-    if any(os.path.realpath(path) == os.path.realpath(other) for other in others):
-        raise ArgumentError(f"{path} is an input or the output too. Give another name for --save-mix.")
-    output_at(path)
-
-
-def _show(result: "Result", verb: str) -> None:
+def _show(result: "Result", dry_run: bool, is_mix: bool) -> None:
     from quantkit.format.output import described
-    from quantkit.quantizer.report import type_lines
+    from quantkit.quantizer.report import mix_lines, tensor_lines, type_lines
 
-    for line in [*type_lines(result), "", f"{verb} {described(result.files)}"]:
+    details = [*(tensor_lines if dry_run else mix_lines)(result), ""] if dry_run or is_mix else []
+    verb = "Would write" if dry_run else "Wrote"
+    for line in [*details, *type_lines(result), "", f"{verb} {described(result.files)}"]:
         click.echo(printable(line))

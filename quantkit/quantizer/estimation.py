@@ -41,6 +41,7 @@ _FLOOR = 0.25
 SINK_BLOCKS = 4
 """The chain is most fragile where it starts, in so many blocks."""
 _SHARE = 0.5
+"""Of the estimate there, beside a measured importance of the same median."""
 _KEPT = 8
 """Statistics: those of a block's matrices."""
 
@@ -99,8 +100,8 @@ class Estimate:
         if block_of(name) >= SINK_BLOCKS or (estimated := self.weights(name)) is None:
             return measured
         typical = np.median(measured, axis=-1, keepdims=True)
-        mixed: Floats = measured + _SHARE * np.where(typical > 0, typical, measured.mean()) * estimated
-        return mixed
+        mixed = measured + _SHARE * np.where(typical > 0, typical, measured.mean()) * estimated
+        return np.asarray(mixed, np.float32)
 
     def _neurons(self, name: str, block: str, suffix: str) -> Factors:
         down = self._statistics(name)

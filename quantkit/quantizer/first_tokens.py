@@ -20,6 +20,8 @@ from quantkit.reference.types import GGMLType
 
 _SPAN = 1024
 """Errors are fed on within so many columns, which bounds time and memory at any width."""
+_ROWS = 128
+"""At a time. BLAS rounds by the shape, and a row's bytes must not depend on how many come with it."""
 _AGREEMENT = 0.85
 """Of two heads' inputs, relative to a first token's. Later tokens' heads attend to different positions."""
 _DAMPING = 0.1
@@ -34,8 +36,15 @@ class FirstTokenRounding:
     ggml_type: GGMLType
 
     def encode(self, values: Floats) -> NDArray[np.uint8]:
-        spans = (values[:, first : first + _SPAN] for first in range(0, values.shape[1], _SPAN))
-        return np.hstack([one.encode(x, self.ggml_type) for one, x in zip(self.rounders, spans, strict=True)])
+        padded = np.pad(values, ((0, -len(values) % _ROWS), (0, 0)))
+        blocks = [
+            [
+                one.encode(rows[:, index * _SPAN :][:, :_SPAN], self.ggml_type)
+                for index, one in enumerate(self.rounders)
+            ]
+            for rows in padded.reshape(-1, _ROWS, values.shape[1])
+        ]
+        return np.block(blocks)[: len(values)]
 
 
 def first_token_rounding(

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PureWindowsPath
 
@@ -16,6 +17,9 @@ from quantkit.quantizer.error_sample import RelativeError
 from quantkit.quantizer.importance import Importance
 from quantkit.quantizer.selection import Choice, Selection, bits_per_weight, some_names, warn_of_losses
 from quantkit.quantizer.source import Source
+
+ProgressBars = Callable[[str], AbstractContextManager[Callable[[int, int], None]]]
+"""Given a label, a block in which `advance(done, total)` may be called."""
 
 _QUANTIZATION_VERSION = 2
 _IMPORTANCE_KEYS = "quantize.imatrix."

@@ -40,33 +40,36 @@ def measure(source: Source, name: str, pool: Executor, rows: slice = slice(None)
     """Of those `rows` of each matrix. The result does not depend on the pool's size."""
     *stack, height, columns = source.header.tensors[name].shape
     wanted = range(height)[rows]
-    by_column = np.zeros((math.prod(stack), 2, columns), np.float32)
-    by_row = np.zeros((len(by_column), 2, height), np.float32)
+    sums = np.zeros((math.prod(stack), columns))
+    peaks = np.zeros(sums.shape, np.float32)
+    by_row = np.zeros((len(sums), 2, height), np.float32)
 
-    def measured(pieces: list[Piece]) -> tuple[int, Floats]:
-        own = np.zeros((2, columns), np.float32)
+    def measured(pieces: list[Piece]) -> tuple[int, NDArray[np.float64], Floats]:
+        own = np.zeros(columns), np.zeros(columns, np.float32)
         for piece in pieces:
             matrix, top = divmod(piece.rows.start, height)
             first, stop = max(top, wanted.start), min(top + len(piece.rows), wanted.stop)
             if first < stop:
-                _add(own, by_row[matrix, :, first:stop], piece, slice(first - top, stop - top))
-        return matrix, own
+                _add(*own, by_row[matrix, :, first:stop], piece, slice(first - top, stop - top))
+        return matrix, *own
 
     def task_of(numbered: tuple[int, Piece]) -> tuple[int, int]:
         return numbered[1].rows.start // height, numbered[0] // _PIECES_PER_TASK
 
     tasks = ([piece for _, piece in task] for _, task in groupby(enumerate(source.pieces(name)), task_of))
-    for matrix, (squares, peaks) in pool.map(measured, tasks):
-        by_column[matrix, 0] += squares
-        np.maximum(by_column[matrix, 1], peaks, out=by_column[matrix, 1])
-    return Statistics(by_column[:, 0], by_column[:, 1], by_row[:, 0, rows], by_row[:, 1, rows])
+    with np.errstate(all="ignore"):
+        for matrix, own_sums, own_peaks in pool.map(measured, tasks):
+            sums[matrix] += own_sums
+            np.maximum(peaks[matrix], own_peaks, out=peaks[matrix])
+        squares = sums.astype(np.float32)
+    return Statistics(squares, peaks, by_row[:, 0, rows], by_row[:, 1, rows])
 
 
-def _add(by_column: Floats, by_row: Floats, piece: Piece, rows: slice) -> None:
+def _add(sums: NDArray[np.float64], peaks: Floats, by_row: Floats, piece: Piece, rows: slice) -> None:
     data, stored = piece.read()
     data = np.ascontiguousarray(data[rows])
     if stored.name not in _READ_DIRECTLY:
         data, stored = floats_of(data, stored).view(np.uint8), type_named("F32")
-    shape = by_row.shape[1], by_column.shape[1]
-    run_jobs(add_statistics(by_column, by_row, data.reshape(-1), *shape, stored=stored), 1, threads=1)
+    call = add_statistics(sums, peaks, by_row, data.reshape(-1), len(data), len(sums), stored=stored)
+    run_jobs(call, 1, threads=1)
     piece.release()

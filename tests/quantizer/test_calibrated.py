@@ -197,7 +197,7 @@ def test_memory_does_not_grow_with_the_layers(calibration, out, tmp_path):
         model = write_llama(tmp_path / f"{len(peaks)}.gguf", layers=count, ffn=256, types="F16")
         tracemalloc.start()
         try:
-            quantize(model, out, *calibration, "--pure", "--backend", "cpu", "-t", 1)
+            quantize(model, out, *calibration[:-2], "--pure", "--backend", "cpu", "-t", 1)
             peaks.append(tracemalloc.get_traced_memory()[1])
         finally:
             tracemalloc.stop()

@@ -162,8 +162,10 @@ def test_requantizing_warns_and_leaves_tensors_of_the_right_type_alone(tmp_path,
     assert "Warning: Requantizing from Q8_0" in quantize(model, out).stderr
     old, new = open_gguf(model).tensors, open_gguf(out).tensors
     assert new["output.weight"].data.tobytes() == old["output.weight"].data.tobytes()
+    decoded = write_llama(tmp_path / "floats.gguf", tensors={name: values(one) for name, one in old.items()})
+    quantize(decoded, other := out.with_name("other.gguf"))
     name = "blk.0.attn_q.weight"
-    assert new[name].data.tobytes() == quantkit.quantize(values(old[name]), "Q4_K").tobytes()
+    assert new[name].data.tobytes() == open_gguf(other).tensors[name].data.tobytes()
 
 
 def test_copy_changes_only_what_is_named(tmp_path, out):

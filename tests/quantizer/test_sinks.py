@@ -7,6 +7,7 @@ import pytest
 
 import quantkit
 from quantkit.format import TensorSource, open_gguf, write_gguf
+from quantkit.format.values import Field, ValueType
 from quantkit.graph.weights import Weight
 from quantkit.quantizer.calibrated import survey
 from quantkit.quantizer.calibrated.layers import Trial
@@ -64,8 +65,12 @@ def test_a_real_models_first_tokens_move_far_less_than_with_plain_rounding(recip
     for name, tensor in open_gguf(out).tensors.items():
         if name.startswith(("blk.0.", "blk.1.", "blk.2.")) and tensor.ggml_type.is_quantized:
             plain[name] = Weight(quantkit.quantize(values(exact[name]), tensor.type), tensor.ggml_type)
-    want = first_states(source, 3)
-    ours, theirs = (np.square(first_states(out, 3, replaced=own) - want).sum() for own in (None, plain))
+    # Each layer norms its input, so only the direction of a state counts.
+    want, *found = (
+        (rows := first_states(path, 3, replaced=own)) / np.linalg.norm(rows, axis=1, keepdims=True)
+        for path, own in ((source, None), (out, None), (out, plain))
+    )
+    ours, theirs = (np.square(rows - want).sum() for rows in found)
     assert ours < theirs / 2
 
 
@@ -75,14 +80,16 @@ def fused(tmp_path):
     path = write_llama(tmp_path / "llama.gguf", types="F16")
     with open_gguf(path) as file:
         tensors = {name: values(tensor) for name, tensor in file.tensors.items()}
-        keys = {key.replace("llama.", "novel."): value for key, value in file.metadata.items()}
+        keys = {key.replace("llama.", "novel."): value for key, value in file.metadata.fields.items()}
     keys = {key: value for key, value in keys.items() if key.startswith("novel.")}
     for block in ("blk.0.", "blk.1."):
         for name, parts in (("attn_qkv", ("attn_q", "attn_k", "attn_v")), ("ffn_up", ("ffn_gate", "ffn_up"))):
             joined = np.concatenate([tensors.pop(f"{block}{part}.weight") for part in parts])
             tensors[f"{block}{name}.weight"] = joined
     sources = [TensorSource(n, type_named("F32"), x.shape, lambda x=x: [x]) for n, x in tensors.items()]
-    write_gguf(tmp_path / "novel.gguf", keys | {"general.architecture": "novel"}, sources)
+    write_gguf(
+        tmp_path / "novel.gguf", keys | {"general.architecture": Field(ValueType.STRING, "novel")}, sources
+    )
     return path, tmp_path / "novel.gguf"
 
 

@@ -3,6 +3,8 @@
 from functools import reduce
 from operator import add
 
+import numpy as np
+
 from quantkit.kernels.cpu.compiler import simd
 from quantkit.kernels.cpu.compiler.flow import Variable, loop
 from quantkit.kernels.cpu.compiler.jit import Job, kernel
@@ -13,14 +15,22 @@ from quantkit.reference.types import GGMLType
 COLUMN_STEP = 32
 
 
-@kernel("by_column", "by_row")
+@kernel("sums", "peaks", "by_row")
 def add_statistics(
-    job: Job, by_column: Rows, by_row: Rows, data: Pointer, rows: Value, columns: Value, *, stored: GGMLType
+    job: Job,
+    sums: Pointer,
+    peaks: Pointer,
+    by_row: Rows,
+    data: Pointer,
+    rows: Value,
+    columns: Value,
+    *,
+    stored: GGMLType,
 ) -> None:
     """One job, for F32, F16 or BF16 values whose rows COLUMN_STEP divides.
 
-    `by_column` [2, columns] gathers the sum and the largest of the squares. `by_row` [2, rows] is set to the
-    sums of the squares and of the fourth powers.
+    `sums` and `peaks` gather each column's squares: the former in float64, so that it does not matter how a
+    matrix is cut. `by_row` [2, rows] is set to the sums of the squares and of the fourth powers.
     """
     lanes, values = target().lanes, data.view(f"u{stored.block_bytes}")
     for row in loop(0, rows):
@@ -30,8 +40,8 @@ def add_statistics(
             for column in (first + offset for offset in range(0, COLUMN_STEP, lanes)):
                 value = to_floats(values.load(row * columns + column, lanes), stored)
                 squares.append(square := value * value)
-                by_column[0][column] = by_column[0].load(column, lanes) + square
-                by_column[1][column] = maximum(by_column[1].load(column, lanes), square)
+                sums[column] = sums.load(column, lanes) + square.astype(np.float64)
+                peaks[column] = maximum(peaks.load(column, lanes), square)
             for total, terms in zip(totals, (squares, [one * one for one in squares]), strict=True):
                 total.set(total.get() + reduce(add, terms))
         for index, total in enumerate(totals):

@@ -69,6 +69,7 @@ class Compensation:
                 progress(index, trial.layer_count + 1)
                 layer = Layer(trial, index, workers)
                 record = _LayerWork(layer, self._source, self._types, workers, **streams).finish()
+                self._source.header.check_unchanged()
                 self._records.save(f"layer-{index}", record)
                 self._note(index, record)
                 del layer, record  # before the next layer is loaded

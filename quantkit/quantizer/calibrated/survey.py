@@ -136,6 +136,7 @@ class Survey:
                 records.offer_snapshot(index + 1, self._state)
             progress(last, last + 1)
             costs = self._costs(self._divergences(Layer(self._trial, last, self._workers)))
+        self._source.header.check_unchanged()
         records.save("costs", costs)
         records.drop_snapshot()
         return costs

@@ -1,4 +1,4 @@
-"""The steps that `quantize --calibration` adds. A checkpoint runs as its cached Q8_0 conversion."""
+"""The steps that `quantize --calibration` adds. `file` is the source in a form that can run."""
 
 import logging
 from contextlib import ExitStack
@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.cli.progress import progress_bar
 from quantkit.errors import NumericError
-from quantkit.format import GGUFFile, open_gguf
+from quantkit.format import GGUFFile
 from quantkit.format.room import require_room
 from quantkit.quantizer.calibrated.compensation import Compensation
 from quantkit.quantizer.calibrated.layers import Trial
@@ -19,11 +18,10 @@ from quantkit.quantizer.calibrated.openings import openings_of
 from quantkit.quantizer.calibrated.resume import Records, key_of
 from quantkit.quantizer.calibrated.sizing import SizeTarget, Sizing
 from quantkit.quantizer.calibration import Calibration
-from quantkit.quantizer.quantization import Finished, Quantization
+from quantkit.quantizer.quantization import Finished, ProgressBars, Quantization
 from quantkit.quantizer.source import Source
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.options.settings import Settings
-from quantkit.sources.resolve import resolve_model
 from quantkit.text.chunks import Corpus
 from quantkit.text.tokenizer import Tokenizer
 
@@ -39,10 +37,11 @@ class Measurement:
         target_bpw: float | None,
         chunks: int | None,
         no_compensation: bool,
+        progress_bar: ProgressBars,
         **options: Any,
     ) -> None:
         self._corpus, self._limit, self._settings = Corpus(text), chunks, Settings(**options)
-        self._compensates = not no_compensation
+        self._compensates, self._progress_bar = not no_compensation, progress_bar
         self.target = (
             None if target_size is None and target_bpw is None else SizeTarget(target_size, target_bpw)
         )
@@ -63,20 +62,20 @@ class Measurement:
         quantization = replace(quantization, chunk_count=len(trial.chunks))
         return Sizing(self.target, quantization, header, trial).smallest if self.target else quantization
 
-    def meet_target(self, quantization: Quantization, source: Source, spec: str) -> Quantization:
+    def meet_target(self, quantization: Quantization, source: Source, file: GGUFFile) -> Quantization:
         assert self.target
-        with _runnable(spec) as file, progress_bar("Choosing types") as advance:
+        with file.reading(), self._progress_bar("Choosing types") as advance:
             sizing = Sizing(self.target, quantization, source.header, self._trial(file))
             return sizing.run(source, self._compensates, advance)
 
     def run(
-        self, quantization: Quantization, source: Source, spec: str, cleanup: ExitStack
+        self, quantization: Quantization, source: Source, file: GGUFFile, cleanup: ExitStack
     ) -> tuple[Quantization, dict[str, Finished]]:
         """`cleanup` must stay open until the model has been written."""
         planned, output = quantization.check(source.header, source.files), quantization.output.path
-        with _runnable(spec) as file:
+        with file.reading():
             if not self._compensates:
-                with progress_bar("Measuring") as advance:
+                with self._progress_bar("Measuring") as advance:
                     importance = Calibration(file, self._settings, self._corpus, self._limit).run(advance)
                 return replace(quantization, importance=importance), {}
             chunks, types = self._trial(file).chunks, [choice.ggml_type.name for choice in planned.choices]
@@ -89,13 +88,8 @@ class Measurement:
                 output.parent, 2 * sum(one.size for one in planned.files) + snapshots - records.size()
             )
             cleanup.push(lambda kind, *_: _close(records, kind))
-            with progress_bar("Compensating") as advance:
+            with self._progress_bar("Compensating") as advance:
                 return quantization, Compensation(trial, source, planned.choices, records).run(advance)
-
-
-def _runnable(spec: str) -> GGUFFile:
-    with progress_bar("Preparing") as advance:
-        return open_gguf(resolve_model(spec, advance))
 
 
 def _close(records: Records, failure: type[BaseException] | None) -> None:

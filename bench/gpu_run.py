@@ -15,8 +15,8 @@ from bench.workers import CutOff, Failure
 from quantkit.errors import DeviceError
 from quantkit.kernels.backends import Choice
 from quantkit.kernels.cpu.parallel.machine import usable_cores
-from quantkit.kernels.cuda import nvrtc
 from quantkit.kernels.cuda.catalog import OPERATIONS
+from quantkit.kernels.gpu import nvrtc
 from quantkit.kernels.gpu.gpu import Gpu, open_gpu
 from tests.gpu.cards import card
 

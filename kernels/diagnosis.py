@@ -17,7 +17,7 @@ from quantkit.errors import DeviceError, DeviceMemoryError, Error
 from quantkit.kernels.backends import GPU_BACKENDS, HOST_BACKENDS, Backend, Choice
 from quantkit.kernels.common.isolation import CrashError, run_apart
 from quantkit.kernels.cpu.parallel.machine import available_memory, usable_cores
-from quantkit.kernels.cuda import nvrtc
+from quantkit.kernels.gpu import nvrtc
 from quantkit.kernels.gpu.driver import DriverCallError
 from quantkit.kernels.gpu.gpu import open_driver, open_gpu
 from quantkit.kernels.gpu.paths import paths_text

@@ -9,8 +9,9 @@ from functools import partial
 from quantkit.errors import DeviceError, Error
 from quantkit.kernels.common.isolation import CONTEXT, serve_parent, with_warnings
 from quantkit.kernels.cpu.parallel.machine import usable_cores
-from quantkit.kernels.cuda import catalog, nvrtc
+from quantkit.kernels.cuda import catalog
 from quantkit.kernels.cuda.source import CudaKernel
+from quantkit.kernels.gpu import nvrtc
 
 _MOST_WORKERS = 61  # on Windows
 _LOG = logging.getLogger("quantkit")

@@ -37,8 +37,11 @@ class CudaKernel:
         parts = [self.ggml_type.name] if self.ggml_type else []
         return f"{self.name}({', '.join(parts + [f'{name}={value}' for name, value in self.constants])})"
 
+    @property
+    def folder(self) -> Path:
+        return SOURCES
+
     def text(self) -> str:
-        """The translation unit. What it includes is in SOURCES."""
         lines = [
             f"#define {name.upper()} {int(value)}"
             for name, value in (("threads", self.threads), *self.constants)

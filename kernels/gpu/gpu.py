@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.errors import DeviceError, DeviceMemoryError
-from quantkit.kernels.cuda import nvrtc
+from quantkit.kernels.gpu import nvrtc
 from quantkit.kernels.gpu.driver import Constant, Driver, DriverCallError, LaunchAttribute, LaunchConfig
 from quantkit.kernels.gpu.launch import ALIGNMENT, Binary, Buffer, Kernel, Launch, blocks_for
 from quantkit.kernels.gpu.paths import FastPath

@@ -87,7 +87,8 @@ def _types(names: tuple[str, ...]) -> "list[GGMLType]":
 
 def _capabilities(lists: tuple[str, ...]) -> list[int]:
     """Each is checked to have its NVRTC, before any work."""
-    from quantkit.kernels.cuda import catalog, nvrtc
+    from quantkit.kernels.cuda import catalog
+    from quantkit.kernels.gpu import nvrtc
 
     numbers: list[int] = []
     try:

@@ -3,8 +3,8 @@
 import re
 
 from quantkit.errors import DeviceError
-from quantkit.kernels.cuda import nvrtc
 from quantkit.kernels.cuda.source import CudaKernel
+from quantkit.kernels.gpu import nvrtc
 
 HOT = ("gemv", "gemm", "wgmma", "attend", "attend_token", "attend_prompt")
 

@@ -6,9 +6,10 @@ from itertools import cycle, product
 
 import pytest
 
-from quantkit.kernels.cuda import gemm, nvrtc
+from quantkit.kernels.cuda import gemm
 from quantkit.kernels.cuda.catalog import CAPABILITIES, OPERATIONS, all_kernels, kernels_for, model_kernels
 from quantkit.kernels.cuda.source import SOURCES
+from quantkit.kernels.gpu import nvrtc
 from quantkit.kernels.gpu.matrix import GPU_TYPES, span_values
 from quantkit.reference.types import TYPES_BY_NAME
 from tests.gpu.cells import code_path

@@ -17,9 +17,9 @@ from quantkit.errors import DeviceError, Error
 from quantkit.kernels import diagnosis, trials, triton
 from quantkit.kernels.common import isolation
 from quantkit.kernels.cpu import operations
-from quantkit.kernels.cuda import catalog, nvrtc, rowwise
+from quantkit.kernels.cuda import catalog, rowwise
 from quantkit.kernels.cuda.source import CudaKernel
-from quantkit.kernels.gpu import driver
+from quantkit.kernels.gpu import driver, nvrtc
 from quantkit.kernels.gpu.matrix import GPU_TYPES
 from quantkit.kernels.trials import DequantizeTrial, MatmulTrial
 from quantkit.reference.types import type_named

@@ -9,8 +9,9 @@ from itertools import product
 import pytest
 
 from quantkit.errors import ArgumentError, DeviceError
-from quantkit.kernels.cuda import nvrtc, splits
-from quantkit.kernels.cuda.source import CudaKernel
+from quantkit.kernels.cuda import splits
+from quantkit.kernels.cuda.source import SOURCES, CudaKernel
+from quantkit.kernels.gpu import nvrtc
 
 
 @dataclass(frozen=True)
@@ -257,7 +258,7 @@ def test_a_failure_is_one_line_that_names_the_kernel_and_cause(real):
 def test_the_cache_is_keyed_by_source_options_compiler_and_target(real, tmp_path, monkeypatch):
     monkeypatch.setenv("QUANTKIT_CACHE", str(tmp_path))
     compiler, kernel = nvrtc.Compiler(real, 80, False), splits.REDUCE
-    sources = nvrtc._sources() | {b"common.cuh": nvrtc._sources()[b"common.cuh"] + b"\n"}
+    sources = nvrtc._sources(SOURCES) | {b"common.cuh": nvrtc._sources(SOURCES)[b"common.cuh"] + b"\n"}
     counts = []
 
     def compile(compiler=compiler, kernel=kernel):
@@ -275,7 +276,7 @@ def test_the_cache_is_keyed_by_source_options_compiler_and_target(real, tmp_path
     compile()
     monkeypatch.setattr(real, "version", (12, 0))
     compile()
-    monkeypatch.setattr(nvrtc, "_sources", lambda: sources)
+    monkeypatch.setattr(nvrtc, "_sources", lambda _: sources)
     monkeypatch.setattr(nvrtc, "_source_digest", nvrtc._source_digest.__wrapped__)
     compile()
     assert counts == [1, 1, 2, 3, 4, 5, 6, 7]

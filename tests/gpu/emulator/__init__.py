@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from quantkit.kernels.cuda import nvrtc
 from quantkit.kernels.cuda.source import SOURCES
-from quantkit.kernels.gpu import driver
+from quantkit.kernels.gpu import driver, nvrtc
 from quantkit.kernels.gpu.gpu import Gpu, open_driver, open_gpu
 from tests.gpu.emulator.images import EmulatedCompiler, EmulatedNvrtc, register_kernel
 from tests.gpu.emulator.library import Emulation

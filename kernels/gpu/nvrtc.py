@@ -11,10 +11,10 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Protocol
 
 from quantkit.errors import ArgumentError, DeviceError
 from quantkit.kernels.common.cache import cached_code
-from quantkit.kernels.cuda.source import SOURCES, CudaKernel
 
 OLDEST_CAPABILITY = 61
 INSTALL = 'pip install "nvidia-cuda-nvrtc-cu12==12.9.*"'
@@ -29,6 +29,19 @@ _LOG = logging.getLogger("quantkit")
 # Under site-packages/nvidia: CUDA 12 has a folder for each library, and CUDA 13 one for all.
 _PATTERNS = ("*/lib/libnvrtc.so.[0-9]*", "*/bin/**/nvrtc64_*_0.dll")
 _OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v")
+
+
+class Source(Protocol):
+    """A translation unit of CUDA C++."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def folder(self) -> Path:
+        """Holds all that it includes."""
+
+    def text(self) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -63,8 +76,8 @@ class Nvrtc:
     def __str__(self) -> str:
         return f"NVRTC {self.version[0]}.{self.version[1]}"
 
-    def compile(self, kernel: CudaKernel, architecture: int, *, only_ptx: bool = False) -> Compiled:
-        program, names, texts = c_void_p(), *zip(*_sources().items(), strict=True)
+    def compile(self, kernel: Source, architecture: int, *, only_ptx: bool = False) -> Compiled:
+        program, names, texts = c_void_p(), *zip(*_sources(kernel.folder).items(), strict=True)
         # 9.0's own instructions need the suffix, and then the code runs on no other capability.
         suffix = "a" if kernel.name == "wgmma" else ""
         text, target = kernel.text().encode(), f"{'compute' if only_ptx else 'sm'}_{architecture}{suffix}"
@@ -107,13 +120,13 @@ class Compiler:
     only_ptx: bool
     """The card is of another generation than `architecture`, so the driver finishes the compiling."""
 
-    def image(self, kernel: CudaKernel) -> bytes:
+    def image(self, kernel: Source) -> bytes:
         def build() -> bytes:
             compiled = self.nvrtc.compile(kernel, self.architecture, only_ptx=self.only_ptx)
             return compiled.ptx if self.only_ptx else compiled.cubin
 
         identity = (
-            _source_digest(),
+            _source_digest(kernel.folder),
             kernel.text(),
             self.nvrtc.version,
             self.architecture,
@@ -257,11 +270,11 @@ def _strings(*texts: bytes) -> "ctypes.Array[c_char_p]":
 
 
 @cache
-def _sources() -> dict[bytes, bytes]:
+def _sources(folder: Path) -> dict[bytes, bytes]:
     """Handed over in memory, so that the install folder's path may hold any letter."""
-    return {path.name.encode(): path.read_bytes() for path in sorted(SOURCES.glob("*.cu*"))}
+    return {path.name.encode(): path.read_bytes() for path in sorted(folder.glob("*.cu*"))}
 
 
 @cache
-def _source_digest() -> str:
-    return hashlib.sha256(repr(_sources()).encode()).hexdigest()
+def _source_digest(folder: Path) -> str:
+    return hashlib.sha256(repr(_sources(folder)).encode()).hexdigest()

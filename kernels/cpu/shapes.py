@@ -14,6 +14,10 @@ SPAN = 256
 SHARES = 8
 BLOCK_ROWS = 12
 
+# See `recurrent.py`.
+STATE_TILE = 16
+CONV_CHANNELS = 128
+
 _PADDING = 16
 _HEADS_PER_PART = 12
 _HEADS_PER_PIECE = 4
@@ -91,6 +95,25 @@ class Heads:
         if self.latent:
             return stored(self.key_stride, self.quantized_keys), 0
         return stored(self.key_size, self.quantized_keys), stored(self.value_stride, self.quantized_values)
+
+
+@dataclass(frozen=True)
+class StateHeads:
+    """The matrix that each head of a recurrent node keeps."""
+
+    rows: int
+    """The size of a key."""
+    columns: int
+    """The size of a value."""
+
+    @property
+    def tiles(self) -> int:
+        return -(-self.columns // STATE_TILE)
+
+    @property
+    def values(self) -> int:
+        """As stored."""
+        return self.tiles * self.rows * STATE_TILE
 
 
 def partial_rows(most_rows: int) -> int:

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.kernels.cpu import attention, experts, matmul
+from quantkit.kernels.cpu import attention, experts, matmul, recurrent
 from quantkit.kernels.cpu.compiler.target import Target, current_target
 from quantkit.kernels.cpu.parallel import replay
-from quantkit.kernels.cpu.shapes import Heads
+from quantkit.kernels.cpu.shapes import Heads, StateHeads
 from quantkit.reference.types import QUANTIZED_TYPES, type_named
 
 SCRIPT = """
@@ -84,10 +84,14 @@ def product(ggml_type):
 def test_other_cpus_compile(target):
     attend = [FLOATS, FLOATS, OCTETS, OCTETS, NUMBERS, TABLE, TABLE, NUMBERS, NUMBER, NUMBER]
     route = [FLOATS, FLOATS, FLOATS, "<f4*", "<f4", TABLE, TABLE, *[NUMBERS] * 4]
+    runs, shape = [FLOATS, FLOATS, TABLE, NUMBERS], {"shape": StateHeads(19, 21)}
     cases = [
         *(product(type_named(name)) for name in ("IQ4_NL", "IQ3_XXS", "BF16")),
         (attention.attend, attend, {"heads": Heads(6, 64, 64, 64, quantized_values=True)}),
         (experts.route, route, {"routing": experts.Routing(12, 3, True, 4, 2, True)}),
+        (recurrent.causal_conv, [*runs, FLOATS, FLOATS, NUMBER], {"taps": 4, "silu": True}),
+        (recurrent.delta_rule, [*runs, *[FLOATS] * 5, *[NUMBER] * 3, "<f4"], shape),
+        (recurrent.mamba2, [*runs, *[FLOATS] * 4, "<f4*", "<f4*", NUMBER, NUMBER], shape),
         (replay.lead, [NUMBERS, NUMBER, NUMBER], {}),
     ]
     for kernel, kinds, constants in cases:

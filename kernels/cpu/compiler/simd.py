@@ -1,7 +1,8 @@
 """Vector primitives. Choices of instruction set are here or in `dot.py`, beside a portable form."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ from quantkit.kernels.cpu.compiler.values import (
 
 CACHE_LINE = 64
 _HALF_MAX = 65504.0
+_NO_SUBNORMALS = 0x8040  # MXCSR's flush-to-zero and denormals-are-zero
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits of a float32
 
 
@@ -116,6 +118,20 @@ def exp(values: Value) -> Value:
     for power in reversed(range(7)):
         series = multiply_add(series, rest, 1 / math.factorial(power))
     return select(values < -64.0, 0.0, series * ((exponent + 127) << 23).view(np.float32))
+
+
+@contextmanager
+def flushing_subnormals() -> Iterator[None]:
+    """Many x86 CPUs take a hundred cycles over each, and Arm none. For arithmetic from loads to stores."""
+    if not target().is_x86:
+        yield
+        return
+    saved = in_memory(constant(0, np.int32))
+    intrinsic("llvm.x86.sse.stmxcsr", ir.VoidType(), saved)
+    intrinsic("llvm.x86.sse.ldmxcsr", ir.VoidType(), in_memory(saved[0] | _NO_SUBNORMALS))
+    in_memory(saved[0])  # no load or store crosses this
+    yield
+    intrinsic("llvm.x86.sse.ldmxcsr", ir.VoidType(), in_memory(saved[0]))
 
 
 def _converts_halves() -> bool:

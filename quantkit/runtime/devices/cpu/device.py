@@ -1,4 +1,4 @@
-"""The CPU's weights and KV cache."""
+"""The CPU's weights, KV cache and recurrent states."""
 
 from collections.abc import Collection, Sequence
 from itertools import chain
@@ -6,15 +6,17 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.graph import Attention
+from quantkit.graph import Attention, Node
 from quantkit.graph.derived import source_of
+from quantkit.graph.nodes import StateShape
 from quantkit.graph.recording import Segment
 from quantkit.graph.weights import Weight, Weights
 from quantkit.kernels.cpu.compiler.memory import aligned_zeros, float_rows
 from quantkit.kernels.cpu.matrix import Matrix
 from quantkit.runtime.devices.cpu.memory import stack_bytes
 from quantkit.runtime.devices.cpu.program import CpuProgram
-from quantkit.runtime.devices.cpu.workspace import heads_of, stacks_of
+from quantkit.runtime.devices.cpu.states import slot_values
+from quantkit.runtime.devices.cpu.workspace import heads_of
 from quantkit.runtime.devices.device import Capacity, Device, Floats, Program, Taps
 
 
@@ -28,13 +30,14 @@ class CpuDevice(Device):
         self._mapped = frozenset(mapped)
         self._matrices: dict[str, Matrix] = {}
         self._caches: dict[int, tuple[NDArray[np.uint8], NDArray[np.uint8]]] = {}
+        self._states: dict[StateShape, Floats] = {}
 
     def load(self, segments: Sequence[Segment], taps: Taps) -> Program:
         nodes = [node for segment in segments for node in segment.nodes]
         for node in nodes:
             if isinstance(node, Attention):  # first, so that a context too large fails at once
                 self.cache(node)
-        stacks = {name: count for node in nodes for name, count in stacks_of(node).items()}
+        stacks = {name: count for node in nodes for name, count in node.matrices.items()}
         self._load({name: count for name, count in stacks.items() if name not in self._matrices})
         return CpuProgram(self, segments, taps)
 
@@ -70,11 +73,20 @@ class CpuDevice(Device):
 
     def vector(self, name: str) -> Floats:
         weight = self.weight(name)
-        padded = float_rows(1, weight.shape[1])
-        padded[:, : weight.shape[1]] = weight.decoded()
+        values = weight.decoded().ravel()
+        padded = float_rows(1, len(values))
+        padded[0, : len(values)] = values
         if weight.release:
             weight.release(weight.data.size)
         return padded
+
+    def states(self, node: Node) -> Floats:
+        """A row for each slot."""
+        assert node.state
+        if node.state not in self._states:
+            shape = self.capacity.state_slots, slot_values(node)
+            self._states[node.state] = aligned_zeros(shape, np.float32)
+        return self._states[node.state]
 
     def cache(self, node: Attention) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
         """Keys and values, which are the same array for latent attention."""

@@ -40,6 +40,19 @@ class RowCount:
         self._settled = rows
 
 
+class StateRuns:
+    """`Step.state_runs`, cut into the chains that `kernels/cpu/recurrent.py` describes."""
+
+    def __init__(self, most: int) -> None:
+        self.table, self.chains, self.chain_count = _integers(most, 4), _integers(most + 1), _integers(1)
+
+    def set(self, runs: Integers) -> None:
+        listed = runs.tolist()
+        starts = [index for index, run in enumerate(listed) if not index or run[2] != listed[index - 1][3]]
+        self.table[: len(runs)], self.chains[: len(starts) + 1] = runs, [*starts, len(runs)]
+        self.chain_count[0] = len(starts)
+
+
 class StepArrays:
     def __init__(self, capacity: Capacity) -> None:
         self.all_rows, self.kept_rows = RowCount(capacity.rows), RowCount(capacity.rows)
@@ -47,6 +60,7 @@ class StepArrays:
         self.pages = _integers(capacity.rows, capacity.page_count)
         self.blocks, self.attention_counts = _integers(capacity.rows, 3), _integers(4)
         self._most = capacity.rows
+        self._state_runs: StateRuns | None = None
         self._turns: dict[tuple[Rope, int], Floats] = {}
 
     def turns(self, rope: Rope, head_size: int) -> Floats:
@@ -54,11 +68,18 @@ class StepArrays:
             self._turns[rope, head_size] = np.zeros((self._most, 2 * head_size), np.float32)
         return self._turns[rope, head_size]
 
+    def state_runs(self) -> StateRuns:
+        self._state_runs = self._state_runs or StateRuns(self._most)
+        return self._state_runs
+
     def fill(self, step: Step) -> None:
         rows, kept = len(step.tokens), len(step.logit_rows)
         self.all_rows.set(rows)
         self.kept_rows.set(kept)
         self.tokens[:rows], self.logit_rows[:kept] = step.tokens, step.logit_rows
+        if self._state_runs:
+            assert len(step.state_runs), "a step of a recurrent model must name its states"
+            self._state_runs.set(step.state_runs)
         if not self._turns:  # no attention runs here
             return
         self.positions[:rows], self.cells[:rows] = step.positions, step.cells

@@ -1,4 +1,4 @@
-"""The stages around the experts' matmuls: `route`, `group`, `read_ahead` and `combine`.
+"""The stages around the experts' matmuls: `route`, `group`, `read_ahead`, `look_up` and `combine`.
 
 Pairs    A pair is one token sent to one expert. Pairs are sorted by expert, so each expert multiplies one run
          of them and its weights are read once in a step. Inputs are not copied: a pair names its token's row.
@@ -73,7 +73,7 @@ def route(
     """
     row, experts = job.index, routing.experts
     probabilities, scores, *spare = (work[row] + index * round_up(experts, GROUP) for index in range(4))
-    _write_chances(probabilities, logits[row], routing)
+    _write_probabilities(probabilities, logits[row], routing)
     for first in loop(0, experts, GROUP):
         score = probabilities.load(first, GROUP) + bias.load(first, GROUP)
         # NaN wins, so that it reaches the logits and is reported.
@@ -114,7 +114,7 @@ def _take_best(scores: Pointer, count: int) -> Value:
     return index
 
 
-def _write_chances(probabilities: Pointer, logits: Pointer, routing: Routing) -> None:
+def _write_probabilities(probabilities: Pointer, logits: Pointer, routing: Routing) -> None:
     experts = routing.experts
     if routing.sigmoid:
         for first in loop(0, experts, GROUP):
@@ -199,17 +199,25 @@ def advice_address() -> int | None:
 
 
 @kernel("batches")  # not written, but the matmuls must wait
-def read_ahead(job: Job, batches: Rows, gate: Rows, up: Rows, down: Rows, madvise: Value) -> None:
+def read_ahead(job: Job, batches: Rows, madvise: Value, *stacks: Rows) -> None:
     """Has the system start reading the chosen experts from the file, and nothing else.
 
     Left to page faults, it would read one small piece at a time, along with the unchosen experts around it.
     """
     expert = batches[job.index // READERS][0]
-    for stack in (gate, up, down):
+    for stack in stacks:
         start, stop = stack[expert].address(), stack[expert + 1].address()
         own = (start & -mmap.PAGESIZE) + job.index % READERS * _ADVICE_BYTES
         for first in loop(own, stop, READERS * _ADVICE_BYTES):
             call(madvise, first, minimum(stop - first, _ADVICE_BYTES), constant(mmap.MADV_WILLNEED, np.int32))
+
+
+@kernel("out")
+def look_up(job: Job, out: Rows, batches: Rows, values: Pointer) -> None:
+    """One job gives each pair of a batch its expert's value."""
+    batch = batches[job.index]
+    for pair in loop(batch[1], batch[1] + batch[2]):
+        out[pair][0] = values[batch[0]]
 
 
 @kernel("out", "records")

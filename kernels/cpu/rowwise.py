@@ -4,17 +4,61 @@ Each can also write its result as int8 records, which saves the matmul after it 
 the row's width to the end of its last group.
 """
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from quantkit.kernels.cpu.activations import write_record
 from quantkit.kernels.cpu.compiler import simd
 from quantkit.kernels.cpu.compiler.flow import Variable, loop
-from quantkit.kernels.cpu.compiler.jit import Job, kernel
+from quantkit.kernels.cpu.compiler.jit import Argument, Call, Job, Kernel, kernel
 from quantkit.kernels.cpu.compiler.memory import GROUP, RECORD_WORDS
-from quantkit.kernels.cpu.compiler.values import Operand, Pointer, Rows, Value, select
+from quantkit.kernels.cpu.compiler.values import (
+    Index,
+    Pointer,
+    Rows,
+    Value,
+    as_index,
+    constant,
+    maximum,
+    minimum,
+    select,
+)
+from quantkit.reference.formulas import Formula, evaluate
+
+_ONE_VECTOR = 512  # a head of up to this many values is summed as one
+_PRIMITIVES: dict[str, Callable[..., Value]] = {
+    "constant": lambda value: constant(value, np.float32),
+    "add": Value.__add__,
+    "subtract": Value.__sub__,
+    "multiply": Value.__mul__,
+    "divide": Value.__truediv__,
+    "negative": Value.__neg__,
+    "exp": simd.exp,
+    "minimum": minimum,
+    "maximum": maximum,
+    "multiply_add": simd.multiply_add,
+}
+
+
+def call(
+    kernel: Kernel,
+    result: tuple[NDArray[np.float32], NDArray[np.int32] | None],
+    width: int,
+    *inputs: Argument,
+    **constants: object,
+) -> Call:
+    """Of a kernel like those here. `result` is the floats, and the records if they are wanted."""
+    out, records = result
+    quantize = records is not None
+    return kernel(out, out if records is None else records, width, *inputs, quantize=quantize, **constants)
+
+
+def applied(formula: Formula, *operands: Value) -> Value:
+    """For other kernels: a formula without a norm, of values that they hold."""
+    return evaluate(formula, {read: operands[read.operand] for read in formula.reads}, _PRIMITIVES)
 
 
 def _inside(values: Value, column: Value, width: Value) -> Value:
@@ -49,87 +93,94 @@ def pick(
     write_row(out[row], records[row] if quantize else None, width, lambda column: source.load(column, GROUP))
 
 
-@kernel("out", "records")
-def add(job: Job, out: Rows, records: Rows, width: Value, left: Rows, right: Rows, *, quantize: bool) -> None:
-    row = job.index
+class _Head:
+    """A formula over one head of a row. What is the same all along it is loaded or computed once."""
 
-    def added(column: Value) -> Value:
-        return left[row].load(column, GROUP) + right[row].load(column, GROUP)
+    def __init__(
+        self, formula: Formula, operands: Sequence[Any], row: Value, head: Index, size: int, out: Pointer
+    ) -> None:
+        self._formula, self._out = formula, out
+        self._same: dict[Formula, Value] = {}
+        self._sources: dict[Formula, Pointer] = {}
+        for read in formula.reads:
+            if isinstance(operand := operands[read.operand], Value):
+                self._same[read] = operand
+                continue
+            start = operand[row] + read.first + head * (size if read.stride is None else read.stride)
+            if read.step:
+                self._sources[read] = start
+            else:
+                self._same[read] = start[0]
 
-    write_row(out[row], records[row] if quantize else None, width, added)
+    def _part(self, part: Formula, column: Index, lanes: int) -> Value:
+        loaded = {read: source.load(column, lanes) for read, source in self._sources.items()}
+        return evaluate(part, self._same | loaded, _PRIMITIVES).broadcast(lanes)
+
+    def result(self, column: Index, lanes: int = GROUP) -> Value:
+        return self._part(self._formula, column, lanes)
+
+    def settle_norm(self, size: Index) -> None:
+        """What is normed waits in `out`, unless it is an operand."""
+        if (norm := self._formula.norm) is None:
+            return
+        x, epsilon = norm.arguments
+        if x not in self._sources:
+            for column, lanes in _groups(size):
+                self._out[column] = self._part(x, column, lanes)
+            self._sources[x] = self._out
+        mean = _sum_of_squares(self._sources[x], size) / (
+            size.astype(np.float32) if isinstance(size, Value) else size
+        )
+        # An overflowed mean would give a row of zeros; `mean - mean` makes it NaN, which is reported.
+        self._same[norm] = 1.0 / simd.square_root(mean + self._part(epsilon, 0, 1)) + (mean - mean)
 
 
-@kernel("out", "records")
-def scale(
-    job: Job,
-    out: Rows,
-    records: Rows,
-    width: Value,
-    x: Rows,
-    factor: Value,
-    cap: Value,
-    *,
-    capped: bool,
-    quantize: bool,
-) -> None:
-    row = job.index
-
-    def scaled(column: Value) -> Value:
-        values = x[row].load(column, GROUP) * factor
-        return cap * (1.0 - 2.0 / (simd.exp(values * (2.0 / cap)) + 1.0)) if capped else values
-
-    write_row(out[row], records[row] if quantize else None, width, scaled)
+def _groups(size: Index) -> Iterator[tuple[Index, int]]:
+    """(column, lanes). A whole row, whose size is a Value, has room for its last group; a head has not."""
+    rest = 0 if isinstance(size, Value) else size % GROUP
+    for column in loop(0, size - rest, GROUP):
+        yield column, GROUP
+    if rest:
+        yield size - rest, rest
 
 
-def _inverse_rms(squares: Value, count: Operand, epsilon: Value) -> Value:
-    mean = simd.total(squares) / count
-    # An overflowed mean would give a row of zeros; `mean - mean` makes it NaN, which is reported.
-    return 1.0 / simd.square_root(mean + epsilon) + (mean - mean)
-
-
-@kernel("out", "records")
-def rms_norm(
-    job: Job,
-    out: Rows,
-    records: Rows,
-    width: Value,
-    x: Rows,
-    weight: Pointer,
-    epsilon: Value,
-    *,
-    quantize: bool,
-) -> None:
-    row, squares = job.index, Variable(simd.zeros(GROUP))
-    for column in loop(0, width, GROUP):
-        values = _inside(x[row].load(column, GROUP), column, width)
+def _sum_of_squares(x: Pointer, size: Index) -> Value:
+    if isinstance(size, int) and size <= _ONE_VECTOR:
+        values = x.load(0, size)
+        return simd.total((values * values).padded(max(2, 1 << (size - 1).bit_length())))
+    squares = Variable(simd.zeros(GROUP))
+    for column in loop(0, size, GROUP):
+        values = _inside(x.load(column, GROUP), column, as_index(size))
         squares.set(simd.multiply_add(values, values, squares.get()))
-    factor = _inverse_rms(squares.get(), width.astype(np.float32), epsilon)
-
-    def normed(column: Value) -> Value:
-        return x[row].load(column, GROUP) * factor * weight.load(column, GROUP)
-
-    write_row(out[row], records[row] if quantize else None, width, normed)
+    return simd.total(squares.get())
 
 
 @kernel("out", "records")
-def head_norm(
+def elementwise(
     job: Job,
     out: Rows,
     records: Rows,
     width: Value,
-    x: Rows,
-    weight: Pointer,
-    epsilon: Value,
-    *,
+    *operands: Rows | Value,
+    formula: Formula,
     size: int,
     quantize: bool,
 ) -> None:
+    """`size` is that of a head, or 0 for whole rows: one kernel then serves every width."""
     row = job.index
-    for column in loop(0, width, size):
-        values = x[row].load(column, size)
-        squares = (values * values).padded(max(2, 1 << (size - 1).bit_length()))
-        out[row][column] = values * _inverse_rms(squares, size, epsilon) * weight.load(0, size)
-    finish_row(out[row], records[row] if quantize else None, width)
+    own_records = records[row] if quantize else None
+    if not size:
+        whole = _Head(formula, operands, row, 0, 0, out[row])
+        whole.settle_norm(width)
+        write_row(out[row], own_records, width, whole.result)
+        return
+    for index in loop(0, width // size):
+        target = out[row] + index * size
+        head = _Head(formula, operands, row, index, size, target)
+        head.settle_norm(size)
+        for column, lanes in _groups(size):
+            target[column] = head.result(column, lanes)
+    finish_row(out[row], own_records, width)
 
 
 @kernel("out", "records")
@@ -153,18 +204,3 @@ def join(
         if sizes[1]:
             out[row][head * size + sizes[0]] = back[row].load(head * back_stride, sizes[1])
     finish_row(out[row], records[row] if quantize else None, width)
-
-
-@kernel("out", "records")
-def gated(
-    job: Job, out: Rows, records: Rows, width: Value, gate: Rows, up: Rows, *, gelu: bool, quantize: bool
-) -> None:
-    row = job.index
-
-    def product(column: Value) -> Value:
-        values = logits = gate[row].load(column, GROUP)
-        if gelu:  # (1 + tanh(y)) / 2 is the sigmoid of 2y
-            logits = values * simd.multiply_add(values * values, 0.044715, 1.0) * math.sqrt(8 / math.pi)
-        return values / (simd.exp(-logits) + 1.0) * up[row].load(column, GROUP)
-
-    write_row(out[row], records[row] if quantize else None, width, product)

@@ -1,18 +1,23 @@
 """The operations of a step. An architecture records them once through `Ops`; each device runs them its way.
 
 A node stands for float32 [rows of the step, width]. Weights are named, never held, so a device owns them.
-Where a node has heads, they are equal runs of consecutive columns.
+Where a node has heads, they are equal runs of consecutive columns. Any node may feed any other.
 """
 
 import itertools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any, TypeAlias
 
-from quantkit.errors import FormatError
-from quantkit.format import GGUFFile
-from quantkit.graph.derived import tensor_of
 from quantkit.graph.rope import Rope
+from quantkit.graph.weights import Form
+from quantkit.reference import formulas
+from quantkit.reference.formulas import Formula, Number, Read
 
-_SERIALS = itertools.count()
+Operand: TypeAlias = "Node | float"
+
+_SERIALS = itertools.count(step=2)  # with room for the copy that fusion may put after a view
 
 
 @dataclass(frozen=True)
@@ -40,10 +45,10 @@ class StateShape:
 class Router:
     """How a row's logits choose its experts.
 
-    Chances are the softmax or sigmoid of the logits, and scores are the chances plus a bias. Groups are runs
+    Probabilities are the softmax or sigmoid of the logits, and scores are those plus a bias. Groups are runs
     of experts, ranked by the sum of their two best scores. The `used` best scores in the `groups_used` best
-    groups win; ties go to the lower index. An expert's weight is its chance, divided by the winners' sum (at
-    least 2^-14) if `normalise`, times `scale`.
+    groups win; ties go to the lower index. An expert's weight is its probability, divided by the winners' sum
+    (at least 2^-14) if `normalise`, times `scale`.
     """
 
     experts: int
@@ -58,7 +63,8 @@ class Router:
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
     width: int
-    serial: int = field(init=False, default_factory=lambda: next(_SERIALS))
+    serial: int = field(kw_only=True, default_factory=lambda: next(_SERIALS))
+    """Its place in the running order. A node that fusion makes has that of the last one it replaces."""
 
     @property
     def inputs(self) -> "list[Node]":
@@ -70,6 +76,11 @@ class Node:
         return tuple(value for value in vars(self).values() if isinstance(value, str))
 
     @property
+    def matrices(self) -> dict[str, int]:
+        """Those of its weights that it multiplies by, and how many equal matrices each stacks."""
+        return {}
+
+    @property
     def cache(self) -> CacheShape | None:
         return None
 
@@ -77,21 +88,23 @@ class Node:
     def state(self) -> StateShape | None:
         return None
 
-    def __add__(self, other: "Node") -> "Node":
-        assert self.width == other.width
-        for product, addend in ((other, self), (self, other)):
-            if isinstance(product, Matmul | Experts) and product.addend is None:
-                return replace(product, addend=addend)
-        return Add(self.width, self, other)
+    def traffic(self, form: Callable[[str], Form], cell_bytes: int, cached: int) -> float:
+        """The bytes that it moves to decode a token, after `cached` others that each left `cell_bytes`."""
+        state_bytes = 4 * self.state.values if self.state else 0
+        return sum(form(name).nbytes for name in self.weights) + 2 * state_bytes
 
-    def __mul__(self, factor: float) -> "Node":
-        if factor == 1:
-            return self
-        if isinstance(self, Matmul) and self.addend is None:
-            return replace(self, scale=self.scale * factor)
-        if isinstance(self, Experts) and self.addend is None:
-            return replace(self, router=replace(self.router, scale=self.router.scale * factor))
-        return Scale(self.width, self, factor)
+    def reading(self, new: Mapping["Node", "Node"]) -> "Node":
+        """The same operation, with other nodes in the place of those inputs."""
+        changes: dict[str, Any] = {
+            k: new[v] for k, v in vars(self).items() if isinstance(v, Node) and v in new
+        }
+        return replace(self, **changes) if changes else self
+
+    def __add__(self, other: Operand) -> "Node":
+        return elementwise(Formula.__add__, self, other)
+
+    def __mul__(self, other: Operand) -> "Node":
+        return self if other == 1 else elementwise(Formula.__mul__, self, other)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -103,58 +116,106 @@ class Hidden(Node):
 class Embedding(Node):
     weight: str
 
+    def traffic(self, form: Callable[[str], Form], cell_bytes: int, cached: int) -> float:
+        return form(self.weight).nbytes / form(self.weight).rows
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Vector(Node):
-    """A weight that is the same for every row."""
+    """A weight of any shape, flattened, which is the same for every row."""
 
     weight: str
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Columns(Node):
-    """`x[:, first : first + width]`, as a view. It feeds only RmsNorm and Attention."""
+    """`x[:, first : first + width]`, as a view."""
 
     x: Node
     first: int
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Add(Node):
-    left: Node
-    right: Node
+class Elementwise(Node):
+    """Computes a formula of its operands. It may hold a norm of each of its heads."""
 
+    operands: tuple[Operand, ...]
+    formula: Formula
+    heads: int = 1
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Scale(Node):
-    """`y = factor * x`; with a cap, `cap * tanh(y / cap)`. A multiplier that no product could absorb."""
+    @property
+    def inputs(self) -> list[Node]:
+        return [operand for operand in self.operands if isinstance(operand, Node)]
 
-    x: Node
-    factor: float
-    cap: float = 0.0
+    def reading(self, new: Mapping[Node, Node]) -> Node:
+        return replace(
+            self, operands=tuple(new.get(o, o) if isinstance(o, Node) else o for o in self.operands)
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class RmsNorm(Node):
-    """Each head of `gain.width` values is normed alone. The result of several heads feeds only Attention."""
+    """Norms each head alone. It is a formula too, but one that matmuls and attention can apply themselves."""
 
     x: Node
     gain: Vector
     epsilon: float
+    groups: int = 1
+    """The heads that the gain spans: one, so that all share it, or all."""
 
     @property
     def heads(self) -> int:
-        return self.width // self.gain.width
+        return self.width // self.gain.width * self.groups
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return self.x, self.gain, float(self.epsilon)
+
+    @property
+    def formula(self) -> Formula:
+        return _NORM if self.gain.width == self.width else _NORM_WITH_SHARED_GAIN
+
+
+_NORM = formulas.rms_norm(Read(0), Read(1), Number(2))
+_NORM_WITH_SHARED_GAIN = formulas.rms_norm(Read(0), Read(1, stride=0), Number(2))
+
+Rowwise = Elementwise | RmsNorm
+"""The nodes that have `operands`, a `formula` and `heads`, which is all that a backend needs of them."""
+
+
+def elementwise(function: Callable[..., Formula], *operands: Operand) -> Elementwise:
+    """An operand that is narrower than the widest has one value for each head, or one for the row."""
+    widths = {operand.width for operand in operands if isinstance(operand, Node)}
+    width, heads = max(widths), max(widths - {max(widths)}, default=1)
+    if width % heads or widths - {1, heads, width}:
+        raise ValueError(f"Operands of widths {sorted(widths)} do not have the same heads.")
+    reads = [
+        (Read(index) if each.width == width else Read(index, int(each.width > 1), 0))
+        if isinstance(each, Node)
+        else Number(index)
+        for index, each in enumerate(operands)
+    ]
+    own = tuple(each if isinstance(each, Node) else float(each) for each in operands)
+    return Elementwise(width, own, _traced(function, *reads), heads)
+
+
+@cache
+def _traced(function: Callable[..., Formula], *reads: Read) -> Formula:
+    return function(*reads)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Matmul(Node):
-    """`scale * x @ weight.T + addend`."""
+    """`scale * x @ weight.T + addend`. Fusion fills in the last two."""
 
     x: Node
     weight: str
     addend: Node | None = None
     scale: float = 1.0
+
+    @property
+    def matrices(self) -> dict[str, int]:
+        return {self.weight: 1}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -169,6 +230,10 @@ class HeadMatmul(Node):
     heads: int
     columns: int
 
+    @property
+    def matrices(self) -> dict[str, int]:
+        return {self.weight: self.heads}
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Join(Node):
@@ -180,31 +245,56 @@ class Join(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Gated(Node):
-    """`activation(gate) * up`, with SiLU or the tanh form of GELU."""
-
-    gate: Node
-    up: Node
-    gelu: bool = False
-
-
-@dataclass(frozen=True, eq=False, repr=False)
 class Experts(Node):
-    """`addend` + the weighted sum over a row's chosen experts e of `down[e](silu(gate[e](x)) * up[e](x))`.
+    """`addend` + the weighted sum over a row's chosen experts of `down(activation(gate(x), up(x)))`.
 
     `gate` and `up` are [experts, inner_width, x.width] and `down` is [experts, width, inner_width], each of
-    its own type. On a device of its own, this node takes x and the logits and gives one row back.
+    its own type. Without `gate`, either the activation takes one operand, or each expert of `up` has the
+    gate's rows and then its own. On a device of its own, it takes x and the logits and gives one row back.
     """
 
     x: Node
     logits: Node
     bias: Vector | None
     router: Router
-    gate: str
+    gate: str | None
     up: str
     down: str
     inner_width: int
     addend: Node | None = None
+    activation: Formula = formulas.SILU_GATED
+    gate_scale: Vector | None = None
+    """For each expert, a factor of that matrix."""
+    up_scale: Vector | None = None
+    down_scale: Vector | None = None
+
+    @property
+    def matrices(self) -> dict[str, int]:
+        return dict.fromkeys(self.weights, self.router.experts)
+
+    @property
+    def projections(self) -> dict[str, int]:
+        """The weights that multiply x, and the rows of one expert in each."""
+        if self.gate:
+            return {self.gate: self.inner_width, self.up: self.inner_width}
+        return {self.up: len(self.activation.reads) * self.inner_width}
+
+    @property
+    def scales(self) -> list[Vector]:
+        return [scale for scale in (self.gate_scale, self.up_scale, self.down_scale) if scale]
+
+    @property
+    def inner_formula(self) -> Formula:
+        """What `down` multiplies. Its operands are the activation's, then the expert's `scales`."""
+        count = len(self.activation.reads)
+        factors = (Read(index, 0, 0) for index in itertools.count(count))
+        scales = (self.gate_scale, self.up_scale)[-count:]
+        scaled = {Read(index): Read(index) * next(factors) for index, scale in enumerate(scales) if scale}
+        formula = self.activation.replaced(scaled) if scaled else self.activation
+        return formula * next(factors) if self.down_scale else formula
+
+    def traffic(self, form: Callable[[str], Form], cell_bytes: int, cached: int) -> float:
+        return super().traffic(form, cell_bytes, cached) * self.router.used / self.router.experts
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -240,6 +330,9 @@ class Attention(Node):
     def cache(self) -> CacheShape:
         return CacheShape(self.layer, self.kv_heads, self.key_size, 0 if self.v is None else self.value_size)
 
+    def traffic(self, form: Callable[[str], Form], cell_bytes: int, cached: int) -> float:
+        return cell_bytes * min(cached, self.window or cached)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LogitRows(Node):
@@ -265,98 +358,3 @@ def logit_nodes(nodes: list[Node]) -> set[Node]:
         if isinstance(node, LogitRows) or not found.isdisjoint(node.inputs):
             found.add(node)
     return found
-
-
-class Ops:
-    """Records nodes, and checks the type and shape of each tensor that they name. No data is read."""
-
-    def __init__(self, file: GGUFFile) -> None:
-        self._file = file
-        self.used: set[str] = set()
-
-    def has(self, name: str) -> bool:
-        return name in self._file.tensors
-
-    def checked(self, name: str, *shape: int) -> str:
-        remedy = "The file is damaged or was converted wrongly; download or convert it again."
-        if not self.has(name):
-            raise FormatError(f"{self._file.path} lacks the tensor {name}. {remedy}")
-        tensor = self._file.tensors[name]
-        _ = tensor.ggml_type  # refuses what cannot be decoded
-        if (1,) * (len(shape) - len(tensor.shape)) + tensor.shape != (1,) * (
-            len(tensor.shape) - len(shape)
-        ) + shape:
-            raise FormatError(
-                f"{self._file.path}: tensor {name} has shape {list(tensor.shape)}, but the metadata implies "
-                f"{list(shape)}. {remedy}"
-            )
-        self.used.add(name)
-        return name
-
-    def skip(self, prefix: str) -> None:
-        """Accept tensors that play no part in the output, of whatever type."""
-        self.used.update(name for name in self._file.tensors if name.startswith(prefix))
-
-    def embedding(self, name: str, vocabulary: int, width: int) -> Node:
-        return Embedding(width, self.checked(f"{name}.weight", vocabulary, width))
-
-    def vector(self, name: str, width: int) -> Vector:
-        return Vector(width, self.checked(name, width))
-
-    def rms_norm(self, x: Node, name: str, epsilon: float, *, heads: int = 1) -> Node:
-        return RmsNorm(x.width, x, self.vector(f"{name}.weight", x.width // heads), epsilon)
-
-    def linear(self, x: Node, name: str, width: int, *, needs_bias: bool = False) -> Node:
-        """Multiply by `name.weight`, and add `name.bias` if the file has it."""
-        bias = self.vector(f"{name}.bias", width) if needs_bias or self.has(f"{name}.bias") else None
-        return Matmul(width, x, self.checked(f"{name}.weight", width, x.width), bias)
-
-    def head_linear(self, x: Node, weight: str) -> Node:
-        """`weight` is checked already, or derived from one that is."""
-        heads, rows, columns = (1, 1, *tensor_of(self._file, weight).shape)[-3:]
-        return HeadMatmul(heads * rows, x, weight, heads, columns)
-
-    def split(self, x: Node, widths: list[int]) -> list[Node]:
-        return [Columns(width, x, sum(widths[:index])) for index, width in enumerate(widths)]
-
-    def join(self, front: Node, back: Node, count: int, *, heads: int = 1) -> Node:
-        """Add to each head of `front` the last `count` values of `back`'s."""
-        return Join(front.width + heads * count, front, back, heads)
-
-    def gated(self, gate: Node, up: Node, *, gelu: bool = False) -> Node:
-        return Gated(gate.width, gate, up, gelu)
-
-    def soft_cap(self, x: Node, cap: float) -> Node:
-        return Scale(x.width, x, 1.0, cap) if cap else x
-
-    def experts(
-        self, x: Node, logits: Node, bias: Vector | None, router: Router, names: str, inner_width: int
-    ) -> Node:
-        """`names` has {} in the place of gate, up and down."""
-        gate, up, down = (names.format(role) + ".weight" for role in ("gate", "up", "down"))
-        self.checked(gate, router.experts, inner_width, x.width)
-        self.checked(up, router.experts, inner_width, x.width)
-        self.checked(down, router.experts, x.width, inner_width)
-        return Experts(x.width, x, logits, bias, router, gate, up, down, inner_width)
-
-    def attention(
-        self,
-        q: Node,
-        k: Node,
-        v: Node,
-        *,
-        layer: int,
-        kv_heads: int,
-        rope: Rope,
-        scale: float,
-        window: int | None = None,
-    ) -> Node:
-        return Attention(q.width // k.width * v.width, q, k, v, layer, kv_heads, rope, scale, window)
-
-    def latent_attention(
-        self, q: Node, k: Node, value_size: int, *, layer: int, rope: Rope, scale: float
-    ) -> Node:
-        return Attention(q.width // k.width * value_size, q, k, None, layer, 1, rope, scale)
-
-    def logit_rows(self, x: Node) -> Node:
-        return LogitRows(x.width, x)

@@ -2,13 +2,16 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
 from quantkit import graph
 from quantkit.graph.derived import source_of
-from quantkit.graph.nodes import Node, Ops
+from quantkit.graph.fusion import fuse
+from quantkit.graph.nodes import Node
+from quantkit.graph.ops import Ops
+from quantkit.reference.formulas import Call
 
 _Place = TypeVar("_Place", bound=Hashable)
 
@@ -51,18 +54,28 @@ class _Draft(Generic[_Place]):
 
 
 class Recording:
-    """A *stage* is a layer's number. The head's is the layer count, and the embedding has the first stage."""
+    """The nodes after fusion, which leaves the norms with the gains `shown` as they are.
+
+    A *stage* is a layer's number. The head's is the layer count, and the embedding has the first stage.
+    """
 
     def __init__(
-        self, architecture: Architecture, ops: Ops, layers: range, *, embed: bool = True, head: bool = True
+        self,
+        architecture: Architecture,
+        ops: Ops,
+        layers: range,
+        *,
+        embed: bool = True,
+        head: bool = True,
+        shown: Collection[str] = (),
     ) -> None:
         self.layers, self.has_head, self.vocabulary = layers, head, architecture.vocabulary
         self.hidden = None if embed else graph.Hidden(architecture.width)
-        x, ends = self.hidden or architecture.embed(ops), []
+        states = [self.hidden or architecture.embed(ops)]
         for index in layers:
-            x = architecture.layer(ops, x, index)
-            ends.append(x.serial)
-        self.output = architecture.head(ops, x) if head else x
+            states.append(architecture.layer(ops, states[-1], index))
+        ends = [x.serial for x in states[1:]]
+        self.output = fuse(architecture.head(ops, states[-1]) if head else states[-1], states, shown)
         self.nodes = [node for node in graph.in_order(self.output) if node is not self.hidden]
         stages = [*layers, architecture.layer_count]
         self.stages = {node: stages[bisect_left(ends, node.serial)] for node in self.nodes}
@@ -70,6 +83,7 @@ class Recording:
         """For each node that can run away from its layer, the tensor that it goes with."""
         self._inputs = {node: node.inputs for node in self.nodes}
         self._kept = frozenset(graph.logit_nodes(self.nodes))
+        _check_logit_rows(self._kept)
 
     def cut(
         self, homes: Mapping[int, _Place], elsewhere: Mapping[str, _Place], shown: Iterable[Node] = ()
@@ -98,8 +112,8 @@ class Recording:
             place = homes[self.stages[node]]
             if node in self.tensors:
                 place = elsewhere.get(self.tensors[node], place)
-            elif isinstance(node, graph.Gated | graph.Scale):
-                place = places.get(self._inputs[node][-1], place)
+            elif isinstance(node, graph.Elementwise) and not _is_sum(node):
+                place = next((places[x] for x in reversed(self._inputs[node]) if x in places), place)
             places[node] = place
             if not drafts or drafts[-1].place != place:
                 drafts.append(_Draft(place))
@@ -117,9 +131,22 @@ def _follows_its_reader(node: Node) -> bool:
     return isinstance(node, graph.Vector | graph.Columns)
 
 
+def _is_sum(node: graph.Elementwise) -> bool:
+    """A sum stays with the layer's residual. Any other formula goes to where its operands are."""
+    return isinstance(node.formula, Call) and node.formula.primitive == "add"
+
+
+def _check_logit_rows(kept: frozenset[Node]) -> None:
+    for node in kept:
+        has_all_rows = [x not in kept for x in node.inputs if not isinstance(x, graph.Vector)]
+        if node.cache or node.state or any(has_all_rows) != isinstance(node, graph.LogitRows):
+            raise ValueError(f"{type(node).__name__} needs every row of the step, but follows logit_rows.")
+
+
 def _leading_tensor(node: Node) -> str | None:
-    """Norms of several heads stay with attention, and attention with its layer's KV cache."""
-    if isinstance(node, graph.RmsNorm):
-        return node.gain.weight if node.heads == 1 else None
+    """Norms of several heads stay with their layer, as do attention and recurrent nodes with their memory."""
+    if isinstance(node, graph.Rowwise):
+        gains = (x.weight for x in node.inputs if isinstance(x, graph.Vector) and x.width == node.width)
+        return next(gains, None) if node.formula.norm and node.heads == 1 else None
     names = () if isinstance(node, graph.Vector) else node.weights
     return source_of(names[0]) if names else None

@@ -92,3 +92,7 @@ class Rope:
         table[:, 0, first] = table[:, 0, second] = turns.real
         table[:, 1, first], table[:, 1, second] = -turns.imag, turns.imag
         return table.reshape(len(positions), -1)
+
+
+NO_ROPE = Rope(np.zeros(1), 1.0)
+"""One pair that never turns, so that kernels need no other path."""

@@ -67,7 +67,8 @@ class Plan:
         if list(layers) != [layer for _, owned in placement for layer in owned]:
             raise ArgumentError("The ranges of layers have a gap or an overlap. Give consecutive ones.")
         homes[architecture.layer_count] = placement[-1][0]
-        self._recording = Recording(architecture, ops, layers, embed=embed, head=head)
+        gains = {key for key in taps or () if isinstance(key, str)}
+        self._recording = Recording(architecture, ops, layers, embed=embed, head=head, shown=gains)
         self._file, self._taps = placement[0][0].weights.file, dict(taps or {})
         self._shown: dict[Node, Callable[[Floats], None]] = {
             node: self._taps.pop(node.gain.weight)
@@ -143,8 +144,7 @@ def _check_taps(taps: Taps, nodes: list[Node]) -> None:
         return
     known: set[str | tuple[str, int]] = set()
     for node in nodes:
-        if isinstance(node, graph.Matmul | graph.HeadMatmul | graph.Experts):
-            known.update(node.weights)
+        known.update(node.matrices)
         if isinstance(node, graph.Experts):
             known.update((name, expert) for name in node.weights for expert in range(node.router.experts))
     if strays := taps.keys() - known:

@@ -16,6 +16,7 @@ from quantkit import graph
 from quantkit.graph.recording import Segment
 from quantkit.graph.rope import Rope
 from quantkit.graph.weights import Form, Weight
+from quantkit.reference import formulas
 from quantkit.reference.samples import random_blocks
 from quantkit.reference.types import type_named
 from quantkit.runtime.cache.step import PageTable
@@ -180,9 +181,9 @@ def test_head_norms_of_columns_scales_caps_and_gelu():
     weights, x = LooseWeights(), graph.Hidden(90)
     heads = graph.RmsNorm(60, graph.Columns(60, x, 7), weights.vector("heads", 20), 1e-3)
     whole = graph.RmsNorm(60, graph.Columns(60, x, 30), weights.vector("whole", 60), 1e-3)
-    gated = graph.Gated(60, graph.Scale(60, whole, 3.0), heads, gelu=True)
+    gated = graph.Elementwise(60, (whole * 3.0, heads), formulas.GELU_GATED)
     product = graph.Matmul(60, gated, weights.add("matrix", 60, 60), addend=whole, scale=0.7)
-    got, want = on_both(weights, graph.Scale(60, product, 2.0, cap=5.0), *normal(9, 90))
+    got, want = on_both(weights, graph.elementwise(formulas.soft_cap, product * 2.0, 5.0), *normal(9, 90))
     np.testing.assert_allclose(got, want, atol=2e-5)
 
 

@@ -1,7 +1,7 @@
 """Runs nodes in plain NumPy, with float32 activations. The fast devices are tested against this."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,10 @@ from quantkit.graph import Node
 from quantkit.graph.recording import Segment
 from quantkit.graph.rope import Rope
 from quantkit.graph.weights import Weights
-from quantkit.reference import operations
+from quantkit.reference import formulas, operations, recurrent
 from quantkit.reference.decode import decode
 from quantkit.reference.types import type_named
-from quantkit.runtime.cache.step import PAGE, Step
+from quantkit.runtime.cache.step import NO_SLOT, PAGE, Step
 from quantkit.runtime.devices.device import Capacity, Device, Floats, Program, Taps
 
 
@@ -44,6 +44,7 @@ class ReferenceDevice(Device):
     def __init__(self, weights: Weights, capacity: Capacity) -> None:
         super().__init__(weights, capacity)
         self._caches: dict[int, tuple[_Cache, _Cache]] = {}
+        self._states: dict[graph.StateShape, Floats] = {}
 
     def load(self, segments: Sequence[Segment], taps: Taps) -> Program:
         return _Interpreter(self, segments, taps)
@@ -61,6 +62,12 @@ class ReferenceDevice(Device):
             values = _Cache(*places, shape.value_size, self.capacity.value_type) if shape.value_size else keys
             self._caches[shape.layer] = keys, values
         return self._caches[shape.layer]
+
+    def states(self, shape: graph.StateShape) -> Floats:
+        """[slots, values]"""
+        if shape not in self._states:
+            self._states[shape] = np.zeros((self.capacity.state_slots, shape.values), np.float32)
+        return self._states[shape]
 
 
 class _Interpreter:
@@ -80,7 +87,7 @@ class _Interpreter:
         self._values.update((node, rows.copy()) for node, rows in zip(segment.inputs, inputs, strict=True))
         with np.errstate(all="ignore"):  # logits that are not finite get one clear error later
             for node in segment.nodes:
-                self._values[node] = self._compute(node).astype(np.float32, copy=False)
+                self._values[node] = _OPERATIONS[type(node)](self, node).astype(np.float32, copy=False)
                 self._have_read(node.inputs)
 
     def fetch(self, index: int) -> list[Floats]:
@@ -94,53 +101,42 @@ class _Interpreter:
             if not self._uses[node]:
                 del self._values[node]
 
-    def _compute(self, node: Node) -> NDArray[np.floating[Any]]:
-        values = self._values
-        match node:
-            case graph.Embedding():
-                weight = self._weights[node.weight]
-                return decode(weight.data[self._step.tokens], weight.ggml_type)
-            case graph.Vector():
-                return self._weights[node.weight].decoded()
-            case graph.Columns():
-                return values[node.x][:, node.first : node.first + node.width]
-            case graph.Add():
-                return values[node.left] + values[node.right]
-            case graph.Scale():
-                scaled = node.factor * values[node.x]
-                return node.cap * np.tanh(scaled / node.cap) if node.cap else scaled
-            case graph.RmsNorm():
-                heads = _heads(values[node.x], node.heads)
-                mean = np.mean(np.square(heads, dtype=np.float64), axis=-1, keepdims=True)
-                normed: Floats = heads / np.sqrt(mean + node.epsilon) * values[node.gain]
-                return normed.reshape(-1, node.width)
-            case graph.Matmul():
-                self._show(node.weight, values[node.x])
-                product = node.scale * self._product(values[node.x], node.weight)
-                return product if node.addend is None else product + values[node.addend]
-            case graph.HeadMatmul():
-                self._show(node.weight, values[node.x])
-                x = _heads(values[node.x], node.heads)[..., : node.columns]
-                return np.hstack(
-                    [self._product(x[:, h], node.weight, h, node.heads) for h in range(node.heads)]
-                )
-            case graph.Join():
-                front, back = _heads(values[node.front], node.heads), _heads(values[node.back], node.heads)
-                count = (node.width - node.front.width) // node.heads
-                return np.concatenate([front, back[..., -count:]], axis=-1).reshape(-1, node.width)
-            case graph.Gated():
-                return (operations.gelu if node.gelu else operations.silu)(values[node.gate]) * values[
-                    node.up
-                ]
-            case graph.Experts():
-                return (
-                    self._experts(node) if node.addend is None else self._experts(node) + values[node.addend]
-                )
-            case graph.Attention():
-                return self._attend(node)
-            case graph.LogitRows():
-                return values[node.x][self._step.logit_rows]
-        raise AssertionError(node)
+    def _rows(self, node: Node) -> Floats:
+        """With a Vector's row repeated."""
+        values = self._values[node]
+        return np.broadcast_to(values, (len(self._step.tokens), node.width))
+
+    def embedding(self, node: graph.Embedding) -> Floats:
+        weight = self._weights[node.weight]
+        return decode(weight.data[self._step.tokens], weight.ggml_type)
+
+    def vector(self, node: graph.Vector) -> Floats:
+        return self._weights[node.weight].decoded().reshape(1, -1)
+
+    def columns(self, node: graph.Columns) -> Floats:
+        return self._values[node.x][:, node.first : node.first + node.width]
+
+    def logit_rows(self, node: graph.LogitRows) -> Floats:
+        return self._rows(node.x)[self._step.logit_rows]
+
+    def rowwise(self, node: graph.Rowwise) -> Floats:
+        operands = [self._values[each] if isinstance(each, Node) else each for each in node.operands]
+        return formulas.compute(node.formula, operands, node.width, node.heads)
+
+    def matmul(self, node: graph.Matmul) -> Floats:
+        self._show(node.weight, self._values[node.x])
+        product = node.scale * self._product(self._values[node.x], node.weight)
+        return product if node.addend is None else product + self._values[node.addend]
+
+    def head_matmul(self, node: graph.HeadMatmul) -> Floats:
+        self._show(node.weight, self._values[node.x])
+        x = _heads(self._values[node.x], node.heads)[..., : node.columns]
+        return np.hstack([self._product(x[:, h], node.weight, h, node.heads) for h in range(node.heads)])
+
+    def join(self, node: graph.Join) -> Floats:
+        front, back = (_heads(self._values[each], node.heads) for each in (node.front, node.back))
+        count = (node.width - node.front.width) // node.heads
+        return np.concatenate([front, back[..., -count:]], axis=-1).reshape(-1, node.width)
 
     def _show(self, key: str | tuple[str, int], x: Floats) -> None:
         if key in self._taps:
@@ -152,7 +148,7 @@ class _Interpreter:
         rows = len(weight.data) // parts
         return operations.matmul(x, weight.data[part * rows : (part + 1) * rows], weight.ggml_type)
 
-    def _experts(self, node: graph.Experts) -> Floats:
+    def experts(self, node: graph.Experts) -> Floats:
         x, bias = self._values[node.x], None if node.bias is None else self._values[node.bias]
         chosen, shares = route(node.router, self._values[node.logits], bias)
         inner = np.empty((*chosen.shape, node.inner_width), np.float32)
@@ -164,19 +160,22 @@ class _Interpreter:
 
         for expert in np.unique(chosen).tolist():
             rows, slots = np.nonzero(chosen == expert)
-            gate, up = product(x[rows], node.gate, expert), product(x[rows], node.up, expert)
-            inner[rows, slots] = operations.silu(gate) * up
+            projected = np.hstack([product(x[rows], name, expert) for name in node.projections])
+            operands = np.hsplit(projected, projected.shape[1] // node.inner_width)
+            operands += [self._values[scale][:, expert, None] for scale in node.scales]
+            inner[rows, slots] = formulas.compute(node.inner_formula, operands, node.inner_width)
             out[rows] += shares[rows, slots, None] * product(inner[rows, slots], node.down, expert)
-        for name, inputs in ((node.gate, x), (node.up, x), (node.down, inner.reshape(-1, node.inner_width))):
-            self._show(name, inputs)
-        return out
+        for name in node.projections:
+            self._show(name, x)
+        self._show(node.down, inner.reshape(-1, node.inner_width))
+        return out if node.addend is None else out + self._values[node.addend]
 
-    def _attend(self, node: graph.Attention) -> Floats:
+    def attention(self, node: graph.Attention) -> Floats:
         step, (keys, values) = self._step, self._device.caches(node.cache)
-        queries = _rotated(_heads(self._values[node.q], node.kv_heads * node.group), node.rope, step)
-        keys.store(step.cells, _rotated(_heads(self._values[node.k], node.kv_heads), node.rope, step))
+        queries = _rotated(_heads(self._rows(node.q), node.kv_heads * node.group), node.rope, step)
+        keys.store(step.cells, _rotated(_heads(self._rows(node.k), node.kv_heads), node.rope, step))
         if node.v is not None:
-            values.store(step.cells, _heads(self._values[node.v], node.kv_heads))
+            values.store(step.cells, _heads(self._rows(node.v), node.kv_heads))
         out = np.empty((*queries.shape[:2], node.value_size), np.float32)
         for sequence, pages in enumerate(step.pages):
             rows = np.flatnonzero(step.sequences == sequence)
@@ -190,6 +189,76 @@ class _Interpreter:
                     scores = np.where(is_seen, node.scale * queries[rows, head] @ k.T, -np.inf)
                     out[rows, head] = operations.softmax(scores) @ v
         return out.reshape(-1, node.width)
+
+    def _scan(self, node: Node, shape: tuple[int, ...], advance: Callable[[Floats, int], Floats]) -> Floats:
+        """`advance(state, row)` updates a state of that shape, and gives the row's result."""
+        assert node.state
+        slots, out = (
+            self._device.states(node.state),
+            np.empty((len(self._step.tokens), node.width), np.float32),
+        )
+        assert self._step.state_runs[:, 1].sum() == len(out)
+        for first, count, source, target in self._step.state_runs.tolist():
+            state = np.zeros(shape, np.float32) if source == NO_SLOT else slots[source].reshape(shape).copy()
+            for row in range(first, first + count):
+                out[row] = advance(state, row).ravel()
+            slots[target] = state.ravel()
+        return out
+
+    def causal_conv(self, node: graph.CausalConv) -> Floats:
+        x, kernel = self._rows(node.x), self._values[node.kernel].reshape(node.width, node.taps)
+        shape = node.taps - 1, node.width
+        out = self._scan(node, shape, lambda state, row: recurrent.causal_conv(state, x[row], kernel))
+        if node.bias:
+            out += self._values[node.bias]
+        return formulas.compute(formulas.silu(formulas.COPY), [out], node.width) if node.silu else out
+
+    def delta_rule(self, node: graph.DeltaRule) -> Floats:
+        heads = np.arange(node.heads)
+        shared = heads % node.key_heads if node.tiled else heads // (node.heads // node.key_heads)
+        q, k = (_heads(self._rows(each), node.key_heads)[:, shared] for each in (node.q, node.k))
+        inputs = (
+            q,
+            k,
+            _heads(self._rows(node.v), node.heads),
+            self._rows(node.log_decay),
+            self._rows(node.beta),
+        )
+
+        def advance(state: Floats, row: int) -> Floats:
+            q, k, v, log_decay, beta = (each[row] for each in inputs)
+            return recurrent.delta_rule(state, q, k, v, log_decay, beta, node.epsilon)
+
+        return self._scan(node, (node.heads, node.key_size, node.value_size), advance)
+
+    def mamba2(self, node: graph.Mamba2) -> Floats:
+        shared = np.arange(node.heads) // (node.heads // node.groups)
+        b, c = (_heads(self._rows(each), node.groups)[:, shared] for each in (node.b, node.c))
+        x, dt = _heads(self._rows(node.x), node.heads), self._rows(node.dt)
+        a, d = self._values[node.a][0], self._values[node.d][0]
+
+        def advance(state: Floats, row: int) -> Floats:
+            return recurrent.mamba2(state, x[row], b[row], c[row], dt[row], a, d)
+
+        return self._scan(node, (node.heads, node.state_size, node.head_size), advance)
+
+
+_OPERATIONS: dict[type[Node], Callable[[_Interpreter, Any], Floats]] = {
+    graph.Embedding: _Interpreter.embedding,
+    graph.Vector: _Interpreter.vector,
+    graph.Columns: _Interpreter.columns,
+    graph.LogitRows: _Interpreter.logit_rows,
+    graph.Elementwise: _Interpreter.rowwise,
+    graph.RmsNorm: _Interpreter.rowwise,
+    graph.Join: _Interpreter.join,
+    graph.Matmul: _Interpreter.matmul,
+    graph.HeadMatmul: _Interpreter.head_matmul,
+    graph.Experts: _Interpreter.experts,
+    graph.Attention: _Interpreter.attention,
+    graph.CausalConv: _Interpreter.causal_conv,
+    graph.DeltaRule: _Interpreter.delta_rule,
+    graph.Mamba2: _Interpreter.mamba2,
+}
 
 
 def route(router: graph.Router, logits: Floats, bias: Floats | None) -> tuple[NDArray[np.intp], Floats]:

@@ -6,7 +6,7 @@ from quantkit import graph
 from quantkit.graph.recording import Segment
 from quantkit.graph.weights import Form, Weights
 from quantkit.kernels.cpu.compiler.memory import tiled_bytes
-from quantkit.runtime.devices.cpu.workspace import Workspace, heads_of, stacks_of
+from quantkit.runtime.devices.cpu.workspace import Workspace, heads_of
 from quantkit.runtime.devices.device import Capacity, Footprint
 
 
@@ -17,7 +17,7 @@ def stack_bytes(form: Form, count: int) -> int:
 
 def footprint(weights: Weights, segments: Sequence[Segment], capacity: Capacity) -> Footprint:
     nodes = [node for segment in segments for node in segment.nodes]
-    stacks = {name: count for node in nodes for name, count in stacks_of(node).items()}
+    stacks = {name: count for node in nodes for name, count in node.matrices.items()}
     tiled = sum(stack_bytes(weights.form(name), count) for name, count in stacks.items())
     vectors = sum(4 * node.width for node in set(nodes) if isinstance(node, graph.Vector))
     embeddings = {node.weight for node in nodes if isinstance(node, graph.Embedding)} - stacks.keys()
@@ -27,4 +27,6 @@ def footprint(weights: Weights, segments: Sequence[Segment], capacity: Capacity)
         for node in nodes
         if isinstance(node, graph.Attention)
     )
-    return Footprint(tiled + vectors + mapped, cache, Workspace(weights, segments, capacity).nbytes, mapped)
+    state = capacity.state_slots * sum(4 * node.state.values for node in nodes if node.state)
+    work = Workspace(weights, segments, capacity).nbytes
+    return Footprint(tiled + vectors + mapped, cache, work, mapped, state)

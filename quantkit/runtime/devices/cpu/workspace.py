@@ -35,7 +35,7 @@ class HeadArrays(NamedTuple):
 
 
 class ExpertArrays(NamedTuple):
-    """See `kernels/cpu/experts.py`. From `gate` on, each has a row for each pair."""
+    """See `kernels/cpu/experts.py`. From `down` on, each has a row for each pair."""
 
     work: Floats
     weights: Floats
@@ -43,10 +43,14 @@ class ExpertArrays(NamedTuple):
     batches: Integers
     sources: Integers
     starts: Integers
-    gate: Floats
-    up: Floats
-    records: Records | None
     down: Floats
+    records: Records | None
+    gate: Floats
+    """The first projection, and then the activation."""
+    up: Floats | None
+    gate_scale: Floats | None
+    up_scale: Floats | None
+    down_scale: Floats | None
 
 
 def heads_of(node: graph.Attention, capacity: Capacity) -> Heads:
@@ -55,31 +59,18 @@ def heads_of(node: graph.Attention, capacity: Capacity) -> Heads:
     return Heads(*sizes, quantized_keys, quantized_values, latent=node.v is None)
 
 
-def stacks_of(node: Node) -> dict[str, int]:
-    """The weights that a node multiplies by, and how many matrices each holds."""
-    match node:
-        case graph.Matmul():
-            return {node.weight: 1}
-        case graph.HeadMatmul():
-            return {node.weight: node.heads}
-        case graph.Experts():
-            return dict.fromkeys((node.gate, node.up, node.down), node.router.experts)
-    return {}
-
-
 class Workspace:
     """Deals arrays to the nodes in order, reusing each once its last reader has run."""
 
     def __init__(self, weights: Weights, segments: Sequence[Segment], capacity: Capacity) -> None:
         self.floats: dict[Node, Floats] = {}
         self.records: dict[Node, Records] = {}
-        self.attention: dict[Node, AttentionArrays] = {}
-        self.heads: dict[Node, HeadArrays] = {}
-        self.experts: dict[Node, ExpertArrays] = {}
+        self.scratch: dict[Node, Any] = {}
+        """What the node's entry in SCRATCH took."""
         self.multiplied: set[Node] = set()
         self.nbytes = 0
         """What a full step touches, if it needs one row of logits."""
-        self._weights, self._capacity, self._buffers = weights, capacity, Buffers()
+        self.capacity, self._weights, self._buffers = capacity, weights, Buffers()
         self._quantized: set[Node] = set()
         self._counted: dict[int, int] = {}
         self._uses = Counter(node for segment in segments for node in segment.outputs)
@@ -92,7 +83,7 @@ class Workspace:
                 self._deal(node, node in segment.kept)
             self._release(segment.outputs)
 
-    def _is_quantized(self, name: str) -> bool:
+    def is_quantized(self, name: str) -> bool:
         return self._weights.form(name).ggml_type.is_quantized
 
     def _note(self, node: Node) -> None:
@@ -103,14 +94,14 @@ class Workspace:
             case graph.Matmul() | graph.HeadMatmul():
                 names = [node.weight]
             case graph.Experts():
-                names = [node.gate, node.up]
+                names = list(node.projections)
             case _:
                 return
         self.multiplied.add(node.x)
-        if any(map(self._is_quantized, names)):
+        if any(map(self.is_quantized, names)):
             self._quantized.add(node.x)
 
-    def _take(self, make: Callable[[int, int], Any], rows: int, width: int, kept: bool = False) -> Any:
+    def take(self, make: Callable[[int, int], Any], rows: int, width: int, kept: bool = False) -> Any:
         array = self._buffers.take(make, rows, width)
         touched, before = array.nbytes // rows if kept else array.nbytes, self._counted.get(id(array), 0)
         if touched > before:
@@ -118,24 +109,17 @@ class Workspace:
         return array
 
     def _deal_result(self, node: Node, kept: bool) -> None:
-        self.floats[node] = self._take(float_rows, self._capacity.rows, node.width, kept)
+        self.floats[node] = self.take(float_rows, self.capacity.rows, node.width, kept)
         if node in self._quantized:
-            self.records[node] = self._take(record_rows, self._capacity.rows, node.width, kept)
+            self.records[node] = self.take(record_rows, self.capacity.rows, node.width, kept)
 
     def _deal(self, node: Node, kept: bool) -> None:
-        if isinstance(node, graph.Vector):
-            return
-        if isinstance(node, graph.Columns):  # its source is released with it
-            self.floats[node] = self.floats[node.x][:, node.first :]
+        if isinstance(node, graph.Vector | graph.Columns):  # the source of a view is released with it
             return
         self._deal_result(node, kept)
-        match node:
-            case graph.Attention():
-                self._buffers.give_back(*self.attention.setdefault(node, self._attention_arrays(node)))
-            case graph.HeadMatmul():
-                self._buffers.give_back(*self.heads.setdefault(node, self._head_arrays(node)))
-            case graph.Experts():
-                self._buffers.give_back(*self.experts.setdefault(node, self._expert_arrays(node)))
+        if scratch := SCRATCH.get(type(node)):
+            self.scratch[node] = scratch(self, node)
+            self._buffers.give_back(*self.scratch[node])
         self._release(node.inputs)
 
     def _release(self, nodes: Sequence[Node]) -> None:
@@ -148,35 +132,47 @@ class Workspace:
             else:
                 self._buffers.give_back(self.floats.get(node), self.records.get(node))
 
-    def _attention_arrays(self, node: graph.Attention) -> AttentionArrays:
-        heads, rows = heads_of(node, self._capacity), self._capacity.rows
-        sizes = rows * heads.key_stride, partial_rows(rows) * heads.partial_stride
-        return AttentionArrays(*(self._take(float_rows, node.kv_heads, heads.group * size) for size in sizes))
 
-    def _head_arrays(self, node: graph.HeadMatmul) -> HeadArrays:
-        x = records = out = None
-        if node.x.width // node.heads % GROUP:
-            shape = self._capacity.rows, node.heads * round_up(node.columns, GROUP)
-            x = self._take(float_rows, *shape)
-            records = self._take(record_rows, *shape) if self._is_quantized(node.weight) else None
-        if (size := node.width // node.heads) % GROUP:
-            out = self._take(float_rows, self._capacity.rows, node.heads * round_up(size, GROUP))
-        return HeadArrays(x, records, out)
+def _attention_arrays(space: Workspace, node: graph.Attention) -> AttentionArrays:
+    heads, rows = heads_of(node, space.capacity), space.capacity.rows
+    sizes = rows * heads.key_stride, partial_rows(rows) * heads.partial_stride
+    return AttentionArrays(*(space.take(float_rows, node.kv_heads, heads.group * size) for size in sizes))
 
-    def _expert_arrays(self, node: graph.Experts) -> ExpertArrays:
-        rows, experts, used = self._capacity.rows, node.router.experts, node.router.used
-        pairs = rows * used
-        return ExpertArrays(
-            work=self._take(float_rows, rows, 4 * round_up(experts, GROUP)),
-            weights=self._take(float_rows, rows, used),
-            choices=self._take(integer_rows, rows, used),
-            batches=self._take(integer_rows, experts + pairs // BATCH_TOKENS, 3),
-            sources=self._take(integer_rows, 1, pairs),
-            starts=self._take(integer_rows, 1, experts),
-            gate=self._take(float_rows, pairs, node.inner_width),
-            up=self._take(float_rows, pairs, node.inner_width),
-            records=self._take(record_rows, pairs, node.inner_width)
-            if self._is_quantized(node.down)
-            else None,
-            down=self._take(float_rows, pairs, node.width),
-        )
+
+def _head_arrays(space: Workspace, node: graph.HeadMatmul) -> HeadArrays:
+    x = records = out = None
+    if node.x.width // node.heads % GROUP:
+        shape = space.capacity.rows, node.heads * round_up(node.columns, GROUP)
+        x = space.take(float_rows, *shape)
+        records = space.take(record_rows, *shape) if space.is_quantized(node.weight) else None
+    if (size := node.width // node.heads) % GROUP:
+        out = space.take(float_rows, space.capacity.rows, node.heads * round_up(size, GROUP))
+    return HeadArrays(x, records, out)
+
+
+def _expert_arrays(space: Workspace, node: graph.Experts) -> ExpertArrays:
+    rows, experts, used, take = space.capacity.rows, node.router.experts, node.router.used, space.take
+    pairs, (first, *rest) = rows * used, node.projections.values()
+    return ExpertArrays(
+        work=take(float_rows, rows, 4 * round_up(experts, GROUP)),
+        weights=take(float_rows, rows, used),
+        choices=take(integer_rows, rows, used),
+        batches=take(integer_rows, experts + pairs // BATCH_TOKENS, 3),
+        sources=take(integer_rows, 1, pairs),
+        starts=take(integer_rows, 1, experts),
+        gate=take(float_rows, pairs, first),
+        up=take(float_rows, pairs, rest[0]) if rest else None,
+        records=take(record_rows, pairs, node.inner_width) if space.is_quantized(node.down) else None,
+        down=take(float_rows, pairs, node.width),
+        gate_scale=take(float_rows, pairs, 1) if node.gate_scale else None,
+        up_scale=take(float_rows, pairs, 1) if node.up_scale else None,
+        down_scale=take(float_rows, pairs, 1) if node.down_scale else None,
+    )
+
+
+SCRATCH: dict[type[Node], Callable[[Workspace, Any], Sequence[Any]]] = {
+    graph.Attention: _attention_arrays,
+    graph.HeadMatmul: _head_arrays,
+    graph.Experts: _expert_arrays,
+}
+"""The arrays that a node needs only while it runs. Unlike its lowering, this needs no compiler."""

@@ -1,0 +1,214 @@
+"""What an architecture is written against. It records plain nodes, and `fusion.py` joins them afterwards."""
+
+import math
+from collections.abc import Callable
+from itertools import accumulate
+
+from quantkit.errors import FormatError
+from quantkit.format import GGUFFile
+from quantkit.graph.derived import tensor_of
+from quantkit.graph.nodes import (
+    Attention,
+    Columns,
+    Elementwise,
+    Embedding,
+    Experts,
+    HeadMatmul,
+    Join,
+    LogitRows,
+    Matmul,
+    Node,
+    Operand,
+    RmsNorm,
+    Router,
+    Vector,
+    elementwise,
+)
+from quantkit.graph.recurrent import CausalConv, DeltaRule, Mamba2
+from quantkit.graph.rope import NO_ROPE, Rope
+from quantkit.reference import formulas
+from quantkit.reference.formulas import Formula, Read
+
+_UNGATED = formulas.relu_squared(Read(0))
+
+
+class Ops:
+    """Records nodes, and checks the type and shape of each tensor that they name. No data is read."""
+
+    def __init__(self, file: GGUFFile) -> None:
+        self._file = file
+        self.used: set[str] = set()
+
+    def has(self, name: str) -> bool:
+        return name in self._file.tensors
+
+    def checked(self, name: str, *shape: int) -> str:
+        remedy = "The file is damaged or was converted wrongly; download or convert it again."
+        if not self.has(name):
+            raise FormatError(f"{self._file.path} lacks the tensor {name}. {remedy}")
+        tensor = self._file.tensors[name]
+        _ = tensor.ggml_type  # refuses what cannot be decoded
+        if (1,) * (len(shape) - len(tensor.shape)) + tensor.shape != (1,) * (
+            len(tensor.shape) - len(shape)
+        ) + shape:
+            raise FormatError(
+                f"{self._file.path}: tensor {name} has shape {list(tensor.shape)}, but the metadata implies "
+                f"{list(shape)}. {remedy}"
+            )
+        self.used.add(name)
+        return name
+
+    def skip(self, prefix: str) -> None:
+        """Accept tensors that play no part in the output, of whatever type."""
+        self.used.update(name for name in self._file.tensors if name.startswith(prefix))
+
+    def embedding(self, name: str, vocabulary: int, width: int) -> Node:
+        return Embedding(width, self.checked(f"{name}.weight", vocabulary, width))
+
+    def vector(self, name: str, *shape: int) -> Vector:
+        return Vector(math.prod(shape), self.checked(name, *shape))
+
+    def rms_norm(
+        self, x: Node, name: str, epsilon: float, *, heads: int = 1, full_gain: bool = False
+    ) -> Node:
+        """The heads share one gain, unless it is a full one, which has a row for each."""
+        shape = (heads, x.width // heads) if full_gain else (x.width // heads,)
+        return RmsNorm(x.width, x, self.vector(f"{name}.weight", *shape), epsilon, heads if full_gain else 1)
+
+    def linear(self, x: Node, name: str, width: int, *, needs_bias: bool = False) -> Node:
+        """Multiply by `name.weight`, then apply `name.scale` and `name.bias` if the file has them."""
+        bias = self._bias(name, width, needs_bias)
+        y: Node = Matmul(width, x, self.checked(f"{name}.weight", width, x.width))
+        if scale := self._scale(name, 1):
+            y *= scale
+        return y + bias if bias else y
+
+    def _bias(self, name: str, width: int, is_needed: bool) -> Vector | None:
+        return self.vector(f"{name}.bias", width) if is_needed or self.has(f"{name}.bias") else None
+
+    def _scale(self, name: str, matrices: int) -> Vector | None:
+        if self.has(f"{name}.input_scale"):  # only for runtimes that round activations to 4 bits
+            self.used.add(f"{name}.input_scale")
+        return self.vector(f"{name}.scale", matrices) if self.has(f"{name}.scale") else None
+
+    def head_linear(self, x: Node, weight: str) -> Node:
+        """`weight` is checked already, or derived from one that is."""
+        heads, rows, columns = (1, 1, *tensor_of(self._file, weight).shape)[-3:]
+        return HeadMatmul(heads * rows, x, weight, heads, columns)
+
+    def split(self, x: Node, widths: list[int], *, heads: int = 1) -> list[Node]:
+        """Each head of x holds one head of each part, in order."""
+        parts = zip(widths, accumulate(widths, initial=0), strict=False)
+        if heads == 1:
+            return [Columns(width, x, first) for width, first in parts]
+        stride = x.width // heads
+        return [Elementwise(width, (x,), Read(0, stride, 1, first // heads), heads) for width, first in parts]
+
+    def join(self, front: Node, back: Node, count: int, *, heads: int = 1) -> Node:
+        """Add to each head of `front` the last `count` values of `back`'s."""
+        return Join(front.width + heads * count, front, back, heads)
+
+    def apply(self, function: Callable[..., Formula], *operands: Operand) -> Node:
+        """Any function of formulas (`reference/formulas.py`), value by value."""
+        return elementwise(function, *operands)
+
+    def sigmoid(self, x: Node) -> Node:
+        return self.apply(formulas.sigmoid, x)
+
+    def softplus(self, x: Node) -> Node:
+        return self.apply(formulas.softplus, x)
+
+    def silu(self, x: Node) -> Node:
+        return self.apply(formulas.silu, x)
+
+    def relu_squared(self, x: Node) -> Node:
+        return self.apply(formulas.relu_squared, x)
+
+    def gated(self, gate: Node, up: Node, *, gelu: bool = False) -> Node:
+        return Elementwise(gate.width, (gate, up), formulas.GELU_GATED if gelu else formulas.SILU_GATED)
+
+    def soft_cap(self, x: Node, cap: float) -> Node:
+        return self.apply(formulas.soft_cap, x, cap) if cap else x
+
+    def experts(
+        self,
+        x: Node,
+        logits: Node,
+        bias: Vector | None,
+        router: Router,
+        names: str,
+        inner_width: int,
+        *,
+        gated: bool = True,
+    ) -> Node:
+        """`names` has {} in the place of gate, up, gate_up and down. Ungated experts square a ReLU."""
+
+        def stack(role: str, rows: int, columns: int) -> tuple[str, Vector | None]:
+            name = names.format(role)
+            return self.checked(f"{name}.weight", router.experts, rows, columns), self._scale(
+                name, router.experts
+            )
+
+        gate = gate_scale = None
+        if gated and self.has(names.format("gate_up") + ".weight"):
+            up, up_scale = stack("gate_up", 2 * inner_width, x.width)
+            gate_scale = up_scale
+        else:
+            if gated:
+                gate, gate_scale = stack("gate", inner_width, x.width)
+            up, up_scale = stack("up", inner_width, x.width)
+        down, down_scale = stack("down", x.width, inner_width)
+        activation, scales = formulas.SILU_GATED if gated else _UNGATED, (gate_scale, up_scale, down_scale)
+        return Experts(
+            x.width, x, logits, bias, router, gate, up, down, inner_width, None, activation, *scales
+        )
+
+    def attention(
+        self,
+        q: Node,
+        k: Node,
+        v: Node,
+        *,
+        layer: int,
+        kv_heads: int,
+        rope: Rope | None,
+        scale: float,
+        window: int | None = None,
+    ) -> Node:
+        width = q.width // k.width * v.width
+        return Attention(width, q, k, v, layer, kv_heads, rope or NO_ROPE, scale, window)
+
+    def latent_attention(
+        self, q: Node, k: Node, value_size: int, *, layer: int, rope: Rope, scale: float
+    ) -> Node:
+        return Attention(q.width // k.width * value_size, q, k, None, layer, 1, rope, scale)
+
+    def causal_conv(
+        self, x: Node, name: str, taps: int, *, layer: int, silu: bool, needs_bias: bool = False
+    ) -> Node:
+        """Convolve with `name.weight`, and add `name.bias` if the file has it."""
+        kernel = self.vector(f"{name}.weight", x.width, taps)
+        return CausalConv(x.width, x, kernel, self._bias(name, x.width, needs_bias), silu, layer)
+
+    def delta_rule(
+        self,
+        q: Node,
+        k: Node,
+        v: Node,
+        log_decay: Node,
+        beta: Node,
+        *,
+        key_heads: int,
+        tiled: bool,
+        epsilon: float,
+        layer: int,
+    ) -> Node:
+        return DeltaRule(v.width, q, k, v, log_decay, beta, key_heads, tiled, epsilon, layer)
+
+    def mamba2(
+        self, x: Node, b: Node, c: Node, dt: Node, a: Vector, d: Vector, *, groups: int, layer: int
+    ) -> Node:
+        return Mamba2(x.width, x, b, c, dt, a, d, groups, layer)
+
+    def logit_rows(self, x: Node) -> Node:
+        return LogitRows(x.width, x)

@@ -1,0 +1,76 @@
+"""The CPU stages of routed experts. `kernels/cpu/experts.py` explains pairs and batches."""
+
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from quantkit import graph
+from quantkit.kernels.cpu import experts, rowwise
+from quantkit.kernels.cpu.compiler.memory import zero_rows
+from quantkit.kernels.cpu.shapes import Batches
+from quantkit.runtime.devices.device import Floats
+
+if TYPE_CHECKING:
+    from quantkit.runtime.devices.cpu.lowering import Lowering
+
+
+def add_experts(lowering: "Lowering", node: graph.Experts) -> None:
+    arrays, count, router = lowering.scratch[node], lowering.counts[node], node.router
+    floats, stages, width = lowering.floats, lowering.stages, node.inner_width
+    from_tokens = _add_routing(lowering, node)
+    from_pairs = replace(from_tokens, sources=np.arange(len(arrays.gate), dtype=np.int64))
+    stacks = [lowering.device.matrix(name) for name in node.matrices]
+    if not all(stack.tiled for stack in stacks) and (madvise := experts.advice_address()):
+        call = experts.read_ahead(arrays.batches, madvise, *(stack.data for stack in stacks))
+        stages.add(call, experts.READERS, from_tokens.count)
+    operands = []
+    for (name, rows), out in zip(node.projections.items(), (arrays.gate, arrays.up), strict=False):
+        lowering.tap(name, lambda: lowering.rows_of(node.x))
+        _tap_experts(lowering, name, router.experts, floats[node.x][:, : node.x.width], from_tokens)
+        lowering.add_product(name, out, lowering.forms(node.x), from_tokens)
+        operands += [out[:, first:] for first in range(0, rows, width)]
+    factors = [out for out in (arrays.gate_scale, arrays.up_scale, arrays.down_scale) if out is not None]
+    for scale, out in zip(node.scales, factors, strict=True):
+        stages.add(experts.look_up(out, arrays.batches, floats[scale][0]), times=from_tokens.count)
+    inner = arrays.gate, arrays.records
+    call = rowwise.call(
+        rowwise.elementwise, inner, width, *operands, *factors, formula=node.inner_formula, size=0
+    )
+    stages.add(call, router.used, count.rows)
+    lowering.tap(node.down, lambda: arrays.gate[arrays.choices[: count.rows[0]].ravel(), :width])
+    _tap_experts(lowering, node.down, router.experts, arrays.gate[:, :width], from_pairs)
+    lowering.add_product(node.down, arrays.down, inner, from_pairs)
+    addend = floats[node.addend] if node.addend else zero_rows(floats[node])
+    lowering.add_rowwise(
+        node, experts.combine, addend, arrays.down, arrays.choices, arrays.weights, router.used
+    )
+
+
+def _add_routing(lowering: "Lowering", node: graph.Experts) -> Batches:
+    arrays, count, router = lowering.scratch[node], lowering.counts[node], node.router
+    routing = experts.Routing(
+        router.experts, router.used, router.sigmoid, router.groups, router.groups_used, router.normalise
+    )
+    own_count = np.zeros(1, np.int64)  # a replay may write a count only once
+    batches = Batches(arrays.batches, own_count, arrays.sources[0])
+    logits = lowering.floats[node.logits]
+    bias = lowering.floats[node.bias] if node.bias else zero_rows(arrays.work)
+    choosing = arrays.weights, arrays.work, logits, bias[0], float(router.scale)
+    grouping = arrays.choices, batches.table, batches.count, batches.sources, arrays.starts[0], count.rows
+    lowering.stages.add(experts.route(*choosing, *grouping, routing=routing), times=count.rows)
+    lowering.stages.add(experts.group(*grouping, routing=routing), times=count.not_one)
+    return batches
+
+
+def _tap_experts(lowering: "Lowering", name: str, count: int, x: Floats, batches: Batches) -> None:
+    if lowering.taps:
+        for expert in range(count):
+            lowering.tap((name, expert), partial(_rows_for, expert, x, batches))
+
+
+def _rows_for(matrix: int, x: Floats, batches: Batches) -> Floats:
+    table = batches.table[: batches.count[0]]
+    own = table[table[:, 0] == matrix].tolist()
+    return x[np.concatenate([batches.sources[first : first + n] for _, first, n in own])] if own else x[:0]

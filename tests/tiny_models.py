@@ -3,7 +3,7 @@
 import itertools
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from quantkit.reference.samples import random_blocks
 from quantkit.reference.types import GGMLType, type_named
+from tests import tiny_parts as parts
 
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 CHATML = (
@@ -105,20 +106,29 @@ def write_llama(
     return path
 
 
+_TWO_NORMS = parts.norms("attn_norm", "ffn_norm")
+
+
 @dataclass(frozen=True)
 class Tiny:
     """A model of any architecture, in which every feature matters and the logits have a deviation near 2.
 
-    `keys` lack the architecture's prefix, and decide the tensors. Rows are multiples of 256, except in
-    attn_k_b, whose 128 is DeepSeek's own.
+    `keys` lack the architecture's prefix, and decide the shapes of the tensors that the parts of `block` give.
+    Rows of matrices are multiples of 256, except in attn_k_b, whose 128 is DeepSeek's own.
     """
 
     architecture: str
     keys: Mapping[str, Any] = field(default_factory=dict)
+    block: Sequence[parts.Part] = (_TWO_NORMS, parts.attention(), parts.feed_forward())
+    only_in: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """Counts that are zero in some blocks, each with a pattern of 0 and 1 that repeats."""
+    output_norm: str = "output_norm"
+    small_embedding: bool = False
+    """For a model that multiplies it by the root of the width."""
 
     def but(self, keys: Mapping[str, Any]) -> "Tiny":
         """With other keys, and tensors to match. None removes a key."""
-        return Tiny(self.architecture, {**self.keys, **keys})
+        return replace(self, keys={**self.keys, **keys})
 
     def write(
         self,
@@ -132,21 +142,18 @@ class Tiny:
     ) -> Path:
         """The options are `write_llama`'s. Routers stay F32, as llama-quantize leaves them."""
         keys = {key: value for key, value in {**_USUAL_KEYS, **self.keys}.items() if value is not None}
+        blocks = range(keys["block_count"])
+        for key, pattern in self.only_in.items():
+            if not isinstance(keys[key], list):
+                keys[key] = [keys[key] * pattern[index % len(pattern)] for index in blocks]
         patterns = {"*ffn_gate_inp*": "F32", **({"*": types} if isinstance(types, str) else types)}
         weights, width = _Weights(seed, patterns), keys["embedding_length"]
-        weights.matrix("token_embd", vocab, width, width**-0.5 if self.architecture == "gemma3" else 1.0)
-        weights.uniform("output_norm.weight", width, 0.5, 1.5)
+        weights.matrix("token_embd", vocab, width, width**-0.5 if self.small_embedding else 1.0)
+        weights.uniform(f"{self.output_norm}.weight", width, 0.5, 1.5)
         weights.matrix("output", vocab, width, 2 * keys.get("logit_scale", 1) / width**0.5)
-        for layer in range(keys["block_count"]):
-            shapes = {**self._attention_shapes(keys), **self._feed_forward_shapes(keys, layer)}
-            for name, (*outer, columns) in shapes.items():
-                stem = f"blk.{layer}.{name}"
-                if name.endswith(".bias"):
-                    weights.uniform(stem, columns, -0.3, 0.3)
-                elif outer:
-                    weights.matrix(stem, outer[-1], columns, columns**-0.5, *outer[:-1])
-                else:
-                    weights.uniform(f"{stem}.weight", columns, 0.5, 1.5)
+        for index, part in itertools.product(blocks, self.block):
+            for name, shape in part(parts.Block(keys, index)).items():
+                weights.add(f"blk.{index}.{name}", shape)
         stated = {
             "general.architecture": self.architecture,
             **{f"{self.architecture}.{key}": value for key, value in keys.items()},
@@ -156,75 +163,7 @@ class Tiny:
         _write(path, {**stated, **(metadata or {})}, {**weights.tensors, **replaced})
         return path
 
-    def _attention_shapes(self, keys: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
-        if self.architecture == "deepseek2":
-            return _latent_shapes(keys)
-        width, size = keys["embedding_length"], keys["attention.key_length"]
-        q, kv = keys["attention.head_count"] * size, keys["attention.head_count_kv"] * size
-        rows = {"qkv": q + 2 * kv} if self.architecture == "bailingmoe2" else {"q": q, "k": kv, "v": kv}
-        shapes: dict[str, tuple[int, ...]] = {"attn_norm": (width,), "attn_output": (width, q)}
-        shapes |= {f"attn_{role}": (count, width) for role, count in rows.items()}
-        if self.architecture == "qwen2":
-            shapes |= {f"attn_{role}.bias": (count,) for role, count in rows.items()}
-        if self.architecture in ("qwen3", "qwen3moe", "gemma3", "bailingmoe2"):
-            shapes["attn_q_norm"] = shapes["attn_k_norm"] = (size,)
-        if self.architecture == "gemma3":
-            shapes["post_attention_norm"] = shapes["post_ffw_norm"] = (width,)
-        return shapes
 
-    def _feed_forward_shapes(self, keys: Mapping[str, Any], layer: int) -> dict[str, tuple[int, ...]]:
-        width, experts = keys["embedding_length"], keys.get("expert_count", 0)
-        shapes: dict[str, tuple[int, ...]] = {"ffn_norm": (width,)}
-
-        def add_mlp(suffix: str, inner: int, *stack: int) -> None:
-            shapes[f"ffn_gate{suffix}"] = shapes[f"ffn_up{suffix}"] = (*stack, inner, width)
-            shapes[f"ffn_down{suffix}"] = (*stack, width, inner)
-
-        if not experts or layer < keys.get("leading_dense_block_count", 0):
-            add_mlp("", keys["feed_forward_length"])
-            return shapes
-        sharers = keys["expert_used_count"] if self.architecture == "qwen3moe" else 1
-        inner = keys.get("expert_feed_forward_length", keys["feed_forward_length"] // sharers)
-        add_mlp("_exps", inner, experts)
-        shapes["ffn_gate_inp"] = (experts, width)
-        if keys.get("expert_gating_func") == _SIGMOID:
-            shapes["exp_probs_b.bias"] = (experts,)
-        if "expert_shared_feed_forward_length" in keys or keys.get("expert_shared_count"):
-            shared = keys.get("expert_shared_feed_forward_length", inner)
-            add_mlp("_shexp", shared * keys.get("expert_shared_count", 1))
-        if layer >= keys["block_count"] - keys.get("nextn_predict_layers", 0):
-            shapes["nextn.eh_proj"] = (width, 2 * width)
-            shapes["nextn.enorm"] = shapes["nextn.hnorm"] = shapes["layer_output_norm"] = (width,)
-        return shapes
-
-
-def _latent_shapes(keys: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
-    width, heads, rotated = (
-        keys["embedding_length"],
-        keys["attention.head_count"],
-        keys["rope.dimension_count"],
-    )
-    latent, rank = keys["attention.kv_lora_rank"], keys["attention.q_lora_rank"]
-    suffix = "_mla" if "attention.key_length_mla" in keys else ""
-    key_size, value_size = keys[f"attention.key_length{suffix}"], keys[f"attention.value_length{suffix}"]
-    shapes: dict[str, tuple[int, ...]] = {
-        "norm": (width,),
-        "kv_a_mqa": (latent + rotated, width),
-        "kv_a_norm": (latent,),
-        "output": (width, heads * value_size),
-    }
-    if rank:
-        shapes |= {"q_a": (rank, width), "q_a_norm": (rank,), "q_b": (heads * key_size, rank)}
-    else:
-        shapes["q"] = (heads * key_size, width)
-    if suffix:
-        shapes |= {"k_b": (heads, latent, key_size - rotated), "v_b": (heads, value_size, latent)}
-    else:
-        shapes["kv_b"] = (heads * (key_size - rotated + value_size), latent)
-    return {f"attn_{name}": shape for name, shape in shapes.items()}
-
-
-_SIGMOID = 2
 YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 8.0, "rope.scaling.original_context_length": 64}
 _USUAL_KEYS = {
     "block_count": 2,
@@ -239,7 +178,7 @@ _USUAL_KEYS = {
     "rope.freq_base": 100.0,
     **YARN,
 }
-_HEADS_FILL_THE_WIDTH = {"attention.head_count": 4}  # llama.cpp requires it of qwen2 and bailingmoe2
+_HEADS_FILL_THE_WIDTH = {"attention.head_count": 4}  # llama.cpp requires it of some architectures
 _FEW_EXPERTS = {"expert_count": 4, "expert_used_count": 2}
 _GROUPED_EXPERTS = {
     "feed_forward_length": 512,
@@ -250,7 +189,7 @@ _GROUPED_EXPERTS = {
     "expert_group_count": 3,
     "expert_group_used_count": 2,
     "expert_shared_count": 1,
-    "expert_gating_func": _SIGMOID,
+    "expert_gating_func": parts.SIGMOID,
     "expert_weights_norm": True,
     "expert_weights_scale": 2.5,
 }
@@ -266,8 +205,8 @@ _GRANITE = {
     "embedding_scale": 0.6,
     "residual_scale": 0.7,
     "attention.scale": 0.09,
-    "expert_shared_feed_forward_length": 256,
 }
+_SHARED_EXPERT = {**_FEW_EXPERTS, "expert_shared_feed_forward_length": 256}
 _DEEPSEEK_V3 = {
     **_LATENT,
     **_GROUPED_EXPERTS,
@@ -290,24 +229,116 @@ _DEEPSEEK_V2_LITE = {
     "attention.key_length": 128 + 32,
     "rope.scaling.yarn_log_multiplier": 0.0707,
 }
+_DELTA_NET = {
+    "full_attention_interval": 2,
+    "rope.dimension_count": 32,
+    "ssm.conv_kernel": 4,
+    "ssm.state_size": 64,
+    "ssm.group_count": 2,
+    "ssm.time_step_rank": 4,
+    "ssm.inner_size": 256,
+}
+_QWEN35 = {**_DELTA_NET, "rope.dimension_sections": [6, 5, 5, 0]}
+_QWEN_EXPERTS = {**_SHARED_EXPERT, "feed_forward_length": None, "expert_feed_forward_length": 256}
+_MAMBA2 = {
+    "ssm.conv_kernel": 4,
+    "ssm.state_size": 64,
+    "ssm.group_count": 2,
+    "ssm.time_step_rank": 8,
+    "ssm.inner_size": 512,
+}
+_NO_ROPE = {**dict.fromkeys(YARN), "rope.scaling.finetuned": False}
+_LFM2 = {**_HEADS_FILL_THE_WIDTH, "shortconv.l_cache": 3}
+_LFM2_EXPERTS = {
+    **_FEW_EXPERTS,
+    "leading_dense_block_count": 1,
+    "expert_feed_forward_length": 256,
+    "expert_gating_func": parts.SIGMOID,
+}
+_NEMOTRON = {**_MAMBA2, **_NO_ROPE, "block_count": 3, "attention.layer_norm_epsilon": 1e-5}
+_NEMOTRON_EXPERTS = {
+    **_SHARED_EXPERT,
+    "expert_feed_forward_length": 256,
+    "expert_weights_norm": True,
+    "expert_weights_scale": 1.5,
+    "moe_latent_size": 256,
+}
+
+_FFN = parts.feed_forward()
+_QWEN3_BLOCK = (_TWO_NORMS, parts.attention(qk_norm=True), _FFN)
+_LING_BLOCK = (
+    _TWO_NORMS,
+    parts.attention(qk_norm=True, fused=True),
+    _FFN,
+    parts.draft_head("layer_output_norm"),
+)
+_DEEPSEEK_BLOCK = (_TWO_NORMS, parts.latent_attention, _FFN)
+_QWEN35_ATTENTION = (
+    parts.norms("attn_norm", "post_attention_norm"),
+    parts.attention(qk_norm=True, gated=True),
+    parts.draft_head("nextn.shared_head_norm"),
+)
+_QWEN35_DELTA_NET = parts.delta_net("ssm_beta", "ssm_alpha")
+_QWEN35_EXPERTS = parts.feed_forward(shared_gate=True)
+_NEMOTRON_BLOCK = (
+    parts.norms("attn_norm"),
+    parts.mamba2(alone=True),
+    parts.attention(),
+    parts.feed_forward(gated=False, biased=True),
+)
+_EVERY_OTHER = {"attention.head_count_kv": (0, 1)}
+_ONE_PART_EACH = {"attention.head_count_kv": (0, 1, 0), "feed_forward_length": (0, 0, 1)}
+_LFM2_LAYOUT = (*_QWEN3_BLOCK, parts.short_conv), _EVERY_OTHER, "token_embd_norm"
 
 CASES = {
     "llama": Tiny("llama"),
     "llama-experts": Tiny("llama", _FEW_EXPERTS),
-    "qwen2": Tiny("qwen2", _HEADS_FILL_THE_WIDTH),
-    "qwen3": Tiny("qwen3"),
+    "qwen2": Tiny("qwen2", _HEADS_FILL_THE_WIDTH, (_TWO_NORMS, parts.attention(biased=True), _FFN)),
+    "qwen3": Tiny("qwen3", {}, _QWEN3_BLOCK),
     "qwen3moe": Tiny(
-        "qwen3moe", {**_FEW_EXPERTS, "feed_forward_length": 768, "expert_feed_forward_length": 256}
+        "qwen3moe",
+        {**_FEW_EXPERTS, "feed_forward_length": 768, "expert_feed_forward_length": 256},
+        _QWEN3_BLOCK,
     ),
-    "gemma3": Tiny("gemma3", _GEMMA),
-    "granitemoe": Tiny("granitemoe", {**_FEW_EXPERTS, **_GRANITE}),
+    "gemma3": Tiny(
+        "gemma3",
+        _GEMMA,
+        (*_QWEN3_BLOCK, parts.norms("post_attention_norm", "post_ffw_norm")),
+        small_embedding=True,
+    ),
+    "granite": Tiny("granite", _GRANITE),
+    "granitemoe": Tiny("granitemoe", {**_SHARED_EXPERT, **_GRANITE}),
     "bailingmoe2": Tiny(
-        "bailingmoe2", {**_HEADS_FILL_THE_WIDTH, **_GROUPED_EXPERTS, "rope.dimension_count": 32}
+        "bailingmoe2", {**_HEADS_FILL_THE_WIDTH, **_GROUPED_EXPERTS, "rope.dimension_count": 32}, _LING_BLOCK
     ),
-    "deepseek2": Tiny("deepseek2", _DEEPSEEK_V3),
-    "deepseek2-older": Tiny("deepseek2", _DEEPSEEK_V2_LITE),
+    "deepseek2": Tiny("deepseek2", _DEEPSEEK_V3, _DEEPSEEK_BLOCK),
+    "deepseek2-older": Tiny("deepseek2", _DEEPSEEK_V2_LITE, _DEEPSEEK_BLOCK),
+    "qwen35": Tiny("qwen35", _QWEN35, (*_QWEN35_ATTENTION, _QWEN35_DELTA_NET, _FFN)),
+    "qwen35moe": Tiny(
+        "qwen35moe", {**_QWEN35, **_QWEN_EXPERTS}, (*_QWEN35_ATTENTION, _QWEN35_DELTA_NET, _QWEN35_EXPERTS)
+    ),
+    "qwen3next": Tiny(
+        "qwen3next",
+        {**_DELTA_NET, **_QWEN_EXPERTS},
+        (*_QWEN35_ATTENTION, parts.delta_net("ssm_ba"), _QWEN35_EXPERTS),
+    ),
+    "lfm2": Tiny("lfm2", _LFM2, *_LFM2_LAYOUT),
+    "lfm2moe": Tiny("lfm2moe", {**_LFM2, **_LFM2_EXPERTS}, *_LFM2_LAYOUT),
+    "granitehybrid": Tiny(
+        "granitehybrid",
+        {**_GRANITE, **_SHARED_EXPERT, **_MAMBA2, **_NO_ROPE},
+        (_TWO_NORMS, parts.mamba2(), parts.attention(), _FFN),
+        _EVERY_OTHER,
+    ),
+    "nemotron_h": Tiny("nemotron_h", _NEMOTRON, _NEMOTRON_BLOCK, _ONE_PART_EACH),
+    "nemotron_h_moe": Tiny(
+        "nemotron_h_moe", {**_NEMOTRON, **_NEMOTRON_EXPERTS}, _NEMOTRON_BLOCK, _ONE_PART_EACH
+    ),
 }
-"""Every architecture and both of DeepSeek's layouts, all with YaRN."""
+"""Every architecture and both of DeepSeek's layouts. Those that have RoPE have YaRN."""
+
+HYBRIDS = [name for name, case in CASES.items() if case.keys.keys() & {"ssm.state_size", "shortconv.l_cache"}]
+"""The cases that keep recurrent state. Their first block is recurrent, and their second has attention."""
 
 MIXED_TYPES = {
     "*attn_k_b*": "IQ4_NL",
@@ -358,7 +389,17 @@ class _Weights:
     def _rng(self, name: str) -> np.random.Generator:
         return np.random.default_rng([self._seed, zlib.crc32(name.encode())])
 
-    def uniform(self, name: str, size: int, low: float, high: float) -> None:
+    def add(self, stem: str, shape: tuple[int, ...] | parts.Uniform) -> None:
+        if isinstance(shape, parts.Uniform):
+            self.uniform(stem, shape.shape, shape.low, shape.high)
+        elif stem.endswith(".bias"):
+            self.uniform(stem, shape, -0.3, 0.3)
+        elif len(shape) == 1:
+            self.uniform(f"{stem}.weight", shape, 0.5, 1.5)
+        else:
+            self.matrix(stem, shape[-2], shape[-1], shape[-1] ** -0.5, *shape[:-2])
+
+    def uniform(self, name: str, size: int | tuple[int, ...], low: float, high: float) -> None:
         self.tensors[name] = self._rng(name).uniform(low, high, size).astype(np.float32), None
 
     def matrix(self, stem: str, rows: int, columns: int, deviation: float, stack: int | None = None) -> None:

@@ -15,7 +15,7 @@ from quantkit.errors import ArgumentError, FormatError, UnsupportedError
 from quantkit.format import GGUFFile
 from quantkit.format.unused_keys import unhonoured
 from quantkit.graph import Ops
-from quantkit.graph.rope import SCALINGS, Rope, Scaling
+from quantkit.graph.rope import NO_ROPE, SCALINGS, Rope, Scaling
 from quantkit.reference.decode import decode
 
 _LOG = logging.getLogger("quantkit")
@@ -127,17 +127,27 @@ class Config:
             raise self.invalid(key, "a finite number of 0 or more")
         return value
 
-    def per_layer(self, key: str, layers: int, default: list[int] | None = None) -> list[int]:
+    def per_layer(
+        self, key: str, layers: int, default: list[int] | None = None, *, low: int = 1
+    ) -> list[int]:
         """A count that the file gives once, or layer by layer with zeros allowed."""
         value = self._raw(key) if self.has(key) else default
         if not isinstance(value, list):
-            return [self.count(key)] * layers
+            return [self.count(key, low=low)] * layers
         if len(value) != layers or not all(type(count) is int and count >= 0 for count in value):
             raise self.invalid(key, f"a count for each of {layers} layers")
         return value
 
     def flag(self, key: str, default: bool = False) -> bool:
         return self._get(key, bool, default)
+
+    def flags(self, key: str, default: list[bool]) -> list[bool]:
+        """A flag that the file gives once, or layer by layer."""
+        value = self._raw(key) if self.has(key) else default
+        flags = value if isinstance(value, list) else [value] * len(default)
+        if len(flags) != len(default) or not all(isinstance(flag, int) for flag in flags):
+            raise self.invalid(key, f"a flag for each of {len(default)} layers")
+        return [bool(flag) for flag in flags]
 
     def pattern(self, key: str, layers: int, period: int) -> list[bool]:
         """A flag for each layer. The file lists them, or gives a period whose last layer lacks it."""
@@ -174,6 +184,15 @@ class Config:
                 )
         magnitude = self.number("rope.scaling.attn_factor", 1.0)
         return replace(Rope.scaled(base, divisors, scaling, magnitude), neox=neox)
+
+    def no_rope(self) -> Rope:
+        """For a model that does not encode positions, though converters write its RoPE keys all the same."""
+        self.read.update(key for key in self.file.metadata if key.startswith(self._key("rope.")))
+        self.expect("attention.rope_pattern", False, [False] * self.count("block_count"))
+        asked = self._settings
+        if asked.rope_scaling or asked.rope_scale or asked.rope_freq_base or asked.yarn_orig_ctx:
+            _LOG.warning("This model has no RoPE, so the RoPE options have no effect.")
+        return NO_ROPE
 
     def _stored_base(self, key: str) -> float:
         if (base := self.number(key, 10000.0)) <= 1:

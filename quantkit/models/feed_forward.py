@@ -1,4 +1,4 @@
-"""A block's second half: one gated MLP, or routed experts beside a shared one."""
+"""A block's second half: one MLP, or routed experts beside a shared one."""
 
 from dataclasses import dataclass
 
@@ -15,6 +15,11 @@ def gated_mlp(ops: Ops, h: Node, index: int, width: int, *, suffix: str = "", ge
     return ops.linear(inner, down, h.width)
 
 
+def squared_relu_mlp(ops: Ops, h: Node, index: int, width: int, *, suffix: str = "") -> Node:
+    inner = ops.relu_squared(ops.linear(h, f"blk.{index}.ffn_up{suffix}", width))
+    return ops.linear(inner, f"blk.{index}.ffn_down{suffix}", h.width)
+
+
 @dataclass(frozen=True)
 class Mixture:
     router: Router
@@ -23,6 +28,12 @@ class Mixture:
     first_layer: int = 0
     """Those before it are dense."""
     biased: bool = False
+    shared_gate: bool = False
+    """The shared expert has a weight of its own, which is a sigmoid."""
+    gated: bool = True
+    """Otherwise experts have two matrices, with a squared ReLU between them."""
+    latent_width: int = 0
+    """If set, the routed experts take and give rows of that width."""
 
     @classmethod
     def plain(cls, config: Config, width: int, shared_width: int = 0) -> "Mixture":
@@ -30,7 +41,7 @@ class Mixture:
         normalise = config.flag("norm_top_k_prob", True)  # Ollama's key
         config.allow("expert_weights_norm")  # llama.cpp saves these models with false, and still normalises
         config.expect("expert_gating_func", 0, SOFTMAX)
-        return cls(_router(config, sigmoid=False, normalise=normalise), width, shared_width)
+        return cls(read_router(config, sigmoid=False, normalise=normalise), width, shared_width)
 
     @classmethod
     def described(cls, config: Config, *, gating: int | None = None, shared_width: int = 0) -> "Mixture":
@@ -38,7 +49,7 @@ class Mixture:
         sigmoid = config.count("expert_gating_func", gating, high=SIGMOID) == SIGMOID
         width = config.count("expert_feed_forward_length")
         return cls(
-            _router(config, sigmoid=sigmoid, normalise=config.flag("expert_weights_norm")),
+            read_router(config, sigmoid=sigmoid, normalise=config.flag("expert_weights_norm")),
             width,
             (shared_width or width) * config.count("expert_shared_count", low=0),
             config.count("leading_dense_block_count", 0, low=0),
@@ -48,23 +59,26 @@ class Mixture:
     def branches(self, ops: Ops, h: Node, index: int) -> list[Node]:
         name = f"blk.{index}."
         logits = ops.linear(h, name + "ffn_gate_inp", self.router.experts)
+        shared_logit = ops.linear(h, name + "ffn_gate_inp_shexp", 1) if self.shared_gate else None
         bias = ops.vector(name + "exp_probs_b.bias", self.router.experts) if self.biased else None
-        routed = ops.experts(h, logits, bias, self.router, name + "ffn_{}_exps", self.width)
+        x = ops.linear(h, name + "ffn_latent_down", self.latent_width) if self.latent_width else h
+        routed = ops.experts(x, logits, bias, self.router, name + "ffn_{}_exps", self.width, gated=self.gated)
+        if self.latent_width:
+            routed = ops.linear(routed, name + "ffn_latent_up", h.width)
         if not self.shared_width:
             return [routed]
-        return [gated_mlp(ops, h, index, self.shared_width, suffix="_shexp"), routed]
+        mlp = gated_mlp if self.gated else squared_relu_mlp
+        shared = mlp(ops, h, index, self.shared_width, suffix="_shexp")
+        return [shared * ops.sigmoid(shared_logit) if shared_logit else shared, routed]
 
 
-def _router(config: Config, *, sigmoid: bool, normalise: bool) -> Router:
-    for tensor, fault in (
-        ("ffn_gate_up_exps", "fuses its experts' gate and up"),
-        ("ffn_up.0", "has a tensor for each expert"),
-    ):
-        if config.any_layer_has(f"{tensor}.weight"):
-            raise UnsupportedError(
-                f"{config.file.path} {fault} ({tensor}), which quantkit cannot run. Convert the checkpoint "
-                "again with `quantkit convert`."
-            )
+def read_router(config: Config, *, sigmoid: bool, normalise: bool, used: int | None = None) -> Router:
+    """`used` is for a model whose layers differ in it."""
+    if config.any_layer_has("ffn_up.0.weight"):
+        raise UnsupportedError(
+            f"{config.file.path} has a tensor for each expert (ffn_up.0), which quantkit cannot run. Convert "
+            "the checkpoint again with `quantkit convert`."
+        )
     experts = config.count("expert_count")
     groups = config.count("expert_group_count", 1, low=0) or 1
     if groups > 1 and (experts % groups or experts < 2 * groups):
@@ -74,6 +88,9 @@ def _router(config: Config, *, sigmoid: bool, normalise: bool) -> Router:
     groups_used = config.count("expert_group_used_count", high=groups) if groups > 1 else 1
     if groups == 1:
         config.allow("expert_group_used_count")
-    used = config.count("expert_used_count", high=experts // groups * groups_used)
+    most = experts // groups * groups_used
+    if used is not None and not 0 < used <= most:
+        raise config.invalid("expert_used_count", f"from 1 to {most} in each layer with experts")
+    used = used or config.count("expert_used_count", high=most)
     scale = config.number("expert_weights_scale", 0.0) or 1.0
     return Router(experts, used, sigmoid, groups, groups_used, normalise, scale)

@@ -26,15 +26,15 @@ _HARMLESS = " ".join(
         # They concern inputs other than text, for which M-RoPE is plain RoPE.
         "vision.* audio.* mm.* n_deepstack_layers deepstack_mapping rope.dimension_sections",
         "rope.mrope_section rope.section_order",
-        # A note on how the model was trained.
+        # A note on how the model was trained. The architectures in which it switches RoPE off read it.
         "rope.scaling.finetuned",
     ]
 )
 _OF_EXPERTS = "expert_* norm_top_k_prob"
+_OF_STATE = "ssm.*"
 _OF_WINDOWS = "attention.sliding_window_pattern *_swa"
 # When llama.cpp saves a model itself, as llama-finetune does, it writes its defaults for the keys of all
 # other architectures too. Of the unread ones, only those that it applies to every model then mean anything.
-_MARKS_OF_SAVED = ("ssm.inner_size", "wkv.head_size")
 _ALWAYS_APPLIED = "attention.causal classifier_free_guidance prism.* adapter.*"
 
 _NEUTRAL: dict[str, Collection[object]] = {
@@ -60,6 +60,8 @@ def refuse_unread(config: Config) -> None:
     harmless = [_HARMLESS]
     if not config.any_layer_has("ffn_gate_inp.weight"):
         harmless.append(_OF_EXPERTS)
+    if not config.any_layer_has("ssm_a"):
+        harmless.append(_OF_STATE)
     if prefix + "attention.sliding_window" not in config.read:
         harmless.append(_OF_WINDOWS)
         window = file.metadata.get(prefix + "attention.sliding_window")
@@ -72,6 +74,8 @@ def refuse_unread(config: Config) -> None:
         and key not in config.read
         and not matches(key.removeprefix(prefix), " ".join(harmless))
     ]
-    if all(file.metadata.get(prefix + key) == 0 for key in _MARKS_OF_SAVED):
+    if file.metadata.get(prefix + "wkv.head_size") == 0 and config.has(
+        "ssm.inner_size"
+    ):  # llama.cpp saved it
         unread = [key for key in unread if matches(key.removeprefix(prefix), _ALWAYS_APPLIED)]
     refuse_unused(file, unread, _NEUTRAL, prefix)

@@ -1,0 +1,97 @@
+"""What a hybrid model has in place of attention in most blocks. Each keeps a state of fixed size."""
+
+from typing import Protocol
+
+from quantkit.graph import Node, Ops
+from quantkit.models.config import MAX_HEAD_SIZE, Config
+from quantkit.models.projections import projections
+
+MAX_TAPS = 16  # real models have 3 or 4, and kernels unroll over them
+
+
+class Mixer(Protocol):
+    def __call__(self, ops: Ops, h: Node, index: int) -> Node: ...
+
+
+class ShortConv:
+    """LFM2's convolution between two gates."""
+
+    def __init__(self, config: Config) -> None:
+        self.taps = config.count("shortconv.l_cache", low=2, high=MAX_TAPS)
+
+    def __call__(self, ops: Ops, h: Node, index: int) -> Node:
+        name = f"blk.{index}.shortconv."
+        b, c, x = ops.split(ops.linear(h, name + "in_proj", 3 * h.width), [h.width] * 3)
+        y = ops.causal_conv(b * x, name + "conv", self.taps, layer=index, silu=False)
+        return ops.linear(c * y, name + "out_proj", h.width)
+
+
+class _StateSpace:
+    """The keys that the delta rule borrows from Mamba-2. Its groups are key heads."""
+
+    def __init__(self, config: Config, epsilon: float) -> None:
+        self.epsilon = epsilon
+        self.taps = config.count("ssm.conv_kernel", low=2, high=MAX_TAPS)
+        self.state_size = config.count("ssm.state_size", high=MAX_HEAD_SIZE)
+        self.heads = config.count("ssm.time_step_rank")
+        self.groups = config.count("ssm.group_count")
+        self.inner_width = config.count("ssm.inner_size", high=self.heads * MAX_HEAD_SIZE)
+        if self.inner_width % self.heads:
+            raise config.invalid("ssm.inner_size", f"a multiple of the {self.heads} heads")
+        if self.heads % self.groups:
+            raise config.invalid("ssm.group_count", f"a divisor of the {self.heads} heads")
+        self.key_width = self.groups * self.state_size
+        self.channels = self.inner_width + 2 * self.key_width
+
+
+class Mamba2(_StateSpace):
+    def __call__(self, ops: Ops, h: Node, index: int) -> Node:
+        name, widths = f"blk.{index}.ssm_", [self.inner_width, self.channels, self.heads]
+        z, xbc, dt = ops.split(ops.linear(h, name + "in", sum(widths)), widths)
+        dt = ops.softplus(dt + ops.vector(name + "dt.bias", self.heads))
+        # llama.cpp cannot run without this bias, so a file that lacks it is damaged.
+        xbc = ops.causal_conv(xbc, name + "conv1d", self.taps, layer=index, silu=True, needs_bias=True)
+        x, b, c = ops.split(xbc, [self.inner_width, self.key_width, self.key_width])
+        a, d = (ops.vector(name + role, self.heads, 1) for role in "ad")
+        y = ops.gated(z, ops.mamba2(x, b, c, dt, a, d, groups=self.groups, layer=index))
+        y = ops.rms_norm(y, name + "norm", self.epsilon, heads=self.groups, full_gain=True)
+        return ops.linear(y, name + "out", h.width)
+
+
+class DeltaNet(_StateSpace):
+    """Qwen3.5's gated delta net."""
+
+    tiled = True
+
+    def __call__(self, ops: Ops, h: Node, index: int) -> Node:
+        name = f"blk.{index}."
+        qkv, z = self.inputs(ops, h, name)
+        beta, alpha = self.rates(ops, h, name)
+        beta = ops.sigmoid(beta)
+        dt = ops.softplus(alpha + ops.vector(name + "ssm_dt.bias", self.heads))
+        log_decay = dt * ops.vector(name + "ssm_a", self.heads)
+        qkv = ops.causal_conv(qkv, name + "ssm_conv1d", self.taps, layer=index, silu=True)
+        q, k, v = ops.split(qkv, [self.key_width, self.key_width, self.inner_width])
+        y = ops.delta_rule(
+            q,
+            k,
+            v,
+            log_decay,
+            beta,
+            key_heads=self.groups,
+            tiled=self.tiled,
+            epsilon=self.epsilon,
+            layer=index,
+        )
+        y = ops.rms_norm(y, name + "ssm_norm", self.epsilon, heads=self.heads)
+        return ops.linear(ops.gated(z, y), name + "ssm_out", h.width)
+
+    def inputs(self, ops: Ops, h: Node, name: str) -> list[Node]:
+        """What is convolved, and the gate of the result."""
+        widths = {"attn_qkv": self.channels, "attn_gate": self.inner_width}
+        return projections(ops, h, name, widths, fused="attn_qkv_gate")
+
+    def rates(self, ops: Ops, h: Node, name: str) -> list[Node]:
+        """What decides how much each head learns, and how much it forgets."""
+        widths = {"ssm_beta": self.heads, "ssm_alpha": self.heads}
+        return projections(ops, h, name, widths, fused="ssm_beta_alpha")

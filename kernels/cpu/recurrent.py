@@ -8,23 +8,23 @@ States   have a row for each slot. A convolution's is [taps - 1][channels, padde
 Jobs     No column of a head's matrix depends on another, so a job is one tile of one chain: 256 jobs for 32
          heads of 128. A convolution's job is CONV_CHANNELS channels of one chain.
 Traffic  A run is the chunk: its first token brings the tile from memory, and the others find it in the
-         first-level cache (8 KiB for 128 rows). Each token sweeps it once, and the last fetches the next tile.
-Same     Every token takes the same float steps, so its bits do not depend on where runs are cut. The matrix
-         form of a chunk would give that up, and needs no fewer multiply-adds than three to a value.
+         first-level cache (8 KiB for 128 rows). Each token sweeps it once, and the last asks for the next.
+Same     Every token takes the same float steps, so its bits do not depend on where runs are cut. Turning a
+         chunk into matrix products would give that up, to save one of a value's three or four operations.
 """
 
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 from quantkit.kernels.cpu.compiler import simd
 from quantkit.kernels.cpu.compiler.flow import Variable, in_batches, loop, when
 from quantkit.kernels.cpu.compiler.jit import Job, kernel
 from quantkit.kernels.cpu.compiler.memory import GROUP
 from quantkit.kernels.cpu.compiler.values import Index, Pointer, Rows, Value, minimum, select
+from quantkit.kernels.cpu.rowwise import applied
 from quantkit.kernels.cpu.shapes import CONV_CHANNELS, STATE_TILE, StateHeads
+from quantkit.reference import formulas
 
 _ROWS_AT_ONCE = 4
 _TOKENS_AHEAD = 2  # the rows of an input are pages apart, so the hardware does not fetch the next one
@@ -93,7 +93,7 @@ def causal_conv(
                     total = simd.multiply_add(values, weights[tap].load(column, STATE_TILE), total)
                 for tap, values in enumerate(window[1:]):
                     after[tap * width + column] = values
-                out[row][column] = total / (simd.exp(-total) + 1.0) if silu else total
+                out[row][column] = applied(formulas.silu(formulas.COPY), total) if silu else total
 
 
 class _Tile:
@@ -114,7 +114,7 @@ class _Tile:
             state[row * STATE_TILE] = simd.zeros(STATE_TILE)
 
     def read(self, row: Pointer) -> Value:
-        """Past the end of the head come its neighbour's values, which stay in lanes that are never written."""
+        """Past the head's end come its neighbour's values, in lanes that are never written out."""
         return row.load(self._column, STATE_TILE)
 
     def write(self, row: Pointer, values: Value) -> None:
@@ -134,7 +134,7 @@ class _Tile:
             simd.prefetch(rows[row + _TOKENS_AHEAD], 0, 4 * self._shape.rows)
 
     def products(self, vectors: list[Pointer], row_of: Callable[[Index], Value]) -> list[Value]:
-        """Each vector times the matrix that has those rows. Odd and even rows are summed apart, to overlap."""
+        """Each vector times the matrix that has those rows. Odd and even rows have a sum each."""
         sums = [[Variable(simd.zeros(STATE_TILE)) for _ in range(2)] for _ in vectors]
         for first, size in in_batches(0, self._shape.rows, [_ROWS_AT_ONCE, self._shape.rows % _ROWS_AT_ONCE]):
             for offset in range(size):

@@ -9,7 +9,7 @@ from quantkit.kernels.cpu.compiler.memory import aligned_zeros, float_rows
 from quantkit.kernels.cpu.parallel.program import Program
 from quantkit.reference import recurrent
 from quantkit.runtime.cache.step import NO_SLOT
-from quantkit.runtime.devices.cpu.recurrent import add_recurrent
+from quantkit.runtime.devices.cpu.recurrent import add_stage
 from quantkit.runtime.devices.cpu.states import slot_values
 from quantkit.runtime.devices.cpu.step import StateRuns
 from tests.kernels.harness import nmse
@@ -95,7 +95,7 @@ class Stage:
             array[:] = np.nan
         self._place(range(ROWS))
         self.program = Program(threads)
-        add_recurrent(self.program, node, self.floats, self.states, self.runs)
+        add_stage(self.program, node, self.floats, self.states, self.runs)
 
     def _place(self, positions):
         for each, rows in self.inputs.items():

@@ -15,6 +15,7 @@ from quantkit.kernels.cpu.parallel.program import Program
 from quantkit.kernels.cpu.shapes import Batches
 from quantkit.runtime.devices.cpu.attention import add_attention
 from quantkit.runtime.devices.cpu.experts import add_experts
+from quantkit.runtime.devices.cpu.recurrent import add_recurrent
 from quantkit.runtime.devices.cpu.step import StepArrays
 from quantkit.runtime.devices.cpu.workspace import Records, Workspace
 from quantkit.runtime.devices.device import Floats, Taps
@@ -154,4 +155,7 @@ _LOWERINGS: dict[type[Node], Callable[[Lowering, Any], None]] = {
     graph.HeadMatmul: _add_head_matmul,
     graph.Experts: add_experts,
     graph.Attention: add_attention,
+    graph.CausalConv: add_recurrent,
+    graph.DeltaRule: add_recurrent,
+    graph.Mamba2: add_recurrent,
 }

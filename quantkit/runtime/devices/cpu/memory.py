@@ -6,6 +6,7 @@ from quantkit import graph
 from quantkit.graph.recording import Segment
 from quantkit.graph.weights import Form, Weights
 from quantkit.kernels.cpu.compiler.memory import tiled_bytes
+from quantkit.runtime.devices.cpu.states import slot_values
 from quantkit.runtime.devices.cpu.workspace import Workspace, heads_of
 from quantkit.runtime.devices.device import Capacity, Footprint
 
@@ -27,6 +28,6 @@ def footprint(weights: Weights, segments: Sequence[Segment], capacity: Capacity)
         for node in nodes
         if isinstance(node, graph.Attention)
     )
-    state = capacity.state_slots * sum(4 * node.state.values for node in nodes if node.state)
+    state = capacity.state_slots * sum(4 * slot_values(node) for node in nodes)
     work = Workspace(weights, segments, capacity).nbytes
     return Footprint(tiled + vectors + mapped, cache, work, mapped, state)

@@ -1,6 +1,7 @@
 """Lowers each recurrent node to one stage."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING, TypeAlias
 
 from quantkit.graph import Node
 from quantkit.graph.recurrent import CausalConv, DeltaRule, Mamba2
@@ -12,10 +13,22 @@ from quantkit.runtime.devices.cpu.states import state_heads
 from quantkit.runtime.devices.cpu.step import StateRuns
 from quantkit.runtime.devices.device import Floats
 
+if TYPE_CHECKING:
+    from quantkit.runtime.devices.cpu.lowering import Lowering
 
-def add_recurrent(
+_Recurrent: TypeAlias = CausalConv | DeltaRule | Mamba2
+
+
+def add_recurrent(lowering: "Lowering", node: _Recurrent) -> None:
+    add_stage(
+        lowering.stages, node, lowering.floats, lowering.device.states(node), lowering.step.state_runs()
+    )
+    lowering.finish(node)
+
+
+def add_stage(
     stages: Program,
-    node: CausalConv | DeltaRule | Mamba2,
+    node: _Recurrent,
     floats: Mapping[Node, Floats],
     states: Floats,
     runs: StateRuns,

@@ -1,4 +1,4 @@
-"""The sizes of recurrent states as the CPU stores them. This imports no compiler, so that planning is quick."""
+"""The sizes of recurrent states on the CPU. This imports no compiler, so that planning is quick."""
 
 from quantkit.graph import Node
 from quantkit.graph.recurrent import CausalConv, DeltaRule, Mamba2

@@ -7,6 +7,7 @@ from quantkit.kernels.cuda import routing, rowwise
 from quantkit.kernels.cuda.records import Output
 from quantkit.kernels.cuda.routing import Router
 from quantkit.kernels.gpu.launch import Rows
+from quantkit.reference import formulas
 
 RNG = np.random.default_rng
 
@@ -92,7 +93,8 @@ def test_combine(gpu):
 def test_gated_activations(gpu, gelu):
     gate = np.concatenate([np.linspace(-12, 12, 98), [-500, 1e5]]).reshape(2, 50)
     out, up = Output(2, 50, Rows(gpu.allocate(400), 50)), RNG(4).standard_normal((2, 50))
-    gpu.run([rowwise.gated(out, rows_of(gpu, gate), rows_of(gpu, up), gelu=gelu)])
+    formula = formulas.GELU_GATED if gelu else formulas.SILU_GATED
+    gpu.run([rowwise.elementwise(out, formula, rows_of(gpu, gate), rows_of(gpu, up))])
     tanh_gelu = gate / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3)))
     want = (tanh_gelu if gelu else gate / (1 + np.exp(-gate))) * up
     np.testing.assert_allclose(

@@ -21,7 +21,7 @@ KERNEL route(int* ids, float* weights, const float* logits, i64 stride, const fl
              int groups_used, int normalise, float scale) {
   start_kernel();
   __shared__ __align__(16) float scores[EXPERTS];
-  __shared__ float chances[EXPERTS], chosen[EXPERTS], group_scores[GROUPS];
+  __shared__ float probabilities[EXPERTS], chosen[EXPERTS], group_scores[GROUPS];
   const i64 token = blockIdx.x;
   logits += token * stride, ids += token * used, weights += token * used;
 
@@ -33,8 +33,8 @@ KERNEL route(int* ids, float* weights, const float* logits, i64 stride, const fl
     total = warp_sum(total);
   }
   for (int i = threadIdx.x; i < EXPERTS; i += THREADS) {
-    chances[i] = sigmoid ? 1 / (1 + expf(-logits[i])) : expf(logits[i] - largest) / total;
-    scores[i] = or_lowest(chances[i] + (bias ? bias[i] : 0));
+    probabilities[i] = sigmoid ? 1 / (1 + expf(-logits[i])) : expf(logits[i] - largest) / total;
+    scores[i] = or_lowest(probabilities[i] + (bias ? bias[i] : 0));
   }
   __syncthreads();
 
@@ -53,7 +53,7 @@ KERNEL route(int* ids, float* weights, const float* logits, i64 stride, const fl
 
   for (int i = threadIdx.x; i < EXPERTS; i += THREADS) {
     const int rank = rank_of(scores, i);
-    if (rank < used) ids[rank] = i, chosen[rank] = chances[i];
+    if (rank < used) ids[rank] = i, chosen[rank] = probabilities[i];
   }
   __syncthreads();
   for (int slot = threadIdx.x; slot < used; slot += THREADS) {

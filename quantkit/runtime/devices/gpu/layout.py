@@ -51,9 +51,9 @@ class GpuLayout:
         self.vectors: dict[Names, int] = {
             (n.weight,): n.width for n in self.nodes if isinstance(n, graph.Vector)
         }
-        for family in self.fused_projections.values():
-            if biases := self.biases(family):
-                self.vectors[biases] = sum(node.width for node in family)
+        for members in self.fused_projections.values():
+            if biases := self.biases(members):
+                self.vectors[biases] = sum(node.width for node in members)
         self.head_norms = {n for n in self.nodes if isinstance(n, graph.RmsNorm) and self._is_head_norm(n)}
         """Those that attention applies itself."""
         self.heads = {node: self._heads(node) for node in self.nodes if isinstance(node, graph.Attention)}
@@ -74,8 +74,8 @@ class GpuLayout:
                 self.fused_projections[node].append(node)
 
     @staticmethod
-    def biases(family: list[graph.Matmul]) -> Names:
-        return tuple(node.addend.weight for node in family if isinstance(node.addend, graph.Vector))
+    def biases(members: list[graph.Matmul]) -> Names:
+        return tuple(node.addend.weight for node in members if isinstance(node.addend, graph.Vector))
 
     def _stacks_of(self, weights: Weights, node: Node) -> list[Stack]:
         match node:
@@ -83,19 +83,21 @@ class GpuLayout:
                 return [Stack((node.weight,))]
             case graph.Matmul():
                 return [Stack(tuple(member.weight for member in self.fused_projections[node]))]
-            case graph.HeadMatmul():
-                return [Stack((node.weight,), node.heads)]
-            case graph.Experts():
-                alike = weights.form(node.gate).ggml_type == weights.form(node.up).ggml_type
-                together = alike and node.inner_width % TILE_ROWS == 0
-                first = [(node.gate, node.up)] if together else [(node.gate,), (node.up,)]
-                return [Stack(names, node.router.experts) for names in (*first, (node.down,))]
-        return []
+            case graph.Experts(gate=str() as gate) if (
+                weights.form(gate).ggml_type == weights.form(node.up).ggml_type
+                and node.inner_width % TILE_ROWS == 0
+            ):
+                return [Stack(names, node.router.experts) for names in ((gate, node.up), (node.down,))]
+        return [Stack((name,), count) for name, count in node.matrices.items()]
 
     def _is_head_norm(self, node: graph.RmsNorm) -> bool:
-        return node not in self.outputs and all(
-            isinstance(user, graph.Attention) and node is not user.v and user.key_size == node.gain.width
-            for user in self.users[node]
+        return (
+            node not in self.outputs
+            and node.groups == 1
+            and all(
+                isinstance(user, graph.Attention) and node is not user.v and user.key_size == node.gain.width
+                for user in self.users[node]
+            )
         )
 
     def _heads(self, node: graph.Attention) -> Heads:

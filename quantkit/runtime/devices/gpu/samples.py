@@ -10,6 +10,7 @@ from quantkit.graph import Node
 from quantkit.graph.rope import Rope
 from quantkit.graph.weights import Form
 from quantkit.kernels.trials import DequantizeTrial, MatmulTrial, Trial
+from quantkit.reference import formulas
 from quantkit.reference.types import GGMLType
 from quantkit.runtime.cache.step import GPU_ROWS
 from quantkit.runtime.devices.device import Capacity
@@ -42,15 +43,15 @@ def sample_trials(types: Sequence[GGMLType]) -> list[Trial]:
     grouped = replace(router, sigmoid=True, groups=4, groups_used=2)
     shared = [
         *product(normed(x, _WIDTH)),
-        *product(graph.Gated(_WIDTH, x, x)),
+        *product(graph.Elementwise(_WIDTH, (x, x), formulas.SILU_GATED)),
         *product(attention),
         latent,
         replace(experts, router=grouped, bias=graph.Vector(8, "bias")),
         graph.HeadMatmul(_WIDTH, x, "weight", 4, 256),
-        graph.Gated(_WIDTH, x, x, gelu=True),
+        graph.Elementwise(_WIDTH, (x, x), formulas.GELU_GATED),
         graph.Join(_WIDTH + 128, x, kv, 2),
-        graph.Scale(_WIDTH, x, 1.0, 2.0),
-        graph.Add(_WIDTH, x, x),
+        graph.elementwise(formulas.soft_cap, x, 2.0),
+        x + x,
         graph.LogitRows(_WIDTH, x),
     ]
     trials: list[Trial] = []

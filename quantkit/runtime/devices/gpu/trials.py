@@ -30,6 +30,7 @@ from quantkit.kernels.trials import (
     error_limit,
     mismatch,
 )
+from quantkit.reference.formulas import SCALED
 from quantkit.reference.samples import random_blocks
 from quantkit.reference.types import TYPES_BY_NAME
 from quantkit.runtime.cache.step import CPU_ROWS, GPU_ROWS, PAGE, Step, pages_for
@@ -39,6 +40,7 @@ from quantkit.runtime.devices.reference import ReferenceDevice
 
 _TOKENS = 96
 _FEW_ROWS = 13
+_SCALES = ("gate_scale", "up_scale", "down_scale")
 _LONG = SHORT_CONTEXT + 30
 # (sequence, first position, rows). A new cache holds zeros on every device, so positions may be skipped.
 _CACHE_STEPS = (
@@ -63,8 +65,9 @@ class Sketch(NamedTuple):
 
     def walk(self) -> Iterator["Sketch"]:
         for _, part in self.parts:
-            if isinstance(part, Sketch):
-                yield from part.walk()
+            for each in part if type(part) is tuple else (part,):
+                if isinstance(each, Sketch):
+                    yield from each.walk()
         yield self
 
     @property
@@ -137,7 +140,7 @@ class _Sketcher:
         x = node.x
         is_joined = x in self._nodes and not x.weights and not isinstance(x, graph.Columns)
         columns = (
-            _small_columns(x.width) if isinstance(node, graph.Matmul) else self._least(node.gate, node.up)
+            _small_columns(x.width) if isinstance(node, graph.Matmul) else self._least(*node.projections)
         )
         if is_joined and _is_elastic(x):
             yield self._product(node, self._alone(x, columns), columns)
@@ -159,8 +162,11 @@ class _Sketcher:
             logits=Sketch.of(graph.Hidden, width=experts),
             bias=node.bias and self._input(node.bias, experts),
             router=replace(node.router, scale=2.0),
-            gate=self._resized(node.gate, experts * inner, columns),
-            up=self._resized(node.up, experts * inner, columns),
+            gate=node.gate and self._resized(node.gate, experts * inner, columns),
+            up=self._resized(
+                node.up, experts * inner * node.projections[node.up] // node.inner_width, columns
+            ),
+            **{role: self._input(scale, experts) for role in _SCALES if (scale := getattr(node, role))},
             down=self._resized(node.down, experts * width, inner),
             inner_width=inner,
         )
@@ -185,12 +191,18 @@ class _Sketcher:
 
     def _sketch(self, node: Node, width: int, **changed: Any) -> Sketch:
         """Inputs as wide as the node get its new width. What is not named here keeps its real size."""
+
+        def resized(source: Node, role: str = "") -> Sketch:
+            return self._input(source, width if source.width == node.width else source.width, role)
+
         parts = {"width": width, **changed}
         for name, value in vars(node).items():
             if name in parts or name == "serial":
                 continue
             if isinstance(value, Node):
-                value = self._input(value, width if value.width == node.width else value.width, name)
+                value = resized(value, name)
+            elif name == "operands":
+                value = tuple(resized(each) if isinstance(each, Node) else each for each in value)
             elif isinstance(value, Rope):
                 value = _rope_sketch(value)
             elif isinstance(value, str):
@@ -205,7 +217,7 @@ class _Sketcher:
         if node in self._head_norms:
             return self._sketch(node, width)
         x, factor = Sketch.of(graph.Hidden, width=width), 0.25 if role == "addend" else 1.25
-        return Sketch.of(graph.Scale, width=width, x=x, factor=factor)
+        return Sketch.of(graph.Elementwise, width=width, operands=(x, factor), formula=SCALED)
 
     def _resized(self, name: str, rows: int, columns: int) -> Form:
         return Form(self._form(name).ggml_type, rows, columns)
@@ -222,6 +234,8 @@ def _rope_sketch(rope: Rope) -> Sketch:
 
 def _is_elastic(node: Node) -> bool:
     """Whether it means the same at any width."""
+    if isinstance(node, graph.Rowwise):
+        return node.heads == 1
     has_sizes = any(
         type(value) is int for name, value in vars(node).items() if name not in ("width", "serial")
     )
@@ -259,6 +273,8 @@ class _Miniature(Weights):
         for name, part in sketch.parts:
             if isinstance(part, Sketch):
                 part = self._made(part)
+            elif name == "operands":
+                part = tuple(self._made(each) if isinstance(each, Sketch) else each for each in part)
             elif isinstance(part, Form):
                 part = self._new_weight(part, sketch.kind is graph.Vector)
             parts[name] = np.array(part) if name == "frequencies" else part

@@ -1,0 +1,114 @@
+"""The GPU launches of the nodes that multiply by matrices. Their workspace holds quantized activations."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from quantkit import graph
+from quantkit.kernels.cuda import routing, rowwise
+from quantkit.kernels.cuda.records import Output, record_bytes
+from quantkit.kernels.gpu.launch import Buffer, Rows
+from quantkit.kernels.gpu.matrix import Gate, Input, Matrix
+from quantkit.reference.formulas import GELU_GATED, SILU_GATED
+from quantkit.runtime.devices.gpu.layout import GpuLayout
+
+if TYPE_CHECKING:
+    from quantkit.runtime.devices.gpu.lowering import Lowering
+
+GATES = (SILU_GATED, GELU_GATED)
+"""The formulas that a GEMV can apply as it reads."""
+
+
+def from_column(rows: Rows, column: int) -> Rows:
+    return Rows(rows.buffer.part(4 * column), rows.stride)
+
+
+def matmul(lowering: "Lowering", node: graph.Matmul) -> None:
+    """The first of fused projections computes them all."""
+    members, x, rows = lowering.layout.fused_projections[node], lowering.input(node.x), lowering.rows[node]
+    lowering.tap(node.weight, x, rows, node.x.width)
+    if node is not members[0]:
+        return
+    (matrix,), out = lowering.matrices(node), lowering.floats[node]
+    if biases := lowering.layout.biases(members):
+        addend: Rows | None = Rows(lowering.device.vectors[biases], 0)
+    else:
+        addend = None if node.addend is None else lowering.floats[node.addend]
+    after = []
+    if node.scale != 1 and lowering.fuses(node):
+        x = replace(x, scale=node.scale)
+    elif node.scale != 1:
+        after, addend = [rowwise.scale(Output(rows, matrix.shape.rows, out), out, node.scale, addend)], None
+    lowering.add(
+        *lowering.kernels.matmul(lowering.gpu, matrix, x, rows, out, addend, lowering.workspace), *after
+    )
+
+
+def matmul_bytes(layout: GpuLayout, node: graph.Matmul | graph.Experts) -> int:
+    return record_bytes("f32", layout.capacity.rows, node.x.width)
+
+
+def _multiply_pairs(
+    lowering: "Lowering", matrix: Matrix, x: Input, ids: Buffer, pairs: int, pairs_per_input: int, out: Buffer
+) -> Rows:
+    rows, multiply = Rows(out, matrix.shape.rows), lowering.kernels.expert_matmul
+    lowering.add(*multiply(lowering.gpu, matrix, x, ids, pairs, pairs_per_input, rows, lowering.workspace))
+    return rows
+
+
+def head_matmul(lowering: "Lowering", node: graph.HeadMatmul) -> None:
+    """Each head is an expert, and each head of each row a pair."""
+    floats, rows = lowering.floats[node.x], lowering.rows[node]
+    assert floats.stride == node.x.width or rows == 1
+    x = Input(Rows(floats.buffer, node.x.width // node.heads))
+    (matrix,), numbers = lowering.matrices(node), lowering.device.head_numbers[node.heads]
+    lowering.tap(node.weight, Input(floats), rows, node.x.width)
+    _multiply_pairs(lowering, matrix, x, numbers, rows * node.heads, 1, lowering.floats[node].buffer)
+
+
+def head_matmul_bytes(layout: GpuLayout, node: graph.HeadMatmul) -> int:
+    return record_bytes("f32", layout.capacity.rows * node.heads, node.columns)
+
+
+def experts(lowering: "Lowering", node: graph.Experts) -> None:
+    floats, rows, used, width = lowering.floats, lowering.rows[node], node.router.used, node.inner_width
+    ids, weights, activated, results, *others = lowering.borrowed
+    pairs, (*projections, down), x = rows * used, lowering.matrices(node), lowering.input(node.x)
+    bias = None if node.bias is None else floats[node.bias].buffer
+    lowering.add(
+        routing.route(routing.Router(**vars(node.router)), ids, weights, floats[node.logits], bias, rows)
+    )
+    for name in node.projections:
+        lowering.tap(name, x, rows, node.x.width, ids, used)
+    x, operands = replace(x, prepared={}), []  # those are in the format of a dense matmul
+    for matrix, buffer in zip(projections, others, strict=False):
+        out = _multiply_pairs(lowering, matrix, x, ids, pairs, used, buffer)
+        operands += [from_column(out, first) for first in range(0, matrix.shape.rows, width)]
+    for scale, buffer in zip(node.scales, others[len(projections) :], strict=True):
+        operands.append(Rows(buffer, 1))
+        lowering.add(rowwise.pick(Output(pairs, 1, operands[-1]), Rows(floats[scale].buffer, 1), ids))
+    formula = node.inner_formula
+    if (
+        formula in GATES
+        and node.down not in lowering.tapped
+        and lowering.kernels.fuses(lowering.gpu, down.shape, pairs)
+    ):
+        inner = Input(operands[1], gate=Gate(operands[0], formula == GELU_GATED))
+    else:
+        inner = Input(Rows(activated, width))
+        lowering.add(rowwise.elementwise(Output(pairs, width, inner.floats), formula, *operands))
+        lowering.tap(node.down, inner, pairs, width, ids)
+    each = _multiply_pairs(lowering, down, inner, ids, pairs, 1, results)
+    addend = None if node.addend is None else floats[node.addend]
+    lowering.add(routing.combine(lowering.results[node], each, weights, used, addend))
+
+
+def expert_sizes(layout: GpuLayout, node: graph.Experts, rows: int) -> list[int]:
+    """Ids, weights, the activation, its product with `down`, each projection, and each scale."""
+    projected = [sum(node.projections[name] for name in stack.names) for stack in layout.stacks[node][:-1]]
+    widths = 1, 1, node.inner_width, node.width, *projected, *[1] * len(node.scales)
+    return [4 * rows * node.router.used * width for width in widths]
+
+
+def experts_bytes(layout: GpuLayout, node: graph.Experts) -> int:
+    pairs = layout.capacity.rows * node.router.used
+    return max(matmul_bytes(layout, node), record_bytes("f32", pairs, node.inner_width))

@@ -7,6 +7,7 @@ from quantkit.kernels.cuda.source import CudaKernel
 from quantkit.kernels.gpu import nvrtc
 
 HOT = ("gemv", "gemm", "wgmma", "attend", "attend_token", "attend_prompt")
+HOT += ("causal_conv", "delta_rule", "mamba2")
 
 _DP4A = r"\bdp4a\.s32\.s32"
 _WIDE_LOAD = r"\bld\.global(\.nc)?(\.L1::no_allocate)?\.(v4\.[bfsu]32|v2\.[bfsu]64)"
@@ -55,7 +56,7 @@ def _expected(kernel: CudaKernel, architecture: int) -> list[str]:
         patterns.append(r"\bgriddepcontrol\.wait\b")
     if kernel.name in ("attend_token", "attend_prompt"):
         patterns.append(_product("f16", architecture))
-    if kernel.name in HOT and kernel.name not in ("attend", "attend_prompt"):
+    if kernel.name in HOT and kernel.name not in ("attend", "attend_prompt", "causal_conv"):
         patterns.append(_WIDE_LOAD)
     if kernel.ggml_type is None:
         return patterns

@@ -1,4 +1,4 @@
-"""A GPU's weights and KV cache, for either GPU backend."""
+"""A GPU's weights, KV cache and recurrent state, for either GPU backend."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -8,10 +8,11 @@ import numpy as np
 from quantkit import graph
 from quantkit.errors import UnsupportedError
 from quantkit.graph.derived import source_of
+from quantkit.graph.nodes import StateShape
 from quantkit.graph.recording import Segment
 from quantkit.graph.rope import Rope
 from quantkit.graph.weights import Weight, Weights
-from quantkit.kernels.cuda import attention, routing
+from quantkit.kernels.cuda import attention, recurrent, routing
 from quantkit.kernels.cuda.arrays import GpuBackend, on_gpu_type
 from quantkit.kernels.cuda.upload import place
 from quantkit.kernels.gpu.gpu import Workspace
@@ -21,6 +22,7 @@ from quantkit.runtime.devices.device import Capacity, Device, Taps
 from quantkit.runtime.devices.gpu import memory as gpu_memory
 from quantkit.runtime.devices.gpu.layout import GpuLayout, Names, Stack
 from quantkit.runtime.devices.gpu.program import GpuProgram
+from quantkit.runtime.devices.gpu.recurrent import Recurrent, shape_of, state_sizes
 
 
 class GpuDevice(Device):
@@ -30,6 +32,7 @@ class GpuDevice(Device):
         self.matrices: dict[Stack, Matrix] = {}
         self.vectors: dict[Names, Buffer] = {}
         self.caches: dict[int, list[Buffer]] = {}
+        self.states: dict[StateShape, Buffer] = {}
         self.speeds: dict[Rope, Buffer] = {}
         self.head_numbers: dict[int, Buffer] = {}
         """By count of heads: 0, 1, ... for each row of a step."""
@@ -44,11 +47,14 @@ class GpuDevice(Device):
             for node, heads in layout.heads.items()
             if node.layer not in self.caches
         }
+        states = state_sizes(layout.nodes, self.capacity.state_slots)
+        states = {state: size for state, size in states.items() if state not in self.states}
         check_sizes(layout)
         with self.gpu as gpu:
             self._check_room(
                 gpu_memory.taken([*(s.tiled_bytes for s in shapes.values()), *vectors.values()]),
                 gpu_memory.taken(chain(*caches.values())),
+                gpu_memory.taken(states.values()),
                 gpu_memory.work_bytes(layout),
             )
             # Each has its own allocation: the driver packs small ones, and sanitizers can see their ends.
@@ -63,6 +69,9 @@ class GpuDevice(Device):
                 self.caches[layer] = [gpu.allocate(size, "the KV cache") for size in sizes]
                 for buffer in self.caches[layer]:
                     gpu.zero(buffer)  # decoding loads whole tiles, and ignores the cells past the end
+            for state, size in states.items():
+                self.states[state] = gpu.allocate(size, "the recurrent state")
+                gpu.zero(self.states[state])
             self._load_tables(layout)
             return GpuProgram(self, layout, taps)
 
@@ -108,21 +117,31 @@ class GpuDevice(Device):
                 numbers = np.tile(np.arange(node.heads, dtype=np.int32), self.capacity.rows)
                 self.head_numbers[node.heads] = self.gpu.upload(numbers)
 
-    def _check_room(self, weight_bytes: int, cache_bytes: int, work_bytes: int) -> None:
+    def _check_room(self, weight_bytes: int, cache_bytes: int, state_bytes: int, work_bytes: int) -> None:
         """Fails before the long upload."""
-        if (needed := weight_bytes + cache_bytes + work_bytes) > self.gpu.memory()[0]:
-            sizes = {"weights": weight_bytes, "KV cache": cache_bytes, "work": work_bytes}
-            parts = ", ".join(f"{name} {size / 1e6:,.0f}" for name, size in sizes.items())
+        if (needed := weight_bytes + cache_bytes + state_bytes + work_bytes) > self.gpu.memory()[0]:
+            sizes = {
+                "weights": weight_bytes,
+                "KV cache": cache_bytes,
+                "state": state_bytes,
+                "work": work_bytes,
+            }
+            parts = ", ".join(f"{name} {size / 1e6:,.0f}" for name, size in sizes.items() if size)
             raise self.gpu.out_of_memory(f"the model ({parts})", needed)
 
 
 def check_sizes(layout: GpuLayout) -> None:
-    """Against what the kernels' shared memory holds."""
+    """Against what the kernels' shared memory and registers hold."""
     heads = (max(heads.key_size, heads.value_size) for heads in layout.heads.values())
     experts = (node.router.experts for node in layout.nodes if isinstance(node, graph.Experts))
+    shapes = [shape_of(node) for node in layout.nodes if isinstance(node, Recurrent)]
+    taps = (shape.taps for shape in shapes if isinstance(shape, recurrent.ConvShape))
+    keys = (shape.key_size for shape in shapes if isinstance(shape, recurrent.ScanShape))
     for what, sizes, limit in (
         ("values in a head", heads, attention.MAX_HEAD_SIZE),
         ("experts", experts, routing.MAX_EXPERTS),
+        ("taps in a convolution", taps, recurrent.MAX_TAPS),
+        ("keys in a head of recurrent state", keys, recurrent.MAX_KEY_SIZE),
     ):
         if (most := max(sizes, default=0)) > limit:
             raise UnsupportedError(f"The GPU kernels take {limit:,} {what}, not {most:,}. Use --device cpu.")

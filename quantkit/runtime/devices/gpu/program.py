@@ -27,7 +27,7 @@ _SHAPES_KEPT = 64
 class GpuProgram:
     def __init__(self, device: "GpuDevice", layout: GpuLayout, taps: Taps) -> None:
         self._device, self._gpu, self._layout, self._taps = device, device.gpu, layout, taps
-        self._step = StepBuffer(device.gpu, device.capacity)
+        self._step = StepBuffer(device.gpu, device.capacity, has_state=any(n.state for n in layout.nodes))
         self._buffers, self._workspace = Buffers(), Workspace(device.gpu)
         self._lowerings: OrderedDict[StepShape, Lowering] = OrderedDict()
         self._unsent: Step | None = None

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from quantkit.kernels.cuda.attention import SHORT_CONTEXT, Places
+from quantkit.kernels.cuda.recurrent import Runs, run_tables, table_bytes
 from quantkit.kernels.gpu.gpu import Gpu
 from quantkit.kernels.gpu.launch import Buffer
 from quantkit.kernels.gpu.matrix import FEW_TOKENS
@@ -25,6 +26,8 @@ class StepShape(NamedTuple):
     """1 if each row is of another sequence."""
     reach: int
     """The longest sequence, rounded far up, since each reach has its own graph."""
+    chain_count: int = 1
+    """The sequences, where there is recurrent state."""
 
     @property
     def is_decoding(self) -> bool:
@@ -35,6 +38,7 @@ class StepParts(NamedTuple):
     tokens: Buffer
     logit_rows: Buffer
     places: Places
+    runs: Runs
 
 
 def reach_of(length: int) -> int:
@@ -44,32 +48,33 @@ def reach_of(length: int) -> int:
     return reach
 
 
-def _sizes(rows: int, block_count: int, page_count: int) -> list[int]:
-    """Tokens, positions, cells, rows of logits, blocks; last the pages, of which few are sent."""
-    return [4 * count for count in (rows, rows, rows, rows, 3 * block_count, rows * page_count)]
+def _sizes(rows: int, block_count: int, chain_count: int, page_count: int) -> list[int]:
+    """Tokens, positions, cells, rows of logits, blocks, runs; last the pages, of which few are sent."""
+    return [*[4 * rows] * 4, 12 * block_count, table_bytes(rows, chain_count), 4 * rows * page_count]
 
 
 def step_bytes(capacity: Capacity) -> int:
-    return sum(_sizes(capacity.rows, capacity.rows, capacity.page_count))
+    return sum(_sizes(capacity.rows, capacity.rows, capacity.rows, capacity.page_count))
 
 
 class StepBuffer:
-    def __init__(self, gpu: Gpu, capacity: Capacity) -> None:
-        self._gpu, self._page_count = gpu, capacity.page_count
+    def __init__(self, gpu: Gpu, capacity: Capacity, *, has_state: bool = False) -> None:
+        self._gpu, self._page_count, self._has_state = gpu, capacity.page_count, has_state
         self._buffer, self._arrivals = gpu.allocate(step_bytes(capacity)), gpu.allocate(4 * gpu.processors)
         gpu.zero(self._buffer)
         gpu.zero(self._arrivals)
-        self._one_row = np.array([0, 0, 0, 0, 0, 1, 0, *[0] * capacity.page_count], np.int32)
+        block, place, chain = (0, 1, 0), (0, 0, 0), (0, 1, 0)
+        self._one_row = np.array([0, 0, 0, 0, *block, *place, *chain, *[0] * capacity.page_count], np.int32)
 
     def parts(self, shape: StepShape) -> StepParts:
-        sizes = _sizes(shape.rows, shape.block_count, self._page_count)
-        tokens, positions, cells, logit_rows, blocks, pages = (
+        sizes = _sizes(shape.rows, shape.block_count, shape.chain_count, self._page_count)
+        tokens, positions, cells, logit_rows, blocks, runs, pages = (
             self._buffer.part(start, size)
             for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False)
         )
         blocking = (blocks, shape.block_count, shape.block_rows)
         places = Places(positions, cells, *blocking, pages, self._page_count, shape.reach, self._arrivals)
-        return StepParts(tokens, logit_rows, places)
+        return StepParts(tokens, logit_rows, places, Runs(runs, shape.rows, shape.chain_count))
 
     def send(self, step: Step) -> StepShape:
         rows = len(step.tokens)
@@ -84,17 +89,23 @@ class StepBuffer:
         pages[:, : owned.shape[1]] = owned
         logit_rows = np.zeros(rows, np.int32)
         logit_rows[: len(step.logit_rows)] = step.logit_rows
-        parts = (step.tokens, step.positions, step.cells, logit_rows, blocks.ravel(), pages.ravel())
+        runs, chain_count = np.zeros(table_bytes(rows, 1) // 4, np.int32), 1
+        if self._has_state:
+            runs, chain_count = run_tables(step.state_runs)
+            assert runs.nbytes == table_bytes(rows, chain_count), "the runs must cover the rows"
+        parts = (step.tokens, step.positions, step.cells, logit_rows, blocks.ravel(), runs, pages.ravel())
         self._gpu.upload(np.concatenate(parts, dtype=np.int32), self._buffer)
         reach = reach_of(int(step.positions.max()) + 1)
-        return StepShape(rows, len(step.logit_rows), len(blocks), block_rows, reach)
+        return StepShape(rows, len(step.logit_rows), len(blocks), block_rows, reach, chain_count)
 
     def _send_one(self, step: Step) -> StepShape:
         """The same words in a tenth of the time, all of which the GPU spends idle."""
         position, pages = step.positions.item(), step.pages[step.sequences.item()]
-        words = self._one_row[: 7 + len(pages)]
+        words = self._one_row[: 13 + len(pages)]
         words[0], words[1] = step.tokens.item(), position
         words[2] = pages.item(position // PAGE) * PAGE + position % PAGE
-        words[7:] = pages
+        if self._has_state:
+            words[9], words[12] = step.state_runs.item(3), step.state_runs.item(2)
+        words[13:] = pages
         self._gpu.upload(words, self._buffer)
         return StepShape(1, len(step.logit_rows), 1, 1, reach_of(position + 1))

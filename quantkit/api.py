@@ -79,6 +79,8 @@ def load(
     placement: str | os.PathLike[str] | None = None,
     pipeline: bool = False,
     rank_split: str | Sequence[float] | None = None,
+    ctx_checkpoints: int | None = None,
+    cache_ram: int | None = None,
 ) -> Model:
     """Load any form of MODEL for inference.
 
@@ -86,6 +88,7 @@ def load(
     one. `threads` defaults to the usable physical cores. The RoPE arguments override the file's.
     The KV cache's types are f16, the default, or q8_0. Placement is automatic but for the six arguments that
     mean what `quantkit run`'s -ngl, --cpu-moe, --n-cpu-moe, -ts, -ot and --placement do.
+    `ctx_checkpoints` and `cache_ram` (MiB) limit the number and the memory of snapshots of recurrent state.
 
     With `pipeline`, the processes that torchrun started share the layers, by memory or by `rank_split`. The
     call returns on rank 0 alone: the others work inside it until that one ends, and then exit.
@@ -112,6 +115,8 @@ def load(
         override_tensor,
         placement,
         rank_split,
+        ctx_checkpoints=ctx_checkpoints,
+        cache_ram=cache_ram,
     )
     engine = (open_pipeline if pipeline else open_engine)(model, settings)
     engine.load()

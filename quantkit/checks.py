@@ -7,6 +7,8 @@ from quantkit.errors import ArgumentError
 
 CHUNK_SIZE = 512  # llama.cpp's, for importance and perplexity
 MAX_CONTEXT = 1 << 24
+MAX_SLOTS = 256
+MAX_SNAPSHOTS = 1024
 MAX_THREADS = 1024
 CACHE_TYPES = ("f16", "q8_0")
 

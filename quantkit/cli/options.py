@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
-from quantkit.checks import CACHE_TYPES, CHUNK_SIZE, MAX_CONTEXT, MAX_THREADS
+from quantkit.checks import CACHE_TYPES, CHUNK_SIZE, MAX_CONTEXT, MAX_SNAPSHOTS, MAX_THREADS
 from quantkit.cli.terminal import printable
 from quantkit.errors import ArgumentError
 from quantkit.kernels.names import BACKEND_NAMES, DEVICE_PATTERN
@@ -211,6 +211,24 @@ cache_options = _together(
     click.option("-ctk", "--cache-type-k", type=_CACHE_TYPE, help="Type of the cached keys.  [default: f16]"),
     click.option(
         "-ctv", "--cache-type-v", type=_CACHE_TYPE, help="Type of the cached values.  [default: f16]"
+    ),
+)
+
+snapshot_options = _together(
+    click.option(
+        "-ctxcp",
+        "--ctx-checkpoints",
+        "--swa-checkpoints",
+        type=click.IntRange(0, MAX_SNAPSHOTS),
+        metavar="N",
+        help="Snapshots of recurrent state to keep, for each slot.  [default: 8, or fewer above 1 GiB]",
+    ),
+    click.option(
+        "-cram",
+        "--cache-ram",
+        type=click.IntRange(min=-1),
+        metavar="MiB",
+        help="The most memory for those snapshots; -1 for no limit.",
     ),
 )
 

@@ -51,7 +51,7 @@ def command(
     from quantkit.text.chunks import Corpus
     from quantkit.text.tokenizer import Tokenizer
 
-    settings, corpus = Settings(**options), Corpus(text_file.expanduser())
+    settings, corpus = Settings(**options, ctx_checkpoints=0), Corpus(text_file.expanduser())
     with each_notice_once():
         with progress_bar("Preparing") as advance:
             file = open_gguf(resolve_model(model, advance, partial(precheck, settings)))

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from quantkit.checks import MAX_SLOTS
 from quantkit.cli.options import (
     cache_options,
     context_options,
@@ -12,6 +13,7 @@ from quantkit.cli.options import (
     parse_size,
     placement_options,
     rank_split_option,
+    snapshot_options,
 )
 from quantkit.cli.progress import progress_bar
 from quantkit.cli.terminal import printable
@@ -69,6 +71,14 @@ def _hosts(context: click.Context, parameter: click.Parameter, texts: tuple[str,
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @context_options
 @cache_options
+@snapshot_options
+@click.option(
+    "-np",
+    "--parallel",
+    type=click.IntRange(1, MAX_SLOTS),
+    default=1,
+    help="Plan for a server with so many slots, each with recurrent state of its own.  [default: 1]",
+)
 @device_options
 @placement_options
 @rank_split_option

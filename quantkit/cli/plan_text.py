@@ -7,7 +7,7 @@ from quantkit.runtime.options.rules import CPU
 from quantkit.runtime.placement.wording import size_text
 
 _Report: TypeAlias = Mapping[str, Any]
-_PARTS = ("weight_bytes", "kv_cache_bytes", "work_bytes")
+_PARTS = ("weight_bytes", "kv_cache_bytes", "state_bytes", "work_bytes")
 
 
 def lines_of(report: _Report) -> Iterator[str]:
@@ -16,13 +16,18 @@ def lines_of(report: _Report) -> Iterator[str]:
         yield ""
     yield f"{report['model']} ({report['architecture']}, {size_text(report['tensor_bytes'])})"
     yield ""
-    heading = ["Device", "Weights", "KV cache", "Work", "Total", "Capacity", "Holds"]
-    yield from _table([heading, *map(_device_row, report["devices"])])
+    rows = [["Device", "Weights", "KV cache", "State", "Work", "Total", "Capacity", "Holds"]]
+    rows += map(_device_row, report["devices"])
+    shown = [index for index, title in enumerate(rows[0]) if title != "State" or report["state_bytes"]]
+    yield from _table([[row[index] for index in shown] for row in rows])
     yield ""
     yield f"Fits:            {_verdict(report)}"
     types = "/".join(dict.fromkeys([report["cache_type_k"], report["cache_type_v"]]))
     size, cells = size_text(report["kv_cache_bytes"]), report["kv_cache_cells"]
     yield f"KV cache:        {size}, {cells:,} cells of {types}"
+    if report["state_bytes"]:
+        copies = f"{report['state_sequences']:,} sequence(s) and {report['state_snapshots']:,} snapshot(s)"
+        yield f"State:           {size_text(report['state_bytes'])}, for {copies}, whatever the context"
     yield f"Largest context: {_largest(report)}"
     if report["fits"]:
         empty = report["estimated_decode_tokens_per_s"]

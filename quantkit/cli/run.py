@@ -15,6 +15,7 @@ from quantkit.cli.options import (
     placement_options,
     rank_split_option,
     sampling_options,
+    snapshot_options,
     threads_option,
 )
 from quantkit.files import read_text
@@ -53,6 +54,7 @@ _BYTES_IN_A_TOKEN = 256  # at most; it only bounds endless input
 )
 @context_options
 @cache_options
+@snapshot_options
 @threads_option
 @device_options
 @placement_options

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from quantkit.checks import MAX_THREADS
+from quantkit.checks import MAX_SLOTS, MAX_THREADS
 from quantkit.cli.llama_flags import LlamaServerCommand
 from quantkit.cli.options import (
     FiniteFloat,
@@ -21,6 +21,7 @@ from quantkit.cli.options import (
     placement_options,
     rank_split_option,
     sampling_options,
+    snapshot_options,
     threads_option,
 )
 from quantkit.cli.terminal import printable
@@ -32,7 +33,6 @@ _LOG = logging.getLogger("quantkit")
 _FILE = click.Path(path_type=Path)
 _COUNT = click.IntRange(min=1)
 _PENALTY = FiniteFloat(-2, 2)
-_MOST_SLOTS = 256
 _SIZE_OF_A_STEP = "The most tokens in a step, which holds 256 at most, or 1,024 on GPUs alone."
 
 
@@ -86,7 +86,7 @@ def _variables(context: click.Context, parameter: click.Parameter, value: str) -
     "-np",
     "--parallel",
     "slots",
-    type=click.IntRange(-1, _MOST_SLOTS),
+    type=click.IntRange(-1, MAX_SLOTS),
     default=Config.slots,
     help="Replies generated at once. They share the context.",
 )
@@ -135,6 +135,7 @@ def _variables(context: click.Context, parameter: click.Parameter, value: str) -
 @context_options
 @click.option("--rope-freq-scale", type=FiniteFloat(1e-6, 1000), help="1 / --rope-scale.")
 @cache_options
+@snapshot_options
 @threads_option
 @click.option("-tb", "--threads-batch", type=click.IntRange(1, MAX_THREADS), help="The same.")
 @device_options
@@ -164,7 +165,9 @@ def command(models: tuple[str, ...], named: tuple[str, ...], **options: Any) -> 
     if os.environ.get("RANK", "0") == "0":  # of a pipeline, only the first listens
         check_address(config)
     _drop_layers_without_gpu(options)
-    settings = Settings(**options)
+    if not config.cache_prompt:
+        options["ctx_checkpoints"] = 0
+    settings = Settings(**options, parallel=config.slots)
     serve(engine_for(models[0], settings), config)
 
 

@@ -1,7 +1,7 @@
 """A model on its devices, computing one sequence and reusing whatever prefix of it is cached."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import tee
@@ -25,18 +25,20 @@ from quantkit.kernels.backends import Choice, best_choice
 from quantkit.models import architecture_of
 from quantkit.models.config import Config
 from quantkit.reference.types import type_named
-from quantkit.runtime.cache.step import CPU_ROWS, GPU_ROWS, OneSequence, pages_for
+from quantkit.runtime.cache.manager import CacheManager, Runner
+from quantkit.runtime.cache.pages import common_length
+from quantkit.runtime.cache.step import CPU_ROWS, GPU_ROWS, pages_for
 from quantkit.runtime.devices.device import Capacity, Device, Floats
 from quantkit.runtime.loading import announce, check_room, new_device, unfit_gpu
 from quantkit.runtime.options.rules import CPU
 from quantkit.runtime.options.settings import Settings
 from quantkit.runtime.placement.hardware import Memory, gpus_for, host_memory
 from quantkit.runtime.placement.layout import Placement
-from quantkit.runtime.placement.placer import Placer
-from quantkit.runtime.plan import Plan, Runner
+from quantkit.runtime.placement.placer import Placer, state_bytes
+from quantkit.runtime.plan import Plan
 
 _LOG = logging.getLogger("quantkit")
-_NO_ROWS, _EVERY_ROW = slice(0), slice(None)
+_OWN = "own"  # the name of the engine's sequence, and of its tenant
 _FEWER = 8
 
 
@@ -62,11 +64,12 @@ class Engine:
         self._check_cache_types()
         self.taps: dict[str | tuple[str, int], Callable[[Floats], None]] = {}
         """See `Plan`. Add them before loading."""
-        self._cached: list[int] = []
+        self.state_bytes = sum(map(state_bytes, self.recording.nodes))
+        """Of the recurrent state that a sequence or a snapshot has."""
+        self.state_slots = settings.capacity(1, self.state_bytes).state_slots if self.state_bytes else 0
         self._growing: list[int] | None = None
         self._compared = 0
-        """So many tokens of `_growing` are known to be those of `_cached`."""
-        self._steps = OneSequence(pages_for(self.context))
+        """So many tokens of `_growing` are known to be those of the engine's sequence."""
         self._most_logit_rows = GPU_ROWS
         self._uses_gpu = False
         self._lock = ForkSafeLock()
@@ -107,9 +110,13 @@ class Engine:
     def new_device(
         self, choice: Choice | None = None, capacity: Capacity | None = None, mapped: Collection[str] = ()
     ) -> Device:
+        """By default it has a slot of state for each page, so as many sequences as `first_step` can start."""
         choice = choice or self._settings.choice or best_choice(self._prove_whole)
         rows = CPU_ROWS if choice.ordinal is None else GPU_ROWS
-        capacity = capacity or replace(self._settings.capacity(pages_for(self.context)), rows=rows)
+        pages = pages_for(self.context)
+        capacity = capacity or replace(
+            self._settings.capacity(pages), rows=rows, state_slots=min(pages, rows)
+        )
         return new_device(choice, Weights(self.file), capacity, self._settings.threads, mapped)
 
     def _prove_whole(self, choice: Choice) -> None:
@@ -169,9 +176,16 @@ class Engine:
             _ = self._plan
 
     def loaded_plan(self) -> Runner:
-        """For a caller that deals the cache's pages itself, and so computes nothing through the engine."""
         self.load()
         return self._plan
+
+    def new_cache(self, *, one_user: bool = False) -> CacheManager:
+        """It takes over the devices' pages and slots, so nothing else may compute through the engine."""
+        return CacheManager(self._plan, pages_for(self.context), self.state_slots, one_user=one_user)
+
+    @cached_property
+    def _cache(self) -> CacheManager:
+        return self.new_cache(one_user=True)
 
     def check_logits(self, logits: Floats) -> None:
         if not np.isfinite(logits).all():
@@ -200,15 +214,13 @@ class Engine:
 
     def clear(self) -> None:
         with self._lock:
-            self._forget(0)
+            self._cache.clear()
 
-    def reusable(self, tokens: list[int]) -> int:
-        """How many leading tokens need no computing. The last always does, for its logits."""
-        count = min(len(tokens) - 1, len(self._cached))
-        first = self._compared if tokens is self._growing else 0
-        if tokens[first:count] == self._cached[first:count]:
-            return count
-        return next(index for index in range(first, count) if tokens[index] != self._cached[index])
+    def begin(self, tokens: list[int], marks: Sequence[int] = ()) -> int:
+        """Start on a growing list, and give how many of its tokens need no computing. See `CacheManager`."""
+        with self._lock:
+            self._growing = None
+            return len(self._resume(tokens, marks, growing=True))
 
     def next_logits(self, tokens: list[int], *, growing: bool = False) -> Floats:
         """The logits that follow `tokens`. A `growing` list is only ever appended to, and compared once."""
@@ -218,57 +230,77 @@ class Engine:
     def logits_through(self, tokens: list[int], draft: list[int], *, growing: bool = False) -> Floats:
         """Like `next_logits`, with a further row for each token of a draft of what may follow."""
         with self._lock:
-            kept = self.reusable(tokens)
-            self._forget(kept)
-            self.check(tokens, kept)
-            self._growing, self._compared = tokens if growing else None, kept
-            while len(tokens) + len(draft) - len(self._cached) > self._plan.rows:
-                first = len(self._cached)
-                self._advance(tokens[first : min(first + self._plan.rows, len(tokens) - 1)], _NO_ROWS)
-            logits = self._advance(tokens[len(self._cached) :] + draft, slice(-1 - len(draft), None))
+            cached = self._resume(tokens, growing=growing)
+            while len(tokens) + len(draft) - len(cached) > self._plan.rows:
+                self._advance(tokens[len(cached) : min(len(cached) + self._plan.rows, len(tokens) - 1)], 0)
+            logits = self._advance(tokens[len(cached) :] + draft, 1 + len(draft), len(draft))
             self._compared = len(tokens)
         return logits
+
+    def _resume(self, tokens: list[int], marks: Sequence[int] = (), *, growing: bool) -> list[int]:
+        """Gives the sequence's computed tokens, which lack at least the last, for its logits."""
+        cache, last = self._cache, len(tokens) - 1
+        cache.recover()
+        if tokens is self._growing and _OWN in cache:
+            cached = cache.tokens(_OWN)
+            kept = min(common_length(tokens, cached, self._compared), last)
+            self.check(tokens, kept)
+            if kept == len(cached) or cache.rewind(_OWN, kept):
+                self._compared = len(cached)
+                return cached
+        self.check(tokens)
+        self._restart(tokens, len(tokens), last, marks)
+        self._compared = len(cached := cache.tokens(_OWN))
+        self._growing = tokens if growing else None
+        return cached
+
+    def _restart(self, tokens: list[int], prompt_length: int, most: int, marks: Sequence[int] = ()) -> None:
+        self._growing = None
+        if _OWN in self._cache:
+            self._cache.end(_OWN)
+        self._cache.begin(_OWN, _OWN, tokens, prompt_length, most, marks)
 
     def all_logits(self, tokens: list[int]) -> Floats:
         self.check(tokens)
         with self._lock:
-            self._forget(0)
-            return self._new_logits(tokens)
+            self._cache.clear()
+            self._reach(tokens, 0)
+            return self._new_logits(tokens, 0)
 
     def logits_in_pieces(self, tokens: list[int], first: int) -> Iterator[Floats]:
         """The logits of the rows from `first` on, from an empty cache. No other call may come in between."""
         self.check(tokens)
         with self._lock:
-            self._forget(0)
-            for start in range(0, first, self._plan.rows):
-                self._advance(tokens[start : min(start + self._plan.rows, first)], _NO_ROWS)
+            self._cache.clear()
+            self._reach(tokens, first)
         for start in range(first, len(tokens), CPU_ROWS):
             with self._lock:
-                piece = self._new_logits(tokens[: start + CPU_ROWS])
+                piece = self._new_logits(tokens[: start + CPU_ROWS], start)
             yield piece
             del piece  # before the next is made
 
-    def _new_logits(self, tokens: list[int]) -> Floats:
-        """Those of the rows that follow the cached ones."""
-        start = len(self._cached)
-        logits = np.empty((len(tokens) - start, self.architecture.vocabulary), np.float32)
-        while (first := len(self._cached)) < len(tokens):
+    def _reach(self, tokens: list[int], length: int) -> None:
+        self._restart(tokens, 0, length)
+        for start in range(len(self._cache.tokens(_OWN)), length, self._plan.rows):
+            self._advance(tokens[start : min(start + self._plan.rows, length)], 0)
+
+    def _new_logits(self, tokens: list[int], start: int) -> Floats:
+        """Those of the rows from `start` on, up to which the sequence has been computed."""
+        logits, first = np.empty((len(tokens) - start, self.architecture.vocabulary), np.float32), start
+        while first < len(tokens):
             rows = min(len(tokens) - first, self._plan.rows, self._most_logit_rows)
             try:
-                logits[first - start :][:rows] = self._advance(tokens[first : first + rows], _EVERY_ROW)
+                logits[first - start :][:rows] = self._advance(tokens[first : first + rows], rows)
+                first += rows
             except DeviceMemoryError:  # a GPU is filled with room for only a few rows of logits
                 if rows < _FEWER:
                     raise
                 self._most_logit_rows = rows // _FEWER
+                self._reach(tokens, first)  # the failure ended the sequence
         return logits
 
-    def _forget(self, kept: int) -> None:
-        self._growing = None
-        del self._cached[kept:]
-
-    def _advance(self, part: list[int], wanted: slice) -> Floats:
-        """Run the next step. `_cached` grows only after it has finished, so an interrupt is safe."""
-        logits = self._plan.run(self._steps.step(part, len(self._cached), wanted))
+    def _advance(self, part: list[int], wanted: int, drafted: int = 0) -> Floats:
+        """Run the next step, for the logits of its last `wanted` rows."""
+        logits = self._cache.run({_OWN: part}, range(len(part) - wanted, len(part)), drafted)
         self.check_logits(logits)
-        self._cached += part
         return logits

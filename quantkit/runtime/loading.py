@@ -27,17 +27,17 @@ def check_room(file: GGUFFile, layout: Placement, placer: Placer, settings: Sett
     """Weights that RAM cannot hold only slow the model. A GPU's share and the KV cache have to fit."""
     host = layout.shares[CPU]
     if overfull := layout.overfull_gpus:
-        context = _smaller_context(placer)
+        context = _smaller_caches(placer, layout)
         raise DeviceMemoryError(
             f"{_shortage(overfull[0])} Use {context}a smaller model, or leave more to the CPU: "
             "`quantkit plan` shows what fits."
         )
-    unmappable = host.footprint.kv_cache_bytes + host.footprint.work_bytes
+    unmappable = host.footprint.kv_cache_bytes + host.footprint.state_bytes + host.footprint.work_bytes
     if unmappable > psutil.virtual_memory().total:
         raise ArgumentError(
-            f"There is not enough memory for {file.path}: its KV cache and work alone need "
+            f"There is not enough memory for {file.path}: its caches and work alone need "
             f"{size_text(unmappable)}, and {size_text(host.memory.capacity)} of RAM is free. "
-            f"Use {_smaller_context(placer)}a smaller model."
+            f"Use {_smaller_caches(placer, layout)}a smaller model."
         )
     if host.excess > 0 and host.segments and settings.choice != Choice("reference"):
         _LOG.warning(
@@ -58,8 +58,11 @@ def _shortage(share: Share) -> str:
     )
 
 
-def _smaller_context(placer: Placer) -> str:
-    return f"a context (-c) of at most {most:,}, or " if (most := placer.largest_context()) else ""
+def _smaller_caches(placer: Placer, layout: Placement) -> str:
+    snapshots = "fewer snapshots (--ctx-checkpoints), or " * (layout.capacity.state_slots > 2)
+    return snapshots + (
+        f"a context (-c) of at most {most:,}, or " if (most := placer.largest_context()) else ""
+    )
 
 
 def unfit_gpu(file: GGUFFile, layout: Placement, placer: Placer, settings: Settings) -> str | None:

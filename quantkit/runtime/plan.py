@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from quantkit import graph
 from quantkit.errors import ArgumentError
@@ -30,16 +29,6 @@ class Transfer:
     device: Device
     index: int
     nodes: tuple[Node, ...]
-
-
-class Runner(Protocol):
-    """Gives a step's logits: a plan, or a pipeline of them."""
-
-    rows: int
-
-    def run(self, step: Step) -> Floats: ...
-
-    def copy_page(self, source: int, target: int) -> None: ...
 
 
 class Plan:

@@ -58,10 +58,12 @@ class Generation(Job):
         rules: Rules,
         constraint: Constraint | None = None,
         parser: ReplyParser | None = None,
+        marks: Sequence[int] = (),
     ) -> None:
         """`parser` is for `Stops`."""
         self._scores_prompt = rules.echo and rules.alternatives is not None
-        super().__init__(list(prompt), 0 if self._scores_prompt else len(prompt) - 1, tenant=rules.tenant)
+        wanted = 0 if self._scores_prompt else len(prompt) - 1
+        super().__init__(list(prompt), wanted, tenant=rules.tenant, marks=marks)
         self.pieces: deque[Piece] = deque()
         """For another thread to take. The last has `finish` or `error`."""
         self.chosen = 0

@@ -31,7 +31,7 @@ class Metrics(Collector):
             (
                 "kv_cache_usage_ratio",
                 "Of the KV cache, in use.",
-                1 - batch.pages.available / batch.page_count,
+                1 - batch.cache.available_pages / batch.cache.page_count,
             ),
         ):
             yield GaugeMetricFamily(f"quantkit_{name}", meaning, level)

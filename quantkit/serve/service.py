@@ -3,12 +3,14 @@
 import hashlib
 import math
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, TypeVar
 
 from quantkit.errors import TemplateError
 from quantkit.runtime.engine import Engine
+from quantkit.runtime.generate.marks import chat_marks, text_marks
 from quantkit.runtime.generate.sampling import OPTIONS, Sampling
 from quantkit.serve.bodies import ChatBody, Completing, ResponseFormat, TextBody, Tool
 from quantkit.serve.call_formats import FORMATS
@@ -82,7 +84,9 @@ class Service:
         variables = self._variables(body, template)
         if tools:
             variables["tools"] = [tool.model_dump(exclude={"function": {"strict"}}) for tool in body.tools]
-        prompt = template.encode(messages, True, variables, support.adapt if support else dict)
+        encode = partial(template.encode, variables=variables, adapt=support.adapt if support else dict)
+        prompt = self._checked(encode(messages), "messages")
+        marks = chat_marks(prompt, messages, encode) if self._engine.state_bytes and rules.tenant else ()
         form = Form(
             self._reasoning(prompt, template),
             _answer(body.response_format),
@@ -91,7 +95,7 @@ class Service:
             must_call=body.tool_choice not in ("auto", "none"),
             parallel=body.parallel_tool_calls and not isinstance(body.tool_choice, Tool),
         )
-        return self._order(body, [self._checked(prompt, "messages")], rules, form)
+        return self._order(body, [prompt], rules, form, marks)
 
     def _with_defaults(self, body: _Body, prompts: int) -> _Body:
         if (count := body.n * prompts) > (most := self._config.slots + self._config.max_queue):
@@ -127,7 +131,9 @@ class Service:
         self._check_tokens(prompt, param)
         return prompt
 
-    def _order(self, body: Completing, prompts: list[list[int]], rules: Rules, form: Form) -> Order:
+    def _order(
+        self, body: Completing, prompts: list[list[int]], rules: Rules, form: Form, marks: Sequence[int] = ()
+    ) -> Order:
         constraint = self._constraints.of(lark) if (lark := lark_of(form)) else None
         if constraint and body.ignore_eos:
             raise RequestError(
@@ -146,7 +152,14 @@ class Service:
                 )
                 parser = ReplyParser(form, self._config.splits_reasoning) if form.tools else None
                 generations.append(
-                    Generation(prompt, self.tokenizer, own, constraint and constraint.copy(), parser)
+                    Generation(
+                        prompt,
+                        self.tokenizer,
+                        own,
+                        constraint and constraint.copy(),
+                        parser,
+                        marks or text_marks(prompt),
+                    )
                 )
         return Order(body, generations, form, rules.alternatives is not None)
 

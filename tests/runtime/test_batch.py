@@ -40,7 +40,7 @@ def finish(batch, *jobs):
     batch.waiting += jobs
     while batch.waiting or batch.running:
         batch.step()
-    assert batch.pages.available == batch.page_count
+    assert batch.cache.available_pages == batch.cache.page_count
 
 
 def assert_as_alone(path, jobs):

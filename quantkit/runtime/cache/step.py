@@ -1,7 +1,9 @@
-"""The run-time input of a step, and the table that says where each sequence's keys and values live."""
+"""The run-time input of a step, and plain ways to make one for callers that reuse no prefix."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +17,8 @@ CPU_ROWS = 256
 GPU_ROWS = 1024
 """The most rows in a step of a plan that has only GPUs."""
 NO_SLOT = -1
+_ROWS, _ZEROS = np.arange(GPU_ROWS, dtype=np.int64), np.zeros(GPU_ROWS, np.int64)
+_NO_RUNS = np.empty((0, 4), np.int64)
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class Step:
     pages: NDArray[np.int64]
     """[sequences in the step, pages]: position p is at `p % PAGE` in page `pages[sequence, p // PAGE]`."""
     logit_rows: NDArray[np.int64]
-    state_runs: NDArray[np.int64] = field(default_factory=lambda: np.empty((0, 4), np.int64))
+    state_runs: NDArray[np.int64] = field(default_factory=lambda: _NO_RUNS)
     """[runs, 4] for a model with recurrent state: (first row, rows, source slot, target slot).
 
     The runs cover all rows in order, and each is consecutive positions of one sequence. It starts from the
@@ -60,70 +64,96 @@ class Step:
         return np.array(blocks, np.int64)
 
 
+class Span(NamedTuple):
+    """One sequence's part of a step."""
+
+    tokens: Sequence[int]
+    first_position: int
+    pages: NDArray[np.int64]
+    runs: Sequence[tuple[int, int, int]]
+    """(rows, source slot, target slot)."""
+
+
+def step_of(spans: Sequence[Span], logit_rows: Sequence[int]) -> Step:
+    runs, row = [], 0
+    for span in spans:
+        for run in span.runs:
+            runs.append((row, *run))
+            row += run[0]
+    last = np.array(logit_rows, np.int64), np.array(runs, np.int64) if runs else _NO_RUNS
+    if len(spans) == 1 and (rows := len(spans[0].tokens)) <= GPU_ROWS:  # a GPU is idle while this runs
+        tokens, first, own, _ = spans[0]
+        return Step(np.array(tokens, np.int64), _ROWS[:rows] + first, _ZEROS[:rows], own[None], *last)
+    pages = np.zeros((len(spans), max(len(span.pages) for span in spans)), np.int64)
+    for own, span in zip(pages, spans, strict=True):
+        own[: len(span.pages)] = span.pages
+    triples = [
+        (token, position, number)
+        for number, span in enumerate(spans)
+        for position, token in enumerate(span.tokens, span.first_position)
+    ]
+    ids, positions, sequences = np.array(triples, np.int64).T
+    return Step(ids, positions, sequences, pages, *last)
+
+
 class OneSequence:
-    """Makes the steps of a sequence that has all the pages, in a time that its length does not change."""
+    """Makes the steps of a sequence that has all the pages, and the first slot."""
 
     def __init__(self, page_count: int) -> None:
-        self._pages = np.arange(page_count, dtype=np.int64)[None]
-        self._rows, self._zeros = np.arange(GPU_ROWS, dtype=np.int64), np.zeros(GPU_ROWS, np.int64)
+        self._pages = np.arange(page_count, dtype=np.int64)
 
     def step(self, tokens: Sequence[int], first_position: int, logit_rows: slice) -> Step:
-        rows, pages = self._rows[: len(tokens)], self._pages[:, : pages_for(first_position + len(tokens))]
-        ids = np.array(tokens, np.int64)
-        runs = np.array([[0, len(tokens), 0 if first_position else NO_SLOT, 0]], np.int64)
-        return Step(ids, rows + first_position, self._zeros[: len(tokens)], pages, rows[logit_rows], runs)
+        pages = self._pages[: pages_for(first_position + len(tokens))]
+        run = len(tokens), 0 if first_position else NO_SLOT, 0
+        return step_of([Span(tokens, first_position, pages, [run])], range(len(tokens))[logit_rows])
 
 
 class PageTable:
-    """Deals the cache's pages to sequences. Every device's cache has the same pages."""
+    """Deals pages to sequences that share none, and to each the lowest slot that is free."""
 
     def __init__(self, page_count: int) -> None:
         self._free = list(reversed(range(page_count)))
         self._lengths: dict[Hashable, int] = {}
         self._pages: dict[Hashable, list[int]] = {}
-
-    def _take(self, count: int) -> list[int]:
-        return [self._free.pop() for _ in range(count)]
+        self._slots: dict[Hashable, int] = {}
 
     def extend(self, additions: Mapping[Hashable, Sequence[int]], logit_rows: Sequence[int]) -> Step:
         """Make room for tokens at the end of each sequence, and give the step that computes them."""
-        rows = [
-            (token, self._lengths.get(name, 0) + offset, number)
-            for number, (name, tokens) in enumerate(additions.items())
-            for offset, token in enumerate(tokens)
-        ]
+        rows = sum(map(len, additions.values()))
         if not rows or not all(additions.values()):
-            raise ArgumentError(f"A step has {len(rows)} rows. Give some for each sequence.")
-        if len(logit_rows) > len(rows) or not all(0 <= row < len(rows) for row in logit_rows):
-            raise ArgumentError(
-                f"Logits are asked of rows that a step of {len(rows)} lacks. Name its own rows."
-            )
-        lengths = {name: self._lengths.get(name, 0) + len(tokens) for name, tokens in additions.items()}
+            raise ArgumentError(f"A step has {rows} rows. Give some for each sequence.")
+        if len(logit_rows) > rows or not all(0 <= row < rows for row in logit_rows):
+            raise ArgumentError(f"Logits are asked of rows that a step of {rows} lacks. Name its own rows.")
         lacking = {
-            name: pages_for(length) - len(self._pages.get(name, ())) for name, length in lengths.items()
+            name: pages_for(self._lengths.get(name, 0) + len(tokens)) - len(self._pages.get(name, ()))
+            for name, tokens in additions.items()
         }
         if sum(lacking.values()) > len(self._free):
             raise ContextFullError("The KV cache is full. End a sequence, or load with a larger context.")
-        self._lengths |= lengths
-        pages = np.zeros((len(lengths), pages_for(max(lengths.values()))), np.int64)
-        for row, (name, count) in zip(pages, lacking.items(), strict=True):
-            owned = self._pages.setdefault(name, [])
-            owned += self._take(count)
-            row[: len(owned)] = owned
-        tokens, positions, sequences = np.array(rows, np.int64).T
-        return Step(tokens, positions, sequences, pages, np.array(logit_rows, np.int64))
+        spans, taken = [], set(self._slots.values())
+        free_slots = (slot for slot in count() if slot not in taken)
+        for name, tokens in additions.items():
+            first, owned = self._lengths.get(name, 0), self._pages.setdefault(name, [])
+            owned += [self._free.pop() for _ in range(lacking[name])]
+            self._lengths[name] = first + len(tokens)
+            slot = self._slots[name] = self._slots[name] if first else next(free_slots)
+            run = len(tokens), slot if first else NO_SLOT, slot
+            spans.append(Span(tokens, first, np.array(owned, np.int64), [run]))
+        return step_of(spans, logit_rows)
 
     def truncate(self, sequence: Hashable, length: int) -> None:
-        """Forget a sequence from position `length` on."""
+        """Forget a sequence from position `length` on. Recurrent state can only be forgotten whole."""
         length = min(length, self._lengths.pop(sequence, 0))
         owned = self._pages.pop(sequence, [])
         self._free += reversed(owned[pages_for(length) :])
         if length:
             self._lengths[sequence], self._pages[sequence] = length, owned[: pages_for(length)]
+        else:
+            self._slots.pop(sequence, None)
 
 
 def first_step(tokens: Sequence[int]) -> Step:
-    """Of a new sequence for each token."""
+    """Of a new sequence for each token. Each takes a page and a slot."""
     return PageTable(len(tokens)).extend({row: [one] for row, one in enumerate(tokens)}, range(len(tokens)))
 
 

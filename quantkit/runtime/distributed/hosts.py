@@ -9,7 +9,7 @@ from quantkit.graph.weights import Weights
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.options.settings import Settings
 from quantkit.runtime.placement.hardware import Memory
-from quantkit.runtime.placement.placer import cell_bytes
+from quantkit.runtime.placement.placer import cell_bytes, state_bytes
 
 _VRAM_FOR_LAYERS = 0.9  # the rest is for work
 
@@ -55,7 +55,7 @@ def deal_layers(engine: Engine, settings: Settings, capacities: Sequence[Sequenc
 
 
 def _layer_bytes(engine: Engine, settings: Settings) -> list[int]:
-    """Weights and KV cache. The first has the embedding, and the last the head."""
+    """Weights, KV cache and state. The first has the embedding, and the last the head."""
     sizes, weights, capacity = (
         [0] * engine.architecture.layer_count,
         Weights(engine.file),
@@ -63,6 +63,7 @@ def _layer_bytes(engine: Engine, settings: Settings) -> list[int]:
     )
     for node, stage in engine.recording.stages.items():
         size = sum(weights.form(name).nbytes for name in node.weights)
+        size += engine.state_slots * state_bytes(node)
         sizes[min(stage, len(sizes) - 1)] += size + engine.context * cell_bytes(node, capacity)
     return sizes
 

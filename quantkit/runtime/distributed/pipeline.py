@@ -29,7 +29,7 @@ from quantkit.runtime.plan import Plan
 
 _LOG = logging.getLogger("quantkit")
 _SAMPLED_BYTES = 4096
-_SIZES = 5  # the numbers that open a message; all 0 ends the run
+_SIZES = 6  # the numbers that open a message; all 0 ends the run
 
 
 @contextmanager
@@ -76,6 +76,7 @@ def _terms(engine: Engine, settings: Settings) -> dict[str, object]:
         "their versions of quantkit": version("quantkit"),
         "their models": digest.hexdigest(),
         "the context (-c)": engine.context,
+        "the room for snapshots (--ctx-checkpoints, --cache-ram, -np)": engine.state_slots,
         "the RoPE options": rope,
         "--rank-split": settings.rank_shares,
     }
@@ -88,21 +89,22 @@ class Stage:
         self.rows = rows
         self._plan, self._ranks, self._width, self._vocabulary = plan, ranks, width, vocabulary
         self._before, self._after = ((ranks.rank + move) % ranks.count for move in (-1, 1))
-        self._copies: list[tuple[int, int]] = []
+        self._copies: list[list[int]] = []
         """Of pages. They travel with the next step."""
 
     def copy_page(self, source: int, target: int) -> None:
         self._plan.copy_page(source, target)
-        self._copies.append((source, target))
+        self._copies.append([source, target])
 
     def run(self, step: Step) -> Floats:
         """For rank 0. Asking and hearing back are one task, so an interrupt leaves no logits on the way."""
         hidden, logits = self._plan.run(step), np.empty((len(step.logit_rows), self._vocabulary), np.float32)
-        self._ranks.call(partial(self._ask, step, hidden, logits))
+        copies, self._copies = self._copies, []
+        self._ranks.call(partial(self._ask, step, hidden, copies, logits))
         return logits
 
-    def _ask(self, step: Step, hidden: Floats, logits: Floats) -> None:
-        self._send(step, hidden)
+    def _ask(self, step: Step, hidden: Floats, copies: list[list[int]], logits: Floats) -> None:
+        self._send(step, hidden, copies)
         if len(logits):
             self._ranks.receive(logits, self._before)
 
@@ -110,12 +112,11 @@ class Stage:
         ranks = self._ranks
         while received := ranks.call(self._receive):
             step, hidden, copies = received
-            self._copies.clear()
             for source, target in copies:
-                self.copy_page(source, target)
+                self._plan.copy_page(source, target)
             result = self._plan.run(step, hidden)
             if self._after:
-                ranks.call(partial(self._send, step, result))
+                ranks.call(partial(self._send, step, result, copies))
             elif len(result):
                 ranks.call(partial(ranks.send, np.ascontiguousarray(result), 0))
         ranks.call(self._send_end)
@@ -129,11 +130,11 @@ class Stage:
             self._ranks.call(self._receive)
         self._ranks.leave()
 
-    def _send(self, step: Step, hidden: Floats) -> None:
-        copies, self._copies = np.array(self._copies, np.int64).ravel(), []
-        numbers = [step.tokens, step.positions, step.sequences, step.logit_rows, step.pages.ravel(), copies]
-        sizes = np.array([len(step.tokens), len(step.logit_rows), *step.pages.shape, len(copies)], np.int64)
-        for array in (sizes, np.concatenate(numbers), np.ascontiguousarray(hidden)):
+    def _send(self, step: Step, hidden: Floats, copies: list[list[int]]) -> None:
+        tables = [step.pages, step.state_runs, np.array(copies, np.int64)]
+        numbers = [step.tokens, step.positions, step.sequences, step.logit_rows, *tables]
+        sizes = [len(step.tokens), len(step.logit_rows), *step.pages.shape, len(step.state_runs), len(copies)]
+        for array in (np.array(sizes, np.int64), np.concatenate(numbers, None), np.ascontiguousarray(hidden)):
             self._ranks.send(array, self._after)
 
     def _send_end(self) -> None:
@@ -141,10 +142,11 @@ class Stage:
 
     def _receive(self) -> tuple[Step, Floats, list[list[int]]] | None:
         receive = partial(self._ranks.receive, source=self._before)
-        rows, logit_rows, sequences, pages, copied = receive(np.empty(_SIZES, np.int64)).tolist()
+        rows, logit_rows, sequences, pages, run_count, copied = receive(np.empty(_SIZES, np.int64)).tolist()
         if not rows:
             return None
-        *cuts, total = np.cumsum([rows, rows, rows, logit_rows, sequences * pages, copied])
-        tokens, positions, owners, wanted, table, copies = np.split(receive(np.empty(total, np.int64)), cuts)
-        step = Step(tokens, positions, owners, table.reshape(sequences, pages), wanted)
+        *cuts, total = np.cumsum([rows, rows, rows, logit_rows, sequences * pages, 4 * run_count, 2 * copied])
+        numbers = receive(np.empty(total, np.int64))
+        tokens, positions, owners, wanted, table, runs, copies = np.split(numbers, cuts)
+        step = Step(tokens, positions, owners, table.reshape(sequences, pages), wanted, runs.reshape(-1, 4))
         return step, receive(np.empty((rows, self._width), np.float32)), copies.reshape(-1, 2).tolist()

@@ -6,11 +6,11 @@ again, so any job that fits the context alone is finished.
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from quantkit.errors import Error
-from quantkit.runtime.cache.shared_pages import SharedPages
+from quantkit.runtime.cache.pages import common_length
 from quantkit.runtime.cache.step import PAGE, pages_for
 from quantkit.runtime.devices.device import Floats
 from quantkit.runtime.engine import Engine
@@ -19,12 +19,16 @@ _MOST_LOGIT_ROWS = 8  # of one job in a step: each is as wide as the vocabulary
 
 
 class Job(ABC):
-    def __init__(self, tokens: list[int], wanted: int, *, tenant: Hashable = "") -> None:
+    def __init__(
+        self, tokens: list[int], wanted: int, *, tenant: Hashable = "", marks: Sequence[int] = ()
+    ) -> None:
         self.tokens, self.prompt_length = tokens, len(tokens)
         self.wanted = wanted
         """The position whose logits it takes next."""
         self.tenant = tenant
-        """Only jobs of one tenant share their pages. With None it shares none."""
+        """Only jobs of one tenant share their pages and snapshots. With None it shares none."""
+        self.marks = marks
+        """See `CacheManager.begin`."""
         self.reused: int | None = None
         """How many tokens the cache had when its turn first came."""
         self.is_over = False
@@ -50,13 +54,12 @@ class Counts:
 
 
 class Batch:
-    """For one thread. It takes over the engine's KV cache."""
+    """For one thread. It takes over the engine's cache."""
 
     def __init__(self, engine: Engine, slots: int, rows: int | None = None) -> None:
-        self._engine, self._slots, self._plan = engine, slots, engine.loaded_plan()
-        self._rows = min(rows or self._plan.rows, self._plan.rows)
-        self.page_count = pages_for(engine.context)
-        self.pages = SharedPages(self.page_count, self._plan.copy_page)
+        self._engine, self._slots, most_rows = engine, slots, engine.loaded_plan().rows
+        self._rows = min(rows or most_rows, most_rows)
+        self.cache = engine.new_cache()
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
         """The oldest first."""
@@ -73,16 +76,16 @@ class Batch:
     def warm_up(self) -> None:
         """Touches the weights, and shows whether there is room for the logits of every slot."""
         rows = min(self._slots, self._rows)
-        self.pages.begin(self, None, [], 0, 0)
-        self._plan.run(self.pages.extend({self: [0] * rows}, range(rows)))
-        self.pages.end(self, None)
+        self.cache.begin(self, None, [], 0, 0)
+        self.cache.run({self: [0] * rows}, range(rows))
+        self.cache.end(self)
 
     def step(self) -> list[Job]:
         """Give the jobs that took part."""
         self._drop_ended()
-        while self._lacking() > self.pages.available:
+        while self._lacking() > self.cache.available_pages:
             self.waiting.appendleft(job := self.running.pop())
-            self.pages.end(job, job.tokens)
+            self.cache.end(job)
             self.counts.preempted += 1
         while self.waiting and self._has_room_for(self.waiting[0]):
             self._admit(self.waiting.popleft())
@@ -94,7 +97,6 @@ class Batch:
             self.failure = error
             for job in spans:
                 self.running.remove(job)
-                self.pages.end(job, None)
                 job.fail(error)
             return list(spans)
         for job, row in logits:
@@ -103,15 +105,15 @@ class Batch:
         return list(spans)
 
     def _pending(self, job: Job) -> int:
-        return len(job.tokens) - self.pages.length(job)
+        return len(job.tokens) - len(self.cache.tokens(job))
 
     def _lacking(self) -> int:
-        return sum(self.pages.lacking(job, len(job.tokens)) for job in self.running)
+        return sum(self.cache.lacking(job, len(job.tokens)) for job in self.running)
 
     def _drop_ended(self) -> None:
         for job in [job for job in self.running if job.is_over]:
             self.running.remove(job)
-            self.pages.end(job, job.tokens)
+            self.cache.end(job)
         if any(job.is_over for job in self.waiting):
             self.waiting = deque(job for job in self.waiting if not job.is_over)
 
@@ -120,20 +122,27 @@ class Batch:
             return True
         if len(self.running) == self._slots or sum(map(self._pending, self.running)) >= self._rows:
             return False
-        reusable = [] if job.tenant is None else job.tokens[: job.wanted]
-        known, shared = self.pages.known(job.tenant, reusable)
-        if (stop := (known + 1) * PAGE) <= len(reusable) and any(
-            other.tenant == job.tenant
-            and self.pages.length(other) < stop
-            and other.tokens[:stop] == reusable[:stop]
-            for other in self.running
-        ):
-            return False  # that page is about to be computed
+        if not self.cache.has_slot:
+            return False
+        match = self.cache.match(job.tenant, job.tokens, job.wanted)
+        if self._awaits_prefix(job, match.length):
+            return False
+        shared = sum(page.users > 0 for page in match.pages[: match.length // PAGE])
         # A page is left over, or the newcomer might be turned out again at once.
-        return self._lacking() + pages_for(len(job.tokens)) - shared < self.pages.available
+        return self._lacking() + pages_for(len(job.tokens)) - shared < self.cache.available_pages
+
+    def _awaits_prefix(self, job: Job, cached: int) -> bool:
+        """Whether a running job is about to compute more of its pages. That one then leaves a snapshot."""
+        for other in self.running:
+            if job.tenant is not None and other.tenant == job.tenant and self._pending(other) > 1:
+                stop = min(common_length(job.tokens, other.tokens), job.wanted) // PAGE * PAGE
+                if stop > max(cached, len(self.cache.tokens(other))):
+                    self.cache.mark(other, [stop])
+                    return True
+        return False
 
     def _admit(self, job: Job) -> None:
-        reused = self.pages.begin(job, job.tenant, job.tokens, job.prompt_length, job.wanted)
+        reused = self.cache.begin(job, job.tenant, job.tokens, job.prompt_length, job.wanted, job.marks)
         self.running.append(job)
         if job.reused is None:
             self.counts.reused += reused
@@ -143,7 +152,7 @@ class Batch:
         """The positions that each job computes. Replies come before prompts."""
         spans, room = {}, self._rows
         for job in sorted(self.running, key=lambda job: self._pending(job) > 1):
-            start = self.pages.length(job)
+            start = len(self.cache.tokens(job))
             if span := range(start, min(len(job.tokens), start + room, job.wanted + _MOST_LOGIT_ROWS)):
                 spans[job] = span
                 room -= len(span)
@@ -157,9 +166,7 @@ class Batch:
             additions[job] = job.tokens[span.start : span.stop]
             takers |= dict.fromkeys(range(rows + job.wanted - span.start, rows + len(span)), job)
             rows += len(span)
-        logits = self._plan.run(self.pages.extend(additions, list(takers)))
-        for job in spans:
-            self.pages.publish(job, job.tokens)
+        logits = self.cache.run(additions, list(takers))
         self.counts.steps += 1
         self.counts.computed += rows
         return list(zip(takers.values(), logits, strict=True))

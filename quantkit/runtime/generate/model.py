@@ -1,7 +1,7 @@
 """What `quantkit.load` returns."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from quantkit.errors import ArgumentError
 from quantkit.runtime.devices.device import Floats
 from quantkit.runtime.engine import Engine
+from quantkit.runtime.generate.marks import chat_marks, text_marks
 from quantkit.runtime.generate.reply import Generation, Reply
 from quantkit.runtime.generate.sampling import Sampling
 from quantkit.runtime.generate.turns import Turns
@@ -18,7 +19,7 @@ from quantkit.text.tokenizer import Tokenizer
 
 
 class Model:
-    """Calls take turns at one KV cache, and reuse the part of it that their tokens have in common."""
+    """Calls take turns at one cache, and reuse the part of it that their tokens have in common."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -66,20 +67,22 @@ class Model:
         mirostat options. Each defaults to the file's own value, and then to llama.cpp's. With `draft_max`, a
         step also tries up to so many tokens, copied from where the text was the same before.
         """
-        prompt = self._template.encode(messages, variables={"enable_thinking": enable_thinking})
-        return self._reply(prompt, max_tokens, draft_max, sampling, continuing=False)
+        encode = partial(self._template.encode, variables={"enable_thinking": enable_thinking})
+        prompt = encode(messages)
+        marks = chat_marks(prompt, messages, encode) if self._engine.state_bytes else ()
+        return self._reply(prompt, marks, max_tokens, draft_max, sampling, continuing=False)
 
     def complete(
         self, text: str, *, max_tokens: int | None = None, draft_max: int = 0, **sampling: Any
     ) -> Reply:
         """Stream a continuation of `text`, with no chat template. Options are those of `chat`."""
-        return self._reply(
-            self.tokenizer.encode(text), max_tokens, draft_max, sampling, continuing=bool(text)
-        )
+        prompt = self.tokenizer.encode(text)
+        return self._reply(prompt, text_marks(prompt), max_tokens, draft_max, sampling, continuing=bool(text))
 
     def _reply(
         self,
         prompt: list[int],
+        marks: Sequence[int],
         most: int | None,
         draft_max: int,
         sampling: dict[str, Any],
@@ -88,6 +91,6 @@ class Model:
     ) -> Reply:
         request = prompt, most, self._sampling.but(sampling)
         generation = Generation(
-            self._engine, self.tokenizer, *request, continuing=continuing, draft_max=draft_max
+            self._engine, self.tokenizer, *request, continuing=continuing, draft_max=draft_max, marks=marks
         )
         return Reply(generation, self._turns)

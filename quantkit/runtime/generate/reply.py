@@ -1,7 +1,7 @@
 """One streamed reply."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from quantkit.checks import check_number
 from quantkit.errors import ArgumentError, ContextFullError
@@ -43,6 +43,7 @@ class Generation:
         *,
         continuing: bool,
         draft_max: int = 0,
+        marks: Sequence[int] = (),
     ) -> None:
         check_number("draft-max", draft_max, 0, whole=True)
         if max_tokens is not None:
@@ -51,7 +52,7 @@ class Generation:
             raise ArgumentError("The prompt is empty, and this model has no start token. Give some text.")
         engine.check(prompt)
         self._engine, self._stop_ids, self._sampler = engine, tokenizer.stop_ids, Sampler(sampling)
-        self._tokens = list(prompt)
+        self._tokens, self._marks = list(prompt), marks
         self._drafter = Drafter(self._tokens, draft_max)
         self._drafted = self._accepted = 0
         self._pieces = self._generate(tokenizer, max_tokens, continuing)
@@ -80,8 +81,8 @@ class Generation:
     def _generate(self, tokenizer: Tokenizer, max_tokens: int | None, continuing: bool) -> Iterator[str]:
         engine, tokens, decoder = self._engine, self._tokens, tokenizer.stream_decoder(continuing)
         engine.load()
-        self._reused = engine.reusable(tokens)
         self._times.append(time.perf_counter())
+        self._reused = engine.begin(tokens, self._marks)
         upcoming = self._logits(None if max_tokens is None else self._prompt_length + max_tokens)
         while len(tokens) - self._prompt_length != max_tokens:
             # The head may have rows of padding, past the tokenizer's last token.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from quantkit.checks import CACHE_TYPES, MAX_CONTEXT, MAX_THREADS, check_number
+from quantkit.checks import CACHE_TYPES, MAX_CONTEXT, MAX_SNAPSHOTS, MAX_THREADS, check_number
 from quantkit.errors import ArgumentError, DeviceError
 from quantkit.graph.rope import SCALINGS
 from quantkit.kernels.backends import Choice, named_choice
@@ -14,6 +14,9 @@ from quantkit.runtime.devices.device import Capacity
 from quantkit.runtime.options import rules
 
 DEFAULT_CONTEXT = 4096
+_SNAPSHOTS_EACH = 8
+_MOST_SNAPSHOTS_EACH = 32  # llama.cpp's default, for when only their memory is given
+_SNAPSHOT_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,11 @@ class Settings:
     ram: int | None = None
     vram: Sequence[int] | None = None
     """With either, they describe a machine to plan for, which has only the GPUs of `vram`."""
+    ctx_checkpoints: int | None = None
+    cache_ram: int | None = None
+    """In MiB; -1 for no limit."""
+    parallel: int = 1
+    """How many sequences are computed at once."""
 
     def __post_init__(self) -> None:
         choice = self.choice
@@ -49,6 +57,10 @@ class Settings:
                 raise ArgumentError(
                     "The reference backend has no threads of its own. Leave the thread count out."
                 )
+        if self.ctx_checkpoints is not None:
+            check_number("The number of snapshots", self.ctx_checkpoints, 0, MAX_SNAPSHOTS, whole=True)
+        if self.cache_ram is not None:
+            check_number("The memory for snapshots, in MiB,", self.cache_ram, -1, whole=True)
         self._check_rope()
         _ = self.rank_shares
         for name in (self.cache_type_k, self.cache_type_v):
@@ -138,9 +150,22 @@ class Settings:
             rules.parse_overrides(() if overrides is None else overrides) + stored.rules,
         )
 
-    def capacity(self, page_count: int) -> Capacity:
+    def capacity(self, page_count: int, state_bytes: int = 0) -> Capacity:
+        """`state_bytes` are those of one sequence, in the whole model."""
         key, value = ((name or CACHE_TYPES[0]).lower() for name in (self.cache_type_k, self.cache_type_v))
-        return Capacity(page_count, key_type=key, value_type=value)
+        # A draft needs a second slot, even with no snapshots.
+        slots = max(self.parallel + self._snapshots(state_bytes), 2) if state_bytes else 1
+        return Capacity(page_count, key_type=key, value_type=value, state_slots=slots)
+
+    def _snapshots(self, size: int) -> int:
+        each = self.ctx_checkpoints
+        if self.cache_ram is not None and self.cache_ram >= 0:
+            each = _MOST_SNAPSHOTS_EACH if each is None else each
+            return int(min(each * self.parallel, (self.cache_ram << 20) // size))
+        if each is not None or self.cache_ram is not None:
+            return int(_SNAPSHOTS_EACH if each is None else each) * self.parallel
+        needed = 4 + 2 * self.parallel  # however large they are, or chats would be read again
+        return min(_SNAPSHOTS_EACH * self.parallel, max(_SNAPSHOT_BYTES // size, needed))
 
     def context_for(self, trained: int) -> int:
         return min(DEFAULT_CONTEXT, trained) if self.context is None else int(self.context) or trained

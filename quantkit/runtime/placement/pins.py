@@ -49,7 +49,7 @@ def pinned_tensors(
             "three, such as %s to %s.",
             len(parted),
             ", ".join(parted[0].weights),
-            pins[parted[0].gate],
+            pins[parted[0].down],
         )
     return pins
 

@@ -35,6 +35,7 @@ class _Stage:
     """The bytes of a layer or the head, less those that rules have placed."""
 
     shared: int = 0
+    """With the slots of recurrent state."""
     page: int = 0
     experts: int = 0
     expert_tensors: tuple[str, ...] = ()
@@ -69,6 +70,7 @@ class Placer:
         """Places `part`, or else the whole. `gpus` is read beyond its first only if that is too small."""
         self.recording, self._settings, self._wishes = part or whole, settings, settings.placement_options
         self._weights, self._host = Weights(file), host
+        self._capacity = settings.capacity(1, sum(map(state_bytes, whole.nodes)))
         own = {source_of(name) for node in self.recording.nodes for name in node.weights}
         self._pins = {
             name: to for name, to in pinned_tensors(self._wishes, whole, file).items() if name in own
@@ -92,7 +94,8 @@ class Placer:
                 stage.expert_tensors += node.weights
             else:
                 stage.shared += size
-            stage.page += PAGE * cell_bytes(node, self._settings.capacity(1))
+            stage.shared += self._capacity.state_slots * state_bytes(node)
+            stage.page += PAGE * cell_bytes(node, self._capacity)
 
     def all_gpus(self) -> list[Memory]:
         self._gpus += self._unseen
@@ -171,7 +174,7 @@ class Placer:
         elsewhere = dict.fromkeys(guess.cpu_experts, CPU) | self._pins
 
         def layout(rows: int) -> Placement:
-            capacity = replace(self._settings.capacity(pages), rows=min(rows, pages * PAGE))
+            capacity = replace(self._capacity, page_count=pages, rows=min(rows, pages * PAGE))
             memories = [self._host, *self._gpus]
             return Placement.of(self.recording, self._weights, memories, capacity, guess.homes, elsewhere)
 
@@ -255,6 +258,11 @@ class Placer:
         if count and CPU in homes[first:]:  # they must be there, so the first GPU is overfilled
             homes[first:] = [self._gpus[0].device if home == CPU else home for home in homes[first:]]
         return homes
+
+
+def state_bytes(node: graph.Node) -> int:
+    """What the node keeps in one slot."""
+    return 4 * node.state.values if node.state else 0
 
 
 def cell_bytes(node: graph.Node, capacity: Capacity) -> int:

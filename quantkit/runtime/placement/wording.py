@@ -17,7 +17,8 @@ def size_text(size: float) -> str:
 
 def needs_text(footprint: Footprint) -> str:
     sizes = footprint.weight_bytes, footprint.kv_cache_bytes, footprint.work_bytes
-    return "weights {}, KV cache {}, work {}".format(*map(size_text, sizes))
+    state = f", state and snapshots {size_text(footprint.state_bytes)}" if footprint.state_bytes else ""
+    return "weights {}, KV cache {}{state}, work {}".format(*map(size_text, sizes), state=state)
 
 
 def layers_on(layout: Placement, device: str) -> list[int]:

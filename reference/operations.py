@@ -39,15 +39,6 @@ def sigmoid(x: NDArray[np.float32]) -> NDArray[np.float32]:
         return np.asarray(1 / (1 + np.exp(-x)), np.float32)
 
 
-def silu(x: NDArray[np.float32]) -> NDArray[np.float32]:
-    return x * sigmoid(x)
-
-
-def gelu(x: NDArray[np.float32]) -> NDArray[np.float32]:
-    """The tanh form."""
-    return np.asarray(x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))), np.float32)
-
-
 def softmax(x: NDArray[np.float32]) -> NDArray[np.float32]:
     powers = np.exp(x - x.max(axis=-1, keepdims=True))
     return np.asarray(powers / powers.sum(axis=-1, keepdims=True), np.float32)

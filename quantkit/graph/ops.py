@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from itertools import accumulate
 
-from quantkit.errors import FormatError
+from quantkit.errors import FormatError, UnsupportedError
 from quantkit.format import GGUFFile
 from quantkit.graph.derived import tensor_of
 from quantkit.graph.nodes import (
@@ -63,6 +63,11 @@ class Ops:
         self.used.update(name for name in self._file.tensors if name.startswith(prefix))
 
     def embedding(self, name: str, vocabulary: int, width: int) -> Node:
+        if self.has(f"{name}.scale"):  # a tied head would apply it, and the lookup would not
+            raise UnsupportedError(
+                f"{self._file.path} scales its embedding ({name}.scale), which neither quantkit nor "
+                "llama.cpp can run. Convert the checkpoint again."
+            )
         return Embedding(width, self.checked(f"{name}.weight", vocabulary, width))
 
     def vector(self, name: str, *shape: int) -> Vector:

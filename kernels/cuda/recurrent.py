@@ -1,4 +1,4 @@
-"""Causal convolution, the gated delta rule and Mamba-2. Each is one launch, for prompts and decoding alike."""
+"""Causal convolution, the gated delta rule and Mamba-2. Each is one launch, for any step."""
 
 from dataclasses import dataclass
 

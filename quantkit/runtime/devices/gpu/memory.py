@@ -9,6 +9,7 @@ from quantkit.runtime.devices.buffers import Buffers
 from quantkit.runtime.devices.device import Capacity, Footprint
 from quantkit.runtime.devices.gpu.layout import GpuLayout
 from quantkit.runtime.devices.gpu.operations import OPERATIONS
+from quantkit.runtime.devices.gpu.recurrent import state_sizes
 from quantkit.runtime.devices.gpu.step import step_bytes
 from quantkit.runtime.devices.gpu.storage import Storage
 
@@ -31,7 +32,7 @@ def footprint(weights: Weights, segments: Sequence[Segment], capacity: Capacity)
         *(4 * w for w in layout.vectors.values()),
     ]
     caches = [size for heads in layout.heads.values() for size in heads.cache_bytes(capacity.page_count)]
-    states = [4 * capacity.state_slots * node.state.values for node in layout.nodes if node.state]
+    states = state_sizes(layout.nodes, capacity.state_slots).values()
     sizes = [*loaded, *caches, *states]
     work = taken(sizes) - sum(sizes) + work_bytes(layout)
     return Footprint(sum(loaded), sum(caches), work, state_bytes=sum(states))

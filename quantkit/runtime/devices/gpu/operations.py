@@ -8,7 +8,7 @@ from quantkit.graph import Node
 from quantkit.kernels.cuda import attention, rowwise
 from quantkit.kernels.gpu.launch import Rows
 from quantkit.kernels.gpu.matrix import Norm
-from quantkit.runtime.devices.gpu import products
+from quantkit.runtime.devices.gpu import products, recurrent
 from quantkit.runtime.devices.gpu.layout import GpuLayout
 
 if TYPE_CHECKING:
@@ -96,4 +96,7 @@ OPERATIONS: dict[type[Node], Operation] = {
     graph.HeadMatmul: Operation(products.head_matmul, workspace_bytes=products.head_matmul_bytes),
     graph.Experts: Operation(products.experts, always, products.expert_sizes, products.experts_bytes),
     graph.Attention: Operation(_attention, _attention_writes_records, workspace_bytes=_attention_bytes),
+    graph.CausalConv: Operation(recurrent.lower),
+    graph.DeltaRule: Operation(recurrent.lower),
+    graph.Mamba2: Operation(recurrent.lower),
 }

@@ -1,12 +1,15 @@
 """The recurrent nodes on a GPU: the memory that their state takes, and their launches."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from quantkit.graph.nodes import Node, StateShape
 from quantkit.graph.recurrent import CausalConv, DeltaRule, Mamba2
 from quantkit.kernels.cuda import recurrent
-from quantkit.kernels.cuda.recurrent import ConvShape, Runs, ScanShape
-from quantkit.kernels.gpu.launch import Buffer, Launch, Rows
+from quantkit.kernels.cuda.recurrent import ConvShape, ScanShape
+
+if TYPE_CHECKING:
+    from quantkit.runtime.devices.gpu.lowering import Lowering
 
 Recurrent = CausalConv | DeltaRule | Mamba2
 
@@ -30,20 +33,18 @@ def _scan_shape(node: DeltaRule | Mamba2) -> ScanShape:
     return ScanShape(node.heads, node.groups, node.state_size, node.head_size)
 
 
-def launch(node: Recurrent, out: Rows, floats: Mapping[Node, Rows], state: Buffer, runs: Runs) -> Launch:
-    """`floats` has the values of its inputs, with any strides."""
+def lower(lowering: "Lowering", node: Recurrent) -> None:
+    floats = lowering.floats
+    place = floats[node], lowering.device.states[node.state], lowering.step.runs
     if isinstance(node, CausalConv):
         weights = floats[node.kernel].buffer, floats[node.bias].buffer if node.bias else None
-        x = floats[node.x]
-        return recurrent.causal_conv(_conv_shape(node), out, state, runs, x, *weights, silu=node.silu)
-    if isinstance(node, DeltaRule):
-        qkv, gates = (
-            (floats[node.q], floats[node.k], floats[node.v]),
-            (floats[node.log_decay], floats[node.beta]),
-        )
-        return recurrent.delta_rule(_scan_shape(node), out, state, runs, qkv, *gates, node.epsilon)
-    xbc, vectors = (
-        (floats[node.x], floats[node.b], floats[node.c]),
-        (floats[node.a].buffer, floats[node.d].buffer),
-    )
-    return recurrent.mamba2(_scan_shape(node), out, state, runs, xbc, floats[node.dt], *vectors)
+        launch = recurrent.causal_conv(_conv_shape(node), *place, floats[node.x], *weights, silu=node.silu)
+    elif isinstance(node, DeltaRule):
+        qkv = floats[node.q], floats[node.k], floats[node.v]
+        gates = floats[node.log_decay], floats[node.beta]
+        launch = recurrent.delta_rule(_scan_shape(node), *place, qkv, *gates, node.epsilon)
+    else:
+        xbc = floats[node.x], floats[node.b], floats[node.c]
+        vectors = floats[node.a].buffer, floats[node.d].buffer
+        launch = recurrent.mamba2(_scan_shape(node), *place, xbc, floats[node.dt], *vectors)
+    lowering.add(launch)

@@ -21,7 +21,7 @@ from quantkit.reference.types import GGMLType
 _SPAN = 1024
 """Errors are fed on within so many columns, which bounds time and memory at any width."""
 _ROWS = 128
-"""At a time. BLAS rounds by the shape, and a row's bytes must not depend on how many come with it."""
+"""At a time. BLAS rounds a row by its place among them, which must not depend on how the source is cut."""
 _AGREEMENT = 0.85
 """Of two heads' inputs, relative to a first token's. Later tokens' heads attend to different positions."""
 _DAMPING = 0.1
@@ -35,8 +35,9 @@ class FirstTokenRounding:
     """For each span of columns."""
     ggml_type: GGMLType
 
-    def encode(self, values: Floats) -> NDArray[np.uint8]:
-        padded = np.pad(values, ((0, -len(values) % _ROWS), (0, 0)))
+    def encode(self, first_row: int, values: Floats) -> NDArray[np.uint8]:
+        before = first_row % _ROWS
+        padded = np.pad(values, ((before, -(before + len(values)) % _ROWS), (0, 0)))
         blocks = [
             [
                 one.encode(rows[:, index * _SPAN :][:, :_SPAN], self.ggml_type)
@@ -44,7 +45,7 @@ class FirstTokenRounding:
             ]
             for rows in padded.reshape(-1, _ROWS, values.shape[1])
         ]
-        return np.block(blocks)[: len(values)]
+        return np.block(blocks)[before : before + len(values)]
 
 
 def first_token_rounding(

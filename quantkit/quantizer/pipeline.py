@@ -95,10 +95,11 @@ class Pipeline:
             return None if rows is None else rows[piece.rows.start // tensor.shape[-2] % len(rows)]
 
         for piece in self._source.pieces(tensor.name):
-            plain = partial(encode, ggml_type=ggml_type, importance=own(weights, piece))
-            yield partial(
-                self._encode, piece, choice, rounding.encode if rounding else plain, own(measured, piece)
-            )
+            if rounding:
+                encoder = partial(rounding.encode, piece.rows.start)
+            else:
+                encoder = partial(encode, ggml_type=ggml_type, importance=own(weights, piece))
+            yield partial(self._encode, piece, choice, encoder, own(measured, piece))
 
     def _encode(
         self,

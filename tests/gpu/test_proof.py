@@ -1,5 +1,6 @@
 """A GPU is checked against the CPU before it is used: with faults planted in the stand-in driver."""
 
+import shutil
 import sys
 from contextlib import ExitStack
 from dataclasses import replace
@@ -18,6 +19,7 @@ from quantkit.kernels import proof, trials, verdicts
 from quantkit.kernels.backends import Choice
 from quantkit.kernels.common import isolation
 from quantkit.kernels.cuda.arrays import GpuBackend
+from quantkit.kernels.cuda.source import SOURCES
 from quantkit.kernels.gpu.gpu import Gpu
 from quantkit.kernels.gpu.paths import FastPath
 from quantkit.kernels.trials import DequantizeTrial, MatmulTrial
@@ -26,6 +28,7 @@ from quantkit.runtime.cache.step import PageTable
 from quantkit.runtime.devices.device import Capacity
 from quantkit.runtime.devices.gpu import device as gpu_device
 from quantkit.runtime.devices.gpu import proof as gpu_proof
+from quantkit.runtime.devices.gpu import sketches
 from quantkit.runtime.devices.gpu import trials as gpu_trials
 from quantkit.runtime.devices.gpu.program import GpuProgram
 from quantkit.runtime.devices.gpu.samples import sample_trials
@@ -63,7 +66,7 @@ def faulty(monkeypatch):
     for module in (trials, gpu_trials):  # the rest are slow to emulate, and counted by another test
         monkeypatch.setattr(module, "ROW_COUNTS", (1, 13, 33))
     monkeypatch.setattr(gpu_trials, "CPU_ROWS", 33)
-    monkeypatch.setattr(gpu_trials, "SMALL_COLUMNS", 256)
+    monkeypatch.setattr(sketches, "SMALL_COLUMNS", 256)
     with ExitStack() as stack:
 
         def start(*faults, capability=90, apart=False, uuids=None, **options):
@@ -164,6 +167,32 @@ def test_experts_do_without_grouping_but_not_without_routing(faulty):
     faulty(Fault("idle", "combine"))
     with pytest.raises(proof.UnfitGpuError, match="its Q4_0 experts gave"):
         proof.prove(GPU, [trial])
+
+
+@pytest.mark.parametrize(
+    ("kind", "file", "right", "wrong", "name"),
+    [
+        (graph.CausalConv, "causal_conv.cu", "save(run.target, values);", "", "causal conv"),
+        (graph.DeltaRule, "scan.cuh", "tiled ? head", "!tiled ? head", "delta rule"),
+        (graph.Mamba2, "scan.cuh", "chain.source >= 0", "chain.source >= 1", "mamba2"),
+    ],
+    ids=["state-not-saved", "heads-mixed-up", "state-not-read"],
+)
+def test_a_miscompiled_recurrent_kernel_is_found(faulty, tmp_path, kind, file, right, wrong, name):
+    faulty()
+    assert proof.prove(GPU, [sample_of(kind)]) == proof.Proof()
+    sources = shutil.copytree(SOURCES, tmp_path / "src")
+    (sources / file).write_text((SOURCES / file).read_text("utf-8").replace(right, wrong), "utf-8")
+    faulty(sources=sources)
+    with pytest.raises(proof.UnfitGpuError, match=f"its {name} gave wrong values"):
+        proof.prove(GPU, [sample_of(kind)])
+
+
+def test_a_hybrid_model_leaves_a_card_that_gets_its_state_wrong(faulty, tmp_path):
+    faulty(Fault("idle", "delta_rule"))
+    path = CASES["qwen35"].but({"block_count": 1}).write(tmp_path / "m.gguf")
+    with pytest.raises(DeviceError, match="its delta rule gave"):
+        quantkit.load(path, device="cuda")
 
 
 @pytest.mark.parametrize("effect", ["idle", "nan", "unloadable", "trap"])
@@ -313,6 +342,7 @@ def test_one_wrong_value_or_row_is_enough():
     ("name", "capability", "backend"),
     [
         *((name, 90, "cuda") for name in ("gemma3", "qwen2", "granitemoe", "deepseek2", "ling-mini")),
+        *((name, 90, "cuda") for name in ("qwen35moe", "lfm2", "nemotron_h_moe")),
         ("bailingmoe2", 70, "cuda"),
         ("qwen3moe", 90, "triton"),
     ],

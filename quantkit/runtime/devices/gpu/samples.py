@@ -41,7 +41,17 @@ def sample_trials(types: Sequence[GGMLType]) -> list[Trial]:
     router = graph.Router(8, 2, normalise=True)
     experts = graph.Experts(_WIDTH, x, graph.Hidden(8), None, router, "gate", "up", "down", _WIDTH, x)
     grouped = replace(router, sigmoid=True, groups=4, groups_used=2)
+    scale, rates, each = graph.Vector(8, "scale"), graph.Hidden(8), graph.Vector(8, "each")
+    ungated = replace(experts, gate=None, activation=formulas.relu_squared(formulas.Read(0)), up_scale=scale)
     shared = [
+        graph.CausalConv(
+            _WIDTH, x, graph.Vector(4 * _WIDTH, "kernel"), graph.Vector(_WIDTH, "bias"), True, 0
+        ),
+        graph.DeltaRule(_WIDTH, kv, kv, x, rates, rates, 2, True, 1e-6, 0),
+        graph.Mamba2(_WIDTH, x, kv, kv, rates, each, each, 2, 0),
+        graph.RmsNorm(_WIDTH, x, graph.Vector(_WIDTH, "gain"), 1e-5, groups=8),
+        graph.elementwise(formulas.softplus, x),
+        ungated,
         *product(normed(x, _WIDTH)),
         *product(graph.Elementwise(_WIDTH, (x, x), formulas.SILU_GATED)),
         *product(attention),

@@ -16,7 +16,13 @@ _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 _VARIANT = regex.compile(r"use_.*|.*_config|alora_invocation_tokens|layer_replication")
 _HARMLESS = ("use_dora", "use_rslora", "runtime_config", "megatron_config", "velora_config")
 _FOR_THE_START = ("eva_config", "corda_config", "astra_config", "loftq_config", "lora_ga_config")
-_TABLES = ("model.embed_tokens", "model.word_embeddings", "model.language_model.embed_tokens", "lm_head")
+_TABLES = (
+    "model.embed_tokens",
+    "model.word_embeddings",
+    "model.embeddings",
+    "model.language_model.embed_tokens",
+    "lm_head",
+)
 _PATTERN_SECONDS = 1
 
 

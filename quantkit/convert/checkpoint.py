@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -26,11 +26,18 @@ from quantkit.convert.folder import (
 from quantkit.convert.fp8 import read_block_size, with_scales
 from quantkit.convert.generation import add_generation
 from quantkit.convert.lora import merged
-from quantkit.convert.matching import Match, expected_tensors, match_weights
+from quantkit.convert.matching import Match, expected_tensors, match_weights, plain_name
 from quantkit.convert.special_tokens import add_chat_template, add_special_tokens
 from quantkit.convert.tensors import computed_pieces, matched_pieces
 from quantkit.convert.vocabulary import add_vocabulary
-from quantkit.convert.weights import SINGLE_FILE, Weight, adapter_file, find_weights, only_an_adapter
+from quantkit.convert.weights import (
+    SINGLE_FILE,
+    Weight,
+    adapter_file,
+    find_weights,
+    listed_names,
+    only_an_adapter,
+)
 from quantkit.errors import StorageError
 from quantkit.format import GGUFFile, TensorSource
 from quantkit.format.headers_only import header_of
@@ -55,29 +62,40 @@ class Checkpoint:
         if self.adapter and not os.path.lexists(folder / CONFIG):
             raise only_an_adapter(str(folder))
         stated = _read_required(folder, CONFIG)
-        architecture, family, config = family_of(stated)
+        self._architecture, self._family, config = family_of(stated)
         storage = _read_required(base, CONFIG) if base else stated
         storage.require_neutral({"transformers_weights": (SINGLE_FILE, INDEX)})
         self._fp8_block = read_block_size(storage)
-        self._config = config
-        # The writer only collects metadata, under gguf's key names and types.
-        self._writer = writer = GGUFWriter(None, architecture)
-        writer.add_type(GGUFType.MODEL)
-        writer.add_name(name)
-        self._layout = family.describe(config, writer)
+        self._describe(config)
 
+        self._text_keys = writer = GGUFWriter(None, self._architecture)
         tokenizer = _read_required(folder, TOKENIZER)
         tokenizer_config = read_settings(folder / TOKENIZER_CONFIG, optional=True)
         ids = add_vocabulary(
-            tokenizer, tokenizer_config, writer, self._layout.vocab_size, family.tokenizer_family
+            tokenizer, tokenizer_config, writer, self._layout.vocab_size, self._family.tokenizer_families
         )
         generation = read_settings(folder / GENERATION_CONFIG, optional=True)
         add_special_tokens(tokenizer, tokenizer_config, config, generation, writer, ids)
         add_generation(generation, writer, range(self._layout.vocab_size))
         add_chat_template(tokenizer_config, writer)
 
+    def _describe(self, config: Settings) -> None:
+        # The writer only collects metadata, under gguf's key names and types.
+        self._config, self._model_keys = config, GGUFWriter(None, self._architecture)
+        self._model_keys.add_type(GGUFType.MODEL)
+        self._model_keys.add_name(self.name)
+        self._layout = self._family.describe(config, self._model_keys)
+
+    def _follow(self, names: Iterable[str]) -> None:
+        """Lay the model out again if its tensors' names show something other than config.json does."""
+        shown = self._family.shown_by([plain_name(name) for name in names])
+        if not shown.items() <= self._config.values.items():
+            self._describe(self._config.changed(shown))
+
     def header(self) -> GGUFFile:
         """What `source` will have, judged without the weights."""
+        if (names := listed_names(self.weights_folder)) is not None:
+            self._follow(names)
         also = ("output.weight",) if self.adapter and self.adapter.unties else ()
         return self._header(expected_tensors(self._layout, self._config, also))
 
@@ -91,7 +109,8 @@ class Checkpoint:
         return usual if usual == "F32" or (usual == "BF16" and not self.adapter) else "F16"
 
     def source(self) -> Source:
-        matches, computed = match_weights(self._weights(), self._layout, self._config), self._computed()
+        self._follow(weights := self._weights())
+        matches, computed = match_weights(weights, self._layout, self._config), self._computed()
         if self.adapter:
             _log.info(f"Merging the adapter of {self.name} into its weights")
         elif os.path.lexists(self.folder / ADAPTER_WEIGHTS):
@@ -131,7 +150,9 @@ class Checkpoint:
         shapes = {name: values.shape for name, values in self._computed().items()}
         shapes |= {name: match.slot.shape for name, match in matches.items()}
         tensors = [TensorSource(name, type_named("F32"), shape, tuple) for name, shape in shapes.items()]
-        (file,) = Output(Path(self.name)).lay_out(self._writer.kv_data[0], tensors)
+        (file,) = Output(Path(self.name)).lay_out(
+            self._model_keys.kv_data[0] | self._text_keys.kv_data[0], tensors
+        )
         return header_of(file)
 
 

@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,7 @@ _RENAMINGS = (
     (r"\.w1\.", ".gate_proj."),
     (r"\.w2\.", ".down_proj."),
     (r"\.w3\.", ".up_proj."),
-    (r"^word_embeddings\.", "embed_tokens."),
+    (r"^(word_)?embeddings\.", "embed_tokens."),
     (r"\.token_adapter\.", "."),
 )
 _FACTORS_KEPT = 16
@@ -234,7 +234,8 @@ class _Merger:
         Only their shapes tell which of a layer's two stacks they are for.
         """
         a, b = self._take(parts, module, "lora_A"), self._take(parts, module, "lora_B")
-        for stack in ("gate_up_proj", "down_proj"):
+        updates: list[list[tuple[str, Change]]] = []
+        for stack in ("gate_up_proj", "up_proj", "down_proj"):
             places = list(self._places_in_stack(_usual_name(module), stack))
             if not places or not is_named(f"{module}.{stack}", self._adapter.parameters):
                 continue
@@ -242,12 +243,14 @@ class _Merger:
             count, outputs = (shape[0] if len(shape) == 3 else places[-1][1] + 1), places[-1][2] + shape[-2]
             if (a.shape[1:], b.shape) == (shape[-1:], (outputs, *a.shape[:1])) and a.shape[0] % count == 0:
                 scale = self._adapter.scale(f"{module}.{stack}", a.shape[0] // count)
-                for name, expert, first_row in places:
-                    base = self._find(name, a)
-                    change = _ExpertUpdate(self._whole, a, b, scale, count, expert, first_row, shape[-2])
-                    self._change(name, base, base, change)
-                return
-        raise self._misfit(a, "fits neither stack of the layer's experts")
+                update = partial(_ExpertUpdate, self._whole, a, b, scale, count)
+                updates.append([(name, update(expert, row, shape[-2])) for name, expert, row in places])
+        if len(updates) != 1:
+            fits = "both stacks" if updates else "neither stack"
+            raise self._misfit(a, f"fits {fits} of the layer's experts")
+        for name, change in updates[0]:
+            base = self._find(name, a)
+            self._change(name, base, base, change)
 
     def _places_in_stack(self, module: str, stack: str) -> Iterator[tuple[str, int, int]]:
         """The weights that make it up, each with its first expert and its first row in that."""

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from quantkit.convert.weights import Weight
 from quantkit.errors import FormatError, UnsupportedError
+from quantkit.models.config import MAX_LAYERS
 from quantkit.models.mapping.settings import Settings
 from quantkit.models.mapping.slots import EXPERT, Part, Presence, Slot, TensorMap
 
-_MOST_BLOCKS = 4096
 # The modules around the language model, which differ with the class that saved it.
-_WRAPPERS = re.compile(r"(?:model\.|language_model\.)*")
+_WRAPPERS = re.compile(r"(?:model\.|language_model\.|backbone\.)*")
 # Older checkpoints saved these, which follow from the configuration.
 _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 
@@ -54,7 +54,7 @@ def match_weights(weights: dict[str, Weight], layout: TensorMap, config: Setting
         if is_absent and slot.presence is not Presence.REQUIRED:
             continue
         try:
-            runs = list(_runs(named, prefix, source or sources[0], slot.shape))
+            runs = list(_runs(named, prefix, source or sources[0], slot))
         except KeyError as error:
             raise FormatError(
                 f"{config.path.parent} lacks the tensor for {name} ({error.args[0]}), which its config.json "
@@ -70,7 +70,7 @@ def match_weights(weights: dict[str, Weight], layout: TensorMap, config: Setting
 
 def expected_tensors(layout: TensorMap, config: Settings, also: tuple[str, ...] = ()) -> dict[str, Match]:
     """What `match_weights` will find, judged without the weights, and `also`. There are no runs."""
-    if layout.block_count > _MOST_BLOCKS:
+    if layout.block_count > MAX_LAYERS:
         raise config.damaged(f"it claims {layout.block_count:,} layers")
     return {
         name: Match(slot, [])
@@ -87,7 +87,8 @@ def _first_name(source: str | Part) -> str:
     return source.name if isinstance(source, Part) else source.replace(EXPERT, "0")
 
 
-def _runs(named: dict[str, Weight], prefix: str, source: str | Part, shape: tuple[int, ...]) -> Iterator[Run]:
+def _runs(named: dict[str, Weight], prefix: str, source: str | Part, slot: Slot) -> Iterator[Run]:
+    shape = slot.source_shape or slot.shape
     if isinstance(source, Part):
         weight = named[prefix + source.name]
         weight.check(source.shape)
@@ -100,7 +101,8 @@ def _runs(named: dict[str, Weight], prefix: str, source: str | Part, shape: tupl
     for expert in range(shape[0] if is_stack else 1):
         weight = named[prefix + source.replace(EXPERT, str(expert))]
         weight.check(shape[1:] if is_stack else shape)
-        yield Run(weight, range(weight.row_count))
+        for rows in slot.rows or [range(weight.row_count)]:
+            yield Run(weight, rows)
 
 
 def _left_over(weight: Weight) -> UnsupportedError:

@@ -1,4 +1,4 @@
-"""Reads each matched tensor as pieces, with its rows in GGUF's order."""
+"""Reads each matched tensor as pieces, with its rows and columns in GGUF's order."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -18,7 +18,7 @@ def matched_pieces(match: Match) -> Iterator[Piece]:
     slot, done = match.slot, 0
     for run in match.runs:
         origin = f"{run.weight.path}, tensor {run.weight.name!r}"
-        is_whole = run.transposed or len(slot.shape) == 1
+        is_whole = run.transposed or len(run.weight.shape) == 1
         parts = [run.rows] if is_whole else row_ranges(run.rows, slot.shape[-1], slot.rotary_head_size or 1)
         for rows in parts:
             count = len(rows) * run.weight.row_size // slot.shape[-1]
@@ -37,6 +37,9 @@ def _read(slot: Slot, run: Run, rows: range, count: int) -> Stored:
         data, stored = _as_stored(slot.adjust(values) if slot.adjust else values)
     else:
         data, stored = run.weight.read_stored(rows.start, rows.stop)
+    if slot.columns:
+        columns = data.reshape(count, slot.shape[-1], -1)
+        data = np.concatenate([columns[:, part.start : part.stop] for part in slot.columns], axis=1)
     if head_size := slot.rotary_head_size:
         data = data.reshape(len(rows) // head_size, 2, head_size // 2, -1).swapaxes(1, 2)
     return np.ascontiguousarray(data).reshape(count, -1), stored

@@ -24,11 +24,11 @@ _log = logging.getLogger("quantkit")
 
 
 def add_vocabulary(
-    tokenizer: Settings, config: Settings, writer: GGUFWriter, size: int, family: str | None
+    tokenizer: Settings, config: Settings, writer: GGUFWriter, size: int, families: tuple[str, ...]
 ) -> dict[str, int]:
     """Add `size` tokens, padding if there are fewer, and return the ids of the real ones.
 
-    `config` is tokenizer_config.json. `family` names the splitting rule, if it has the one that is found.
+    `config` is tokenizer_config.json. One of `families` names the splitting rule, if it has the one found.
     """
     if size > _MAX_TOKENS:
         raise tokenizer.unsupported(f"a vocabulary of {size:,} tokens")
@@ -70,9 +70,8 @@ def add_vocabulary(
             raise tokenizer.unsupported("a BPE vocabulary without merges")
         writer.add_tokenizer_model("gpt2")
         found = _pre_tokenizer_name(tokenizer)
-        writer.add_tokenizer_pre(
-            family if family and PRE_TOKENIZERS[family] == PRE_TOKENIZERS[found] else found
-        )
+        same = (name for name in families if PRE_TOKENIZERS[name] == PRE_TOKENIZERS[found])
+        writer.add_tokenizer_pre(next(same, found))
         if (whole_words := model.get("ignore_merges", bool, False)) != PRE_TOKENIZERS[found].whole_words:
             writer.add_bool(f"{_OWN_KEYS}ignore_merges", whole_words)
         if any(step.get("type") == "NFC" for step in steps):

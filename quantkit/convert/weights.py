@@ -118,6 +118,15 @@ def find_weights(folder: Path) -> dict[str, Weight]:
     return weights
 
 
+def listed_names(folder: Path) -> list[str] | None:
+    """Of the tensors, as far as the folder tells before it is complete."""
+    if (folder / SINGLE_FILE).exists():
+        return [weight.name for weight in read_weights(folder / SINGLE_FILE)]
+    if (folder / INDEX).exists():
+        return list(read_settings(folder / INDEX).get("weight_map", dict))
+    return None
+
+
 def weight_files(folder: Path, available: list[str], where: str) -> list[str]:
     """Which of the `available` names hold the model. The index, if they include it, is read from `folder`."""
     found = [name for name in available if _PLAIN_NAME.fullmatch(name) and not name.startswith(".")]

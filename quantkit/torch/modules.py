@@ -62,6 +62,17 @@ class Linear(_Packed, nn.Linear):
         return product if self.bias is None else product + self.bias.to(x.dtype)
 
 
+class ReorderedLinear(Linear):
+    """Its column j is for input `columns[j]`. Packed columns share scales, so the inputs move instead."""
+
+    def __init__(self, data: Any, type_name: str, bias: Any, columns: Tensor) -> None:
+        super().__init__(data, type_name, bias)
+        self.register_buffer("columns", columns, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.index_select(-1, self.columns))
+
+
 class Embedding(_Packed, nn.Embedding):
     """Rows of packed `data` [num_embeddings, row_bytes], times `scale`. `.to(dtype)` sets their dtype."""
 
@@ -88,20 +99,31 @@ class Stack(_Packed):
 
 
 class Experts(nn.Module):
-    """In the place of transformers' own, which hold gate and up in one tensor and so in one type."""
+    """In the place of transformers' own, which hold gate and up in one tensor and so in one type.
 
-    def __init__(self, gate: Stack, up: Stack, down: Stack) -> None:
+    Those without a gate square their ReLU.
+    """
+
+    def __init__(self, gate: Stack | None, up: Stack, down: Stack) -> None:
         super().__init__()
         self.gate, self.up, self.down = gate, up, down
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         x = hidden_states[:, None].expand(-1, top_k_index.shape[1], -1)
-        inner = nn.functional.silu(self.gate(x, top_k_index)) * self.up(x, top_k_index)
+        up = self.up(x, top_k_index)
+        inner = (
+            up.relu().square() if self.gate is None else nn.functional.silu(self.gate(x, top_k_index)) * up
+        )
         return (self.down(inner, top_k_index) * top_k_weights[..., None]).sum(1).to(x.dtype)
 
 
 class SideBySide(nn.ModuleList):
-    """Joins the results of matrices that transformers holds as one."""
+    """Joins the results of matrices that transformers holds as one, and then takes them in `order`."""
+
+    def __init__(self, parts: list[Linear], order: Tensor | None) -> None:
+        super().__init__(parts)
+        self.register_buffer("order", order, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.cat([part(x) for part in self], dim=-1)
+        joined = torch.cat([part(x) for part in self], dim=-1)
+        return joined if self.order is None else joined.index_select(-1, self.order)

@@ -49,15 +49,29 @@ ADAPTERS = {
         "granitemoe",
         {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"]},
     ),
+    "reordered-heads": (
+        "qwen35",
+        {"target_modules": ["in_proj_qkv", "in_proj_z", "in_proj_a", "out_proj"]},
+    ),
+    "split-projection": (
+        "qwen3next",
+        {"target_modules": ["in_proj_qkvz", "in_proj_ba", "shared_expert_gate"]},
+    ),
+    "short-convolution": ("lfm2", {"target_modules": ["in_proj", "out_proj", "w1"]}),
+    "mamba": ("nemotron_h", {"target_modules": ["in_proj", "q_proj", "up_proj"]}),
+    "ungated-stacks": (
+        "nemotron_h_moe",
+        {"target_modules": [], "target_parameters": ["experts.up_proj", "experts.down_proj"]},
+    ),
 }
 
 
 def _shapes(weights, config):
-    shapes = {}
-    for name, values in ({"lm_head.weight": weights["model.embed_tokens.weight"]} | weights).items():
+    shapes, weights = {}, {name.replace("backbone.", "model."): values for name, values in weights.items()}
+    for name, values in ({"lm_head.weight": weights.get("model.embed_tokens.weight")} | weights).items():
         module, _, role = name.rpartition(".")
         last = module.rpartition(".")[2]
-        is_target = last in config["target_modules"]
+        is_target = last in config["target_modules"] and not name.startswith("mtp.")
         if last in config.get("modules_to_save", ()) or (role == "bias" and config.get("bias") == "all"):
             shapes[f"{module}.base_layer.{role}" if is_target else name] = values.shape
         if is_target and role == "weight":
@@ -75,6 +89,7 @@ def _shapes(weights, config):
         for name, router in weights.items():
             if match := re.fullmatch(r"(.*)\.(gate|router\.layer)\.weight", name):
                 sizes = {"": (64, 96)} if len(stacks) == 1 else {".base_layer": (64, 64), "": (64, 32)}
+                sizes = {".base_layer": (96, 64), "": (64, 96)} if ".mixer." in name else sizes
                 for nesting, (outputs, inputs) in sizes.items():
                     shapes[f"{match[1]}.experts{nesting}.lora_A.weight"] = (RANK * len(router), inputs)
                     shapes[f"{match[1]}.experts{nesting}.lora_B.weight"] = (outputs, RANK * len(router))

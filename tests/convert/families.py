@@ -5,6 +5,7 @@ import json
 import numpy as np
 
 from tests.convert.checkpoints import TEMPLATE, byte_level_tokenizer, write_json
+from tests.convert.hybrids import HYBRIDS, hybrid_shapes, named
 
 TOKENS = np.random.default_rng(0).integers(5, 264, 48)
 _SIZES = {
@@ -23,12 +24,8 @@ _YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [16, 32]}
 
 
-def _named(class_name, model_type, **settings):
-    return {"architectures": [class_name], "model_type": model_type, **settings}
-
-
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
-_QWEN3_MOE = _named("Qwen3MoeForCausalLM", "qwen3_moe", **_SIZES, head_dim=32, norm_topk_prob=True) | {
+_QWEN3_MOE = named("Qwen3MoeForCausalLM", "qwen3_moe", **_SIZES, head_dim=32, norm_topk_prob=True) | {
     "num_experts": 12,  # so that names sort otherwise than numbers
     "num_experts_per_tok": 3,
     "moe_intermediate_size": 32,
@@ -52,17 +49,17 @@ _DEEPSEEK = _SIZES | {
     "routed_scaling_factor": 2.5,
     "rope_scaling": _YARN | {"beta_fast": 32, "beta_slow": 1, "mscale": 0.707, "mscale_all_dim": 0.707},
 }
-_V2 = _named(
+_V2 = named(
     "DeepseekV2ForCausalLM", "deepseek_v2", **_DEEPSEEK, topk_method="greedy", n_group=1, topk_group=1
 )
-_V3 = _named("DeepseekV3ForCausalLM", "deepseek_v3", **_DEEPSEEK, topk_method="noaux_tc") | {
+_V3 = named("DeepseekV3ForCausalLM", "deepseek_v3", **_DEEPSEEK, topk_method="noaux_tc") | {
     "scoring_func": "sigmoid",
     "norm_topk_prob": True,
     "n_group": 4,
     "topk_group": 2,
     "num_nextn_predict_layers": 1,
 }
-_LING = _named("BailingMoeV2ForCausalLM", "bailing_moe", **_SIZES, head_dim=16, use_qk_norm=True) | {
+_LING = named("BailingMoeV2ForCausalLM", "bailing_moe", **_SIZES, head_dim=16, use_qk_norm=True) | {
     "partial_rotary_factor": 0.5,
     "first_k_dense_replace": 1,
     "num_experts": 12,
@@ -77,23 +74,23 @@ _LING = _named("BailingMoeV2ForCausalLM", "bailing_moe", **_SIZES, head_dim=16, 
     "topk_group": 2,
 }
 FAMILIES = {
-    "mixtral": _named("MixtralForCausalLM", "mixtral", **_SIZES, **_EXPERTS),
-    "qwen2": _named("Qwen2ForCausalLM", "qwen2", **_SIZES, sliding_window=16, rope_scaling=_YARN),
-    "qwen3": _named("Qwen3ForCausalLM", "qwen3", **_SIZES, head_dim=32) | {"tie_word_embeddings": True},
+    "mixtral": named("MixtralForCausalLM", "mixtral", **_SIZES, **_EXPERTS),
+    "qwen2": named("Qwen2ForCausalLM", "qwen2", **_SIZES, sliding_window=16, rope_scaling=_YARN),
+    "qwen3": named("Qwen3ForCausalLM", "qwen3", **_SIZES, head_dim=32) | {"tie_word_embeddings": True},
     "qwen3moe": _QWEN3_MOE,
     "qwen3moe-fp8": _QWEN3_MOE | {"quantization_config": FP8},
-    "gemma3": _named("Gemma3ForCausalLM", "gemma3_text", **_GEMMA, final_logit_softcapping=5.0),
-    "gemma3-unusual": _named("Gemma3ForCausalLM", "gemma3_text", **_GEMMA)
+    "gemma3": named("Gemma3ForCausalLM", "gemma3_text", **_GEMMA, final_logit_softcapping=5.0),
+    "gemma3-unusual": named("Gemma3ForCausalLM", "gemma3_text", **_GEMMA)
     | {"query_pre_attn_scalar": 12, "layer_types": ["sliding_attention", "full_attention"] * 3},
-    "gemma3-vision": _named(
+    "gemma3-vision": named(
         "Gemma3ForConditionalGeneration",
         "gemma3",
         text_config=_GEMMA
         | {"model_type": "gemma3_text", "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
         vision_config={"hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1, "image_size": 256},
     ),
-    "granitemoe": _named("GraniteMoeForCausalLM", "granitemoe", **_GRANITE),
-    "granitemoe-shared": _named(
+    "granitemoe": named("GraniteMoeForCausalLM", "granitemoe", **_GRANITE),
+    "granitemoe-shared": named(
         "GraniteMoeSharedForCausalLM", "granitemoeshared", **_GRANITE, shared_intermediate_size=32
     ),
     "deepseek-v2": _V2 | {"first_k_dense_replace": 0},
@@ -102,7 +99,11 @@ FAMILIES = {
     "deepseek-v3-fp8": _V3 | {"quantization_config": FP8},
     "ling": _LING | {"rope_scaling": _YARN},
     "ling-predictor": _LING | {"num_nextn_predict_layers": 1},
+    **HYBRIDS,
+    "qwen35-fp8": HYBRIDS["qwen35"] | {"quantization_config": FP8},
+    "qwen3next-fp8": HYBRIDS["qwen3next"] | {"quantization_config": FP8},
 }
+_HYBRID_TYPES = {config["model_type"] for config in HYBRIDS.values()}
 
 
 def _mlp(module, hidden, width, names=("gate_proj", "up_proj", "down_proj")):
@@ -167,6 +168,8 @@ def _feed_forward(config, layer):
 
 
 def _shapes(config):
+    if config["model_type"] in _HYBRID_TYPES:
+        return hybrid_shapes(config)
     if "text_config" in config:
         text = {f"language_model.{name}": shape for name, shape in _shapes(config["text_config"]).items()}
         return text | {"multi_modal_projector.mm_input_projection_weight": (8, 64)}
@@ -199,7 +202,10 @@ def family_weights(config):
             blocks = -(-np.array(shape) // config["quantization_config"]["weight_block_size"])
             weights[f"{name}_scale_inv"] = rng.uniform(0.5, 1.5, blocks) / 100 / shape[-1] ** 0.5
         elif "norm" in name:
-            weights[name] = rng.uniform(0.5, 1.5, shape) - config["model_type"].startswith("gemma")
+            is_centred = config["model_type"].startswith(("gemma", "qwen3_5", "qwen3_next"))
+            weights[name] = rng.uniform(0.5, 1.5, shape) - (is_centred and "linear_attn" not in name)
+        elif name.endswith("A_log"):  # from states that last a token or two to those that last the whole text
+            weights[name] = rng.uniform(-4, 0.5, shape)
         else:
             weights[name] = rng.normal(0, shape[-1] ** -0.5 * (1 if "layers" in name else 2), shape)
     return {name: w if w.dtype == np.uint8 else w.astype(np.float32) for name, w in weights.items()}

@@ -1,10 +1,22 @@
 """GGUF files in transformers' own model code, against the runtime."""
 
+import json
+
 import numpy as np
 import pytest
 
 import quantkit
+from quantkit.convert.checkpoint import Checkpoint
+from quantkit.quantizer.recipes import RECIPES
+from tests.convert.adapters import ADAPTERS, write_adapted
+from tests.convert.adapters import RECORD as ADAPTED
+from tests.convert.families import TOKENS as RECORDED_TOKENS
+from tests.convert.families import write_family
+from tests.convert.hybrids import HYBRIDS
+from tests.convert.oracles import sample
+from tests.convert.test_families import RECORDED
 from tests.kernels.harness import nmse
+from tests.models.test_layouts import LAYOUTS, RECENT_LAYOUTS, write_both
 from tests.runtime.common import F16_CACHE_ERROR, INT8_MODEL_NMSE, some_tokens
 from tests.tiny_models import CASES, write_llama
 
@@ -23,6 +35,66 @@ def logits_of(model, tokens=TOKENS):
 @pytest.mark.parametrize("name", [name for name in CASES if name != "bailingmoe2"])
 def test_every_architecture_gives_the_runtimes_logits(name, tmp_path):
     path = CASES[name].write(tmp_path / "m.gguf")
+    want = quantkit.load(path, backend="reference").logits(TOKENS)
+    np.testing.assert_allclose(logits_of(load(path)), want, rtol=0, atol=F16_CACHE_ERROR)
+
+
+def converted(folder, type_name="F32"):
+    Checkpoint(folder, "model").convert(folder / "m.gguf", RECIPES[type_name])
+    return folder / "m.gguf"
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_a_converted_checkpoint_gives_its_own_logits_again(name, tmp_path):
+    write_family(tmp_path, name)
+    got = sample(logits_of(load(converted(tmp_path)), RECORDED_TOKENS.tolist()))
+    np.testing.assert_allclose(got, RECORDED[f"{name} logits"], rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("name", ["reordered-heads", "split-projection", "mamba"])
+def test_an_adapter_for_the_checkpoint_fits_the_packed_model(name, tmp_path):
+    """Only if every row and column is back in its place. The logits alone would not show that."""
+    peft = pytest.importorskip("peft")
+    write_family(tmp_path, ADAPTERS[name][0])
+    model = load(converted(tmp_path))
+    write_adapted(tmp_path, name)
+    got = sample(logits_of(peft.PeftModel.from_pretrained(model, tmp_path), RECORDED_TOKENS.tolist()))
+    np.testing.assert_allclose(got, json.loads(ADAPTED.read_bytes())[name], rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS | RECENT_LAYOUTS)
+def test_fused_matrices_are_taken_apart_and_scales_are_refused(layout, tmp_path):
+    plain, other = write_both(tmp_path, *(LAYOUTS | RECENT_LAYOUTS)[layout])
+    if "scales" in layout:
+        with pytest.raises(quantkit.Error, match=r"scales beside its matrices.*quantkit\.load"):
+            load(other)
+    else:
+        np.testing.assert_array_equal(logits_of(load(other)), logits_of(load(plain)))
+
+
+@pytest.mark.parametrize("name", ["qwen35", "qwen3next", "lfm2moe", "granitehybrid", "nemotron_h_moe"])
+def test_a_hybrid_generates_from_packed_weights_of_mixed_types(name, tmp_path):
+    path = CASES[name].write(tmp_path / "m.gguf", types={"*attn_gate*": "Q4_0", "*": "Q8_0"})
+    model = load(path)
+    assert sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())) <= path.stat().st_size
+    options = {"max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True}
+    result = model.generate(torch.tensor([TOKENS[:8]]), **options)
+    want = quantkit.load(path, backend="reference").logits(result.sequences[0, :-1])[7:]
+    assert nmse(torch.cat(result.logits).numpy(), want) < INT8_MODEL_NMSE
+    assert np.isfinite(logits_of(load(path, dtype=torch.bfloat16))).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("granite", {"rope.scaling.finetuned": False}),
+        ("granitehybrid", {"rope.scaling.finetuned": True}),
+        ("deepseek2", {"leading_dense_block_count": 2}),
+        ("qwen35", {"block_count": 3, "nextn_predict_layers": 1}),
+    ],
+)
+def test_variants_give_the_runtimes_logits(name, keys, tmp_path):
+    path = CASES[name].but(keys).write(tmp_path / "m.gguf")
     want = quantkit.load(path, backend="reference").logits(TOKENS)
     np.testing.assert_allclose(logits_of(load(path)), want, rtol=0, atol=F16_CACHE_ERROR)
 

@@ -86,4 +86,4 @@ _DEFAULTS = {
     "norm_topk_prob": True,
 }
 # Its model_type is also the first version's.
-FAMILIES = [Family(("BailingMoeV2ForCausalLM",), (), _describe, _DEFAULTS, "bailingmoe2", ships_code=True)]
+FAMILIES = [Family(("BailingMoeV2ForCausalLM",), (), _describe, _DEFAULTS, ("bailingmoe2",), ships_code=True)]

@@ -1,14 +1,13 @@
 """Gemma 3, and the text part of its checkpoints that also see images."""
 
 import math
-from dataclasses import replace
 
 from gguf import MODEL_TENSOR, GGUFWriter
 
-from quantkit.models.mapping.decoder import NO_BIASES, Decoder, read_decoder
+from quantkit.models.mapping.decoder import NO_BIASES, Decoder, plus_one, read_decoder
 from quantkit.models.mapping.rope import add_rope
 from quantkit.models.mapping.settings import Settings
-from quantkit.models.mapping.slots import Family, Slot, Slots, TensorMap
+from quantkit.models.mapping.slots import Family, Slots, TensorMap
 
 _USUAL_PERIOD = 6
 _BLOCKS_OF_27B = 62
@@ -25,7 +24,7 @@ def _describe(config: Settings, writer: GGUFWriter) -> TensorMap:
     _add_ropes(config, writer, model.key_size)
 
     outer = model.outer()
-    outer[MODEL_TENSOR.OUTPUT_NORM] = _plus_one(model.norm("norm"))
+    outer[MODEL_TENSOR.OUTPUT_NORM] = plus_one(model.norm("norm"))
     block = _norms(config, model) | model.attention() | model.feed_forward()
     vision = ("vision_tower.", "multi_modal_projector.")
     return TensorMap(model.blocks, model.vocab_size, outer, lambda _: block, unused=vision)
@@ -36,18 +35,13 @@ def _norms(config: Settings, model: Decoder) -> Slots:
     assumed = model.width // model.heads if model.blocks == _BLOCKS_OF_27B else model.key_size
     correction = math.sqrt(assumed / config.get("query_pre_attn_scalar", float))
     return {
-        MODEL_TENSOR.ATTN_NORM: _plus_one(model.norm("input_layernorm")),
-        MODEL_TENSOR.ATTN_Q_NORM: _plus_one(model.norm("self_attn.q_norm", model.key_size), correction),
-        MODEL_TENSOR.ATTN_K_NORM: _plus_one(model.norm("self_attn.k_norm", model.key_size)),
-        MODEL_TENSOR.ATTN_POST_NORM: _plus_one(model.norm("post_attention_layernorm")),
-        MODEL_TENSOR.FFN_NORM: _plus_one(model.norm("pre_feedforward_layernorm")),
-        MODEL_TENSOR.FFN_POST_NORM: _plus_one(model.norm("post_feedforward_layernorm")),
+        MODEL_TENSOR.ATTN_NORM: plus_one(model.norm("input_layernorm")),
+        MODEL_TENSOR.ATTN_Q_NORM: plus_one(model.norm("self_attn.q_norm", model.key_size), correction),
+        MODEL_TENSOR.ATTN_K_NORM: plus_one(model.norm("self_attn.k_norm", model.key_size)),
+        MODEL_TENSOR.ATTN_POST_NORM: plus_one(model.norm("post_attention_layernorm")),
+        MODEL_TENSOR.FFN_NORM: plus_one(model.norm("pre_feedforward_layernorm")),
+        MODEL_TENSOR.FFN_POST_NORM: plus_one(model.norm("post_feedforward_layernorm")),
     }
-
-
-def _plus_one(norm: Slot, factor: float = 1.0) -> Slot:
-    """Gemma stores a norm's weights less one."""
-    return replace(norm, adjust=lambda values: (values + 1) * factor)
 
 
 def _add_windows(config: Settings, writer: GGUFWriter, blocks: int) -> None:

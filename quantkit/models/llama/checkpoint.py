@@ -2,16 +2,16 @@
 
 from gguf import MODEL_TENSOR, GGUFWriter
 
-from quantkit.models.mapping.decoder import Decoder, read_decoder
+from quantkit.models.mapping.decoder import Decoder, read_decoder, stated
 from quantkit.models.mapping.experts import add_experts
 from quantkit.models.mapping.rope import add_rope, llama3_divisors
 from quantkit.models.mapping.settings import Settings
-from quantkit.models.mapping.slots import Family, Presence, Slots, TensorMap
+from quantkit.models.mapping.slots import Family, Slots, TensorMap
 
 
 def _describe_dense(config: Settings, writer: GGUFWriter) -> TensorMap:
     model = read_decoder(config)
-    return llama_layout(config, writer, model, model.feed_forward(_stated(config, "mlp_bias")))
+    return llama_layout(config, writer, model, model.feed_forward(stated(config, "mlp_bias")))
 
 
 def _describe_mixtral(config: Settings, writer: GGUFWriter) -> TensorMap:
@@ -24,14 +24,10 @@ def llama_layout(config: Settings, writer: GGUFWriter, model: Decoder, feed_forw
     model.add_to(writer)
     rope = add_rope(config, writer, model.key_size, also=("llama3",))
     divisors = llama3_divisors(rope, model.key_size)
-    bias = _stated(config, "attention_bias")
+    bias = stated(config, "attention_bias")
     block = model.norms() | model.attention(bias, bias, adjacent_pairs=True) | feed_forward
     computed = {} if divisors is None else {MODEL_TENSOR.ROPE_FREQS: divisors}
     return TensorMap(model.blocks, model.vocab_size, model.outer(), lambda _: block, computed)
-
-
-def _stated(config: Settings, key: str) -> Presence:
-    return Presence.LIKELY if config.values.get(key) else Presence.UNLIKELY
 
 
 _MIXTRAL_DEFAULTS = {

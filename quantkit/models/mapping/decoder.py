@@ -1,13 +1,17 @@
 """What all the architectures share: their sizes, attention and dense feed-forward layers."""
 
 import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from gguf import MODEL_TENSOR, GGUFWriter
 
+from quantkit.models.config import MAX_LAYERS
 from quantkit.models.mapping.settings import Settings
 from quantkit.models.mapping.slots import Presence, Slot, Slots
 
+_Kind = TypeVar("_Kind")
 Neutral = dict[str, tuple[object, ...]]
 # Settings that change the computation and that most architectures cannot hold, with their harmless values.
 _NEUTRAL: Neutral = {
@@ -45,13 +49,14 @@ class Decoder:
     is_tied: bool | None
     """None if config.json does not say."""
 
-    def add_to(self, writer: GGUFWriter) -> None:
+    def add_to(self, writer: GGUFWriter, attends: Sequence[bool] = (), feeds: Sequence[bool] = ()) -> None:
+        """If given, the flags say which blocks have attention, and which have a feed-forward part."""
         writer.add_block_count(self.blocks)
         writer.add_context_length(self.context)
         writer.add_embedding_length(self.width)
-        writer.add_feed_forward_length(self.hidden)
+        writer.add_feed_forward_length([self.hidden * flag for flag in feeds] or self.hidden)
         writer.add_head_count(self.heads)
-        writer.add_head_count_kv(self.kv_heads)
+        writer.add_head_count_kv([self.kv_heads * flag for flag in attends] or self.kv_heads)
         writer.add_key_length(self.key_size)
         writer.add_value_length(self.value_size)
         writer.add_layer_norm_rms_eps(self.epsilon)
@@ -77,13 +82,17 @@ class Decoder:
         }
 
     def attention(
-        self, bias: Presence | None = None, output_bias: Presence | None = None, adjacent_pairs: bool = False
+        self,
+        bias: Presence | None = None,
+        output_bias: Presence | None = None,
+        adjacent_pairs: bool = False,
+        module: str = "self_attn",
     ) -> Slots:
         queries, keys = self.heads * self.key_size, self.kv_heads * self.key_size
         rotary = self.key_size if adjacent_pairs else None
 
         def projection(letter: str, *shape: int) -> Slot:
-            return Slot(shape, f"self_attn.{letter}_proj.weight", bias=output_bias if letter == "o" else bias)
+            return Slot(shape, f"{module}.{letter}_proj.weight", bias=output_bias if letter == "o" else bias)
 
         return {
             MODEL_TENSOR.ATTN_Q: replace(projection("q", queries, self.width), rotary_head_size=rotary),
@@ -130,6 +139,32 @@ def read_decoder(config: Settings, handles: tuple[str, ...] = ()) -> Decoder:
         epsilon=config.get("rms_norm_eps", float, 1e-6),
         is_tied=config.get("tie_word_embeddings", bool, None),
     )
+
+
+def layer_kinds(config: Settings, names: Sequence[object], kinds: Mapping[str, _Kind]) -> list[_Kind]:
+    """What each of a configuration's `names` for its layers stands for."""
+    if len(names) != (blocks := block_count(config)):
+        raise config.damaged(f"it lists the types of {len(names):,} layers, but has {blocks:,}")
+    for name in names:
+        if not isinstance(name, str) or name not in kinds:
+            raise config.unsupported(f"a layer of type {name!r:.40}")
+    return [kinds[str(name)] for name in names]
+
+
+def block_count(config: Settings) -> int:
+    """Small enough to list something for each."""
+    if (blocks := config.get("num_hidden_layers", int)) > MAX_LAYERS:
+        raise config.damaged(f"it claims {blocks:,} layers")
+    return blocks
+
+
+def stated(config: Settings, key: str) -> Presence:
+    return Presence.LIKELY if config.values.get(key) else Presence.UNLIKELY
+
+
+def plus_one(norm: Slot, factor: float = 1.0) -> Slot:
+    """For a checkpoint that stores a norm's weights less one."""
+    return replace(norm, adjust=lambda values: (values + 1) * factor)
 
 
 def _within_window(config: Settings, context: int) -> int:

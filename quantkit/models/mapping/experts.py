@@ -20,10 +20,11 @@ class Experts:
     def routed(self, module: str = "mlp", names: str = "gate_proj up_proj down_proj") -> Slots:
         """One tensor for each expert, as publishers save them, or stacked, as transformers holds them."""
         gate, up, down = (f"{module}.experts.{EXPERT}.{name}.weight" for name in names.split())
+        modules = (module, "mlp")
         return self.stacked(
-            (f"{module}.gate.weight", "mlp.gate.weight"),
-            ("mlp.experts.gate_up_proj",),
-            (down, "mlp.experts.down_proj"),
+            tuple(f"{each}.gate.weight" for each in modules),
+            tuple(f"{each}.experts.gate_up_proj" for each in modules),
+            (down, *(f"{each}.experts.down_proj" for each in modules)),
             (gate,),
             (up,),
         )
@@ -47,11 +48,11 @@ class Experts:
             MODEL_TENSOR.FFN_DOWN_EXP: Slot((self.count, self.width, self.hidden), down),
         }
 
-    def shared(self, hidden: int) -> Slots:
+    def shared(self, hidden: int, module: str = "mlp.shared_experts") -> Slots:
         return {
-            MODEL_TENSOR.FFN_GATE_SHEXP: Slot((hidden, self.width), "mlp.shared_experts.gate_proj.weight"),
-            MODEL_TENSOR.FFN_UP_SHEXP: Slot((hidden, self.width), "mlp.shared_experts.up_proj.weight"),
-            MODEL_TENSOR.FFN_DOWN_SHEXP: Slot((self.width, hidden), "mlp.shared_experts.down_proj.weight"),
+            MODEL_TENSOR.FFN_GATE_SHEXP: Slot((hidden, self.width), f"{module}.gate_proj.weight"),
+            MODEL_TENSOR.FFN_UP_SHEXP: Slot((hidden, self.width), f"{module}.up_proj.weight"),
+            MODEL_TENSOR.FFN_DOWN_SHEXP: Slot((self.width, hidden), f"{module}.down_proj.weight"),
         }
 
     def choice_bias(self, name: str, presence: Presence) -> Slots:
@@ -79,6 +80,13 @@ def add_routing(
     gating = config.get(gating_key, str).lower()
     if gating not in _GATING:
         raise config.unsupported(f"{gating_key} = {gating[:40]!r}")
+    writer.add_expert_gating_func(_GATING[gating])
+    add_choice(config, writer, experts, grouped)
+    writer.add_leading_dense_block_count(config.count("first_k_dense_replace"))
+
+
+def add_choice(config: Settings, writer: GGUFWriter, experts: Experts, grouped: bool = True) -> None:
+    """From which groups the experts are chosen, and how they are weighed."""
     groups = (config.count("n_group") or 1) if grouped else 1
     kept = config.get("topk_group", int) if groups > 1 else 1
     size, uneven = divmod(experts.count, groups)
@@ -88,9 +96,7 @@ def add_routing(
         )
     if kept == groups:  # which limits nothing, and which llama.cpp does not load
         groups = kept = 1
-    writer.add_expert_gating_func(_GATING[gating])
     writer.add_expert_group_count(groups)
     writer.add_expert_group_used_count(kept)
     writer.add_expert_weights_norm(config.get("norm_topk_prob", bool, False))
     writer.add_expert_weights_scale(config.get("routed_scaling_factor", float, 1.0))
-    writer.add_leading_dense_block_count(config.count("first_k_dense_replace"))

@@ -35,16 +35,19 @@ def add_rope(
     also: tuple[str, ...] = (),
     may_be_partial: bool = False,
     scales_scores: bool = False,
+    sections: tuple[int, ...] = (),
 ) -> Settings:
     """Add the metadata, and return the settings in one spelling.
 
     `also` names kinds of scaling that the caller deals with. `scales_scores` is for DeepSeek's YaRN.
+    `sections` is the default of a model that also places images, by M-RoPE.
     """
     rope = _read_rope(config)
     kind = rope.get("rope_type", str)
     if kind not in ("default", "linear", "yarn", *also):
         raise rope.unsupported(f"RoPE scaling of type {kind[:40]!r}")
     known = _COMMON_KEYS | _KEYS_OF_KIND[kind] | ({"mscale", "mscale_all_dim"} if scales_scores else set())
+    known |= {"mrope_section", "mrope_interleaved"} if sections else set()
     rope.require_neutral(dict.fromkeys(sorted(rope.values.keys() - known), ()))
     if not may_be_partial:
         rope.require_neutral({"partial_rotary_factor": (1,)})
@@ -54,6 +57,8 @@ def add_rope(
 
     writer.add_rope_freq_base(rope.get("rope_theta", float))
     writer.add_rope_dimension_count(rotated)
+    if sections:
+        writer.add_rope_dimension_sections(_sections(rope, sections, rotated // 2))
     if kind in ("linear", "yarn"):
         writer.add_rope_scaling_type(RopeScalingType(kind))
         writer.add_rope_scaling_factor(rope.get("factor", float))
@@ -62,6 +67,17 @@ def add_rope(
     elif scales_scores and kind != "default":  # readers would scale the scores as for YaRN
         raise rope.unsupported(f"RoPE scaling of type {kind!r}")
     return rope
+
+
+def _sections(rope: Settings, default: tuple[int, ...], pairs: int) -> list[int]:
+    """Pairs take turns among time, row and column. llama.cpp does not rotate one that finds no place."""
+    match sections := rope.get("mrope_section", list, list(default)):
+        case [int(time), int(rows), int(columns), *rest] if rest in ([], [0]):
+            if min(sections) >= 0 and 0 < sum(sections) < 2**31:
+                places = (pair % sum(sections) for pair in range(pairs))
+                if all(place // 3 < sections[place % 3] for place in places):
+                    return [time, rows, columns, 0]
+    raise rope.unsupported(f"mrope_section = {sections!r:.60}")
 
 
 def _read_rope(config: Settings) -> Settings:

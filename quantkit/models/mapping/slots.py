@@ -1,6 +1,6 @@
 """What an architecture's checkpoint.py gives the converter."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from itertools import chain
@@ -49,6 +49,14 @@ class Slot:
     rotary_head_size: int | None = None
     """If set, each head's rows go from two halves to the adjacent pairs that ggml rotates."""
     adjust: Callable[[NDArray[np.float32]], NDArray[np.float32]] | None = None
+    source_shape: tuple[int, ...] | None = None
+    """The checkpoint's, if that differs."""
+    rows: Sequence[range] = ()
+    """If given, the rows of the checkpoint's tensor to take, in order."""
+    columns: Sequence[range] = ()
+    """If given, the order in which to take the values of each row."""
+    module: str = ""
+    """What stands between the block's prefix and `source`."""
 
 
 Slots = dict[MODEL_TENSOR, Slot]
@@ -64,18 +72,22 @@ class TensorMap:
     """Tensors that come from the configuration, not from the weights."""
     unused: tuple[str, ...] = ()
     """How the names of tensors start that take no part in generating text."""
+    prefixes: Mapping[int, str] = field(default_factory=dict)
+    """Of the blocks whose names do not start with `layers.N.`."""
 
     def slots(self) -> Iterator[tuple[str, str, Slot]]:
         """In the order of use, each with its GGUF name and the start of its name in a checkpoint."""
         for block in chain([None], range(self.block_count)):
-            prefix, slots = ("", self.outer) if block is None else (f"layers.{block}.", self.block(block))
+            prefix, slots = "", self.outer
+            if block is not None:
+                prefix, slots = self.prefixes.get(block, f"layers.{block}."), self.block(block)
             for kind, slot in slots.items():
                 stem = TENSOR_NAMES[kind].format(bid=block)
-                yield f"{stem}.{slot.suffix}", prefix, slot
+                yield f"{stem}.{slot.suffix}" if slot.suffix else stem, prefix + slot.module, slot
                 if slot.bias:
                     source = str(slot.source).removesuffix("weight") + "bias"
-                    bias = replace(slot, shape=slot.shape[:1], source=source, presence=slot.bias)
-                    yield f"{stem}.bias", prefix, bias
+                    bias = replace(slot, shape=slot.shape[:1], source_shape=None, source=source)
+                    yield f"{stem}.bias", prefix + slot.module, replace(bias, presence=slot.bias)
 
 
 @dataclass(frozen=True)
@@ -90,9 +102,11 @@ class Family:
     """Adds the hyperparameters of config.json to the writer's metadata, and lays out the tensors."""
     defaults: Mapping[str, object] = field(default_factory=dict)
     """What the model's own code assumes for keys that config.json leaves out."""
-    tokenizer_family: str | None = None
-    """The name that llama.cpp gives its splitting rule, if other families have the same rule."""
+    tokenizer_families: tuple[str, ...] = ()
+    """The names that llama.cpp gives its splitting rules, where other families have the same rules."""
     ships_code: bool = False
     """Whether the publisher's checkpoints come with model code. Elsewhere, code means a changed model."""
     takes: Callable[[Settings], bool] = lambda config: True
     """For a class whose settings decide among several architectures."""
+    shown_by: Callable[[Collection[str]], Mapping[str, object]] = lambda names: {}
+    """Settings in which the names of the checkpoint's tensors outrank config.json."""

@@ -1,0 +1,12 @@
+"""transformers' Qwen2."""
+
+from quantkit.format import GGUFFile
+from quantkit.models.decoder import Decoder
+from quantkit.models.mapping.torch_model import (
+    TorchModel,
+    usual_model,
+)
+
+
+def describe(file: GGUFFile, model: Decoder) -> TorchModel:
+    return usual_model(file, model, "qwen2")

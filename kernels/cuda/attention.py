@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.kernels.cuda import rowwise
-from quantkit.kernels.cuda.records import Output
+from quantkit.kernels.cuda.quantized import Output
 from quantkit.kernels.cuda.source import CudaKernel
 from quantkit.kernels.gpu.gpu import Gpu, Workspace
 from quantkit.kernels.gpu.launch import Argument, Buffer, Launch, Rows, blocks_for, strided
@@ -40,8 +40,8 @@ class Heads:
     value_size: int
     page: int
     """Positions in a page: a multiple of 64."""
-    turned: range = range(0)
-    """The values of a query or key that RoPE turns."""
+    rotated: range = range(0)
+    """The values of a query or key that RoPE rotates."""
     neox: bool = False
     normed: bool = False
     """Whether queries or keys go through a norm first."""
@@ -123,7 +123,7 @@ def _kernel(name: str, threads: int, heads: Heads, **constants: int) -> CudaKern
 
 
 def _turning(heads: Heads) -> dict[str, int]:
-    first, pairs = heads.turned.start, len(heads.turned) // 2
+    first, pairs = heads.rotated.start, len(heads.rotated) // 2
     return {"rope_first": first, "rope_pairs": pairs, "neox": heads.neox, "normed": heads.normed}
 
 
@@ -194,7 +194,7 @@ def _token_kernel_on(gpu: Gpu, heads: Heads) -> CudaKernel | None:
     return None if FastPath.TOKEN_ATTENTION in gpu.avoided else token_kernel(heads, gpu.architecture)
 
 
-def writes_records(gpu: Gpu, heads: Heads, places: Places) -> bool:
+def writes_quantized(gpu: Gpu, heads: Heads, places: Places) -> bool:
     return places.block_rows > 1 or not _token_kernel_on(gpu, heads)
 
 
@@ -206,7 +206,7 @@ def attend(
     places: Places,
     workspace: Workspace,
 ) -> list[Launch]:
-    """Norm and turn the queries and keys, add keys and values to the cache, and attend."""
+    """Norm and rotate the queries and keys, add keys and values to the cache, and attend."""
     sources: list[Argument] = [argument for rows in inputs for argument in strided(rows)]
     for norm in (layer.q_norm, layer.k_norm):
         sources += (norm.gain, float(norm.epsilon)) if norm else (None, 0.0)
@@ -267,7 +267,7 @@ def _attend_blocks(
         wanted = min(_WARPS_PER_PROCESSOR * gpu.processors // units, _MOST_SPLITS)
         splits = max(1, min(wanted, blocks_for(min(places.reach, _window(heads)), 32)))
         blocks = blocks_for(units * splits, _THREADS // 32)
-    # Only merge pads a row of records.
+    # Only merge pads a row of quantized activations.
     merges = not prompt or splits > 1 or (out.format is not None and out.width % 256 != 0)
     size = heads.partial_bytes(out.rows * heads.count * splits) if merges else 0
     queries, factors, partial = workspace.take(*heads.query_bytes(out.rows), size)

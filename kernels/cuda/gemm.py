@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from quantkit.kernels.cuda import routing, rowwise
-from quantkit.kernels.cuda.records import Output, format_number, record_bytes
+from quantkit.kernels.cuda.quantized import Output, format_number, quantized_bytes
 from quantkit.kernels.cuda.source import CudaKernel
 from quantkit.kernels.cuda.splits import Result, splits_for
 from quantkit.kernels.gpu.gpu import Gpu, Workspace
@@ -110,17 +110,23 @@ def launches(
     else:
         batch = _mma_batch(gpu, shape, tokens)
         plan = mma_schedule(gpu, shape, batch, blocks_for(tokens, batch))
-    records = _Records(x, input_format(gpu, shape, tokens), tokens, shape.columns)
+    quantized = _Quantized(x, input_format(gpu, shape, tokens), tokens, shape.columns)
     result, batches = Result(out, addend, tokens, shape.rows, plan.splits), blocks_for(tokens, plan.batch)
-    parts, scratch = workspace.take(result.part_bytes, records.scratch_bytes)
+    parts, scratch = workspace.take(result.part_bytes, quantized.scratch_bytes)
     units = batches * blocks_for(shape.rows, _BAND_ROWS) * plan.splits
-    arguments = (*result.arguments(parts), records.found_in(scratch), tokens, *_weights(matrix), plan.splits)
+    arguments = (
+        *result.arguments(parts),
+        quantized.found_in(scratch),
+        tokens,
+        *_weights(matrix),
+        plan.splits,
+    )
     product = (
         Launch(plan.kernel, min(units, gpu.processors), *arguments)
         if is_wgmma
         else Launch(plan.kernel, units, *arguments, batches, None, None, 1)
     )
-    return [*records.write(scratch), product, *result.finish(parts)]
+    return [*quantized.write(scratch), product, *result.finish(parts)]
 
 
 def expert_launches(
@@ -136,16 +142,16 @@ def expert_launches(
     shape, batch = matrix.shape, _mma_batch(gpu, matrix.shape, pairs // matrix.shape.experts)
     limit = routing.batch_limit(pairs, shape.experts, batch)
     plan, form = mma_schedule(gpu, shape, batch, limit), mma_format(shape.ggml_type, gpu.architecture)
-    records = _Records(x, form, blocks_for(pairs, pairs_per_input), shape.columns)
+    quantized = _Quantized(x, form, blocks_for(pairs, pairs_per_input), shape.columns)
     result = Result(out, None, pairs, shape.rows, plan.splits)
     parts, scratch, order, batches = workspace.take(
-        result.part_bytes, records.scratch_bytes, 4 * pairs, 12 * limit
+        result.part_bytes, quantized.scratch_bytes, 4 * pairs, 12 * limit
     )
     blocks = limit * blocks_for(shape.rows, _BAND_ROWS) * plan.splits
-    arguments = (*result.arguments(parts), records.found_in(scratch), pairs, *_weights(matrix), plan.splits)
+    arguments = (*result.arguments(parts), quantized.found_in(scratch), pairs, *_weights(matrix), plan.splits)
     return [
         routing.group_pairs(experts, pairs, shape.experts, batch, order, batches),
-        *records.write(scratch),
+        *quantized.write(scratch),
         Launch(plan.kernel, blocks, *arguments, limit, batches, order, pairs_per_input),
         *result.finish(parts),
     ]
@@ -155,13 +161,13 @@ def _weights(matrix: Matrix) -> tuple[Buffer, int, int]:
     return matrix.data, matrix.shape.rows, matrix.shape.columns
 
 
-class _Records:
+class _Quantized:
     """The input in the format that a kernel takes: as it was prepared, or else converted into scratch."""
 
     def __init__(self, x: Input, form: str, rows: int, width: int) -> None:
         assert (x.norm, x.gate, x.scale) == (None, None, 1)
         self._x, self._form, self._rows, self._width = x, form, rows, width
-        self.scratch_bytes = 0 if form in x.prepared else record_bytes(form, rows, width)
+        self.scratch_bytes = 0 if form in x.prepared else quantized_bytes(form, rows, width)
 
     def found_in(self, scratch: Buffer) -> Buffer:
         return self._x.prepared.get(self._form, scratch)

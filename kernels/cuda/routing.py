@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from quantkit.errors import UnsupportedError
 from quantkit.kernels.cuda import rowwise
-from quantkit.kernels.cuda.records import Output
+from quantkit.kernels.cuda.quantized import Output
 from quantkit.kernels.cuda.source import CudaKernel
 from quantkit.kernels.gpu.launch import Buffer, Launch, Rows, blocks_for, strided
 from quantkit.kernels.gpu.matrix import FEW_TOKENS

@@ -1,7 +1,7 @@
-"""Kernels that turn rows into rows. Each can also write records, which saves the matmul after it a launch."""
+"""Kernels that turn rows into rows. Each can also quantize them, which saves the next matmul a launch."""
 
 from quantkit.kernels.cuda.formulas import formula_kernel
-from quantkit.kernels.cuda.records import Output
+from quantkit.kernels.cuda.quantized import Output
 from quantkit.kernels.cuda.source import CudaKernel
 from quantkit.kernels.gpu.launch import Buffer, Launch, Rows, strided
 from quantkit.reference import formulas

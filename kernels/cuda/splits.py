@@ -1,6 +1,6 @@
 """A product that would leave the card idle is split along its columns, and the parts are added up."""
 
-from quantkit.kernels.cuda.records import Output
+from quantkit.kernels.cuda.quantized import Output
 from quantkit.kernels.cuda.source import CudaKernel
 from quantkit.kernels.gpu.launch import Argument, Buffer, Launch, Rows, blocks_for, strided
 from quantkit.kernels.gpu.matrix import COLUMNS_PER_SPLIT, Shape

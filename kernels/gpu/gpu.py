@@ -254,7 +254,7 @@ class Gpu:
 
     def _launch_all(self, launches: Iterable[Launch]) -> None:
         """Not inline: from Python 3.12 on, Ctrl-C in a loop directly inside `with` can skip its exit."""
-        may_overlap, overlaps = False, self.overlaps_kernels and FastPath.EARLY_LAUNCH not in self.avoided
+        may_overlap, overlaps = False, self.overlaps_kernels and FastPath.PDL not in self.avoided
         for launch in launches:
             if launch.blocks > _MAX_BLOCKS:
                 raise DeviceError(f"A launch needs {launch.blocks:,} blocks. Pass fewer rows at a time.")

@@ -12,7 +12,7 @@ class FastPath(Enum):
     TOKEN_ATTENTION = "fused attention for decoding"
     GRAPHS = "CUDA graphs"
     WGMMA = "wgmma"
-    EARLY_LAUNCH = "early launch"
+    PDL = "programmatic dependent launch"
 
 
 def takes_gemv(avoided: frozenset[FastPath], is_few: bool) -> bool:

@@ -7,7 +7,7 @@ import pytest
 
 from quantkit.kernels.cuda import attention
 from quantkit.kernels.cuda.attention import Heads, Layer
-from quantkit.kernels.cuda.records import Output
+from quantkit.kernels.cuda.quantized import Output
 from quantkit.kernels.gpu.gpu import Workspace
 from quantkit.kernels.gpu.launch import Rows
 from quantkit.kernels.gpu.matrix import Norm
@@ -46,7 +46,7 @@ class Bench:
         self.sizes, page_count = (query_size, key_size, 1.0), pages_for(context) + 3
         self.steps, self.pages = StepBuffer(gpu, Capacity(page_count, 1024)), PageTable(page_count)
         self.workspace, self.kept = Workspace(gpu), {}
-        pairs = len(heads.turned) // 2
+        pairs = len(heads.rotated) // 2
         self.frequencies = 1000.0 ** (-np.arange(pairs) / pairs)
         self.gains = self.rng.uniform(0.5, 1.5, (2, heads.key_size)).astype(np.float32)
         norms = [Norm(gpu.upload(gain), EPSILON) for gain in self.gains] if heads.normed else []
@@ -54,8 +54,8 @@ class Bench:
         speeds = gpu.upload(attention.rope_speeds(self.frequencies))
         self.layer = Layer(heads, cache, speeds, MAGNITUDE, heads.key_size**-0.5, *norms)
 
-    def turned(self, x, gain, positions):
-        x, span = x.astype(np.float64), self.heads.turned
+    def rotated(self, x, gain, positions):
+        x, span = x.astype(np.float64), self.heads.rotated
         if self.heads.normed:
             x = x / np.sqrt(np.mean(x * x, -1, keepdims=True) + EPSILON) * gain
         first, second = np.split(np.array(span), 2) if self.heads.neox else (span[::2], span[1::2])
@@ -86,8 +86,8 @@ class Bench:
             out.floats.buffer, (rows, heads.kv_heads, heads.group, heads.value_size), np.float32
         )
 
-        q = self.turned(q, self.gains[0], step.positions).reshape(rows, heads.kv_heads, heads.group, -1)
-        k = cached(self.turned(k, self.gains[1], step.positions), heads.key_q8)
+        q = self.rotated(q, self.gains[0], step.positions).reshape(rows, heads.kv_heads, heads.group, -1)
+        k = cached(self.rotated(k, self.gains[1], step.positions), heads.key_q8)
         v = k[..., : heads.value_size] if heads.latent else cached(v, heads.value_q8)
         for number, name in enumerate(lengths):
             (own,) = np.nonzero(step.sequences == number)

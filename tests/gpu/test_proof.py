@@ -144,7 +144,7 @@ def test_a_verdict_holds_for_one_card_driver_and_kernel(faulty, monkeypatch, tmp
         (Fault("idle", "attend_token"), FastPath.TOKEN_ATTENTION),
         (Fault("idle", "attend_prompt"), FastPath.PROMPT_ATTENTION),
         (Fault("idle", "graphs"), FastPath.GRAPHS),
-        (Fault("idle", "early launch"), FastPath.EARLY_LAUNCH),
+        (Fault("idle", "pdl"), FastPath.PDL),
     ],
     ids=lambda value: getattr(value, "where", ""),
 )

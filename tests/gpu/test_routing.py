@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from quantkit.kernels.cuda import routing, rowwise
-from quantkit.kernels.cuda.records import Output
+from quantkit.kernels.cuda.quantized import Output
 from quantkit.kernels.cuda.routing import Router
 from quantkit.kernels.gpu.launch import Rows
 from quantkit.reference import formulas

@@ -9,7 +9,7 @@
 // Results  go to `partial` if there is one, and else straight to the output.
 #include "half_mma.cuh"
 #include "query_blocks.cuh"
-#include "records.cuh"
+#include "quantized.cuh"
 
 constexpr int QUERIES = 16 * WARPS, SLICES = VALUE_SIZE / SLICE;
 constexpr int KEY_PITCH = KEY_SIZE + 8, VALUE_PITCH = SLICE + 8;

@@ -140,23 +140,23 @@ attend_token(float* out, i64 out_stride, float* partial, int* arrivals, HEAD_PAR
     slab = slab_of(at), keys_at(slab, at).prefetch_tile(), values_at(slab, at).prefetch_tile();
   slab = slab_of(start + step);
   const int own_slab = slab_of(position);
-  Turn query_turn, key_turn;
-  if (warp < count) query_turn = Turn(q_gain, speeds, position, magnitude);
-  if (warp == KEY_WARP) key_turn = Turn(k_gain, speeds, position, magnitude);
+  Rotation query_rotation, key_rotation;
+  if (warp < count) query_rotation = Rotation(q_gain, speeds, position, magnitude);
+  if (warp == KEY_WARP) key_rotation = Rotation(k_gain, speeds, position, magnitude);
   wait_for_earlier_kernels();
   if (split >= rounds) return;
 
   if (warp < count) {
-    TurnedHead query;
+    RotatedHead query;
     query.load(q + row * q_stride + (head * GROUP + share.first() + warp) * KEY_SIZE);
-    query.apply(query_turn, q_epsilon);
+    query.apply(query_rotation, q_epsilon);
     const float factor = query.store_query(queries[warp], scale);
     if (lane == 0) factors[warp] = factor;
   }
   if (warp == KEY_WARP && has_own) {
-    TurnedHead key;
+    RotatedHead key;
     key.load(k + row * k_stride + head * KEY_SIZE);
-    key.apply(key_turn, k_epsilon);
+    key.apply(key_rotation, k_epsilon);
     Keys::store(key.values, Keys::cell(own_key), keys_at(own_slab, position));
   }
   if (warp == VALUE_WARP && has_own) {

@@ -1,5 +1,5 @@
 // out[t] = addend[t] + the sum of weights[t][s] * results[t * used + s]: joins a token's experts.
-#include "records.cuh"
+#include "quantized.cuh"
 
 KERNEL combine(OUTPUT_PARAMETERS, i64 rows, const float* results, i64 results_stride, const float* weights, int used,
                const float* addend, i64 addend_stride) {

@@ -1,15 +1,15 @@
-// One row's group times one token's record, in one thread: dp4a for quantized types, float32 for plain ones.
+// One row's group times one token's block of activations, in one thread: dp4a for quantized types, float32 for plain ones.
 #pragma once
-#include "records.cuh"
+#include "quantized.cuh"
 #include "weights.cuh"
 
 constexpr int DOT_FORMAT = QUANTIZED ? INT8 : F32;
 
-DEVICE float add_dot(float sum, const Group& group, const u32* record) {
+DEVICE float add_dot(float sum, const Group& group, const u32* x_block) {
   u32 x[value_words(DOT_FORMAT)];
-  load_words<value_words(DOT_FORMAT)>(x, record);
+  load_words<value_words(DOT_FORMAT)>(x, x_block);
   if constexpr (QUANTIZED) {
-    const float4 factors = *(const float4*)(record + 8);
+    const float4 factors = *(const float4*)(x_block + 8);
     float total = 0;
 #pragma unroll
     for (int part = 0; part < PARTS; part++) {

@@ -6,7 +6,7 @@
 // HEAD_SIZE            0 for whole rows.
 #pragma once
 #include "activation.cuh"
-#include "records.cuh"
+#include "quantized.cuh"
 
 struct Operands {
   float at[READS][4];
@@ -28,8 +28,12 @@ DEVICE void fill(float value, float (&values)[4]) { values[0] = values[1] = valu
 
 // Value i of head h is at h * STRIDE + i * STEP.
 template <int SIZE, int STRIDE, int STEP> DEVICE void read_heads(const float* row, int column, int end, float (&values)[4]) {
-  if (SIZE % 4 == 0 && STEP) return read_floats(row + column / SIZE * STRIDE, column % SIZE, column < end ? SIZE : 0, values);
-  if (SIZE % 4 == 0) return fill(column < end ? row[column / SIZE * STRIDE] : 0, values);
+  if constexpr (SIZE % 4 != 0) {
 #pragma unroll
-  for (int i = 0; i < 4; i++) values[i] = column + i < end ? row[(column + i) / SIZE * STRIDE + (column + i) % SIZE * STEP] : 0;
+    for (int i = 0; i < 4; i++) values[i] = column + i < end ? row[(column + i) / SIZE * STRIDE + (column + i) % SIZE * STEP] : 0;
+  } else if constexpr (STEP != 0) {
+    read_floats(row + column / SIZE * STRIDE, column % SIZE, column < end ? SIZE : 0, values);
+  } else {
+    fill(column < end ? row[column / SIZE * STRIDE] : 0, values);
+  }
 }

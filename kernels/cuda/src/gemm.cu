@@ -2,16 +2,16 @@
 //
 // Threads  One block to each (split, WARPS tiles, batch of TOKENS tokens); each warp keeps one tile's sums.
 // Steps    A lane loads a span of its row, and unpacks it two groups at a time, which `Sums` multiplies by the best
-//          means that the card has. The host chooses FORMAT to match. The batch's records for the next STAGE_STEPS
+//          means that the card has. The host chooses FORMAT to match. The batch's activations for the next STAGE_STEPS
 //          are copied to shared memory while these are multiplied.
 // Splits   With more than one, split s writes to out + s * split_stride, for reduce.cu to add up.
 // Experts  If `batches` is given, each is (expert, first, count) in `order`, from group_pairs.cu. Pair p
 //          multiplies x[p / pairs_per_input] by its expert's matrix into out[p].
 #define GRID_IN_SHARED
-#include "records.cuh"
+#include "quantized.cuh"
 #include "weights.cuh"
 
-constexpr int RECORD_WORDS = record_words(FORMAT), STEP_WORDS = 2 * RECORD_WORDS, SPAN_STEPS = SPAN_GROUPS / 2;
+constexpr int X_BLOCK_WORDS = x_block_words(FORMAT), STEP_WORDS = 2 * X_BLOCK_WORDS, SPAN_STEPS = SPAN_GROUPS / 2;
 constexpr int STAGE_STEPS = TOKENS * STEP_WORDS * SPAN_STEPS <= 3072 ? SPAN_STEPS : 1, X_STRIDE = STAGE_STEPS * STEP_WORDS + 4;
 
 #if __CUDA_ARCH__ < 700 || (__CUDA_ARCH__ < 800 && (TYPE_F32 || TYPE_BF16))
@@ -118,7 +118,7 @@ gemm(float* out, i64 stride, i64 split_stride, const float* addend, i64 addend_s
       // Unrolled, the two groups' loads would be mixed, and spill if there are many tokens.
 #pragma unroll HALVES_UNROLLED
       for (int h = 0; h < 2; h++) {
-        sums.add(groups[0], staged[buffer] + s % STAGE_STEPS * STEP_WORDS + h * RECORD_WORDS, scratch[warp_id()]);
+        sums.add(groups[0], staged[buffer] + s % STAGE_STEPS * STEP_WORDS + h * X_BLOCK_WORDS, scratch[warp_id()]);
         groups[0] = groups[1];
       }
     }

@@ -2,7 +2,7 @@
 //
 // Threads  One block, of up to THREADS, to each (pair, split, tile). A lane keeps one row, so it needs no
 //          shuffles. Warps take the split's spans in turn, and shared memory joins their sums in a fixed order.
-// Input    A warp turns its own span of floats into records in shared memory, while its weights are on their way.
+// Input    A warp quantizes its own span of floats into shared memory, while its weights are on their way.
 //          Doing a norm or a gate there too saves a launch. A norm's factor waits until the end, since rounding
 //          does not depend on it; that needs the whole row, and so a single split.
 // Splits   With more than one, split s writes to out + s * split_stride, for reduce.cu to add up.
@@ -15,7 +15,7 @@
 // The same order as PREPARATIONS in gemv.py. `other` has the norm's gain, or the gate.
 enum Preparation { AS_IT_IS, NORM, SILU_GATE, GELU_GATE };
 
-constexpr int LANE_VALUES = SPAN_VALUES / 32, RECORD_WORDS = record_words(DOT_FORMAT);
+constexpr int LANE_VALUES = SPAN_VALUES / 32, X_BLOCK_WORDS = x_block_words(DOT_FORMAT);
 
 // Rows of a quantized type are whole groups, so a lane is then inside the row or outside it.
 DEVICE void read_lane(float (&values)[LANE_VALUES], const float* start, int left, bool is_aligned) {
@@ -26,7 +26,7 @@ DEVICE void read_lane(float (&values)[LANE_VALUES], const float* start, int left
 }
 
 // Gives this lane's sum of squares.
-DEVICE float prepare(u32* records, const float* x, const float* other, int preparation, int first, int columns, bool is_aligned) {
+DEVICE float prepare(u32* quantized, const float* x, const float* other, int preparation, int first, int columns, bool is_aligned) {
   const int column = first + LANE_VALUES * lane_id();
   float values[LANE_VALUES] = {}, others[LANE_VALUES] = {}, squares = 0;
   if (column < columns) {
@@ -40,9 +40,9 @@ DEVICE float prepare(u32* records, const float* x, const float* other, int prepa
 #pragma unroll
     for (int i = 0; i < LANE_VALUES; i++) values[i] *= activated(others[i], preparation == GELU_GATE);
   }
-  u32* record = records + LANE_VALUES * lane_id() / 32 * RECORD_WORDS;
-  if constexpr (QUANTIZED) write_record(record, INT8, values);
-  else store_floats<LANE_VALUES>((float*)record + LANE_VALUES * lane_id() % 32, values);
+  u32* x_block = quantized + LANE_VALUES * lane_id() / 32 * X_BLOCK_WORDS;
+  if constexpr (QUANTIZED) write_x_block(x_block, INT8, values);
+  else store_floats<LANE_VALUES>((float*)x_block + LANE_VALUES * lane_id() % 32, values);
   return squares;
 }
 
@@ -50,10 +50,10 @@ KERNEL_WITH_ROOM(1)
 gemv(float* out, i64 stride, i64 split_stride, const float* addend, i64 addend_stride, const float* x, i64 x_stride,
      int preparation, const float* other, i64 other_stride, float epsilon, float scale, int tokens, const u8* weights,
      int rows, int columns, int splits, const int* experts, int pairs_per_input) {
-  __shared__ __align__(16) u32 all_records[WARPS][TOKENS][SPAN_GROUPS * RECORD_WORDS];
+  __shared__ __align__(16) u32 all_quantized[WARPS][TOKENS][SPAN_GROUPS * X_BLOCK_WORDS];
   __shared__ float parts[TOKENS][WARPS][32], all_squares[TOKENS][WARPS];
   const int warps = blockDim.x / 32, warp = uniform_warp_id(), lane = lane_id();
-  auto& records = all_records[warp];
+  auto& quantized = all_quantized[warp];
   const u32 tiles = (rows + 31) / 32, spans = spans_in(columns);
   const int tile_index = blockIdx.x % tiles, split = blockIdx.x / tiles % splits, pair = blockIdx.x / tiles / splits;
   const int stop = spans * (split + 1) / splits, input = pair / pairs_per_input;
@@ -79,7 +79,7 @@ gemv(float* out, i64 stride, i64 split_stride, const float* addend, i64 addend_s
 #pragma unroll
     for (int t = 0; t < TOKENS; t++) {
       const i64 row = TOKENS == 1 ? 0 : min(t, tokens - 1);  // those past the last repeat it, and write nothing
-      squares[t] += prepare(records[t], x + row * x_stride, other + row * other_stride, preparation, place * SPAN_VALUES,
+      squares[t] += prepare(quantized[t], x + row * x_stride, other + row * other_stride, preparation, place * SPAN_VALUES,
                             columns, is_aligned);
     }
     __syncwarp();
@@ -91,7 +91,7 @@ gemv(float* out, i64 stride, i64 split_stride, const float* addend, i64 addend_s
 #pragma unroll
       for (int t = 0; t < TOKENS; t++) {
         if (TOKENS > 1 && !QUANTIZED && t >= tokens) break;
-        sums[t] = add_dot(sums[t], group, records[t] + g * RECORD_WORDS);
+        sums[t] = add_dot(sums[t], group, quantized[t] + g * X_BLOCK_WORDS);
       }
     }
     __syncwarp();

@@ -1,6 +1,6 @@
 // A warp readies one head of the step's queries, keys or values. Lane l has values l, l + 32, ..., or zeros.
 //
-// RoPE     turns ROPE_PAIRS pairs from value ROPE_FIRST on. A pair's speed is in 2^-32 turns for each position,
+// RoPE     rotates ROPE_PAIRS pairs from value ROPE_FIRST on. A pair's speed is in 2^-32 turns for each position,
 //          so that the product wraps around exactly, however far the position is.
 #pragma once
 #include "activation.cuh"
@@ -11,47 +11,47 @@ template <int SIZE> DEVICE void load_head(float (&head)[(SIZE + 31) / 32], const
   for (int c = 0; c < (SIZE + 31) / 32; c++) head[c] = 32 * c + lane_id() < SIZE ? from[32 * c + lane_id()] : 0;
 }
 
-DEVICE bool turns(int i) { return i >= ROPE_FIRST && i < ROPE_FIRST + 2 * ROPE_PAIRS; }
+DEVICE bool rotates(int i) { return i >= ROPE_FIRST && i < ROPE_FIRST + 2 * ROPE_PAIRS; }
 DEVICE bool is_second(int i) { return NEOX ? i - ROPE_FIRST >= ROPE_PAIRS : (i - ROPE_FIRST) & 1; }
 DEVICE int partner(int i) { return i + (is_second(i) ? -1 : 1) * (NEOX ? ROPE_PAIRS : 1); }
 
 // What multiplies each value, and its partner, at one position. With a gain, which takes NORMED, an RMS norm
 // comes first. It needs nothing that an earlier kernel of the step writes.
-struct Turn {
+struct Rotation {
   float own[Keys::PER_LANE], partners[Keys::PER_LANE];
   bool normed;
 
-  Turn() = default;
-  METHOD Turn(const float* gain, const u32* speeds, int position, float magnitude) : normed(NORMED && gain) {
+  Rotation() = default;
+  METHOD Rotation(const float* gain, const u32* speeds, int position, float magnitude) : normed(NORMED && gain) {
 #pragma unroll
     for (int c = 0; c < Keys::PER_LANE; c++) {
       const int i = 32 * c + lane_id(), n = i - ROPE_FIRST;
-      const u32 speed = turns(i) ? speeds[NEOX ? n - is_second(i) * ROPE_PAIRS : n / 2] : 0;
+      const u32 speed = rotates(i) ? speeds[NEOX ? n - is_second(i) * ROPE_PAIRS : n / 2] : 0;
       const float angle = (int)(speed * (u32)position) * (6.283185307f / 4294967296.0f);
-      own[c] = turns(i) ? magnitude * fast_cos(angle) : 1;
+      own[c] = rotates(i) ? magnitude * fast_cos(angle) : 1;
       partners[c] = (is_second(i) ? magnitude : -magnitude) * fast_sin(angle);
-      if (normed) own[c] *= i < KEY_SIZE ? gain[i] : 0, partners[c] *= turns(i) ? gain[partner(i)] : 0;
+      if (normed) own[c] *= i < KEY_SIZE ? gain[i] : 0, partners[c] *= rotates(i) ? gain[partner(i)] : 0;
     }
   }
 };
 
 // A query or a key.
-struct TurnedHead {
+struct RotatedHead {
   float values[Keys::PER_LANE], partners[Keys::PER_LANE];
 
   METHOD void load(const float* from) {
     load_head<KEY_SIZE>(values, from);
 #pragma unroll
-    for (int c = 0; c < Keys::PER_LANE; c++) partners[c] = turns(32 * c + lane_id()) ? from[partner(32 * c + lane_id())] : 0;
+    for (int c = 0; c < Keys::PER_LANE; c++) partners[c] = rotates(32 * c + lane_id()) ? from[partner(32 * c + lane_id())] : 0;
   }
 
-  METHOD void apply(const Turn& turn, float epsilon) {
+  METHOD void apply(const Rotation& rotation, float epsilon) {
     float squares = 0;
 #pragma unroll
     for (int c = 0; c < Keys::PER_LANE; c++) squares = fmaf(values[c], values[c], squares);
-    const float norm = turn.normed ? rms_scale(warp_sum(squares) / KEY_SIZE, epsilon) : 1;
+    const float norm = rotation.normed ? rms_scale(warp_sum(squares) / KEY_SIZE, epsilon) : 1;
 #pragma unroll
-    for (int c = 0; c < Keys::PER_LANE; c++) values[c] = norm * fmaf(partners[c], turn.partners[c], values[c] * turn.own[c]);
+    for (int c = 0; c < Keys::PER_LANE; c++) values[c] = norm * fmaf(partners[c], rotation.partners[c], values[c] * rotation.own[c]);
   }
 
   // Stores a query as halves, over a power of two that keeps it in their range. Gives what its scores must be

@@ -1,5 +1,5 @@
 // Each head of the output is that of `front`, filled up with the last values of `back`'s.
-#include "records.cuh"
+#include "quantized.cuh"
 
 KERNEL join(OUTPUT_PARAMETERS, i64 rows, const float* front, i64 front_stride, int front_size, const float* back,
             i64 back_stride, int back_size, int size) {

@@ -1,6 +1,6 @@
 // Joins the splits of query_blocks.cuh into each row's attention output.
 #include "fast_math.cuh"
-#include "records.cuh"
+#include "quantized.cuh"
 
 KERNEL merge(OUTPUT_PARAMETERS, i64 rows, const float* partial, int value_size, int splits) {
   start_kernel();

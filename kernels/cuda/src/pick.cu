@@ -1,5 +1,5 @@
-// out[i] = x[numbers[i]], or x[i] without `numbers`. With records as its only output, it readies a matmul.
-#include "records.cuh"
+// out[i] = x[numbers[i]], or x[i] without `numbers`. With only a quantized output, it readies a matmul.
+#include "quantized.cuh"
 
 KERNEL pick(OUTPUT_PARAMETERS, i64 rows, const float* x, i64 x_stride, const int* numbers) {
   start_kernel();

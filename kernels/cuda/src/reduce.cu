@@ -1,5 +1,5 @@
 // Adds up the [split][row][width] parts of a split matmul, always in the same order.
-#include "records.cuh"
+#include "quantized.cuh"
 
 KERNEL reduce(OUTPUT_PARAMETERS, i64 rows, const float* addend, i64 addend_stride, const float* parts, int splits) {
   start_kernel();

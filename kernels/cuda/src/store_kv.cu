@@ -1,6 +1,6 @@
 // Before attend.cu or attend_prompt.cu: adds the step's keys and values to the cache, and readies its queries.
 //
-// Threads  One warp to each batch of heads of each row, since they turn alike: the queries, the keys, the values.
+// Threads  One warp to each batch of heads of each row, since they rotate alike: the queries, the keys, the values.
 // Queries  [row][head][Keys::ROOM] halves, and a factor for each [row][head].
 #include "heads.cuh"
 
@@ -18,14 +18,14 @@ KERNEL store_kv(u16* queries, float* factors, HEAD_PARAMETERS, u8* keys, u8* val
     const bool is_query = batch < QUERY_BATCHES;
     const int first = BATCH * (is_query ? batch : batch - QUERY_BATCHES), count = (is_query ? HEADS : KV_HEADS) - first;
     const float* from = (is_query ? q + row * q_stride : k + row * k_stride) + first * KEY_SIZE;
-    TurnedHead heads[BATCH];
+    RotatedHead heads[BATCH];
 #pragma unroll
     for (int n = 0; n < BATCH; n++) heads[n].load(from + min(n, count - 1) * KEY_SIZE);
-    const Turn turn(is_query ? q_gain : k_gain, speeds, positions[row], magnitude);
+    const Rotation rotation(is_query ? q_gain : k_gain, speeds, positions[row], magnitude);
 #pragma unroll
     for (int n = 0; n < BATCH; n++) {
       if (n >= count) return;
-      heads[n].apply(turn, is_query ? q_epsilon : k_epsilon);
+      heads[n].apply(rotation, is_query ? q_epsilon : k_epsilon);
       if (is_query) {
         const i64 number = (i64)row * HEADS + first + n;
         const float factor = heads[n].store_query(queries + number * Keys::ROOM, scale);

@@ -5,7 +5,7 @@
 //          belongs to row g + 8 (i / 2) and token 2 t + i % 2.
 // Banks    Rows and tokens are an odd number of 16-byte pieces apart, so fragment loads do not collide.
 #pragma once
-#include "records.cuh"
+#include "quantized.cuh"
 #include "weights.cuh"
 
 constexpr int PART_STEPS = GROUP_WORDS / PARTS / 4;  // a step is four words of each row

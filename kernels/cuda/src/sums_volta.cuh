@@ -6,7 +6,7 @@
 //          token of B to a lane. So a lane passes its own row straight from registers. Sum i then belongs to
 //          the row of lane (lane & ~2) | (i & 2), and to token (i & 5) | (lane & 2).
 #pragma once
-#include "records.cuh"
+#include "quantized.cuh"
 #include "weights.cuh"
 
 // Two of a word's signed bytes as float16. Under the exponent of 1024, a byte's bits count ones.

@@ -6,11 +6,11 @@
 //          Its first two warpgroups multiply 64 rows each. The others take turns to fill the stages: a thread
 //          unpacks 64 weights of its row, and the copy engine brings the same columns of the batch's panel.
 // Stages   form a ring in shared memory, each with a barrier for being full and one for being empty. Both operands
-//          lie there as the panels of records.cuh do.
+//          lie there as the panels of quantized.cuh do.
 // Splits   With more than one, split s writes to out + s * split_stride, for reduce.cu to add up.
 #define GRID_IN_SHARED
 #include "ptx_hopper.cuh"
-#include "records.cuh"
+#include "quantized.cuh"
 #include "weights.cuh"
 
 constexpr int ROW_BYTES = 128, WEIGHT_BYTES = 128 * ROW_BYTES, STAGE_BYTES = WEIGHT_BYTES + TOKENS * ROW_BYTES;

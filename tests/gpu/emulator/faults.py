@@ -19,7 +19,7 @@ class Fault:
     effect: str
     """idle, nan, trap (which spoils the context), unloadable, hang or crash."""
     where: str = ""
-    """A kernel's name, "graphs", "early launch", or nothing for every kernel."""
+    """A kernel's name, "graphs", "pdl", or nothing for every kernel."""
     ordinal: int = 0
 
 
@@ -32,7 +32,7 @@ def planted(*faults: Fault) -> Iterator[None]:
         return next((f.effect for f in faults if f.ordinal == ordinal and f.where in places), None)
 
     def faulty_run(self: Emulation, function: Any, grid: Any, slots: list[int]) -> None:
-        early = ["early launch"] * grid.overlaps
+        early = ["pdl"] * grid.overlaps
         match effect_on(self, function.device, "", function.entry, *early):
             case None:
                 run(self, function, grid, slots)

@@ -105,7 +105,7 @@ class GpuLayout:
         first = node.key_size - count if node.rope.last else 0
         return Heads(
             *(node.kv_heads, node.group, node.key_size, node.value_size, PAGE),
-            turned=range(first, first + count),
+            rotated=range(first, first + count),
             neox=node.rope.neox,
             normed=node.q in self.head_norms or node.k in self.head_norms,
             window=node.window,

@@ -76,9 +76,9 @@ class Lowering(Storage):
     def _input_format(self, user: graph.Matmul) -> str | None:
         return self.kernels.input_format(self.gpu, self.matrices(user)[0].shape, self.rows[user])
 
-    def _writes_records(self, node: Node) -> bool:
-        writes_records = OPERATIONS[type(node)].writes_records
-        return writes_records is not None and writes_records(self, node)
+    def _writes_quantized(self, node: Node) -> bool:
+        writes_quantized = OPERATIONS[type(node)].writes_quantized
+        return writes_quantized is not None and writes_quantized(self, node)
 
     def input(self, node: Node) -> Input:
         """As a product takes it."""
@@ -89,7 +89,7 @@ class Lowering(Storage):
             return Input(up, gate=Gate(gate, node.formula == GELU_GATED))
         out = self.results.get(node)
         return Input(
-            self.floats.get(node), {out.format: out.records} if out and out.format and out.records else {}
+            self.floats.get(node), {out.format: out.quantized} if out and out.format and out.quantized else {}
         )
 
     def norm(self, node: graph.RmsNorm) -> Norm:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class Operation(NamedTuple):
     lower: Callable[["Lowering", Any], None]
     """Adds the launches that write `lowering.results[node]`."""
-    writes_records: Callable[["Lowering", Any], bool] | None = None
+    writes_quantized: Callable[["Lowering", Any], bool] | None = None
     """Whether they can write a matmul's quantized activations too. Otherwise they write only floats."""
     borrowed: Callable[[GpuLayout, Any, int], Sequence[int]] = lambda layout, node, rows: ()
     """The sizes of `lowering.borrowed`, for up to so many rows."""
@@ -76,8 +76,8 @@ def _attention(lowering: "Lowering", node: graph.Attention) -> None:
     )
 
 
-def _attention_writes_records(lowering: "Lowering", node: graph.Attention) -> bool:
-    return attention.writes_records(lowering.gpu, lowering.layout.heads[node], lowering.step.places)
+def _attention_writes_quantized(lowering: "Lowering", node: graph.Attention) -> bool:
+    return attention.writes_quantized(lowering.gpu, lowering.layout.heads[node], lowering.step.places)
 
 
 def _attention_bytes(layout: GpuLayout, node: graph.Attention) -> int:
@@ -95,7 +95,7 @@ OPERATIONS: dict[type[Node], Operation] = {
     graph.Matmul: Operation(products.matmul, workspace_bytes=products.matmul_bytes),
     graph.HeadMatmul: Operation(products.head_matmul, workspace_bytes=products.head_matmul_bytes),
     graph.Experts: Operation(products.experts, always, products.expert_sizes, products.experts_bytes),
-    graph.Attention: Operation(_attention, _attention_writes_records, workspace_bytes=_attention_bytes),
+    graph.Attention: Operation(_attention, _attention_writes_quantized, workspace_bytes=_attention_bytes),
     graph.CausalConv: Operation(recurrent.lower),
     graph.DeltaRule: Operation(recurrent.lower),
     graph.Mamba2: Operation(recurrent.lower),

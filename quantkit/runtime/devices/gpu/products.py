@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from quantkit import graph
 from quantkit.kernels.cuda import routing, rowwise
-from quantkit.kernels.cuda.records import Output, record_bytes
+from quantkit.kernels.cuda.quantized import Output, quantized_bytes
 from quantkit.kernels.gpu.launch import Buffer, Rows
 from quantkit.kernels.gpu.matrix import Gate, Input, Matrix
 from quantkit.reference.formulas import GELU_GATED, SILU_GATED
@@ -44,7 +44,7 @@ def matmul(lowering: "Lowering", node: graph.Matmul) -> None:
 
 
 def matmul_bytes(layout: GpuLayout, node: graph.Matmul | graph.Experts) -> int:
-    return record_bytes("f32", layout.capacity.rows, node.x.width)
+    return quantized_bytes("f32", layout.capacity.rows, node.x.width)
 
 
 def _multiply_pairs(
@@ -66,7 +66,7 @@ def head_matmul(lowering: "Lowering", node: graph.HeadMatmul) -> None:
 
 
 def head_matmul_bytes(layout: GpuLayout, node: graph.HeadMatmul) -> int:
-    return record_bytes("f32", layout.capacity.rows * node.heads, node.columns)
+    return quantized_bytes("f32", layout.capacity.rows * node.heads, node.columns)
 
 
 def experts(lowering: "Lowering", node: graph.Experts) -> None:
@@ -111,4 +111,4 @@ def expert_sizes(layout: GpuLayout, node: graph.Experts, rows: int) -> list[int]
 
 def experts_bytes(layout: GpuLayout, node: graph.Experts) -> int:
     pairs = layout.capacity.rows * node.router.used
-    return max(matmul_bytes(layout, node), record_bytes("f32", pairs, node.inner_width))
+    return max(matmul_bytes(layout, node), quantized_bytes("f32", pairs, node.inner_width))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Set
 
 from quantkit import graph
 from quantkit.graph import Node
-from quantkit.kernels.cuda.records import Output, record_bytes
+from quantkit.kernels.cuda.quantized import Output, quantized_bytes
 from quantkit.kernels.gpu.launch import Buffer, Rows
 from quantkit.runtime.devices.buffers import Buffers
 from quantkit.runtime.devices.gpu.layout import GpuLayout
@@ -33,7 +33,7 @@ class Storage:
         }
         self.floats: dict[Node, Rows] = {}
         self.results: dict[Node, Output] = {}
-        """Where a node writes: its floats, and records for the matmuls that read it."""
+        """Where a node writes: its floats, and quantized activations for the matmuls that read it."""
         self.borrowed: list[Buffer] = []
         """Those of the node that is being lowered."""
         self._kept_rows, self._buffers, self._allocate = kept_rows, buffers, allocate
@@ -48,8 +48,8 @@ class Storage:
     def _input_format(self, user: graph.Matmul) -> str | None:
         return "f32"
 
-    def _writes_records(self, node: Node) -> bool:
-        return OPERATIONS[type(node)].writes_records is not None
+    def _writes_quantized(self, node: Node) -> bool:
+        return OPERATIONS[type(node)].writes_quantized is not None
 
     def deal(self) -> Iterator[tuple[int, Node]]:
         """(segment, node) for each node that has work or is a view, while it holds its buffers."""
@@ -114,19 +114,19 @@ class Storage:
         return self.floats[node]
 
     def _deal_result(self, node: Node) -> None:
-        """With records in the form that the next matmul wants, and floats if anything else reads it."""
+        """With quantized activations in the form that the next matmul wants, and floats if anything else reads it."""
         if members := self.layout.fused_projections.get(node):
             if node is members[0]:
                 self._deal_columns(members)
             return
-        users, form, records, needs_floats = self.layout.users[node], None, None, True
-        if self._writes_records(node):
+        users, form, quantized, needs_floats = self.layout.users[node], None, None, True
+        if self._writes_quantized(node):
             forms = [
                 self._input_format(u) if isinstance(u, graph.Matmul) and u.x is node else None for u in users
             ]
             if form := next(filter(None, forms), None):
-                records = self._lend(
-                    node, self._take(record_bytes(form, self._buffer_rows(node), node.width))
+                quantized = self._lend(
+                    node, self._take(quantized_bytes(form, self._buffer_rows(node), node.width))
                 )
                 needs_floats = (
                     set(forms) != {form}
@@ -134,7 +134,7 @@ class Storage:
                     or not all(self._is_untapped_product_of(node, user) for user in users)
                 )
         floats = self._new_rows(node, node.width) if needs_floats else None
-        self.results[node] = Output(self.rows[node], node.width, floats, form, records)
+        self.results[node] = Output(self.rows[node], node.width, floats, form, quantized)
 
     def _deal_columns(self, members: list[graph.Matmul]) -> None:
         """Fused projections share one buffer, in which each has its own columns."""

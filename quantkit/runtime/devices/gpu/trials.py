@@ -98,10 +98,10 @@ def trials_of(
     for node in nodes:
         if not isinstance(node, graph.Vector | graph.Columns) and node not in head_norms:
             found |= dict.fromkeys(sketcher.sketches(node))
-    return [NodeTrial(sketch, _room_for(sketch, capacity)) for sketch in found]
+    return [NodeTrial(sketch, _capacity_for(sketch, capacity)) for sketch in found]
 
 
-def _room_for(sketch: Sketch, capacity: Capacity) -> Capacity:
+def _capacity_for(sketch: Sketch, capacity: Capacity) -> Capacity:
     """Only products change their kernels with the count of rows."""
     if any(part.kind is graph.Attention for part in sketch.walk()):
         return replace(capacity, page_count=pages_for(LONG_CONTEXT) + 1, rows=PAGE)

@@ -12,7 +12,18 @@ from bench.matrix import LEGEND, STEPS, print_backend
 from bench.workers import Child, CutOff, Failure, run_tasks
 from tests.gpu.cells import Cell
 
-_TESTED = ("models", "architectures", "attention", "routing", "tensors", "products", "matrix")
+_TESTED = (
+    "models",
+    "architectures",
+    "hybrids",
+    "attention",
+    "recurrent",
+    "routing",
+    "formulas",
+    "tensors",
+    "products",
+    "matrix",
+)
 # The matrix does the work of the first two, and the third uses the emulator.
 _NOT_TESTED = ("each_type", "each_cuda_gemm", "a_planted_bug")
 _TOY_TEST = "tests/gpu/test_tensors.py::test_gpu_tensors_are_used_in_place"

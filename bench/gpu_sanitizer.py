@@ -20,7 +20,7 @@ from bench.workers import CutOff, Failure, Task, Worker
 from quantkit.format import open_gguf
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.options.settings import Settings
-from tests.gpu.cells import Cell
+from tests.gpu.cells import Cell, RecurrentCell
 from tests.kernels.harness import nmse
 
 TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
@@ -73,11 +73,15 @@ def run_sanitizer(run: Run, deadline: float) -> None:
     step, samples = STEPS["emulate" if card.emulated else "hardware"][1], {}
     for backend in run.backends:
         cells = [Cell(backend, name, op, card.capability) for name in types for op in card.sizes.operations]
+        if backend == "cuda" and not card.emulated:
+            cells = [*RecurrentCell.all_for([card.capability]), *cells]
         samples[backend] = [
             partial(check_tiny_model, card, backend),
             *(partial(step, cell) for cell in cells),
         ]
-    run.note(f"The sample is a tiny model, then the cells of {', '.join(types)}.")
+    run.note(
+        f"The sample is a tiny model, the recurrent kernels on a card, then the cells of {', '.join(types)}."
+    )
     sanitize(run, wrappers, samples, deadline)
 
 

@@ -13,8 +13,8 @@ from bench.common import COUNT, print_table
 from quantkit.kernels.cuda.catalog import OPERATIONS, model_kernels
 from quantkit.kernels.gpu.matrix import GPU_TYPES
 from tests.gpu.cards import NoSuchCardError
-from tests.gpu.cells import CAPABILITIES, Cell
-from tests.gpu.compiled import check_compiled
+from tests.gpu.cells import CAPABILITIES, Cell, RecurrentCell
+from tests.gpu.compiled import RECURRENT, check_compiled
 
 STEPS = {
     "compile": ("C", Cell.compile),
@@ -42,7 +42,7 @@ def check_cells(cells: Sequence[Cell], steps: Sequence[str]) -> dict[Cell, str]:
 
 def check_model_kernels(capability: int) -> bool:
     passed = True
-    for kernel in model_kernels(capability):
+    for kernel in (kernel for kernel in model_kernels(capability) if kernel.name not in RECURRENT):
         try:
             check_compiled(kernel, capability)
         except Exception as error:
@@ -54,13 +54,14 @@ def check_model_kernels(capability: int) -> bool:
 def print_backend(backend: str, marks: dict[Cell, str]) -> None:
     """Types with the same marks share a row."""
     cells = [cell for cell in marks if cell.backend == backend]
+    found = {(cell.type_name, cell.operation, cell.capability): marks[cell] for cell in cells}
     types, operations, capabilities = (
         list(dict.fromkeys(getattr(cell, name) for cell in cells))
         for name in ("type_name", "operation", "capability")
     )
     rows: dict[tuple[str, ...], list[str]] = {}
     for name in types:
-        row = tuple(" ".join(marks[Cell(backend, name, op, c)] for c in capabilities) for op in operations)
+        row = tuple(" ".join(found[name, op, c] for c in capabilities) for op in operations)
         rows.setdefault(row, []).append(name)
     click.echo(f"\n{backend}, for capabilities {' '.join(f'{c / 10:.1f}' for c in capabilities)}:\n")
     print_table(["Types", *operations], [[", ".join(names), *row] for row, names in rows.items()])
@@ -77,7 +78,7 @@ def _several(name: str, choices: Sequence[object], text: str) -> click.Option:
     params=[
         _several("--backend", list(CAPABILITIES), "All by default."),
         _several("--type", [ggml_type.name for ggml_type in GPU_TYPES], "All by default."),
-        _several("--operation", OPERATIONS, "All by default."),
+        _several("--operation", (*OPERATIONS, *RECURRENT), "All by default."),
     ]
 )
 @click.option(
@@ -100,7 +101,7 @@ def main(
     steps: Sequence[str],
     jobs: int,
 ) -> None:
-    """Check every GPU kernel against the reference decoders, and exit 1 if any fails."""
+    """Check every GPU kernel against the reference, and exit 1 if any fails."""
     wanted = {b: [c for c in capabilities or CAPABILITIES[b] if c >= CAPABILITIES[b][0]] for b in backends}
     if not any(wanted.values()):
         raise click.UsageError("Triton needs a capability of 80 or more.")
@@ -108,11 +109,15 @@ def main(
         [
             Cell(backend, name, operation, capability)
             for operation in operations
+            if operation in OPERATIONS
             for capability in wanted[backend]
         ]
         for backend in backends
         for name in types
     ]
+    recurrent = RecurrentCell.all_for(wanted.get("cuda", []))
+    tasks += [[cell for cell in recurrent if cell.operation == operation] for operation in operations]
+    tasks = [cells for cells in tasks if cells]
     marks: dict[Cell, str] = {}
     with ProcessPoolExecutor(jobs, get_context("spawn")) as pool:
         others = pool.map(check_model_kernels, wanted.get("cuda", []) if "compile" in steps else [])
@@ -121,8 +126,12 @@ def main(
             click.echo(f"{number} of {len(tasks)} rows checked", err=True)
         others_compiled = list(others)
     click.echo(LEGEND)
-    for backend in (backend for backend in backends if wanted[backend]):
-        print_backend(backend, marks)
+    for backend in backends:
+        for kind in (Cell, RecurrentCell):
+            if own := {
+                cell: mark for cell, mark in marks.items() if (type(cell), cell.backend) == (kind, backend)
+            }:
+                print_backend(backend, own)
     if others_compiled:
         click.echo(
             f"\nOther kernels compiled for {sum(others_compiled)} of {len(others_compiled)} capabilities."

@@ -6,8 +6,8 @@ from quantkit.errors import DeviceError
 from quantkit.kernels.cuda.source import CudaKernel
 from quantkit.kernels.gpu import nvrtc
 
-HOT = ("gemv", "gemm", "wgmma", "attend", "attend_token", "attend_prompt")
-HOT += ("causal_conv", "delta_rule", "mamba2")
+RECURRENT = ("causal_conv", "delta_rule", "mamba2")
+HOT = ("gemv", "gemm", "wgmma", "attend", "attend_token", "attend_prompt", *RECURRENT)
 
 _DP4A = r"\bdp4a\.s32\.s32"
 _WIDE_LOAD = r"\bld\.global(\.nc)?(\.L1::no_allocate)?\.(v4\.[bfsu]32|v2\.[bfsu]64)"

@@ -19,7 +19,7 @@ from tests.gpu import ON_HARDWARE
 from tests.gpu.emulator import emulation_of
 from tests.kernels.harness import nmse
 from tests.runtime.common import INT8_MODEL_NMSE, some_tokens
-from tests.tiny_models import CASES, MIXED_TYPES
+from tests.tiny_models import CASES, HYBRIDS, MIXED_TYPES
 
 GPU, REFERENCE = Choice("cuda", 0), Choice("reference")
 FLOAT_MODEL_NMSE = 1e-5  # halves in attention leave about 1e-6, and a wrong formula more than 1e-2
@@ -27,6 +27,15 @@ SIZES = [300, 1, 1, 1, 1, 5, 700, 1, 1, 1, 1, 3] if ON_HARDWARE else [16, 1, 1, 
 TYPES = MIXED_TYPES if ON_HARDWARE else {"*ffn_up*": "Q4_0", "*": "Q8_0"}  # each type is more to compile
 
 on_hardware = pytest.mark.skipif(not ON_HARDWARE, reason="too slow to emulate")
+
+
+def narrow(name):
+    """Its matrices are quick to emulate. Heads and state keep their sizes, and so their kernels."""
+    widths = ("feed_forward_length", "expert_feed_forward_length", "moe_latent_size")
+    usual = {"embedding_length": 64, "feed_forward_length": 64}
+    return CASES[name].but(
+        usual | {key: value and 64 for key, value in CASES[name].keys.items() if key in widths}
+    )
 
 
 def plan_of(path, home, away=None, names=(), taps=None, **settings):
@@ -60,7 +69,8 @@ def check(path, name, backend, limit, **settings):
 @pytest.mark.parametrize("name", CASES)
 def test_in_float32(use_gpu, tmp_path, name):
     use_gpu("cuda", None if ON_HARDWARE else 90)
-    check(CASES[name].write(tmp_path / "m.gguf"), name, "cuda", FLOAT_MODEL_NMSE)
+    case = narrow(name) if name in HYBRIDS and not ON_HARDWARE else CASES[name]
+    check(case.write(tmp_path / "m.gguf"), name, "cuda", FLOAT_MODEL_NMSE)
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,7 @@ class Storage:
         return self.floats[node]
 
     def _deal_result(self, node: Node) -> None:
-        """With quantized activations in the form that the next matmul wants, and floats if anything else reads it."""
+        """Quantized as the next matmul wants it, and as floats if anything else reads it."""
         if members := self.layout.fused_projections.get(node):
             if node is members[0]:
                 self._deal_columns(members)

@@ -59,7 +59,7 @@ def _shortage(share: Share) -> str:
 
 
 def _smaller_caches(placer: Placer, layout: Placement) -> str:
-    snapshots = "fewer snapshots (--ctx-checkpoints), or " * (layout.capacity.state_slots > 2)
+    snapshots = "fewer snapshots (-ctxcp, -cram), or " * (layout.capacity.state_slots > 2)
     return snapshots + (
         f"a context (-c) of at most {most:,}, or " if (most := placer.largest_context()) else ""
     )

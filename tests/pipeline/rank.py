@@ -7,23 +7,24 @@ import numpy as np
 
 import quantkit
 from quantkit.graph.weights import Weights
-from quantkit.runtime.cache.step import Step
 
 TOKENS = np.random.default_rng(0).integers(300, size=600).tolist()
 OPTIONS = {"device": "cpu", "threads": 1}
 
 
-def reply(model):
+def begun(model):
     """Most of its prompt needs no logits, and so is pipelined."""
-    return "".join(model.complete(model.tokenizer.decode(TOKENS[:280]), max_tokens=8, temperature=0))
+    return model.complete(model.tokenizer.decode(TOKENS[:280]), max_tokens=8, temperature=0)
+
+
+def reply(model):
+    return "".join(begun(model))
 
 
 def logits_from_a_copied_page(model):
-    """Those of position 10, as the server computes them for a prompt that shares a part of a page."""
+    """Those of position 10, for a prompt that shares a part of a page."""
     model.logits(TOKENS[:10])
-    plan = model._engine.loaded_plan()
-    plan.copy_page(0, 15)
-    return plan.run(Step(*map(np.array, ([TOKENS[10]], [10], [0], [[15]], [0]))))[0]
+    return model._engine.next_logits(TOKENS[:11])
 
 
 def main(path, folder, rank, context):
@@ -35,6 +36,8 @@ def main(path, folder, rank, context):
             folder / "results.npz",
             logits=model.logits(TOKENS),
             reply=reply(model),
+            again="".join(second := begun(model)),
+            statistics=second.statistics(),
             copied=logits_from_a_copied_page(model),
         )
         print("ready", flush=True)

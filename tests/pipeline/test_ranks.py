@@ -80,6 +80,24 @@ def test_two_ranks_of_a_dense_model_end_together(models, tmp_path):
         assert list(map(ending, ranks)) == [(0, "")] * 2
 
 
+def test_ranks_of_a_hybrid_resume_from_their_snapshots(tmp_path):
+    """The first and the last have no attention."""
+    path = (
+        CASES["qwen35"]
+        .but({"block_count": 3, "context_length": CONTEXT})
+        .write(tmp_path / "m.gguf", types="Q8_0")
+    )
+    model = quantkit.load(path, context=CONTEXT, **OPTIONS)
+    with started(path, tmp_path, [CONTEXT] * 3) as ranks:
+        assert ranks[0].stdout.readline() == "ready\n", ranks[0].stderr.read()
+        results = np.load(tmp_path / "results.npz")
+        np.testing.assert_array_equal(results["logits"], logits := model.logits(TOKENS))
+        np.testing.assert_array_equal(results["copied"], logits[10])
+        assert results["reply"] == results["again"] == reply(model)
+        assert "more from the cache" in str(results["statistics"])
+        assert list(map(ending, ranks)) == [(0, "")] * 3
+
+
 def test_three_ranks_of_experts_name_the_one_that_was_killed(models, tmp_path):
     with checked_pipeline(models["granitemoe"], tmp_path, 3) as (first, middle, last):
         middle.kill()

@@ -23,7 +23,7 @@ def refusal(*arguments, status=1):
 
 
 def total(device):
-    return device["weight_bytes"] + device["kv_cache_bytes"] + device["work_bytes"]
+    return device["weight_bytes"] + device["kv_cache_bytes"] + device["state_bytes"] + device["work_bytes"]
 
 
 def placer_for(path, *gibibytes, ram=64, **settings):
@@ -39,7 +39,7 @@ def layout_of(path, *gibibytes, context=4096, **settings):
 def expert_devices(layout):
     """By layer, for the layers that have routed experts."""
     found = {
-        int(node.gate.split(".")[1]): device
+        int(node.down.split(".")[1]): device
         for device, share in layout.shares.items()
         for node in share.nodes
         if hasattr(node, "router")

@@ -7,40 +7,17 @@ import quantkit
 from quantkit.errors import DeviceError, NumericError
 from quantkit.format import open_gguf
 from quantkit.runtime.engine import Engine
-from quantkit.runtime.generate.batch import Batch, Job
+from quantkit.runtime.generate.batch import Batch
 from quantkit.runtime.options.settings import Settings
 from quantkit.runtime.plan import Plan
 from tests.gpu.conftest import use_gpu  # noqa: F401
 from tests.kernels.harness import nmse
-from tests.runtime.common import INT8_MODEL_NMSE, some_tokens
+from tests.runtime.common import INT8_MODEL_NMSE, Recital, finish, some_tokens
 from tests.tiny_models import write_llama
-
-
-class Recital(Job):
-    """Follows a known text, from the end of its first `prompt` tokens."""
-
-    def __init__(self, text, prompt, **options):
-        super().__init__(text[:prompt], options.pop("wanted", prompt - 1), **options)
-        self.text, self.first, self.logits, self.error = text, self.wanted, [], None
-
-    def take(self, logits):
-        self.logits.append(logits.copy())
-        self.tokens += self.text[len(self.tokens) : self.wanted + 2]
-        self.is_over = self.wanted + 1 == len(self.text)
-
-    def fail(self, error):
-        self.error, self.is_over = error, True
 
 
 def batch_of(path, context=512, slots=4, rows=None, **settings):
     return Batch(Engine(open_gguf(path), Settings(context=context, **settings)), slots, rows)
-
-
-def finish(batch, *jobs):
-    batch.waiting += jobs
-    while batch.waiting or batch.running:
-        batch.step()
-    assert batch.cache.available_pages == batch.cache.page_count
 
 
 def assert_as_alone(path, jobs):

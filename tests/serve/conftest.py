@@ -26,7 +26,10 @@ def start(tiny):
     with ExitStack() as stack:
 
         def start(path=tiny, context=512, **config):
-            engine = Engine(open_gguf(path), Settings(context=context, threads=1))
+            engine = Engine(
+                open_gguf(path),
+                Settings(context=context, threads=1, parallel=config.get("slots", Config.slots)),
+            )
             server = Server(engine, Config(("tiny",), port=0, **config))
             thread = threading.Thread(target=lambda: asyncio.run(server.until_stopped()), daemon=True)
             thread.start()

@@ -161,12 +161,15 @@ class CacheManager:
         return length
 
     def mark(self, name: Hashable, positions: Iterable[int]) -> None:
-        """Asks for a snapshot at the start of each one's page, or renews the one that is there."""
+        """Asks for a snapshot at the start of each one's page. If that is past, renews the nearest before."""
         sequence = self._sequences[name]
-        for index in sorted(position // PAGE for position in positions if position >= PAGE):
-            if index > len(sequence.path):
-                sequence.marks.add(index * PAGE)
-            elif snapshot := sequence.path[index - 1].snapshots.get(index * PAGE):
+        if not (self._slot_count and sequence.root):
+            return
+        path, tokens = [sequence.root, *sequence.path], sequence.tokens
+        for position in sorted(positions):
+            if (start := position - position % PAGE) > len(tokens):
+                sequence.marks.add(start)
+            elif snapshot := _latest_snapshot(path, tokens, min(position, len(tokens))).snapshot:
                 self._slots.touch(snapshot)
 
     def _start_state(self, sequence: _Sequence, snapshot: Snapshot | None) -> None:

@@ -76,7 +76,7 @@ def _terms(engine: Engine, settings: Settings) -> dict[str, object]:
         "their versions of quantkit": version("quantkit"),
         "their models": digest.hexdigest(),
         "the context (-c)": engine.context,
-        "the room for snapshots (--ctx-checkpoints, --cache-ram, -np)": engine.state_slots,
+        "the number of snapshots (-ctxcp, -cram, -np)": engine.state_slots,
         "the RoPE options": rope,
         "--rank-split": settings.rank_shares,
     }

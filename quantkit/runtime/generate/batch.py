@@ -120,12 +120,10 @@ class Batch:
     def _has_room_for(self, job: Job) -> bool:
         if not self.running:
             return True
-        if len(self.running) == self._slots or sum(map(self._pending, self.running)) >= self._rows:
-            return False
-        if not self.cache.has_slot:
+        if len(self.running) == self._slots or not self.cache.has_slot:
             return False
         match = self.cache.match(job.tenant, job.tokens, job.wanted)
-        if self._awaits_prefix(job, match.length):
+        if self._awaits_prefix(job, match.length) or sum(map(self._pending, self.running)) >= self._rows:
             return False
         shared = sum(page.users > 0 for page in match.pages[: match.length // PAGE])
         # A page is left over, or the newcomer might be turned out again at once.

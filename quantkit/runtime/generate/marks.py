@@ -27,9 +27,12 @@ def chat_marks(
     questions = [index for index, message in enumerate(messages) if message["role"] == "user"]
     if not questions:
         return text_marks(prompt)
-    others = [[*messages[:index], _OTHER_QUESTION] for index in {questions[0], questions[-1]} if index]
-    marks = []
-    for other in [*others, messages[: questions[-1] + 1]]:
-        with suppress(TemplateError):  # it took the real conversation, and a mark only saves time
-            marks.append(common_length(prompt, encode(other, False)))
-    return marks
+    first, last, marks = questions[0], questions[-1], []
+    with suppress(TemplateError):  # it took the real conversation, and a mark only saves time
+        marks.append(common_length(prompt, encode([*messages[:first], _OTHER_QUESTION], False)))
+        # Counted from the end, which spares tokenizing the history again.
+        ending = encode(messages[last:], True) if last else prompt
+        for question in (_OTHER_QUESTION, messages[last]):
+            marks.append(len(prompt) - len(ending) + common_length(ending, encode([question], False)))
+        return marks
+    return [*marks, *text_marks(prompt)]

@@ -15,7 +15,7 @@ _LOG = logging.getLogger("quantkit")
 def pinned_tensors(
     placement_options: PlacementOptions, recording: Recording, file: GGUFFile
 ) -> dict[str, str]:
-    """The device of each of `recording.tensors` that the wishes decide."""
+    """The device of each of `recording.tensors` that the options decide."""
     experts = [node for node in recording.nodes if isinstance(node, graph.Experts)]
     movable = {*recording.tensors.values(), *(name for node in experts for name in node.weights)}
     pins: dict[str, str] = {}

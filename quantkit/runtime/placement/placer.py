@@ -1,4 +1,4 @@
-"""Chooses a layout from the memory at hand and the user's wishes, reading only the file's headers.
+"""Chooses a layout from the memory at hand and the placement options, reading only the file's headers.
 
 Candidates come from a quick sum of tensor sizes. The devices' own figures then judge each, and what the sum
 missed is set aside for the next.
@@ -68,12 +68,12 @@ class Placer:
         part: Recording | None = None,
     ) -> None:
         """Places `part`, or else the whole. `gpus` is read beyond its first only if that is too small."""
-        self.recording, self._settings, self._wishes = part or whole, settings, settings.placement_options
+        self.recording, self._settings, self._options = part or whole, settings, settings.placement_options
         self._weights, self._host = Weights(file), host
         self._capacity = settings.capacity(1, sum(map(state_bytes, whole.nodes)))
         own = {source_of(name) for node in self.recording.nodes for name in node.weights}
         self._pins = {
-            name: to for name, to in pinned_tensors(self._wishes, whole, file).items() if name in own
+            name: to for name, to in pinned_tensors(self._options, whole, file).items() if name in own
         }
         self._unseen = iter(gpus)
         self._gpus = list(islice(self._unseen, 1))
@@ -89,7 +89,7 @@ class Placer:
             counted.update(node.weights)
             if device := self._pins.get(self.recording.tensors.get(node, "")):
                 self._pinned[device] += size
-            elif isinstance(node, graph.Experts) and self._wishes.gpu_layers is None:
+            elif isinstance(node, graph.Experts) and self._options.gpu_layers is None:
                 stage.experts += size
                 stage.expert_tensors += node.weights
             else:
@@ -103,7 +103,7 @@ class Placer:
 
     def place(self, context: int) -> Placement:
         """The best layout, which may still not fit."""
-        pages, placement_options = pages_for(context), self._wishes
+        pages, placement_options = pages_for(context), self._options
         if self._gpus and not (placement_options.needs_gpu or self._pins):
             if layout := self._on_one_gpu(pages, self._gpus[0]):
                 return layout
@@ -151,11 +151,11 @@ class Placer:
         return 0
 
     def _check_named_gpus(self) -> None:
-        named = {rule.device: rule.origin for rule in self._wishes.rules if rule.device != CPU}
-        for ordinal, share in enumerate(self._wishes.tensor_split or ()):
+        named = {rule.device: rule.origin for rule in self._options.rules if rule.device != CPU}
+        for ordinal, share in enumerate(self._options.tensor_split or ()):
             named |= {f"cuda:{ordinal}": "--tensor-split"} if share else {}
         usable = [gpu.device for gpu in self.all_gpus()]
-        if self._wishes.gpu_layers and not usable:
+        if self._options.gpu_layers and not usable:
             raise ArgumentError("-ngl puts layers on a GPU, but there is none to use. Leave it out.")
         for device, origin in named.items():
             if device not in usable:
@@ -193,7 +193,7 @@ class Placer:
             free[gpu.device] = left - max(reserves[gpu.device, False], gpu.overhead)
             less[gpu.device] = min(free[gpu.device], left - reserves[gpu.device, True])
         homes = (
-            self._split_as_told(needs, free) if self._wishes.tensor_split else self._split(needs, free, less)
+            self._split_as_told(needs, free) if self._options.tensor_split else self._split(needs, free, less)
         )
         loads = self._pinned.copy()
         for home, need in zip(homes, needs, strict=True):
@@ -211,12 +211,12 @@ class Placer:
 
     def _required_count(self) -> int | None:
         """How many stages must be on GPUs."""
-        if self._wishes.gpu_layers is not None:
-            return min(self._wishes.gpu_layers, len(self._stages))
+        if self._options.gpu_layers is not None:
+            return min(self._options.gpu_layers, len(self._stages))
         return len(self._stages) if self._gpus and self._settings.insists_on_gpu else None
 
     def _split_as_told(self, needs: list[int], free: Mapping[str, int]) -> list[str]:
-        ends = list(accumulate(self._wishes.tensor_split or ()))
+        ends = list(accumulate(self._options.tensor_split or ()))
 
         def homes(count: int) -> list[str]:
             ordinals = (bisect_right(ends, index * ends[-1] / count) for index in range(count))

@@ -157,7 +157,7 @@ def compute(
     for read in formula.reads:
         if isinstance(values := operands[read.operand], np.ndarray):
             starts = np.arange(heads)[:, None] * (size if read.stride is None else read.stride)
-            values = values[:, read.first + starts + np.arange(size) * read.step]
+            values = values.take(read.first + starts + np.arange(size) * read.step, axis=1)
         known[read] = np.asarray(values, np.float64)
     with np.errstate(all="ignore"):
         result: NDArray[np.float32] = evaluate(formula, known, _NUMPY).astype(np.float32)

@@ -220,11 +220,11 @@ def look_up(job: Job, out: Rows, batches: Rows, values: Pointer) -> None:
         out[pair][0] = values[batch[0]]
 
 
-@kernel("out", "records")
+@kernel("out", "quantized")
 def combine(
     job: Job,
     out: Rows,
-    records: Rows,
+    quantized: Rows,
     width: Value,
     addend: Rows,
     results: Rows,
@@ -244,4 +244,4 @@ def combine(
             total.set(simd.multiply_add(result, weights[row][rank], total.get()))
         return total.get()
 
-    write_row(out[row], records[row] if quantize else None, width, combined)
+    write_row(out[row], quantized[row] if quantize else None, width, combined)

@@ -1,7 +1,7 @@
 """Kernels that turn one token's row into another; job i does row i.
 
-Each can also write its result as int8 records, which saves the matmul after it a stage. All write zeros from
-the row's width to the end of its last group.
+Each can also quantize its result, which saves the matmul after it a stage. All write zeros from the row's
+width to the end of its last group.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -50,10 +50,12 @@ def call(
     *inputs: Argument,
     **constants: object,
 ) -> Call:
-    """Of a kernel like those here. `result` is the floats, and the records if they are wanted."""
-    out, records = result
-    quantize = records is not None
-    return kernel(out, out if records is None else records, width, *inputs, quantize=quantize, **constants)
+    """Of a kernel like those here. `result` is the floats, and the quantized rows if they are wanted."""
+    out, quantized = result
+    quantize = quantized is not None
+    return kernel(
+        out, out if quantized is None else quantized, width, *inputs, quantize=quantize, **constants
+    )
 
 
 def applied(formula: Formula, *operands: Value) -> Value:
@@ -65,32 +67,38 @@ def _inside(values: Value, column: Value, width: Value) -> Value:
     return select(simd.below(width - column, GROUP), values, 0.0)
 
 
-def write_row(out: Pointer, records: Pointer | None, width: Value, compute: Callable[[Value], Value]) -> None:
+def write_row(
+    out: Pointer, quantized: Pointer | None, width: Value, compute: Callable[[Value], Value]
+) -> None:
     """`compute` gives the group of values that starts at a column."""
     for column in loop(0, width, GROUP):
         out[column] = _inside(compute(column), column, width)
-    if records is not None:  # in a loop of its own, several groups' long reductions overlap
+    if quantized is not None:  # in a loop of its own, several groups' long reductions overlap
         for column in loop(0, width, GROUP):
-            write_record(records + column // GROUP * RECORD_WORDS, out.load(column, GROUP))
+            write_record(quantized + column // GROUP * RECORD_WORDS, out.load(column, GROUP))
 
 
-def finish_row(out: Pointer, records: Pointer | None, width: Value) -> None:
+def finish_row(out: Pointer, quantized: Pointer | None, width: Value) -> None:
     """For a row that has been written some other way."""
-    write_row(out, records, width, lambda column: out.load(column, GROUP))
+    write_row(out, quantized, width, lambda column: out.load(column, GROUP))
 
 
-@kernel("out", "records")
-def copy(job: Job, out: Rows, records: Rows, width: Value, x: Rows, *, quantize: bool) -> None:
+@kernel("out", "quantized")
+def copy(job: Job, out: Rows, quantized: Rows, width: Value, x: Rows, *, quantize: bool) -> None:
     row = job.index
-    write_row(out[row], records[row] if quantize else None, width, lambda column: x[row].load(column, GROUP))
+    write_row(
+        out[row], quantized[row] if quantize else None, width, lambda column: x[row].load(column, GROUP)
+    )
 
 
-@kernel("out", "records")
+@kernel("out", "quantized")
 def pick(
-    job: Job, out: Rows, records: Rows, width: Value, x: Rows, numbers: Pointer, *, quantize: bool
+    job: Job, out: Rows, quantized: Rows, width: Value, x: Rows, numbers: Pointer, *, quantize: bool
 ) -> None:
     row, source = job.index, x[numbers[job.index]]
-    write_row(out[row], records[row] if quantize else None, width, lambda column: source.load(column, GROUP))
+    write_row(
+        out[row], quantized[row] if quantize else None, width, lambda column: source.load(column, GROUP)
+    )
 
 
 class _Head:
@@ -155,11 +163,11 @@ def _sum_of_squares(x: Pointer, size: Index) -> Value:
     return simd.total(squares.get())
 
 
-@kernel("out", "records")
+@kernel("out", "quantized")
 def elementwise(
     job: Job,
     out: Rows,
-    records: Rows,
+    quantized: Rows,
     width: Value,
     *operands: Rows | Value,
     formula: Formula,
@@ -168,11 +176,11 @@ def elementwise(
 ) -> None:
     """`size` is that of a head, or 0 for whole rows: one kernel then serves every width."""
     row = job.index
-    own_records = records[row] if quantize else None
+    own_quantized = quantized[row] if quantize else None
     if not size:
         whole = _Head(formula, operands, row, 0, 0, out[row])
         whole.settle_norm(width)
-        write_row(out[row], own_records, width, whole.result)
+        write_row(out[row], own_quantized, width, whole.result)
         return
     for index in loop(0, width // size):
         target = out[row] + index * size
@@ -180,14 +188,14 @@ def elementwise(
         head.settle_norm(size)
         for column, lanes in _groups(size):
             target[column] = head.result(column, lanes)
-    finish_row(out[row], own_records, width)
+    finish_row(out[row], own_quantized, width)
 
 
-@kernel("out", "records")
+@kernel("out", "quantized")
 def join(
     job: Job,
     out: Rows,
-    records: Rows,
+    quantized: Rows,
     width: Value,
     front: Rows,
     front_stride: Value,
@@ -203,4 +211,4 @@ def join(
         out[row][head * size] = front[row].load(head * front_stride, sizes[0])
         if sizes[1]:
             out[row][head * size + sizes[0]] = back[row].load(head * back_stride, sizes[1])
-    finish_row(out[row], records[row] if quantize else None, width)
+    finish_row(out[row], quantized[row] if quantize else None, width)

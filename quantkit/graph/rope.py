@@ -62,10 +62,10 @@ class Rope:
         frequencies *= 1 - stretched + stretched / scaling.factor
         return cls(frequencies, magnitude * scaling.sharpening())
 
-    def turns(self, positions: NDArray[np.int64]) -> NDArray[np.complex128]:
+    def cos_sin(self, positions: NDArray[np.int64]) -> NDArray[np.complex128]:
         """The factor for each [position, pair], taking a pair as a complex number."""
-        turns: NDArray[np.complex128] = np.exp(np.multiply.outer(positions, 1j * self.frequencies))
-        return self.magnitude * turns
+        unit: NDArray[np.complex128] = np.exp(np.multiply.outer(positions, 1j * self.frequencies))
+        return self.magnitude * unit
 
     def pairs(self, head_size: int) -> tuple[slice, slice]:
         """Where in a head the pairs' first values are, and their second."""
@@ -86,11 +86,11 @@ class Rope:
 
     def table(self, positions: NDArray[np.int64], head_size: int) -> NDArray[np.float32]:
         """For kernels, [position, 2 * head_size]: each value's factor, then its partner's."""
-        turns, table = self.turns(positions), np.zeros((len(positions), 2, head_size), np.float32)
+        factors, table = self.cos_sin(positions), np.zeros((len(positions), 2, head_size), np.float32)
         first, second = self.pairs(head_size)
         table[:, 0] = 1
-        table[:, 0, first] = table[:, 0, second] = turns.real
-        table[:, 1, first], table[:, 1, second] = -turns.imag, turns.imag
+        table[:, 0, first] = table[:, 0, second] = factors.real
+        table[:, 1, first], table[:, 1, second] = -factors.imag, factors.imag
         return table.reshape(len(positions), -1)
 
 

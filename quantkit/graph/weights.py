@@ -56,8 +56,14 @@ class Weights:
     def __init__(self, file: GGUFFile) -> None:
         self.file = file
         self._replaced: dict[str, Weight] = {}
+        self._forms: dict[str, Form] = {}  # planning asks for each many times
 
     def form(self, name: str) -> Form:
+        if name not in self._forms:
+            self._forms[name] = self._form(name)
+        return self._forms[name]
+
+    def _form(self, name: str) -> Form:
         tensor = tensor_of(self.file, name)
         *rows, columns = tensor.shape or (1,)
         ggml_type = self.read(name).ggml_type if source_of(name) in self._replaced else tensor.ggml_type
@@ -77,6 +83,7 @@ class Weights:
                 f"The model has no tensor {name} of shape {weight.shape}. Check name and shape."
             )
         self._replaced[name] = weight
+        self._forms.clear()
 
 
 def _flat(data: NDArray[np.uint8]) -> NDArray[np.uint8]:

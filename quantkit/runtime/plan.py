@@ -79,6 +79,12 @@ class Plan:
             self._spent[run].append(node)
         self.rows = min(device.capacity.rows for device in self._segments or homes.values())
         """The most rows in a step."""
+        slots = (
+            device.capacity.state_slots
+            for device, own in self._segments.items()
+            if any(node.state for segment in own for node in segment.nodes)
+        )
+        self._state_slots = min(slots, default=None)
         self._load()
 
     def _load(self) -> None:
@@ -107,6 +113,8 @@ class Plan:
             )
         if rows > self.rows:
             raise ArgumentError(f"A step has {rows} rows. Give 1 to {self.rows}.")
+        if self._state_slots is not None:
+            _check_state_runs(step, self._state_slots)
         if self._revision != self._latest_revision():
             self._load()
         with self._file.reading():
@@ -126,6 +134,17 @@ class Plan:
                 for node in filter(self._shown.__contains__, action.nodes):
                     self._shown[node](on_host[node])
         return on_host[self._recording.output]
+
+
+def _check_state_runs(step: Step, slots: int) -> None:
+    """Kernels trust them, and would write outside the states."""
+    runs = step.state_runs.tolist()
+    if sum(run[1] for run in runs) != len(step.tokens):
+        raise ArgumentError("This model has recurrent state. Give a step whose state_runs cover its rows.")
+    if (last := max(slot for run in runs for slot in run[2:])) >= slots:
+        raise ArgumentError(
+            f"A step uses state slot {last}, but the devices have {slots}. Give them one for each sequence."
+        )
 
 
 def _check_taps(taps: Taps, nodes: list[Node]) -> None:

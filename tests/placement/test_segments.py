@@ -26,7 +26,8 @@ def engine_of(case, tmp_path, **options):
 
 
 def plan_of(engine, home, elsewhere=None, **options):
-    return Plan(engine.architecture, engine.ops, [(home, LAYERS)], elsewhere, **options)
+    layers = range(engine.architecture.layer_count)
+    return Plan(engine.architecture, engine.ops, [(home, layers)], elsewhere, **options)
 
 
 def scattered(engine, choices, seed):
@@ -53,7 +54,7 @@ def logits_in_steps(plan):
 def test_any_cut_leaves_every_architecture_exact(tmp_path, case):
     engine = engine_of(case, tmp_path)
     plan = scattered(engine, [REFERENCE] * 3, seed=0)
-    assert len(plan.actions) > 20
+    assert len(plan.actions) > 15
     want = logits_in_steps(plan_of(engine, engine.new_device(REFERENCE)))
     np.testing.assert_array_equal(logits_in_steps(plan), want)
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import quantkit
+from quantkit.errors import ArgumentError
 from quantkit.graph.weights import Weights
 from quantkit.runtime.cache.step import PageTable
 from quantkit.runtime.devices.cpu.device import CpuDevice
@@ -47,9 +48,15 @@ def test_prompts_and_decoding_with_either_cache(name, tmp_path):
         (some_tokens(66), some_tokens(9, seed=1)),
     )
     for kind, limit in MODEL_NMSE.items():
-        weights, capacity = Weights(engine.file), Capacity(3, 80, kind, kind)
+        weights, capacity = Weights(engine.file), Capacity(3, 80, kind, kind, state_slots=2)
         got = logits_of(engine, CpuDevice(weights, capacity, threads=2), *tokens)
         assert nmse(got, logits_of(engine, ReferenceDevice(weights, capacity), *tokens)) < limit, kind
+
+
+def test_more_sequences_than_state_slots_are_refused(tmp_path):
+    engine = engine_of(CASES["lfm2"].write(tmp_path / "m.gguf"))
+    with pytest.raises(ArgumentError, match="state slot 1, but the devices have 1"):
+        logits_of(engine, ReferenceDevice(Weights(engine.file), Capacity(2)), some_tokens(5), some_tokens(5))
 
 
 @pytest.mark.parametrize("name", ["deepseek2", "deepseek2-older"])
@@ -62,7 +69,7 @@ def test_mixed_types_on_any_number_of_threads(name, tmp_path):
     np.testing.assert_array_equal(logits_of(engine, CpuDevice(weights, capacity, threads=7), *both), got)
 
 
-@pytest.mark.parametrize("name", ["gemma3", "granitemoe", "deepseek2-older"])
+@pytest.mark.parametrize("name", ["gemma3", "granitemoe", "deepseek2-older", "qwen35moe"])
 def test_the_footprint_is_what_a_device_allocates(name, tmp_path):
     engine = engine_of(CASES[name].write(tmp_path / "m.gguf"))
     weights, capacity = Weights(engine.file), Capacity(64, key_type="q8_0", value_type="q8_0")

@@ -283,6 +283,6 @@ def _heads(x: Floats, count: int) -> Floats:
 
 def _rotated(heads: Floats, rope: Rope, step: Step) -> Floats:
     out, (first, second) = heads.copy(), rope.pairs(heads.shape[-1])
-    pairs = (heads[..., first] + 1j * heads[..., second]) * rope.turns(step.positions)[:, None]
+    pairs = (heads[..., first] + 1j * heads[..., second]) * rope.cos_sin(step.positions)[:, None]
     out[..., first], out[..., second] = pairs.real, pairs.imag
     return out

@@ -34,7 +34,7 @@ def add_experts(lowering: "Lowering", node: graph.Experts) -> None:
     factors = [out for out in (arrays.gate_scale, arrays.up_scale, arrays.down_scale) if out is not None]
     for scale, out in zip(node.scales, factors, strict=True):
         stages.add(experts.look_up(out, arrays.batches, floats[scale][0]), times=from_tokens.count)
-    inner = arrays.gate, arrays.records
+    inner = arrays.gate, arrays.quantized
     call = rowwise.call(
         rowwise.elementwise, inner, width, *operands, *factors, formula=node.inner_formula, size=0
     )

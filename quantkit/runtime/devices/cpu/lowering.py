@@ -17,13 +17,13 @@ from quantkit.runtime.devices.cpu.attention import add_attention
 from quantkit.runtime.devices.cpu.experts import add_experts
 from quantkit.runtime.devices.cpu.recurrent import add_recurrent
 from quantkit.runtime.devices.cpu.step import StepArrays
-from quantkit.runtime.devices.cpu.workspace import Records, Workspace
+from quantkit.runtime.devices.cpu.workspace import Quantized, Workspace
 from quantkit.runtime.devices.device import Floats, Taps
 
 if TYPE_CHECKING:
     from quantkit.runtime.devices.cpu.device import CpuDevice
 
-_Forms: TypeAlias = tuple[Floats, Records | None]
+_Forms: TypeAlias = tuple[Floats, Quantized | None]
 """Rows as floats, and as int8 if a quantized matrix multiplies them."""
 
 
@@ -61,7 +61,7 @@ class Lowering:
         return Passage(start, len(self.stages), self._pauses)
 
     def forms(self, node: Node) -> _Forms:
-        return self.floats[node], self._space.records.get(node)
+        return self.floats[node], self._space.quantized.get(node)
 
     def add_rowwise(self, node: Node, kernel: Kernel, *inputs: Argument, **constants: object) -> None:
         call = rowwise.call(kernel, self.forms(node), node.width, *inputs, **constants)
@@ -132,7 +132,7 @@ def _add_head_matmul(lowering: Lowering, node: graph.HeadMatmul) -> None:
     if arrays.x is not None:
         padded = round_up(node.columns, GROUP)
         parts, sizes = (forms[0], stride, zero_rows(arrays.x), 0), (node.columns, padded - node.columns)
-        forms, stride = (arrays.x, arrays.records), padded
+        forms, stride = (arrays.x, arrays.quantized), padded
         call = rowwise.call(rowwise.join, forms, node.heads * padded, *parts, sizes=sizes)
         lowering.stages.add(call, times=count.rows)
     out = lowering.floats[node] if arrays.out is None else arrays.out

@@ -18,7 +18,7 @@ from quantkit.runtime.devices.buffers import Buffers
 from quantkit.runtime.devices.device import Capacity, Floats
 
 Integers: TypeAlias = NDArray[np.int64]
-Records: TypeAlias = NDArray[np.int32]
+Quantized: TypeAlias = NDArray[np.int32]
 
 
 class AttentionArrays(NamedTuple):
@@ -30,7 +30,7 @@ class HeadArrays(NamedTuple):
     """Copies with each head padded to whole groups, made only where heads are not so already."""
 
     x: Floats | None
-    records: Records | None
+    quantized: Quantized | None
     out: Floats | None
 
 
@@ -44,7 +44,7 @@ class ExpertArrays(NamedTuple):
     sources: Integers
     starts: Integers
     down: Floats
-    records: Records | None
+    quantized: Quantized | None
     gate: Floats
     """The first projection, and then the activation."""
     up: Floats | None
@@ -64,14 +64,14 @@ class Workspace:
 
     def __init__(self, weights: Weights, segments: Sequence[Segment], capacity: Capacity) -> None:
         self.floats: dict[Node, Floats] = {}
-        self.records: dict[Node, Records] = {}
+        self.quantized: dict[Node, Quantized] = {}
         self.scratch: dict[Node, Any] = {}
         """What the node's entry in SCRATCH took."""
         self.multiplied: set[Node] = set()
         self.nbytes = 0
         """What a full step touches, if it needs one row of logits."""
         self.capacity, self._weights, self._buffers = capacity, weights, Buffers()
-        self._quantized: set[Node] = set()
+        self._needs_quantized: set[Node] = set()
         self._counted: dict[int, int] = {}
         self._uses = Counter(node for segment in segments for node in segment.outputs)
         for node in (node for segment in segments for node in segment.nodes):
@@ -99,7 +99,7 @@ class Workspace:
                 return
         self.multiplied.add(node.x)
         if any(map(self.is_quantized, names)):
-            self._quantized.add(node.x)
+            self._needs_quantized.add(node.x)
 
     def take(self, make: Callable[[int, int], Any], rows: int, width: int, kept: bool = False) -> Any:
         array = self._buffers.take(make, rows, width)
@@ -110,8 +110,8 @@ class Workspace:
 
     def _deal_result(self, node: Node, kept: bool) -> None:
         self.floats[node] = self.take(float_rows, self.capacity.rows, node.width, kept)
-        if node in self._quantized:
-            self.records[node] = self.take(record_rows, self.capacity.rows, node.width, kept)
+        if node in self._needs_quantized:
+            self.quantized[node] = self.take(record_rows, self.capacity.rows, node.width, kept)
 
     def _deal(self, node: Node, kept: bool) -> None:
         if isinstance(node, graph.Vector | graph.Columns):  # the source of a view is released with it
@@ -130,7 +130,7 @@ class Workspace:
             if isinstance(node, graph.Columns):
                 self._release([node.x])
             else:
-                self._buffers.give_back(self.floats.get(node), self.records.get(node))
+                self._buffers.give_back(self.floats.get(node), self.quantized.get(node))
 
 
 def _attention_arrays(space: Workspace, node: graph.Attention) -> AttentionArrays:
@@ -140,14 +140,14 @@ def _attention_arrays(space: Workspace, node: graph.Attention) -> AttentionArray
 
 
 def _head_arrays(space: Workspace, node: graph.HeadMatmul) -> HeadArrays:
-    x = records = out = None
+    x = quantized = out = None
     if node.x.width // node.heads % GROUP:
         shape = space.capacity.rows, node.heads * round_up(node.columns, GROUP)
         x = space.take(float_rows, *shape)
-        records = space.take(record_rows, *shape) if space.is_quantized(node.weight) else None
+        quantized = space.take(record_rows, *shape) if space.is_quantized(node.weight) else None
     if (size := node.width // node.heads) % GROUP:
         out = space.take(float_rows, space.capacity.rows, node.heads * round_up(size, GROUP))
-    return HeadArrays(x, records, out)
+    return HeadArrays(x, quantized, out)
 
 
 def _expert_arrays(space: Workspace, node: graph.Experts) -> ExpertArrays:
@@ -162,7 +162,7 @@ def _expert_arrays(space: Workspace, node: graph.Experts) -> ExpertArrays:
         starts=take(integer_rows, 1, experts),
         gate=take(float_rows, pairs, first),
         up=take(float_rows, pairs, rest[0]) if rest else None,
-        records=take(record_rows, pairs, node.inner_width) if space.is_quantized(node.down) else None,
+        quantized=take(record_rows, pairs, node.inner_width) if space.is_quantized(node.down) else None,
         down=take(float_rows, pairs, node.width),
         gate_scale=take(float_rows, pairs, 1) if node.gate_scale else None,
         up_scale=take(float_rows, pairs, 1) if node.up_scale else None,

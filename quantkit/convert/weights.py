@@ -7,6 +7,7 @@ import json
 import math
 import re
 from collections.abc import Container
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -15,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.convert.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, file_names
-from quantkit.errors import FormatError, StorageError, UnsupportedError
+from quantkit.errors import Error, FormatError, StorageError, UnsupportedError
 from quantkit.format import refuse_impostor
 from quantkit.format.watching import WatchedFile
 from quantkit.models.mapping.settings import read_settings
@@ -120,9 +121,9 @@ def find_weights(folder: Path) -> dict[str, Weight]:
 
 def listed_names(folder: Path) -> list[str] | None:
     """Of the tensors, as far as the folder tells before it is complete."""
-    if (folder / SINGLE_FILE).exists():
-        return [weight.name for weight in read_weights(folder / SINGLE_FILE)]
-    if (folder / INDEX).exists():
+    with suppress(Error):  # `find_weights` will say what is wrong
+        if (folder / SINGLE_FILE).exists():
+            return [weight.name for weight in read_weights(folder / SINGLE_FILE)]
         return list(read_settings(folder / INDEX).get("weight_map", dict))
     return None
 

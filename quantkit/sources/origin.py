@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from quantkit.convert.checkpoint import outlined
 from quantkit.convert.folder import is_checkpoint
 from quantkit.errors import ArgumentError, Error
 from quantkit.format import GGUFFile, open_gguf
@@ -90,6 +89,8 @@ class Origin:
         if self._checkpoint is None:
             return open_gguf(resolve_model(self.spec, progress, check))
         if self._repository:
+            from quantkit.convert.checkpoint import outlined
+
             with no_notices():
                 headers = outlined(self._checkpoint, "F16")
             check(headers)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from quantkit.convert.checkpoint import outlined
 from quantkit.convert.folder import is_checkpoint
 from quantkit.errors import ArgumentError, Error, FormatError, StorageError, UnsupportedError
 from quantkit.format import GGUFFile, open_gguf
@@ -29,7 +28,7 @@ def preview(spec: str, progress: Progress) -> GGUFFile | dict[str, GGUFFile | Er
     if isinstance(location, str):
         return _from_hub(location, model.quant, progress)
     if os.path.isdir(location) and is_checkpoint(location) and not cached_model(local_entry(location, quant)):
-        from quantkit.convert.checkpoint import Checkpoint
+        from quantkit.convert.checkpoint import Checkpoint, outlined
 
         return outlined(Checkpoint(location, str(location)), quant)
     return open_gguf(resolve_model(spec))
@@ -41,7 +40,7 @@ def _from_hub(repo: str, quant: str | None, progress: Progress) -> GGUFFile | di
     if cached and quant:
         return open_gguf(cached)
 
-    from quantkit.convert.checkpoint import Checkpoint
+    from quantkit.convert.checkpoint import Checkpoint, outlined
     from quantkit.quantizer.recipes import is_plain_recipe
     from quantkit.sources import hub, prepare
     from quantkit.sources.remote import remote_file

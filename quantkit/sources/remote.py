@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import get_session, hf_hub_url
+from huggingface_hub import get_hf_file_metadata, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from quantkit.errors import StorageError
@@ -16,6 +16,7 @@ from quantkit.sources.hub import Repository, _explained
 
 _FIRST_BYTES = 64 << 10
 _SECONDS = 30
+_RANGE_REFUSED = (400, 416, 501)
 
 
 def remote_file(repository: Repository, shards: list[str]) -> GGUFFile:
@@ -25,10 +26,18 @@ def remote_file(repository: Repository, shards: list[str]) -> GGUFFile:
 def remote_header(repository: Repository, name: str) -> Header:
     """A header does not state its length, so what is fetched doubles until it parses."""
     path, size, head = Path(repository.id, name), repository.sizes[name], b""
+    url = hf_hub_url(repository.id, name, revision=repository.commit)
+    if not size:  # some mirrors list none
+        with _explained(repository.id):
+            size = get_hf_file_metadata(url, timeout=_SECONDS).size or 0
     if not size:
         raise StorageError(f"The hub gives no size for {path}, or it is empty. Download it and plan that.")
     while True:
-        head += _fetch(repository, name, len(head), min(max(2 * len(head), _FIRST_BYTES), size))
+        start, stop = len(head), min(max(2 * len(head), _FIRST_BYTES), size)
+        with _explained(repository.id):
+            head += _fetch(url, start, stop)
+        if len(head) < stop:
+            raise StorageError(f"The hub sent less of {repository.id}/{name} than it lists. Try again later.")
         if header := parsed(path, head, size):
             return header
 
@@ -51,23 +60,20 @@ class _Unfinished(bytes):
         return super().__getitem__(part)
 
 
-def _fetch(repository: Repository, name: str, start: int, stop: int) -> bytes:
-    url = hf_hub_url(repository.id, name, revision=repository.commit)
-    headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-    with (
-        _explained(repository.id),
-        get_session().stream(
-            "GET", url, headers=headers, follow_redirects=True, timeout=_SECONDS
-        ) as response,
-    ):
+def _fetch(url: str, start: int, stop: int, *, by_range: bool = True) -> bytes:
+    """A mirror may ignore or refuse the range. Of the whole file, no more is then read than is needed."""
+    headers = build_hf_headers() | {"Accept-Encoding": "identity"}
+    headers |= {"Range": f"bytes={start}-{stop - 1}"} if by_range else {}
+    with get_session().stream(
+        "GET", url, headers=headers, follow_redirects=True, timeout=_SECONDS
+    ) as response:
+        if by_range and response.status_code in _RANGE_REFUSED:
+            return _fetch(url, start, stop, by_range=False)
         hf_raise_for_status(response)
-        # A mirror may ignore the range and send the whole file, of which no more is read than is needed.
         skipped, body = 0 if response.status_code == 206 else start, bytearray()
         wanted = skipped + stop - start
         for chunk in response.iter_bytes():
             body += chunk
             if len(body) > wanted:
                 break
-    if len(body) < wanted:
-        raise StorageError(f"The hub sent less of {repository.id}/{name} than it lists. Try again later.")
     return bytes(body[skipped:wanted])

@@ -70,7 +70,7 @@ def test_the_header_is_known_without_the_weights(name, model, convert):
     assert list(map(repr, header.tensors.values())) == list(map(repr, file.tensors.values()))
 
 
-@pytest.mark.parametrize("name", ["granitemoe-shared", "deepseek-v3-fp8"])
+@pytest.mark.parametrize("name", ["granitemoe-shared", "deepseek-v3-fp8", "qwen35-fp8", "nemotron_h"])
 def test_the_size_of_the_pieces_does_not_change_the_file(name, model, convert, monkeypatch):
     write_family(model, name)
     want = convert(model, "Q8_0").path.read_bytes()

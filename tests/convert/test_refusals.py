@@ -16,7 +16,10 @@ YARN = {"rope_type": "yarn", "factor": 4}
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, "'GPT2LMHeadModel'; quantkit converts LlamaForCausalLM"),
+        (
+            {"architectures": ["GPT2LMHeadModel"]},
+            "'GPT2LMHeadModel'; quantkit converts BailingMoeV2ForCausalLM, ",
+        ),
         ({"architectures": None, "model_type": "bert"}, "'bert'"),
         ({"quantization_config": {"quant_method": "awq"}}, "already quantized"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),

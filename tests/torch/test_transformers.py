@@ -152,3 +152,11 @@ def test_what_transformers_lacks_is_named(tmp_path):
         load(write_llama(tmp_path / "m.gguf", kv_heads=[2, 4]))
     with pytest.raises(quantkit.Error, match="no device 'tpu'"):
         load(tmp_path / "m.gguf", device="tpu")
+
+
+def test_what_transformers_lacks_is_refused_before_it_is_converted(tmp_path, monkeypatch):
+    monkeypatch.setenv("QUANTKIT_CACHE", str(tmp_path / "cache"))
+    write_family(tmp_path / "ling", "ling")
+    with pytest.raises(quantkit.Error, match="architecture bailingmoe2"):
+        load(tmp_path / "ling")
+    assert not list(tmp_path.rglob("*.gguf"))

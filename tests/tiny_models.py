@@ -113,7 +113,7 @@ _TWO_NORMS = parts.norms("attn_norm", "ffn_norm")
 class Tiny:
     """A model of any architecture, in which every feature matters and the logits have a deviation near 2.
 
-    `keys` lack the architecture's prefix, and decide the shapes of the tensors that the parts of `block` give.
+    `keys` lack the architecture's prefix, and decide the shapes of what the parts of `block` give.
     Rows of matrices are multiples of 256, except in attn_k_b, whose 128 is DeepSeek's own.
     """
 

@@ -1,4 +1,4 @@
-"""The parts that a tiny model's blocks are made of. Each gives a block's tensors, or none if it lacks the part.
+"""The parts that a tiny model's blocks are made of. Each gives a block's tensors, if it has any.
 
 A shape of several axes is a matrix, and one of a single axis a norm's gain or, if so named, a bias.
 """

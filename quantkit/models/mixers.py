@@ -67,9 +67,9 @@ class DeltaNet(_StateSpace):
         name = f"blk.{index}."
         qkv, z = self.inputs(ops, h, name)
         beta, alpha = self.rates(ops, h, name)
-        beta = ops.sigmoid(beta)
         dt = ops.softplus(alpha + ops.vector(name + "ssm_dt.bias", self.heads))
         log_decay = dt * ops.vector(name + "ssm_a", self.heads)
+        beta = ops.sigmoid(beta)  # only now, so that no stage stands between the products
         qkv = ops.causal_conv(qkv, name + "ssm_conv1d", self.taps, layer=index, silu=True)
         q, k, v = ops.split(qkv, [self.key_width, self.key_width, self.inner_width])
         y = ops.delta_rule(

@@ -1,6 +1,6 @@
 """Every architecture gives libllama's logits, and stops doing so when a feature is taken away."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -9,16 +9,20 @@ import pytest
 
 import quantkit
 from quantkit.graph import Ops
+from quantkit.graph.rope import Rope
+from quantkit.graph.weights import Weights
 from quantkit.models import architecture_of
 from tests.kernels.harness import nmse
 from tests.runtime.common import F16_CACHE_ERROR, INT8_MODEL_NMSE
 from tests.runtime.routing import decisive_tokens
-from tests.tiny_models import CASES, MIXED_TYPES, YARN
+from tests.tiny_models import CASES, HYBRIDS, MIXED_TYPES, YARN
 
 BACKENDS = ("reference", "cpu")
-RECIPES = ("F32", "IQ2_M")
 # With 256 unrotated values in a head, every row of every matrix can take a K or IQ type.
 MODELS = {**CASES, "deepseek2": CASES["deepseek2"].but({"attention.key_length_mla": 256 + 32})}
+# IQ2_M takes llama-quantize seconds, and tests the kernels for types more than the architecture.
+RECIPES = {name: "Q4_K_M" if name in (*HYBRIDS, "granite") else "IQ2_M" for name in MODELS}
+WITH_ROPE = [name for name, case in MODELS.items() if case.keys.get("rope.scaling.finetuned", True)]
 
 
 @dataclass
@@ -27,6 +31,9 @@ class Oracle:
     tokens: list[int]
     logits: np.ndarray
     is_quantized: bool
+
+    def first(self, count):
+        return replace(self, tokens=self.tokens[:count], logits=self.logits[:count])
 
     def error(self, backend, **options):
         """As a multiple of what rounding explains."""
@@ -50,7 +57,7 @@ def oracle(llama_cpp, tmp_path_factory):
         path = folder / f"{name}-{recipe}.gguf"
         if recipe == "F32":
             return ask_llama_cpp(llama_cpp, MODELS[name].write(path), 80)  # past YaRN's original context
-        llama_cpp.quantize(make(name, "F32").path, path, recipe)
+        llama_cpp.quantize(make(name, "F32").path, path, RECIPES[name])
         return ask_llama_cpp(llama_cpp, path, 40, is_quantized=True)
 
     return make
@@ -65,34 +72,84 @@ def test_the_cases_cover_every_architecture(tmp_path):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ["F32", "quantized"])
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_match(oracle, name, recipe, backend):
     assert oracle(name, recipe).logits.std() > 1.5
     assert oracle(name, recipe).error(backend) < 1
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [name for name in MODELS if RECIPES[name] == "IQ2_M"])
 def test_iq2_m_is_a_mix_with_iq_types(oracle, name):
-    tensors = quantkit.open(oracle(name, "IQ2_M").path).tensors.values()
+    tensors = quantkit.open(oracle(name, "quantized").path).tensors.values()
     matrices = [tensor for tensor in tensors if len(tensor.shape) > 1]
     assert all(tensor.shape[-1] % 256 == 0 for tensor in matrices)
     assert {"IQ2_S", "IQ3_S", "Q5_K"} <= {tensor.type for tensor in matrices}
     assert all(tensor.type.startswith("IQ") for tensor in matrices if "_exps" in tensor.name)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("recipe", ["F32", "quantized"])
+@pytest.mark.parametrize("name", WITH_ROPE)
 def test_without_yarn_they_differ(oracle, name, recipe):
     assert oracle(name, recipe).error("cpu", rope_scaling="none") > 5
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize("name", ["bailingmoe2", "deepseek2"])
+@pytest.mark.parametrize("recipe", ["F32", "quantized"])
+@pytest.mark.parametrize("name", ["bailingmoe2", "deepseek2", "lfm2moe", "nemotron_h_moe"])
 def test_without_the_routing_bias_they_differ(oracle, monkeypatch, name, recipe):
     wanted, experts = oracle(name, recipe), Ops.experts
-    monkeypatch.setattr(Ops, "experts", lambda ops, x, logits, _, *rest: experts(ops, x, logits, None, *rest))
+    monkeypatch.setattr(
+        Ops, "experts", lambda ops, x, logits, _, *rest, **more: experts(ops, x, logits, None, *rest, **more)
+    )
     assert wanted.error("cpu") > 5
+
+
+# A model, an operation, and a wrong one that is given the right one.
+MISTAKES = {
+    "heads-in-order": ("qwen35", "delta_rule", lambda f, *a, tiled, **k: f(*a, tiled=False, **k)),
+    "heads-tiled": ("qwen3next", "delta_rule", lambda f, *a, tiled, **k: f(*a, tiled=True, **k)),
+    "no-decay": ("qwen35", "delta_rule", lambda f, o, q, k, v, g, b, **r: f(o, q, k, v, g * 0.0, b, **r)),
+    "q-for-k": ("qwen35", "delta_rule", lambda f, o, q, k, *a, **r: f(o, k, q, *a, **r)),
+    "no-silu": ("qwen35", "causal_conv", lambda f, *a, silu, **k: f(*a, silu=False, **k)),
+    "no-softplus": ("qwen35", "softplus", lambda f, o, x: o.sigmoid(x)),
+    "gates-after-all-queries": ("qwen35", "split", lambda f, o, x, widths, heads=1: f(o, x, widths)),
+    "silu": ("lfm2", "causal_conv", lambda f, *a, silu, **k: f(*a, silu=True, **k)),
+    "b-for-c": ("granitehybrid", "mamba2", lambda f, o, x, b, c, *a, **k: f(o, x, c, b, *a, **k)),
+    "one-group": ("granitehybrid", "mamba2", lambda f, *a, groups, **k: f(*a, groups=1, **k)),
+    "one-norm": ("granitehybrid", "rms_norm", lambda f, *a, **k: replace(f(*a, **k), groups=1)),
+    "rope": ("granitehybrid", "attention", lambda f, *a, rope, **k: f(*a, rope=Rope(np.ones(32), 1), **k)),
+    "silu-for-relu": ("nemotron_h", "relu_squared", lambda f, o, x: o.silu(x)),
+}
+
+
+@pytest.mark.parametrize(("name", "operation", "wrong"), MISTAKES.values(), ids=MISTAKES)
+def test_with_a_mistake_they_differ(oracle, monkeypatch, name, operation, wrong):
+    wanted, right = oracle(name, "F32").first(24), getattr(Ops, operation)
+    monkeypatch.setattr(Ops, operation, lambda *args, **options: wrong(right, *args, **options))
+    assert wanted.error("reference") > 5
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor"),
+    [
+        *(("qwen35moe", f"0.ssm_{role}") for role in ("a", "dt.bias", "conv1d.weight", "norm.weight")),
+        *(("nemotron_h", f"0.ssm_{role}") for role in ("a", "d", "dt.bias", "conv1d.bias", "norm.weight")),
+        ("qwen35moe", "0.ssm_beta.weight"),
+        ("qwen35moe", "1.ffn_gate_inp_shexp.weight"),
+        ("lfm2", "0.shortconv.conv.weight"),
+    ],
+)
+def test_with_a_small_tensor_reversed_they_differ(oracle, monkeypatch, name, tensor):
+    wanted, read = oracle(name, "F32").first(24), Weights.read
+
+    def reversing(weights, asked):
+        weight = read(weights, asked)
+        if asked != f"blk.{tensor}":
+            return weight
+        return replace(weight, data=np.flip(weight.data.view(np.float32)).copy().view(np.uint8))
+
+    monkeypatch.setattr(Weights, "read", reversing)
+    assert wanted.error("reference") > 5
 
 
 @pytest.mark.parametrize("name", ["granitemoe", "bailingmoe2", "deepseek2", "deepseek2-older"])
@@ -113,7 +170,6 @@ NARROW = {
 }
 VARIANTS = {
     "mixtral-one-expert-used": ("llama-experts", {"expert_used_count": 1}),
-    "qwen3moe-implied-width": ("qwen3moe", {"feed_forward_length": 512, "expert_feed_forward_length": None}),
     "gemma3-linear": ("gemma3", LINEAR),
     "gemma3-no-window": ("gemma3", {"attention.sliding_window": None}),
     "gemma3-usual-local-base": ("gemma3", {"rope.freq_base_swa": None}),
@@ -133,12 +189,52 @@ VARIANTS = {
     "deepseek-attn-factor": ("deepseek2", {"rope.scaling.attn_factor": 1.1}),
     "deepseek-newer-lite": ("deepseek2", {"attention.q_lora_rank": 0, "leading_dense_block_count": None}),
     "deepseek-older-query-rank": ("deepseek2-older", {"attention.q_lora_rank": 96}),
+    "deepseek-dense": (
+        "deepseek2",
+        {
+            "leading_dense_block_count": 2,
+            "expert_count": None,
+            "expert_used_count": None,
+            "expert_shared_count": 0,
+            "expert_group_count": None,
+            "expert_group_used_count": None,
+        },
+    ),
+    "granite-no-rope": ("granite", {"rope.scaling.finetuned": False}),
+    "granite-experts": ("granite", {"expert_count": 4, "expert_used_count": 2}),
+    "granitehybrid-rope": ("granitehybrid", {"rope.scaling.finetuned": None}),
+    "granitehybrid-dense": (
+        "granitehybrid",
+        {"expert_count": 0, "expert_used_count": 0, "logit_scale": None, "ssm.group_count": 1},
+    ),
+    "qwen35-equal-heads": ("qwen35", {"ssm.group_count": 4}),
+    "qwen35-draft-head": ("qwen35", {"block_count": 3, "nextn_predict_layers": 1}),
+    "lfm2-window": ("lfm2", {"attention.sliding_window": 7}),
+    "nemotron-full-width": ("nemotron_h_moe", {"moe_latent_size": None, "expert_weights_norm": False}),
 }
 
 
 @pytest.mark.parametrize(("name", "keys"), VARIANTS.values(), ids=VARIANTS)
 def test_other_keys_match(llama_cpp, tmp_path, name, keys):
     path = CASES[name].but(keys).write(tmp_path / "model.gguf")
+    assert ask_llama_cpp(llama_cpp, path, 20).error("reference") < 1
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "implied"),
+    [
+        ("qwen3moe", {"feed_forward_length": 512}, ["expert_feed_forward_length"]),
+        (
+            "qwen35moe",
+            {"feed_forward_length": 512, "expert_shared_feed_forward_length": 512},
+            ["expert_feed_forward_length", "expert_shared_feed_forward_length"],
+        ),
+        ("qwen35", {"block_count": 4, "full_attention_interval": 4}, ["full_attention_interval"]),
+    ],
+)
+def test_implied_keys_match(llama_cpp, tmp_path, name, keys, implied):
+    absent = {f"{name}.{key}": None for key in implied}
+    path = CASES[name].but(keys).write(tmp_path / "model.gguf", metadata=absent)
     assert ask_llama_cpp(llama_cpp, path, 20).error("reference") < 1
 
 

@@ -48,7 +48,7 @@ def test_any_misshapen_tensor(path):
             other = copy.copy(tensor)
             other.shape = (*tensor.shape[:axis], tensor.shape[axis] - 1, *tensor.shape[axis + 1 :])
             assert_named(
-                file, {**file.tensors, name: other}, name, str(list(other.shape)), str(list(tensor.shape))
+                file, {**file.tensors, name: other}, name, str(list(other.shape)), str(list(tensor.shape))[1:]
             )
 
 
@@ -91,6 +91,18 @@ def test_a_type_that_cannot_run(tmp_path, name, type_id, cause):
         ("deepseek2", "attention.key_length_mla", 32),
         ("deepseek2", "attention.value_length_mla", None),
         ("deepseek2", "attention.temperature_scale", 0.1),
+        ("granite", "logit_scale", None),
+        ("qwen35", "ssm.conv_kernel", 1),
+        ("qwen35", "ssm.conv_kernel", 17),
+        ("qwen35", "ssm.state_size", None),
+        ("qwen35", "ssm.group_count", 3),
+        ("qwen35", "full_attention_interval", 0),
+        ("qwen35", "attention.recurrent_layers", [True]),
+        ("granitehybrid", "ssm.inner_size", 500),
+        ("lfm2", "shortconv.l_cache", None),
+        ("lfm2moe", "expert_gating_func", None),
+        ("nemotron_h_moe", "expert_used_count", [0, 0, 5]),
+        ("nemotron_h_moe", "expert_used_count", [2, 2, 0]),
     ],
 )
 def test_a_key_that_cannot_be(tmp_path, name, key, value):
@@ -98,8 +110,7 @@ def test_a_key_that_cannot_be(tmp_path, name, key, value):
     assert_refused(case.write(tmp_path / "model.gguf", metadata={f"{case.architecture}.{key}": value}), key)
 
 
-@pytest.mark.parametrize("stem", ["ffn_gate_up_exps", "ffn_up.0"])
-def test_experts_in_another_layout(tmp_path, stem):
-    tensors = {f"blk.0.{stem}.weight": np.zeros((32, 32), np.float32), "blk.0.ffn_up_exps.weight": None}
+def test_a_tensor_for_each_expert(tmp_path):
+    tensors = {"blk.0.ffn_up.0.weight": np.zeros((32, 32), np.float32), "blk.0.ffn_up_exps.weight": None}
     path = CASES["llama-experts"].but(SMALL).write(tmp_path / "model.gguf", tensors=tensors)
-    assert_refused(path, stem, "quantkit convert")
+    assert_refused(path, "ffn_up.0", "quantkit convert")

@@ -61,6 +61,10 @@ def test_every_architecture_refuses(write, name, key):
         ("gemma3", "rope.dimension_count_swa", 32),
         ("gemma3", "rope.global.freq_base", 5e5),  # beside another rope.freq_base
         ("deepseek2", "attention.scale", 0.5),
+        ("qwen35", "decision.type", "openjev"),
+        ("granitehybrid", "ssm.dt_b_c_rms", True),
+        ("nemotron_h", "hidden_activation", "silu"),
+        ("nemotron_h_moe", "expert_gating_func", 1),
     ],
 )
 def test_what_would_change_the_logits_is_refused(write, name, key, value):
@@ -104,6 +108,20 @@ ORDINARY = {
     "bailingmoe2": {"nextn_predict_layers": 0, "vocab_size": 512},
     "deepseek2": {"rope.scaling.yarn_beta_fast": 32.0, "rope.scaling.yarn_beta_slow": 1.0},
     "deepseek2-older": {"expert_group_count": 1, "expert_group_used_count": 1, "expert_gating_func": 1},
+    "granite": {
+        "expert_count": 0,
+        "expert_used_count": 0,
+        "expert_shared_feed_forward_length": 2048,
+        "rope.scaling.finetuned": True,
+        "ssm.conv_kernel": 4,
+        "ssm.inner_size": 2048,
+    },
+    "granitehybrid": {"vocab_size": 512, "rope.dimension_count": 64, "rope.scaling.type": "none"},
+    "qwen35": {"attention.recurrent_layers": [True, False], "nextn_predict_layers": 0},
+    "qwen35moe": {"rope.dimension_sections": [11, 11, 10, 0]},
+    "lfm2": {"vocab_size": 512, "attention.layer_norm_epsilon": 1e-5},
+    "nemotron_h": {"rope.dimension_count": 112, "attention.layer_norm_rms_epsilon": None},
+    "nemotron_h_moe": {"expert_shared_count": 1, "expert_group_count": 1, "expert_group_used_count": 1},
 }
 ELSEWHERE = {"general.type": "model", "general.license": "mit", "quantize.imatrix.file": "a", "mine.x": 1}
 
@@ -119,6 +137,18 @@ def test_a_file_that_llama_cpp_saved_has_its_defaults_for_other_architectures(wr
     np.testing.assert_array_equal(logits(write("llama", saved)), logits(write("llama")))
     with pytest.raises(quantkit.Error, match=r"attention\.causal"):
         quantkit.load(write("llama", saved | {"attention.causal": False}))
+
+
+def test_a_list_of_recurrent_layers_outranks_the_interval(write):
+    listed = {"attention.recurrent_layers": [True, False], "full_attention_interval": 4}
+    path = write("qwen35", metadata=stating("qwen35", listed))
+    np.testing.assert_array_equal(logits(path), logits(write("qwen35")))
+
+
+def test_rope_options_are_said_to_do_nothing_without_rope(write, caplog):
+    path = write("nemotron_h")
+    np.testing.assert_array_equal(logits(path, rope_scaling="yarn", rope_scale=4), logits(path))
+    assert "has no RoPE" in caplog.text
 
 
 def test_a_key_that_an_option_overrides_is_not_refused(write):

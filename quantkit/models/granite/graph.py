@@ -11,7 +11,7 @@ class Granite(Decoder):
     """For a file that lacks the key."""
 
     def __init__(self, config: Config, ops: Ops) -> None:
-        self.has_rope = self.rotates(config)
+        self.has_rope = config.flag("rope.scaling.finetuned", True)  # llama.cpp borrows the key as a switch
         super().__init__(config, ops)
         if config.count("expert_count", 0, low=0):
             shared_width = config.count("expert_shared_feed_forward_length", 0, low=0)
@@ -22,9 +22,6 @@ class Granite(Decoder):
         if not divisor:
             raise config.invalid("logit_scale", "above 0")
         self._logit_divisor = divisor
-
-    def rotates(self, config: Config) -> bool:
-        return config.flag("rope.scaling.finetuned", True)  # llama.cpp borrows this key as a switch
 
     def embed(self, ops: Ops) -> Node:
         return super().embed(ops) * self._embedding_scale

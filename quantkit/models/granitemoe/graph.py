@@ -1,12 +1,5 @@
-"""Granite with experts."""
+"""Granite with experts, which its keys describe."""
 
-from quantkit.models.config import Config
 from quantkit.models.granite.graph import Granite
 
-
-class GraniteMoe(Granite):
-    def rotates(self, config: Config) -> bool:
-        return True  # llama.cpp has no switch for this one
-
-
-GRAPH = GraniteMoe
+GRAPH = Granite

@@ -2,10 +2,19 @@
 
 from dataclasses import replace
 
-from quantkit.graph import Ops
+from quantkit.graph import Ops, Router
 from quantkit.models.config import Config
 from quantkit.models.feed_forward import SIGMOID, Mixture, read_router
 from quantkit.models.nemotron_h.graph import NemotronH
+
+
+def _pruned(config: Config, router: Router, index: int) -> Router:
+    """Only its tensors show that a layer has fewer experts."""
+    names = (f"blk.{index}.ffn_gate_inp.weight", f"blk.{index}.exp_probs_b.bias")
+    counts = [tensor.shape[0] for tensor in map(config.file.tensors.get, names) if tensor and tensor.shape]
+    if router.groups == 1 and len(set(counts)) == 1 and router.used <= counts[0] < router.experts:
+        return replace(router, experts=counts[0])
+    return router
 
 
 class NemotronHMoe(NemotronH):
@@ -18,11 +27,8 @@ class NemotronHMoe(NemotronH):
         self._mixtures: dict[int, Mixture] = {}
         for index in filter(self.ffn_widths.__getitem__, range(self.layer_count)):
             router = read_router(config, sigmoid=True, normalise=normalise, used=used[index])
-            own = config.file.tensors.get(f"blk.{index}.ffn_gate_inp.weight")
-            if own and router.groups == 1 and router.used <= own.shape[0] < router.experts:  # a pruned layer
-                router = replace(router, experts=own.shape[0])
             self.mixture = self._mixtures[index] = Mixture(
-                router,
+                _pruned(config, router, index),
                 widths[index] or self.ffn_widths[index] // router.used,
                 config.count("expert_shared_feed_forward_length"),
                 biased=True,

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from quantkit.kernels.cpu.activations import Activations
+from quantkit.kernels.cpu.activations import Activations, has_split_sums
 from quantkit.kernels.cpu.compiler import simd
 from quantkit.kernels.cpu.compiler.flow import Variable
 from quantkit.kernels.cpu.compiler.memory import GROUP
@@ -30,12 +30,16 @@ Sums: TypeAlias = Sequence[Sequence[Variable]]
 
 def accumulate(
     sums: Sums,
-    groups: Sequence[Sequence[Group]],
+    load_groups: Callable[[], Sequence[Sequence[Group]]],
     tokens: Sequence[Pointer],
     coding: Coding,
     meanwhile: Callable[[int, int], None] = lambda step, steps: None,
 ) -> None:
-    """`groups` is [part of the 32][tile]. A token points at its record, its floats or its pairs of bf16."""
+    """Groups are [part of the 32][tile]. A token points at its record, its floats or its pairs of bf16.
+
+    Each token loads the groups' scales anew, as operands in memory: held in registers, they would be spilled.
+    """
+    groups = load_groups()
 
     def words(part: int) -> Iterator[tuple[int, tuple[Value, ...]]]:
         for index, each_tile in enumerate(zip(*(group.words for group in groups[part]), strict=True)):
@@ -51,10 +55,15 @@ def accumulate(
         for token, (x, dots) in enumerate(
             zip(inputs, _dots(inputs, words(part), len(sums[0]), coding), strict=True)
         ):
-            for tile, (group, dot, total) in enumerate(zip(groups[part], dots, sums[token], strict=True)):
+            for tile, (group, dot, total) in enumerate(
+                zip(load_groups()[part], dots, sums[token], strict=True)
+            ):
                 scaled[token, tile] = add_scaled(total, dot.result(), group, x, scaled.get((token, tile)))
-                if len(tokens) > 1:
+            for tile, total in enumerate(sums[token] if len(tokens) > 1 else []):
+                if x.ends_record or coding.has_offset:
                     total.set(simd.in_turn(total.get()))
+                if not x.ends_record:
+                    scaled[token, tile] = simd.in_turn(scaled[token, tile])
 
 
 def add_scaled(
@@ -109,20 +118,28 @@ def _is_signed(largest: int) -> bool:
 
 
 def _start(x: Activations, coding: Coding) -> Value:
-    """Cancels the zero point."""
+    """Cancels the zero point: in 16 bits, if a group's products then fit in those, as Q6_K's do."""
     assert coding.largest
-    has_zero = coding.zero and not _is_signed(coding.largest)
-    return (x.minus_sum() * coding.zero if has_zero else constant(0, np.int32)).broadcast(target().lanes)
+    if not coding.zero or _is_signed(coding.largest):
+        return constant(0, np.int32).broadcast(target().lanes)
+    fits = 2 * 127 * max(coding.zero, coding.largest - coding.zero) * coding.word_count <= 32767
+    return x.minus_sum_times(coding.zero, split=fits and coding.size < GROUP and has_split_sums())
 
 
 class IntegerDot:
-    """Adds `code * activation` over the four bytes of each lane to `start`, word after word."""
+    """Adds `code * activation` over the four bytes of each lane to `start`, word after word.
+
+    If `start` is int16, the result must fit in 16 bits. Sums on the way there may wrap around.
+    """
 
     def __init__(self, start: Value, largest: int) -> None:
         self._signed = _is_signed(largest)
         self._room = 32767 // (2 * 127 * (128 if self._signed else largest))
         self._pairs: list[Value] = []
         self._total = start
+        if start.dtype == np.int16:
+            self._room, self._pairs = GROUP, [start]
+            self._total = constant(0, np.int32).broadcast(target().lanes)
 
     def add(self, codes: Value, activations: Value) -> None:
         codes = (codes ^ 0x80808080 if self._signed else codes).view(np.int32)
@@ -153,10 +170,7 @@ class IntegerDot:
     def _widen(self) -> None:
         pairs, self._pairs = self._pairs[-1], []
         if target().has_avx2:
-            ones = constant(1, np.int16).broadcast(pairs.lanes)
-            self._total += Value(
-                intrinsic("llvm.x86.avx2.pmadd.wd", ir_type(np.int32, 8), pairs, ones), np.int32
-            )
+            self._total += simd.short_products(pairs, 1)
         else:
             both = pairs.view(np.int32)
             self._total += (both << 16 >> 16) + (both >> 16)
@@ -172,7 +186,7 @@ def _pair_products(codes: Value, activations: Value, signed: bool) -> Value:
             Value(intrinsic("llvm.x86.avx2.psign.b", codes.raw.type, operand, codes), np.int8)
             for operand in (codes, activations)
         )
-    return Value(intrinsic("llvm.x86.avx2.pmadd.ub.sw", ir_type(np.int16, 16), codes, activations), np.int16)
+    return simd.byte_products(codes, activations)
 
 
 def _sdot(total: Value, codes: Value, activations: Value) -> Value:

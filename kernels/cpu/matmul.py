@@ -131,7 +131,9 @@ def _multiply_few(
                 parts = [[next(groups)] for _ in range(GROUP // coding.size)]
                 column = (block * records + record) * _group_stride(ggml_type)
                 operands, _ = _operands([source + column for source in x], 1, ggml_type, scratch)
-                accumulate(sums, parts, operands, coding, partial(_prefetch, weights, block, record, records))
+                accumulate(
+                    sums, parts.copy, operands, coding, partial(_prefetch, weights, block, record, records)
+                )
                 sums[0][0].set(simd.in_turn(sums[0][0].get()))
         for row, (total,) in zip(out, sums, strict=True):
             row[index * lanes] = total.get()
@@ -200,7 +202,7 @@ def _multiply_many(
                     for source in upcoming:
                         simd.prefetch(source + record * stride, 0, 4 * stride)
                     operands = [source + record * step for source in inputs]
-                    accumulate(sums, panel.groups(record), operands, coding, lookahead.fetch)
+                    accumulate(sums, partial(panel.groups, record), operands, coding, lookahead.fetch)
 
 
 @contextmanager

@@ -27,7 +27,7 @@ from quantkit.kernels.cpu.shapes import CONV_CHANNELS, STATE_TILE, StateHeads
 from quantkit.reference import formulas
 
 _ROWS_AT_ONCE = 4
-_TOKENS_AHEAD = 2  # the rows of an input are pages apart, so the hardware does not fetch the next one
+_TOKENS_AHEAD = 3  # the rows of an input are pages apart, so the hardware does not fetch the next one
 
 
 class _Run(NamedTuple):
@@ -169,11 +169,20 @@ class _Tile:
         return self.products(readers, updated)
 
 
-def _tokens(run: _Run) -> Iterator[tuple[Value, bool]]:
-    """Each row, and whether it is the last. Python runs the body twice."""
+def _tokens(
+    run: _Run, factors_of: Callable[[Value], list[Value]]
+) -> Iterator[tuple[Value, bool, list[Value]]]:
+    """Each row, whether it is the last, and its factors. Python runs the body twice.
+
+    Factors take a long chain of operations, so they are made a token early, and overlap with the sweep.
+    """
+    upcoming = [Variable(factor) for factor in factors_of(run.first)]
     for row in loop(run.first, run.stop - 1):
-        yield row, False
-    yield run.stop - 1, True
+        factors = [each.get() for each in upcoming]
+        for each, factor in zip(upcoming, factors_of(row + 1), strict=True):
+            each.set(simd.in_turn(factor))
+        yield row, False, factors
+    yield run.stop - 1, True, [each.get() for each in upcoming]
 
 
 def _inverse_length(vector: Pointer, size: int, epsilon: Value) -> Value:
@@ -215,15 +224,17 @@ def delta_rule(
         state = run.before(run.first)
         return tile.products([k[run.first]], lambda index: state.load(index * STATE_TILE, STATE_TILE))[0]
 
+    def factors(row: Value) -> list[Value]:
+        lengths = [_inverse_length(x[row], shape.rows, epsilon) for x in (q, k)]
+        return [*lengths, simd.exp(log_decay[row][tile.head]), beta[row][tile.head]]
+
     for run in tile.runs(runs, chains, states):
         recalled = Variable(recall(run))
-        for row, last in _tokens(run):
+        for row, last, (q_scale, k_scale, decay, rate) in _tokens(run, factors):
             if not last:
-                tile.prefetch(row, [v, out], [q, k.starting_at(1, 0)])
-            q_scale, k_scale = (_inverse_length(x[row], shape.rows, epsilon) for x in (q, k))
-            decay = simd.exp(log_decay[row][tile.head])
+                tile.prefetch(row, [v, out], [q, k])
             error = simd.multiply_add(recalled.get(), -(decay * k_scale), tile.read(v[row]))
-            change, readers = error * (beta[row][tile.head] * k_scale), [q[row], k[row + 1]]
+            change, readers = error * (rate * k_scale), [q[row], k[row + 1]]
             results = tile.update(run, row, decay, k[row], change, readers[:1] if last else readers, last)
             tile.write(out[row], results[0] * (q_scale * (1 / math.sqrt(shape.rows))))
             if not last:
@@ -251,11 +262,14 @@ def mamba2(
     """So many `neighbours` among the heads share a group of b and c."""
     tile = _Tile(job, heads, shape)
     b, c = (rows.starting_at(0, tile.head // neighbours * shape.rows) for rows in (b, c))
+
+    def factors(row: Value) -> list[Value]:
+        return [dt[row][tile.head], simd.exp(dt[row][tile.head] * a[tile.head])]
+
     for run in tile.runs(runs, chains, states):
-        for row, last in _tokens(run):
+        for row, last, (step, decay) in _tokens(run, factors):
             if not last:
                 tile.prefetch(row, [x, out], [b, c])
-            step, values = dt[row][tile.head], tile.read(x[row])
-            decay = simd.exp(step * a[tile.head])
+            values = tile.read(x[row])
             (result,) = tile.update(run, row, decay, b[row], values * step, [c[row]], last)
             tile.write(out[row], simd.multiply_add(values, d[tile.head], result))

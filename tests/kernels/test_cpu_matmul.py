@@ -26,6 +26,19 @@ def test_bits_depend_on_neither_tokens_nor_threads_nor_layout(ggml_type):
         np.testing.assert_array_equal(multiply(x[-tokens:], tiled, threads), want[-tokens:])
 
 
+@pytest.mark.parametrize("tokens", [1, 7])
+def test_q6_k_sums_that_fill_16_bits_are_exact(cpu, tokens):
+    """AVX2 takes the zero point off in 16 bits, where codes of 63 wrap around on the way."""
+    q6_k = type_named("Q6_K")
+    blocks = np.zeros((2, 1), q6_k.layout)
+    blocks["d"], blocks["scales"] = 1, 1
+    blocks["ql"][1] = blocks["qh"][1] = 0xFF
+    matrix = Matrix.of(blocks.view(np.uint8), q6_k).repacked(threads=1)
+    for signs in ([1], [-1], [1, 1, -1, -1], [1, 1, -1, 0]):
+        x = np.resize(np.array(signs, np.float32) * 127, (tokens, 256))
+        np.testing.assert_array_equal(multiply(x, matrix), np.outer(x.sum(axis=1), [-32, 31]))
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 @pytest.mark.parametrize("edge", ["start", "end"])
 def test_nothing_outside_the_weights_is_read(ggml_type, edge):

@@ -62,6 +62,18 @@ def multiply_add_pairs(left: Value, right: Value, addend: Value) -> Value:
     return Value(intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", addend.raw.type, addend, *pairs), np.float32)
 
 
+def byte_products(unsigned: Value, signed: Value) -> Value:
+    """int16 sums of the products of neighbouring bytes. This and `short_products` need `Target.has_avx2`."""
+    return Value(intrinsic("llvm.x86.avx2.pmadd.ub.sw", ir_type(np.int16, 16), unsigned, signed), np.int16)
+
+
+def short_products(shorts: Value, factor: int) -> Value:
+    """int32 sums of neighbouring int16, times a factor."""
+    return Value(
+        intrinsic("llvm.x86.avx2.pmadd.wd", ir_type(np.int32, 8), *matched(shorts, factor)), np.int32
+    )
+
+
 def square_root(value: Value) -> Value:
     return _generic("sqrt", value)
 

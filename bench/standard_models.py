@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from bench.common import MODEL_FOLDER, QUANTKIT, output_of
-from bench.synthetic import LLAMA_2_7B, write_synthetic
+from bench.synthetic import HYBRIDS, LLAMA_2_7B, Hybrid, Llama, write_synthetic
 from quantkit.files import atomic_path
 from tests.llama_cpp import find_llama_cpp
 
@@ -48,17 +48,21 @@ def granite_models() -> list[Path]:
     return [granite(recipe) for recipe in ("Q8_0", "Q4_K_M")]
 
 
-def synthetic(recipe: str) -> Path:
-    llama = replace(LLAMA_2_7B, recipe=recipe)
-    if _must_make(path := MODEL_FOLDER / llama.file_name):
-        write_synthetic(path, llama)
+def synthetic(recipe: str, shape: Llama | Hybrid = LLAMA_2_7B) -> Path:
+    model = replace(shape, recipe=recipe)
+    if _must_make(path := MODEL_FOLDER / model.file_name):
+        write_synthetic(path, model)
     return path
+
+
+def hybrid_models() -> list[Path]:
+    return [synthetic("Q4_K_M", shape) for shape in HYBRIDS.values()]
 
 
 def standard_models() -> list[Path]:
     """SmolLM2's rows suit no IQ type but IQ4_NL."""
     recipes = ("Q8_0", "Q4_0", "Q4_K_M", "IQ4_XS", "IQ2_M")
-    return [*map(smollm, recipes[:3]), *map(granite, recipes), *map(synthetic, recipes)]
+    return [*map(smollm, recipes[:3]), *map(granite, recipes), *map(synthetic, recipes), *hybrid_models()]
 
 
 def _must_make(path: Path) -> bool:

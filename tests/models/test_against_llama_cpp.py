@@ -20,6 +20,8 @@ from tests.tiny_models import CASES, HYBRIDS, MIXED_TYPES, YARN
 BACKENDS = ("reference", "cpu")
 # With 256 unrotated values in a head, every row of every matrix can take a K or IQ type.
 MODELS = {**CASES, "deepseek2": CASES["deepseek2"].but({"attention.key_length_mla": 256 + 32})}
+# More of a head turns, so that YaRN in one gated layer stands clear of quantization.
+MODELS["qwen35"] = CASES["qwen35"].but({"rope.dimension_count": 48, "rope.dimension_sections": [8, 8, 8, 0]})
 # IQ2_M takes llama-quantize seconds, and tests the kernels for types more than the architecture.
 RECIPES = {name: "Q4_K_M" if name in (*HYBRIDS, "granite") else "IQ2_M" for name in MODELS}
 WITH_ROPE = [name for name, case in MODELS.items() if case.keys.get("rope.scaling.finetuned", True)]

@@ -77,6 +77,7 @@ def test_the_prompt_of_a_chat(template, name):
     [
         ("Qwen3.5-4B", "Qwen3-Coder"),
         ("NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "Qwen3-Coder"),
+        ("NVIDIA-Nemotron-Nano-v2", "Nemotron Nano 2"),
         ("ibm-granite-granite-4.0", "Hermes"),
     ],
 )

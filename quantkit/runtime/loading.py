@@ -34,8 +34,9 @@ def check_room(file: GGUFFile, layout: Placement, placer: Placer, settings: Sett
         )
     unmappable = host.footprint.kv_cache_bytes + host.footprint.state_bytes + host.footprint.work_bytes
     if unmappable > psutil.virtual_memory().total:
+        state = ", state" * bool(host.footprint.state_bytes)
         raise ArgumentError(
-            f"There is not enough memory for {file.path}: its caches and work alone need "
+            f"There is not enough memory for {file.path}: its KV cache{state} and work alone need "
             f"{size_text(unmappable)}, and {size_text(host.memory.capacity)} of RAM is free. "
             f"Use {_smaller_caches(placer, layout)}a smaller model."
         )

@@ -63,6 +63,7 @@ FORMATS = {
         (_TAG,), "\n<function=", ">\n", f"\n</tool_call>\n{_TAG}\n<function=", "\n</tool_call>", tagged=True
     ),
     "Granite 3": CallFormat(("<|tool_call|>", _TAG), "[" + _NAME, _ARGUMENTS, "}, " + _NAME, "}]"),
+    "Nemotron Nano 2": CallFormat(("<TOOLCALL>",), "[" + _NAME, _ARGUMENTS, "}, " + _NAME, "}]</TOOLCALL>"),
     "Llama 3": CallFormat((), _NAME, '", "parameters": ', None, "}"),
     "Mistral": CallFormat((_MISTRAL,), "[" + _NAME, _ARGUMENTS, f"{_WITH_ID}, {_NAME}", _WITH_ID + "]"),
     "Mistral Small 3.2": CallFormat((_MISTRAL,), "", f"[CALL_ID]{CALL_ID}[ARGS]", _MISTRAL, ""),

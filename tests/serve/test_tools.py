@@ -27,6 +27,7 @@ STYLES = {
     "hermes": ("", f"<tool_call>\n{OBJECT}\n</tool_call>", "\n", ""),
     "qwen3-coder": ("", "<tool_call>\n<function=NAME>\nTAGS</function>\n</tool_call>", "\n", ""),
     "granite": ("<|tool_call|>[", OBJECT, ", ", "]"),
+    "nemotron": ("<TOOLCALL>[", OBJECT, ", ", "]</TOOLCALL>"),
     "llama3": ("", '{"name": "NAME", "parameters": ARGUMENTS}', None, ""),
     "mistral": ("[TOOL_CALLS][", OBJECT[:-1] + ', "id": "a1b2c3d4e"}', ", ", "]"),
     "mistral-small": ("", "[TOOL_CALLS]NAME[CALL_ID]a1b2c3d4e[ARGS]ARGUMENTS", "", ""),

@@ -19,7 +19,7 @@ _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cach
 
 @dataclass(frozen=True)
 class Run:
-    """Consecutive rows of a weight."""
+    """Consecutive rows of a weight, within one matrix: each expert has its own importance."""
 
     weight: Weight
     rows: range
@@ -101,7 +101,8 @@ def _runs(named: dict[str, Weight], prefix: str, source: str | Part, slot: Slot)
     for expert in range(shape[0] if is_stack else 1):
         weight = named[prefix + source.replace(EXPERT, str(expert))]
         weight.check(shape[1:] if is_stack else shape)
-        for rows in slot.rows or [range(weight.row_count)]:
+        height = slot.shape[-2] if len(slot.shape) > 2 else weight.row_count
+        for rows in slot.rows or [range(top, top + height) for top in range(0, weight.row_count, height)]:
             yield Run(weight, rows)
 
 

@@ -78,6 +78,18 @@ def test_the_size_of_the_pieces_does_not_change_the_file(name, model, convert, m
     assert convert(model, "Q8_0").path.read_bytes() == want
 
 
+@pytest.mark.parametrize("name", ["granitemoe", "qwen35moe-vision-drafts", "deepseek-v3"])
+def test_no_piece_spans_two_experts_or_heads(name, model):
+    """The quantizer weighs a piece by the inputs of one."""
+    write_family(model, name)
+    opened = Checkpoint(model, "model").source()
+    stacks = [tensor for tensor in opened.header.tensors.values() if len(tensor.shape) == 3]
+    assert stacks
+    for tensor in stacks:
+        for piece in opened.pieces(tensor.name):
+            assert piece.rows[0] // tensor.shape[1] == piece.rows[-1] // tensor.shape[1]
+
+
 def test_experts_are_stacked_without_holding_them_all(model, tmp_path):
     weights = write_family(model, "qwen3moe", num_hidden_layers=1, num_experts=64, moe_intermediate_size=256)
     stack = 64 * weights["model.layers.0.mlp.experts.0.up_proj.weight"].nbytes

@@ -1,6 +1,6 @@
 """Activations as int8, in one form that suits every weight type.
 
-Each 32 values become a record of one cache line, in 32-bit words:
+Each 32 values become a block of one cache line (an `x_block`), in 32-bit words:
     0-7    the codes, from -127 to 127
     8      their scale
     9-11   minus the sum of all codes, of the first 16 and of the last 16: cancels a weight type's zero point
@@ -32,16 +32,16 @@ def has_split_sums() -> bool:
     return target().has_avx2 and not target().has_vnni
 
 
-def write_record(record: Pointer, values: Value) -> None:
+def write_x_block(x_block: Pointer, values: Value) -> None:
     codes, scale = to_codes(values)
-    record[0] = codes.astype(np.int8).view(np.int32)
-    record[_SCALE] = scale.view(np.int32)
+    x_block[0] = codes.astype(np.int8).view(np.int32)
+    x_block[_SCALE] = scale.view(np.int32)
     (first, second), stored = _sum_split_halves(codes) if has_split_sums() else _sum_halves(codes)
     for index, (total, minus) in enumerate(
         zip((first + second, first, second), (-(first + second), *stored), strict=True)
     ):
-        record[_MINUS_SUMS + index] = minus
-        record[_SCALED_SUMS + index] = (total.astype(np.float32) * scale).view(np.int32)
+        x_block[_MINUS_SUMS + index] = minus
+        x_block[_SCALED_SUMS + index] = (total.astype(np.float32) * scale).view(np.int32)
 
 
 def _sum_split_halves(codes: Value) -> tuple[list[Value], list[Value]]:
@@ -62,27 +62,27 @@ def _sum_halves(codes: Value) -> tuple[list[Value], list[Value]]:
 
 
 class Activations:
-    """The `size` values of a record that start at value `first`."""
+    """The `size` values of a block that start at value `first`."""
 
-    def __init__(self, record: Pointer, first: int, size: int) -> None:
-        self._record = record
+    def __init__(self, x_block: Pointer, first: int, size: int) -> None:
+        self._x_block = x_block
         self._first_word = first // 4
         self._sum = 0 if size == GROUP else 1 + first // size
-        self.ends_record = first + size == GROUP
+        self.ends_block = first + size == GROUP
 
     def word(self, index: int) -> Value:
-        return self._record[self._first_word + index]
+        return self._x_block[self._first_word + index]
 
     def scale(self) -> Value:
-        return self._record.view(np.float32)[_SCALE]
+        return self._x_block.view(np.float32)[_SCALE]
 
     def minus_sum_times(self, zero: int, *, split: bool = False) -> Value:
         """In every lane. If `split`, in its two int16 parts, which wrap around."""
-        word = self._record[_MINUS_SUMS + self._sum]
+        word = self._x_block[_MINUS_SUMS + self._sum]
         if not (self._sum and has_split_sums()):
             return (word * zero).broadcast(target().lanes)
         parts = word.broadcast(target().lanes).view(np.int16)
         return parts * zero if split else simd.short_products(parts, zero)
 
     def scaled_sum(self) -> Value:
-        return self._record.view(np.float32)[_SCALED_SUMS + self._sum]
+        return self._x_block.view(np.float32)[_SCALED_SUMS + self._sum]

@@ -3,8 +3,8 @@
 Operands  A panel's words, made signed, are one operand of `tdpbssd`, and the codes of a few tokens the other.
 Scales    change with every group, so each group's sums go through memory to the vector unit. That takes the
           float steps of `dot.py`, and so gives the same bits.
-Stages    Matrix loads and stores are not forwarded. So copying a record, multiplying it, storing its sums and
-          scaling them happen in different turns of one loop.
+Stages    Matrix loads and stores are not forwarded. So copying a block of x, multiplying it, storing its sums
+          and scaling them happen in different turns of one loop.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +16,7 @@ from llvmlite import ir
 from quantkit.kernels.cpu.activations import Activations
 from quantkit.kernels.cpu.compiler import simd
 from quantkit.kernels.cpu.compiler.flow import loop, when
-from quantkit.kernels.cpu.compiler.memory import GROUP, RECORD_WORDS
+from quantkit.kernels.cpu.compiler.memory import GROUP, X_BLOCK_WORDS
 from quantkit.kernels.cpu.compiler.values import Pointer, Value, as_index, constant, intrinsic, table, target
 from quantkit.kernels.cpu.dot import Sums, add_scaled
 from quantkit.kernels.cpu.panel import Panel
@@ -28,8 +28,8 @@ LEAST_TOKENS = 32
 """Of a batch. With fewer, padding to a multiple of TOKENS costs more than the unit gains."""
 
 _SUMS, _WEIGHTS, _INPUTS = (0, 1), (2, 3), 4  # registers
-_COPY_AHEAD, _MULTIPLY_AHEAD, _STORE_AHEAD = 4, 2, 1  # in records, before the scaling
-_KEPT_RECORDS, _KEPT_SUMS = 8, 2
+_COPY_AHEAD, _MULTIPLY_AHEAD, _STORE_AHEAD = 4, 2, 1  # in blocks of x, before the scaling
+_KEPT_BLOCKS, _KEPT_SUMS = 8, 2
 
 
 def is_used(coding: Coding) -> bool:
@@ -66,48 +66,48 @@ def configured(coding: Coding, tokens: Value) -> Iterator[None]:
 def accumulate(
     sums: Sums,
     panel: Panel,
-    records: Value,
+    x_blocks: Value,
     tokens: Sequence[Pointer],
     scratch: Pointer,
     meanwhile: Callable[[int, int], None],
 ) -> None:
-    """Add so many records of TOKENS tokens, times a panel of two tiles with signed codes."""
+    """Add so many blocks of TOKENS tokens, times a panel of two tiles with signed codes."""
     lanes, stride, dots = target().lanes, as_index(simd.CACHE_LINE), scratch.view(np.int32)
     copies = dots + _KEPT_SUMS * len(_SUMS) * TOKENS * lanes
 
-    def copy_of(record: Value, token: int = 0) -> Pointer:
-        return copies + (record % _KEPT_RECORDS * TOKENS + token) * RECORD_WORDS
+    def copy_of(x_block: Value, token: int = 0) -> Pointer:
+        return copies + (x_block % _KEPT_BLOCKS * TOKENS + token) * X_BLOCK_WORDS
 
-    def dots_of(record: Value, tile: int) -> Pointer:
-        return dots + (record % _KEPT_SUMS * len(_SUMS) + tile) * (TOKENS * lanes)
+    def dots_of(x_block: Value, tile: int) -> Pointer:
+        return dots + (x_block % _KEPT_SUMS * len(_SUMS) + tile) * (TOKENS * lanes)
 
-    def copy(record: Value) -> None:
+    def copy(x_block: Value) -> None:
         """An operand's rows must be evenly spaced, and an expert's tokens are not."""
         for token, source in enumerate(tokens):
-            copy_of(record, token)[0] = source.load(record * RECORD_WORDS, RECORD_WORDS)
+            copy_of(x_block, token)[0] = source.load(x_block * X_BLOCK_WORDS, X_BLOCK_WORDS)
 
-    def multiply(record: Value) -> None:
-        _run("tileloadd64", _INPUTS, copy_of(record), stride)
+    def multiply(x_block: Value) -> None:
+        _run("tileloadd64", _INPUTS, copy_of(x_block), stride)
         for tile, (total, weights) in enumerate(zip(_SUMS, _WEIGHTS, strict=True)):
-            _run("tileloadd64", weights, panel.start_of(record, tile), stride)
+            _run("tileloadd64", weights, panel.start_of(x_block, tile), stride)
             _run("tilezero", total)
             _run("tdpbssd", total, _INPUTS, weights)
 
-    def store(record: Value) -> None:
+    def store(x_block: Value) -> None:
         for tile, total in enumerate(_SUMS):
-            _run("tilestored64", total, dots_of(record, tile), stride)
+            _run("tilestored64", total, dots_of(x_block, tile), stride)
 
-    def scale(record: Value) -> None:
-        (groups,) = panel.groups(record)
+    def scale(x_block: Value) -> None:
+        (groups,) = panel.groups(x_block)
         for token, row in enumerate(sums):
             meanwhile(token, TOKENS)
-            x = Activations(copy_of(record, token), 0, GROUP)
+            x = Activations(copy_of(x_block, token), 0, GROUP)
             for tile, (total, group) in enumerate(zip(row, groups, strict=True)):
-                add_scaled(total, dots_of(record, tile).load(token * lanes, lanes), group, x)
+                add_scaled(total, dots_of(x_block, tile).load(token * lanes, lanes), group, x)
             row[-1].set(simd.in_turn(row[-1].get()))
 
     stages = (store, _STORE_AHEAD), (multiply, _MULTIPLY_AHEAD), (copy, _COPY_AHEAD), (scale, 0)
-    for turn in loop(-_COPY_AHEAD, records):
+    for turn in loop(-_COPY_AHEAD, x_blocks):
         for stage, ahead in stages:
-            with when((turn + ahead >= 0) & (turn + ahead < records)):
+            with when((turn + ahead >= 0) & (turn + ahead < x_blocks)):
                 stage(turn + ahead)

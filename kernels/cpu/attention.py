@@ -1,15 +1,15 @@
 """Causal attention over the cache of `kv_cache.py`, in two stages after its `store`: `attend` and `merge`.
 
-Spans    Positions are cut into fixed spans, dealt in turn to SHARES running softmaxes, which are then folded
+Spans    Positions are cut into fixed spans, dealt in turn to KV_SPLITS running softmaxes, which are folded
          together in order. The cut depends on positions alone: results are the same for any thread count and
          any rows in the step, and no memory grows with the context.
-Ways     In a step of few rows each share is a job of its own, so one token's long context spreads over
-         threads. In a step of many there is one way: a job takes the shares in turn and folds each as it
-         ends.
+Workers  In a step of few rows each split is a job of its own (split-KV), so one token's long context spreads
+         over threads. In a step of many there is one worker, which takes the splits in turn and folds each
+         as it ends.
 Partial  One row per KV head, as [slot][step row][query head of the group][weighted values, largest score, sum
-         of weights]. Each way has a slot. A single way has two: the total, and the share in hand.
+         of weights]. Each worker has a slot. A single worker has two: the total, and the split in hand.
 Blocks   (first row, rows, sequence) for each run of rows at consecutive positions of one sequence.
-Counts   (blocks * ways, ways, shares in use, rows of the step).
+Counts   (blocks * workers, workers, splits in use, rows of the step).
 """
 
 from typing import NamedTuple
@@ -19,7 +19,7 @@ import numpy as np
 from quantkit.kernels.cpu.compiler import simd
 from quantkit.kernels.cpu.compiler.flow import Variable, in_batches, loop, when
 from quantkit.kernels.cpu.compiler.jit import Job, kernel
-from quantkit.kernels.cpu.compiler.memory import GROUP, RECORD_WORDS
+from quantkit.kernels.cpu.compiler.memory import GROUP, X_BLOCK_WORDS
 from quantkit.kernels.cpu.compiler.values import (
     Index,
     Pointer,
@@ -33,7 +33,7 @@ from quantkit.kernels.cpu.compiler.values import (
 )
 from quantkit.kernels.cpu.kv_cache import Page
 from quantkit.kernels.cpu.rowwise import finish_row
-from quantkit.kernels.cpu.shapes import SHARES, SPAN, Heads
+from quantkit.kernels.cpu.shapes import KV_SPLITS, SPAN, Heads
 
 _MOST_QUERIES = 6
 _NO_SCORE = -1e30  # finite, so that subtracting it from itself is not NaN
@@ -55,10 +55,10 @@ def attend(
     *,
     heads: Heads,
 ) -> None:
-    """One job takes one way of one part of the queries that one block has for one KV head."""
+    """One job is one worker on one part of the queries that one block has for one KV head."""
     part, outer = job.index % heads.parts, job.index // heads.parts
-    head, rest, ways = outer // counts[0], outer % counts[0], counts[1]
-    block = blocks[rest // ways]
+    head, rest, workers = outer // counts[0], outer % counts[0], counts[1]
+    block = blocks[rest // workers]
     first_position, all_queries, unit = (
         positions[block[0]],
         block[1] * heads.group,
@@ -68,36 +68,38 @@ def attend(
     begin, end = part * part_size, minimum((part + 1) * part_size, all_queries)
     first_query, stride = block[0] * heads.group, as_index(heads.partial_stride)
     totals = Rows(partial[head], stride).starting_at(first_query, 0)
-    for share in loop(rest % ways, counts[2], ways):
-        results = totals.starting_at(select(ways > 1, share, minimum(share, 1)) * counts[3] * heads.group, 0)
+    for split in loop(rest % workers, counts[2], workers):
+        results = totals.starting_at(
+            select(workers > 1, split, minimum(split, 1)) * counts[3] * heads.group, 0
+        )
         for query in loop(begin, end):
             results[query][0] = simd.zeros(heads.partial_stride)
             results[query][heads.value_stride] = _NO_SCORE
         stop, table = first_position + block[1], pages[block[2]]
-        for start in loop(share * SPAN, stop, SHARES * SPAN):
-            # The last span of a share is probably followed by the first of the next share.
-            following = select(start + SHARES * SPAN < stop, start + SHARES * SPAN, (share + 1) * SPAN)
+        for start in loop(split * SPAN, stop, KV_SPLITS * SPAN):
+            # The last span of a split is probably followed by the first of the next split.
+            following = select(start + KV_SPLITS * SPAN < stop, start + KV_SPLITS * SPAN, (split + 1) * SPAN)
             ahead = _Ahead(table, following, stop - 1)
             span = _Span(heads, keys, values, table + start // heads.page, ahead, kv_heads, head, job.scratch)
             for first, size in in_batches(begin, end, [_MOST_QUERIES, heads.group % _MOST_QUERIES, 1]):
                 stops = [first_position + (first + i) // heads.group + 1 - start for i in range(size)]
                 inputs = queries[head] + (first_query + first) * heads.key_stride
                 span.absorb(inputs, results.starting_at(first, 0), stops, window)
-        with when(ways.equals(1) & (share > 0)):
+        with when(workers.equals(1) & (split > 0)):
             for query in loop(begin, end):
                 _fold(totals[query], results[query], heads)
 
 
-def _fold(total: Pointer, share: Pointer, heads: Heads) -> None:
+def _fold(total: Pointer, split: Pointer, heads: Heads) -> None:
     """Add one running softmax to another. One that has seen nothing changes nothing, to the bit."""
     size = heads.value_stride
-    largest = maximum(total[size], share[size])
-    fade = simd.exp(minimum(total[size], share[size]) - largest)
-    is_newer = share[size] > total[size]
+    largest = maximum(total[size], split[size])
+    fade = simd.exp(minimum(total[size], split[size]) - largest)
+    is_newer = split[size] > total[size]
     old, new = select(is_newer, fade, 1.0), select(is_newer, 1.0, fade)
     for column in loop(0, heads.partial_stride, target().lanes):  # the sum of weights is among them
         sums = total.load(column, target().lanes) * old
-        total[column] = simd.multiply_add(share.load(column, target().lanes), new, sums)
+        total[column] = simd.multiply_add(split.load(column, target().lanes), new, sums)
     total[size] = largest
 
 
@@ -244,11 +246,11 @@ def _add_products(sums: list[list[Variable]], factors: list[Value], vectors: lis
             total.set(simd.multiply_add(vector, factor, total.get()))
 
 
-@kernel("out", "records", "partial")
+@kernel("out", "quantized", "partial")
 def merge(
     job: Job,
     out: Rows,
-    records: Rows,
+    quantized: Rows,
     width: Value,
     partial: Rows,
     counts: Pointer,
@@ -258,7 +260,7 @@ def merge(
     heads: Heads,
     quantize: bool,
 ) -> None:
-    """One job joins the ways of a piece of one row's heads."""
+    """One job joins the workers' sums for a piece of one row's heads."""
     row, piece_heads = job.index // pieces, kv_heads * heads.group // pieces
     first = job.index % pieces * piece_heads
     for query_head in loop(first, first + piece_heads):
@@ -266,10 +268,10 @@ def merge(
         slots = Rows(
             partial[head] + query * heads.partial_stride, counts[3] * (heads.group * heads.partial_stride)
         )
-        for way in loop(1, counts[1]):
-            _fold(slots[0], slots[way], heads)
+        for worker in loop(1, counts[1]):
+            _fold(slots[0], slots[worker], heads)
         weights = slots[0][heads.value_stride + 1]
         out[row][query_head * heads.value_size] = slots[0].load(0, heads.value_size) * (1.0 / weights)
     column = first * heads.value_size
-    own_records = records[row] + column // GROUP * RECORD_WORDS if quantize else None
-    finish_row(out[row] + column, own_records, width // pieces)
+    own_quantized = quantized[row] + column // GROUP * X_BLOCK_WORDS if quantize else None
+    finish_row(out[row] + column, own_quantized, width // pieces)

@@ -35,7 +35,7 @@ def accumulate(
     coding: Coding,
     meanwhile: Callable[[int, int], None] = lambda step, steps: None,
 ) -> None:
-    """Groups are [part of the 32][tile]. A token points at its record, its floats or its pairs of bf16.
+    """Groups are [part of the 32][tile]. A token points at its int8 block, its floats or its pairs of bf16.
 
     Each token loads the groups' scales anew, as operands in memory: held in registers, they would be spilled.
     """
@@ -51,7 +51,7 @@ def accumulate(
         return
     scaled: dict[tuple[int, int], Value] = {}
     for part, first in enumerate(range(0, GROUP, coding.size)):
-        inputs = [Activations(record, first, coding.size) for record in tokens]
+        inputs = [Activations(x_block, first, coding.size) for x_block in tokens]
         for token, (x, dots) in enumerate(
             zip(inputs, _dots(inputs, words(part), len(sums[0]), coding), strict=True)
         ):
@@ -60,20 +60,20 @@ def accumulate(
             ):
                 scaled[token, tile] = add_scaled(total, dot.result(), group, x, scaled.get((token, tile)))
             for tile, total in enumerate(sums[token] if len(tokens) > 1 else []):
-                if x.ends_record or coding.has_offset:
+                if x.ends_block or coding.has_offset:
                     total.set(simd.in_turn(total.get()))
-                if not x.ends_record:
+                if not x.ends_block:
                     scaled[token, tile] = simd.in_turn(scaled[token, tile])
 
 
 def add_scaled(
     total: Variable, dot: Value, group: Group, x: Activations, earlier: Value | None = None
 ) -> Value:
-    """The float steps for one group's integer sums. A record's second half takes what its first gave."""
+    """The float steps for one group's integer sums. A block's second half takes what its first gave."""
     assert group.scale is not None
     floats = dot.astype(np.float32)
     scaled = floats * group.scale if earlier is None else simd.multiply_add(floats, group.scale, earlier)
-    if x.ends_record:
+    if x.ends_block:
         total.set(simd.multiply_add(scaled, x.scale(), total.get()))
     if group.offset is not None:
         total.set(simd.multiply_add(group.offset, x.scaled_sum(), total.get()))

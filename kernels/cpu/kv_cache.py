@@ -101,7 +101,7 @@ def store(
     q: Rows,
     k: Rows,
     v: Rows,
-    turns: Rows,
+    rope_table: Rows,
     cells: Pointer,
     row_count: Pointer,
     kv_heads: Value,
@@ -112,7 +112,7 @@ def store(
 ) -> None:
     """One job takes one part of the queries of one KV head of one row, and the first its key and value.
 
-    A row of `turns` has each value's factor, then that of its partner, `distance` after or before it.
+    A row of `rope_table` has each value's factor, then that of its partner, `distance` after or before it.
     """
     part, outer = job.index % heads.parts, job.index // heads.parts
     head, row, size = outer // row_count[0], outer % row_count[0], heads.key_size
@@ -120,8 +120,8 @@ def store(
 
     def rotated(start: Pointer) -> Value:
         vector = start.load(0, size)
-        own = vector * turns[row].load(0, size)
-        return simd.multiply_add(vector.shuffle(partners), turns[row].load(size, size), own)
+        own = vector * rope_table[row].load(0, size)
+        return simd.multiply_add(vector.shuffle(partners), rope_table[row].load(size, size), own)
 
     for member in loop(part, heads.group, heads.parts):
         query = rotated(q[row] + (head * heads.group + member) * size) * scale

@@ -9,7 +9,7 @@ Many     A few hundred columns are unpacked into a panel, and every token of the
          at a time with their sums in registers. Meanwhile the next panel's weights come from memory.
          With AMX, a large batch leaves the integer sums to the matrix unit.
 Same     All ways add the groups in order, so they give the same bits.
-x        Records from `activations.py` for quantized types, and floats for plain ones.
+x        Quantized as in `activations.py` for quantized types, and floats for plain ones.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +22,7 @@ from quantkit.kernels.cpu import amx
 from quantkit.kernels.cpu.compiler import simd
 from quantkit.kernels.cpu.compiler.flow import Variable, in_batches, loop, when
 from quantkit.kernels.cpu.compiler.jit import Job, kernel
-from quantkit.kernels.cpu.compiler.memory import GROUP, RECORD_WORDS
+from quantkit.kernels.cpu.compiler.memory import GROUP, X_BLOCK_WORDS
 from quantkit.kernels.cpu.compiler.values import (
     Index,
     Pointer,
@@ -92,26 +92,26 @@ def matmul(
 
 
 def _group_stride(ggml_type: GGMLType) -> int:
-    return RECORD_WORDS if ggml_type.is_quantized else GROUP
+    return X_BLOCK_WORDS if ggml_type.is_quantized else GROUP
 
 
 def _operands(
-    x: list[Pointer], records: Index, ggml_type: GGMLType, scratch: Pointer
+    x: list[Pointer], x_blocks: Index, ggml_type: GGMLType, scratch: Pointer
 ) -> tuple[list[Pointer], int]:
     """So many groups of each token in the form that `accumulate` takes, and the stride between them."""
     if not CODINGS[ggml_type.name].in_pairs:
         return x, _group_stride(ggml_type)
     rounded = [(scratch + PANEL_BYTES).view(np.uint32) + index * (GROUP // 2) for index in range(len(x))]
     stride = len(x) * GROUP // 2
-    for record in loop(0, records):
+    for x_block in loop(0, x_blocks):
         for pairs, floats in zip(rounded, x, strict=True):
-            pairs[record * stride] = words = simd.to_pairs(floats.load(record * GROUP, GROUP))
+            pairs[x_block * stride] = words = simd.to_pairs(floats.load(x_block * GROUP, GROUP))
         simd.in_turn(words)  # so that they are loaded again: shuffles would be slower
     return rounded, stride
 
 
-def _prefetch(weights: Tile, block: Value, record: int, records: int, step: int, steps: int) -> None:
-    weights.stream(block, record * steps + step, records * steps)
+def _prefetch(weights: Tile, block: Value, x_block: int, x_blocks: int, step: int, steps: int) -> None:
+    weights.stream(block, x_block * steps + step, x_blocks * steps)
 
 
 def _multiply_few(
@@ -122,17 +122,17 @@ def _multiply_few(
     ggml_type: GGMLType,
     scratch: Pointer,
 ) -> None:
-    coding, lanes, records = CODINGS[ggml_type.name], target().lanes, block_values(ggml_type) // GROUP
+    coding, lanes, x_blocks = CODINGS[ggml_type.name], target().lanes, block_values(ggml_type) // GROUP
     for index in loop(0, TILES_PER_JOB):
         weights, sums = tile(index), [[Variable(simd.zeros(lanes))] for _ in x]
         for block in loop(0, blocks):
             groups = coding.unpack(weights.block(block))
-            for record in range(records):
+            for x_block in range(x_blocks):
                 parts = [[next(groups)] for _ in range(GROUP // coding.size)]
-                column = (block * records + record) * _group_stride(ggml_type)
+                column = (block * x_blocks + x_block) * _group_stride(ggml_type)
                 operands, _ = _operands([source + column for source in x], 1, ggml_type, scratch)
                 accumulate(
-                    sums, parts.copy, operands, coding, partial(_prefetch, weights, block, record, records)
+                    sums, parts.copy, operands, coding, partial(_prefetch, weights, block, x_block, x_blocks)
                 )
                 sums[0][0].set(simd.in_turn(sums[0][0].get()))
         for row, (total,) in zip(out, sums, strict=True):
@@ -166,7 +166,7 @@ def _multiply_many(
     ggml_type: GGMLType,
     scratch: Pointer,
 ) -> None:
-    panel, records_per_block = Panel(scratch, ggml_type, TILES_PER_JOB), block_values(ggml_type) // GROUP
+    panel, x_per_block = Panel(scratch, ggml_type, TILES_PER_JOB), block_values(ggml_type) // GROUP
     coding, stride, tiles = panel.coding, _group_stride(ggml_type), range(TILES_PER_JOB)
     passes = (blocks + panel.capacity - 1) // panel.capacity
     blocks_per_pass = (blocks + passes - 1) // passes
@@ -183,8 +183,8 @@ def _multiply_many(
         # After the last panel comes the first of the next job.
         following = select(first_block + count < blocks, first_block + count, TILES_PER_JOB * blocks)
         lookahead = _Lookahead([tile(as_index(i)).start_of(following) for i in tiles], sweeps, ggml_type)
-        so_far, column = nothing.where(first_block.equals(0), out), first_block * records_per_block * stride
-        records = count * records_per_block
+        so_far, column = nothing.where(first_block.equals(0), out), first_block * x_per_block * stride
+        x_blocks = count * x_per_block
         if amx.is_used(coding):
             for token in loop(0, on_amx, amx.TOKENS):
                 numbers = [minimum(token + i, tokens - 1) for i in range(amx.TOKENS)]  # the last repeats
@@ -192,17 +192,17 @@ def _multiply_many(
                 for number in numbers:  # with short rows, stores that miss the cache cancel the gain
                     simd.prefetch(out[number + amx.TOKENS], 0, 4 * TILES_PER_JOB * target().lanes)
                 with _in_registers(so_far, out, numbers) as sums:
-                    amx.accumulate(sums, panel, records, sources, scratch + PANEL_BYTES, lookahead.fetch)
+                    amx.accumulate(sums, panel, x_blocks, sources, scratch + PANEL_BYTES, lookahead.fetch)
         for token, size in in_batches(on_amx, tokens, _TOKENS_AT_ONCE):
             sources = [x(token + i) + column for i in range(size)]
-            inputs, step = _operands(sources, records, ggml_type, scratch)
+            inputs, step = _operands(sources, x_blocks, ggml_type, scratch)
             upcoming = [x(minimum(token + size + i, tokens - 1)) + column for i in range(size)]
             with _in_registers(so_far, out, [token + i for i in range(size)]) as sums:
-                for record in loop(0, records):
+                for x_block in loop(0, x_blocks):
                     for source in upcoming:
-                        simd.prefetch(source + record * stride, 0, 4 * stride)
-                    operands = [source + record * step for source in inputs]
-                    accumulate(sums, partial(panel.groups, record), operands, coding, lookahead.fetch)
+                        simd.prefetch(source + x_block * stride, 0, 4 * stride)
+                    operands = [source + x_block * step for source in inputs]
+                    accumulate(sums, partial(panel.groups, x_block), operands, coding, lookahead.fetch)
 
 
 @contextmanager

@@ -45,11 +45,12 @@ class Panel:
                 for position, vector in enumerate([*words, *factors]):
                     start[position * target().lanes] = vector.view(np.float32)
 
-    def groups(self, record: Index) -> list[list[Group]]:
+    def groups(self, x_block: Index) -> list[list[Group]]:
         """Those of 32 columns, as [part][tile]."""
         parts = GROUP // self.coding.size
         return [
-            [self._group(record * parts + part, tile) for tile in range(self._tiles)] for part in range(parts)
+            [self._group(x_block * parts + part, tile) for tile in range(self._tiles)]
+            for part in range(parts)
         ]
 
     def _group(self, index: Index, tile: int) -> Group:

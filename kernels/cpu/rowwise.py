@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.kernels.cpu.activations import write_record
+from quantkit.kernels.cpu.activations import write_x_block
 from quantkit.kernels.cpu.compiler import simd
 from quantkit.kernels.cpu.compiler.flow import Variable, loop
 from quantkit.kernels.cpu.compiler.jit import Argument, Call, Job, Kernel, kernel
-from quantkit.kernels.cpu.compiler.memory import GROUP, RECORD_WORDS
+from quantkit.kernels.cpu.compiler.memory import GROUP, X_BLOCK_WORDS
 from quantkit.kernels.cpu.compiler.values import (
     Index,
     Pointer,
@@ -75,7 +75,7 @@ def write_row(
         out[column] = _inside(compute(column), column, width)
     if quantized is not None:  # in a loop of its own, several groups' long reductions overlap
         for column in loop(0, width, GROUP):
-            write_record(quantized + column // GROUP * RECORD_WORDS, out.load(column, GROUP))
+            write_x_block(quantized + column // GROUP * X_BLOCK_WORDS, out.load(column, GROUP))
 
 
 def finish_row(out: Pointer, quantized: Pointer | None, width: Value) -> None:

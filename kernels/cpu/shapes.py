@@ -11,7 +11,7 @@ BATCH_TOKENS = 128  # a multiple of every count of tokens that registers hold, a
 
 # See `attention.py`.
 SPAN = 256
-SHARES = 8
+KV_SPLITS = 8
 BLOCK_ROWS = 12
 
 # See `recurrent.py`.
@@ -117,5 +117,5 @@ class StateHeads:
 
 
 def partial_rows(most_rows: int) -> int:
-    """The room in attention's partial results: two slots for a full step, and every share for a small one."""
-    return max(2 * most_rows, SHARES)
+    """The room in attention's partial results: two slots for a full step, and every split for a small one."""
+    return max(2 * most_rows, KV_SPLITS)

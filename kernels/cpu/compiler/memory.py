@@ -11,7 +11,7 @@ from quantkit.reference.types import GGMLType
 
 GROUP = 32
 """Kernels work on this many values of a row at a time, so rows have room for a whole number of groups."""
-RECORD_WORDS = 16
+X_BLOCK_WORDS = 16
 """Of a group of activations as int8: see `activations.py`."""
 
 _ALIGNMENT = 128
@@ -44,9 +44,9 @@ def zero_rows(like: NDArray[np.float32]) -> NDArray[np.float32]:
     return np.broadcast_to(_zeros(like.shape[1]), like.shape)
 
 
-def record_rows(rows: int, width: int) -> NDArray[np.int32]:
-    """An odd number of records to a row keeps the rows out of each other's cache sets."""
-    return aligned_zeros((rows, (round_up(width, GROUP) // GROUP | 1) * RECORD_WORDS), np.int32)
+def quantized_rows(rows: int, width: int) -> NDArray[np.int32]:
+    """An odd number of blocks to a row keeps the rows out of each other's cache sets."""
+    return aligned_zeros((rows, (round_up(width, GROUP) // GROUP | 1) * X_BLOCK_WORDS), np.int32)
 
 
 def integer_rows(rows: int, width: int) -> NDArray[np.int64]:

@@ -17,7 +17,7 @@ def add_attention(lowering: "Lowering", node: graph.Attention) -> None:
     queries, partial_sums = lowering.scratch[node]
     stored, rows, counts = (queries, *lowering.device.cache(node)), step.all_rows.rows, step.attention_counts
     inputs = [lowering.floats[each] for each in (node.q, node.k, node.v or node.k)]
-    places = step.turns(node.rope, node.key_size), step.cells, rows, kv_heads, float(node.scale)
+    places = step.rope_table(node.rope, node.key_size), step.cells, rows, kv_heads, float(node.scale)
     store = kv_cache.store(*stored, *inputs, *places, heads=heads, distance=node.rope.distance)
     lowering.stages.add(store, kv_heads * heads.parts, rows)
     layout = step.positions, step.blocks, step.pages, counts, kv_heads

@@ -3,7 +3,7 @@
 import numpy as np
 
 from quantkit.graph.rope import Rope
-from quantkit.kernels.cpu.shapes import BLOCK_ROWS, SHARES, SPAN, Batches, partial_rows
+from quantkit.kernels.cpu.shapes import BLOCK_ROWS, KV_SPLITS, SPAN, Batches, partial_rows
 from quantkit.runtime.cache.step import Step
 from quantkit.runtime.devices.cpu.workspace import Integers
 from quantkit.runtime.devices.device import Capacity, Floats
@@ -61,12 +61,12 @@ class StepArrays:
         self.blocks, self.attention_counts = _integers(capacity.rows, 3), _integers(4)
         self._most = capacity.rows
         self._state_runs: StateRuns | None = None
-        self._turns: dict[tuple[Rope, int], Floats] = {}
+        self._rope_tables: dict[tuple[Rope, int], Floats] = {}
 
-    def turns(self, rope: Rope, head_size: int) -> Floats:
-        if (rope, head_size) not in self._turns:
-            self._turns[rope, head_size] = np.zeros((self._most, 2 * head_size), np.float32)
-        return self._turns[rope, head_size]
+    def rope_table(self, rope: Rope, head_size: int) -> Floats:
+        if (rope, head_size) not in self._rope_tables:
+            self._rope_tables[rope, head_size] = np.zeros((self._most, 2 * head_size), np.float32)
+        return self._rope_tables[rope, head_size]
 
     def state_runs(self) -> StateRuns:
         self._state_runs = self._state_runs or StateRuns(self._most)
@@ -80,13 +80,13 @@ class StepArrays:
         if self._state_runs:
             assert len(step.state_runs), "a step of a recurrent model must name its states"
             self._state_runs.set(step.state_runs)
-        if not self._turns:  # no attention runs here
+        if not self._rope_tables:  # no attention runs here
             return
         self.positions[:rows], self.cells[:rows] = step.positions, step.cells
         self.pages[: len(step.pages), : step.pages.shape[1]] = step.pages
-        blocks, shares = step.blocks(BLOCK_ROWS), min(int(step.positions.max()) // SPAN + 1, SHARES)
-        ways = shares if rows * shares <= partial_rows(self._most) else 1
+        blocks, splits = step.blocks(BLOCK_ROWS), min(int(step.positions.max()) // SPAN + 1, KV_SPLITS)
+        workers = splits if rows * splits <= partial_rows(self._most) else 1
         self.blocks[: len(blocks)] = blocks
-        self.attention_counts[:] = len(blocks) * ways, ways, shares, rows
-        for (rope, size), table in self._turns.items():
+        self.attention_counts[:] = len(blocks) * workers, workers, splits, rows
+        for (rope, size), table in self._rope_tables.items():
             table[:rows] = rope.table(step.positions, size)

@@ -11,7 +11,7 @@ from quantkit import graph
 from quantkit.graph import Node
 from quantkit.graph.recording import Segment
 from quantkit.graph.weights import Weights
-from quantkit.kernels.cpu.compiler.memory import GROUP, float_rows, integer_rows, record_rows, round_up
+from quantkit.kernels.cpu.compiler.memory import GROUP, float_rows, integer_rows, quantized_rows, round_up
 from quantkit.kernels.cpu.shapes import BATCH_TOKENS, Heads, partial_rows
 from quantkit.runtime.cache.step import PAGE
 from quantkit.runtime.devices.buffers import Buffers
@@ -111,7 +111,7 @@ class Workspace:
     def _deal_result(self, node: Node, kept: bool) -> None:
         self.floats[node] = self.take(float_rows, self.capacity.rows, node.width, kept)
         if node in self._needs_quantized:
-            self.quantized[node] = self.take(record_rows, self.capacity.rows, node.width, kept)
+            self.quantized[node] = self.take(quantized_rows, self.capacity.rows, node.width, kept)
 
     def _deal(self, node: Node, kept: bool) -> None:
         if isinstance(node, graph.Vector | graph.Columns):  # the source of a view is released with it
@@ -144,7 +144,7 @@ def _head_arrays(space: Workspace, node: graph.HeadMatmul) -> HeadArrays:
     if node.x.width // node.heads % GROUP:
         shape = space.capacity.rows, node.heads * round_up(node.columns, GROUP)
         x = space.take(float_rows, *shape)
-        quantized = space.take(record_rows, *shape) if space.is_quantized(node.weight) else None
+        quantized = space.take(quantized_rows, *shape) if space.is_quantized(node.weight) else None
     if (size := node.width // node.heads) % GROUP:
         out = space.take(float_rows, space.capacity.rows, node.heads * round_up(size, GROUP))
     return HeadArrays(x, quantized, out)
@@ -162,7 +162,7 @@ def _expert_arrays(space: Workspace, node: graph.Experts) -> ExpertArrays:
         starts=take(integer_rows, 1, experts),
         gate=take(float_rows, pairs, first),
         up=take(float_rows, pairs, rest[0]) if rest else None,
-        quantized=take(record_rows, pairs, node.inner_width) if space.is_quantized(node.down) else None,
+        quantized=take(quantized_rows, pairs, node.inner_width) if space.is_quantized(node.down) else None,
         down=take(float_rows, pairs, node.width),
         gate_scale=take(float_rows, pairs, 1) if node.gate_scale else None,
         up_scale=take(float_rows, pairs, 1) if node.up_scale else None,

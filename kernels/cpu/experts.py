@@ -48,6 +48,7 @@ class Routing:
     groups: int
     groups_used: int
     normalise: bool
+    groups_by_best: bool
 
 
 @kernel("choices", "weights", "work", "batches", "batch_count", "sources", "starts")
@@ -130,14 +131,14 @@ def _write_probabilities(probabilities: Pointer, logits: Pointer, routing: Routi
 
 
 def _in_best_groups(scores: Pointer, allowed: Pointer, merits: Pointer, routing: Routing) -> Pointer:
-    """Give the scores with minus infinity outside the groups whose two best have the largest sums."""
+    """Give the scores with minus infinity outside the best groups."""
     size, nothing = routing.experts // routing.groups, constant(-np.inf, np.float32)
     for number in loop(0, routing.groups):
         best, second = Variable(nothing), Variable(nothing)
         for expert in loop(number * size, (number + 1) * size):
             second.set(maximum(second.get(), minimum(best.get(), scores[expert])))
             best.set(maximum(best.get(), scores[expert]))
-        merits[number] = best.get() + second.get() if size > 1 else best.get()
+        merits[number] = best.get() + second.get() if size > 1 and not routing.groups_by_best else best.get()
     for first in loop(0, routing.experts, GROUP):
         allowed[first] = nothing.broadcast(GROUP)
     for _ in loop(0, routing.groups_used):

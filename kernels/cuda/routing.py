@@ -24,6 +24,7 @@ class Router:
     groups_used: int = 1
     normalise: bool = False
     scale: float = 1.0
+    groups_by_best: bool = False
 
 
 def _checked(experts: int) -> int:
@@ -34,7 +35,8 @@ def _checked(experts: int) -> int:
 
 def route_kernel(router: Router) -> CudaKernel:
     threads = min(256, 32 * blocks_for(router.experts, 32))
-    return CudaKernel.of("route", threads, experts=_checked(router.experts), groups=router.groups)
+    constants = {"groups": router.groups, "groups_by_best": router.groups_by_best}
+    return CudaKernel.of("route", threads, experts=_checked(router.experts), **constants)
 
 
 def grouping_kernel(experts: int) -> CudaKernel:

@@ -58,6 +58,8 @@ class Router:
     groups_used: int = 1
     normalise: bool = False
     scale: float = 1.0
+    groups_by_best: bool = False
+    """Groups are ranked by their best score alone."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

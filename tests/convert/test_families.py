@@ -8,6 +8,8 @@ import quantkit
 from quantkit.convert.checkpoint import Checkpoint, outlined
 from quantkit.quantizer import source
 from quantkit.quantizer.recipes import RECIPES
+from quantkit.runtime.engine import Engine
+from quantkit.runtime.options.settings import Settings
 from quantkit.text.tokenizer import Tokenizer
 from tests.convert.checkpoints import edit_json, write_json
 from tests.convert.families import FAMILIES, FP8, TOKENS, save_tensors, write_family
@@ -180,6 +182,7 @@ def test_the_groups_of_deepseek_v2(method, groups, model, convert):
     file = convert(model)
     assert file.metadata["deepseek2.expert_group_count"] == groups
     assert ("by their best two" in file.stderr) == (groups > 1)
+    assert Engine(quantkit.open(model), Settings()).architecture.mixture.router.groups_by_best
 
 
 @pytest.mark.parametrize(

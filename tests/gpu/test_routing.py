@@ -34,7 +34,7 @@ def route_in_numpy(router, logits, bias):
         1 / (1 + np.exp(-logits)) if router.sigmoid else np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
     )
     scores = (probabilities + bias).reshape(len(logits), router.groups, -1)
-    ranks = np.argsort(np.argsort(-np.sort(scores)[..., -2:].sum(-1)))
+    ranks = np.argsort(np.argsort(-np.sort(scores)[..., router.groups_by_best - 2 :].sum(-1)))
     scores[ranks >= router.groups_used] = -np.inf
     ids = np.argsort(-scores.reshape(len(logits), -1), kind="stable")[:, : router.used]
     weights = np.take_along_axis(probabilities, ids, 1)
@@ -49,6 +49,7 @@ def route_in_numpy(router, logits, bias):
         pytest.param(Router(8, 2, normalise=True), False, 0, id="mixtral"),
         pytest.param(Router(70, 40), False, 0, id="more-slots-than-lanes"),
         pytest.param(Router(256, 8, True, 8, 4, True, 2.5), True, 0, id="deepseek"),
+        pytest.param(Router(160, 6, False, 8, 3, groups_by_best=True), False, 0, id="deepseek-v2"),
         pytest.param(Router(256, 8, True, 8, 4, True), False, -20, id="weights-under-the-floor"),
     ],
 )

@@ -1,5 +1,7 @@
 """What llama.cpp's logits do not show of the reference device: edges of routing, and the caches."""
 
+from dataclasses import replace
+
 import gguf
 import numpy as np
 import pytest
@@ -36,6 +38,7 @@ def test_a_group_is_ranked_by_its_two_best_and_losers_stay_out_below_zero():
     router = Router(9, 3, sigmoid=True, groups=3, groups_used=1)
     probabilities = [0.9, 0.1, 0.1, 0.5, 0.5, 0.5, 0.01, 0.6, 0.55]  # best alone, best in all, best two
     assert routed(router, probabilities, bias=[-2] * 9)[0] == [7, 8, 6]
+    assert routed(replace(router, groups_by_best=True), probabilities)[0] == [0, 1, 2]
 
 
 def test_ties_go_to_the_lower_index_and_a_tiny_sum_is_floored():

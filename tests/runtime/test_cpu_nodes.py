@@ -89,6 +89,7 @@ ROUTERS = {
     "softmax": graph.Router(33, 5, normalise=True),
     "every-expert": graph.Router(2, 2, scale=0.5),
     "deepseek": graph.Router(256, 8, sigmoid=True, groups=8, groups_used=4, normalise=True, scale=2.5),
+    "deepseek-v2": graph.Router(160, 6, groups=8, groups_used=3, groups_by_best=True),
     "small-groups": graph.Router(12, 4, groups=4, groups_used=2),
 }
 

@@ -1,8 +1,9 @@
 // Chooses each token's experts and their weights from the router's logits, with one block to a token.
 //
 // Each expert finds its own rank, so no choice waits for the one before it. The bias only chooses experts. With
-// several groups, only the `groups_used` whose two best scores have the largest sum may be chosen from. Ties go
-// to the lower index, and the ids are valid even if the logits are NaN.
+// several groups, only the `groups_used` whose two best scores have the largest sum may be chosen from, or with
+// GROUPS_BY_BEST those with the best scores. Ties go to the lower index, and the ids are valid even if the logits
+// are NaN.
 #include "common.cuh"
 
 constexpr int GROUP_SIZE = EXPERTS / GROUPS;
@@ -43,7 +44,7 @@ KERNEL route(int* ids, float* weights, const float* logits, i64 stride, const fl
       float best = minus_infinity(), second = best;
       for (int i = group * GROUP_SIZE; i < (group + 1) * GROUP_SIZE; i++)
         second = fmaxf(second, fminf(best, scores[i])), best = fmaxf(best, scores[i]);
-      group_scores[group] = or_lowest(best + second);
+      group_scores[group] = or_lowest(GROUPS_BY_BEST ? best : best + second);
     }
     __syncthreads();
     for (int i = threadIdx.x; i < EXPERTS; i += THREADS)

@@ -19,8 +19,8 @@ def _describe_v2(config: Settings, writer: GGUFWriter) -> TensorMap:
     config.require_neutral({"topk_method": ("greedy", "group_limited_greedy"), "norm_topk_prob": (False,)})
     if config.values.get("topk_method") == "group_limited_greedy" and config.count("n_group") > 1:
         logging.getLogger("quantkit").warning(
-            f"{config.path} ranks groups of experts by their best score, but GGUF models rank them by their "
-            "best two. Some tokens will use other experts, as in every GGUF file of this model."
+            f"{config.path} ranks groups of experts by their best score, and so does quantkit. llama.cpp "
+            "ranks them by their best two, so there some tokens will use other experts."
         )
     return _describe(config, writer)
 

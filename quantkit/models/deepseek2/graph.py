@@ -22,6 +22,8 @@ class DeepSeek2(Decoder):
         is_glm_lite = self.layer_count in (47, 48) and self.vocabulary == 154_880  # some lack the key
         if config.count("leading_dense_block_count", 0, low=0) < self.layer_count:
             self.mixture = Mixture.described(config, gating=SIGMOID if is_glm_lite else SOFTMAX)
+            if not (self.mixture.router.sigmoid or self.mixture.biased):  # V2. No key says so
+                self.mixture = replace(self.mixture, router=replace(self.mixture.router, groups_by_best=True))
         self._rotated = 2 * len(self.rope.frequencies)
         self._latent = config.count("attention.kv_lora_rank", high=MAX_HEAD_SIZE - self._rotated)
         self._query_rank = config.count("attention.q_lora_rank", 0, low=0)

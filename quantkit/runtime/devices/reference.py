@@ -267,7 +267,8 @@ def route(router: graph.Router, logits: Floats, bias: Floats | None) -> tuple[ND
     scores = probabilities if bias is None else probabilities + bias
     if router.groups > 1:
         grouped = _heads(scores, router.groups).copy()
-        ranking = np.argsort(-np.sort(grouped)[..., -2:].sum(axis=-1), kind="stable")
+        best = np.sort(grouped)[..., -1 if router.groups_by_best else -2 :]
+        ranking = np.argsort(-best.sum(axis=-1), kind="stable")
         grouped[np.arange(len(grouped))[:, None], ranking[:, router.groups_used :]] = -np.inf
         scores = grouped.reshape(scores.shape)
     chosen = np.argsort(-scores, kind="stable")[:, : router.used]

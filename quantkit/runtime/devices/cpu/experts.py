@@ -51,7 +51,13 @@ def add_experts(lowering: "Lowering", node: graph.Experts) -> None:
 def _add_routing(lowering: "Lowering", node: graph.Experts) -> Batches:
     arrays, count, router = lowering.scratch[node], lowering.counts[node], node.router
     routing = experts.Routing(
-        router.experts, router.used, router.sigmoid, router.groups, router.groups_used, router.normalise
+        router.experts,
+        router.used,
+        router.sigmoid,
+        router.groups,
+        router.groups_used,
+        router.normalise,
+        router.groups_by_best,
     )
     own_count = np.zeros(1, np.int64)  # a replay may write a count only once
     batches = Batches(arrays.batches, own_count, arrays.sources[0])

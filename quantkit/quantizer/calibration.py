@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -33,7 +34,8 @@ class Calibration:
         parse_special: bool = False,
         with_head: bool = False,
     ) -> None:
-        self._engine, self._corpus, self._with_head = Engine(file, settings), corpus, with_head
+        self._engine = Engine(file, replace(settings, ctx_checkpoints=0))  # no chunk resumes another
+        self._corpus, self._with_head = corpus, with_head
         self._chunks = corpus.chunks(
             Tokenizer(file), self._engine.context, limit, parse_special=parse_special
         )
@@ -52,8 +54,8 @@ class Calibration:
                     self._siblings[node.x, None] = self._tapped(node.weight, node.x.width)
                 self.entries[node.weight] = self._siblings[node.x, None]
             case graph.Experts():
-                shared = self._tapped_experts(node.gate, node.router.experts, node.x.width)
-                self.entries[node.gate] = self.entries[node.up] = shared
+                shared = self._tapped_experts(node.up, node.router.experts, node.x.width)
+                self.entries |= dict.fromkeys(node.projections, shared)
                 self.entries[node.down] = self._tapped_experts(
                     node.down, node.router.experts, node.inner_width
                 )

@@ -16,7 +16,7 @@ from tests.commands import run_cli
 from tests.convert.checkpoints import write_checkpoint
 from tests.quantizer.commands import quantize, refusal
 from tests.quantizer.texts import write_text
-from tests.tiny_models import CASES, write_llama
+from tests.tiny_models import CASES, HYBRIDS, write_llama
 
 TOKENS = list(range(3, 40))
 
@@ -74,7 +74,9 @@ def interrupt_at(monkeypatch, layer):
     return loaded
 
 
-@pytest.mark.parametrize("case", ["gemma3", "granitemoe", "deepseek2", "deepseek2-older"])
+@pytest.mark.parametrize(
+    "case", ["gemma3", "granitemoe", "deepseek2", "deepseek2-older", "qwen35moe", "lfm2", "nemotron_h_moe"]
+)
 def test_compensation_beats_importance_alone(case, text, out, tmp_path):
     model, plain = CASES[case].write(tmp_path / "model.gguf", types="F16"), tmp_path / "plain.gguf"
     options = ("--type", "Q4_K_S", "--pure", "--calibration", text, "-c", 64, "--chunks", 24)
@@ -82,6 +84,17 @@ def test_compensation_beats_importance_alone(case, text, out, tmp_path):
     quantize(model, plain, *options, "--no-compensation", "--backend", "reference")
     assert (types_of(out), list(out.parent.iterdir())) == (types_of(plain), [out])
     assert divergence(out, model, text) < 0.85 * divergence(plain, model, text)
+
+
+@pytest.mark.parametrize("case", HYBRIDS)
+def test_a_hybrid_meets_a_target_and_llama_cpp_runs_it(case, text, out, tmp_path, llama_cpp):
+    model = CASES[case].write(tmp_path / "model.gguf", types="F16")
+    options = ("--calibration", text, "-c", 8, "--chunks", 8, "--backend", "reference")
+    quantize(model, out, "--target-bpw", 7.5, *options)
+    tensors = open_gguf(out).tensors.values()
+    assert 0.99 * 7.5 <= 8 * sum(one.nbytes for one in tensors) / sum(one.size for one in tensors) <= 7.5
+    got, want = (llama_cpp.logits(path, TOKENS).ravel() for path in (out, model))
+    assert np.corrcoef(got, want)[0, 1] > 0.95
 
 
 def test_neither_threads_nor_an_interruption_change_a_byte(llama, calibration, out, monkeypatch):

@@ -32,8 +32,8 @@ def model(tmp_path_factory):
     return write_llama(tmp_path_factory.mktemp("model") / "m.gguf", layers=1)
 
 
-def ours(model, text, output, *options):
-    result = run_cli("imatrix", model, "-f", text, "-o", output, *SIZES, *options)
+def ours(model, text, output, *options, sizes=SIZES):
+    result = run_cli("imatrix", model, "-f", text, "-o", output, *sizes, *options)
     assert result.exit_code == 0, result.stderr
     return result
 
@@ -77,7 +77,7 @@ def test_the_cpu_kernels_give_the_references_values(text, tmp_path, name):
 
 def test_a_chunk_of_several_steps(llama_cpp, model, text, tmp_path):
     options = ("-c", 320, "--process-output")
-    ours(model, text, tmp_path / "ours.gguf", *options)
+    ours(model, text, tmp_path / "ours.gguf", *options, sizes=SIZES[2:])
     want = theirs(llama_cpp, model, text, tmp_path / "i.gguf", *options, "-b", 320)
     assert_same_files(tmp_path / "ours.gguf", want)
 

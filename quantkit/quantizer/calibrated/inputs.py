@@ -81,7 +81,7 @@ class _Experts(Input):
     """Keeps the samples and makes one expert's moments at a time, since all would take more room."""
 
     def __init__(self, node: graph.Experts, layer: Layer, workers: Workers, is_down: bool) -> None:
-        names, x = ([node.down], node.down) if is_down else ([node.gate, node.up], node.x)
+        names, x = ([node.down], node.down) if is_down else (list(node.projections), node.x)
         super().__init__(names, [x, node.logits, node if is_down else node.addend or node.x], workers)
         self.members, self.writer = node.router.experts, node if is_down and node.addend else None
         self._router, self._bias = node.router, layer.vector(node.bias.weight) if node.bias else None

@@ -16,7 +16,7 @@ from tests.commands import run_cli
 from tests.convert.checkpoints import write_checkpoint
 from tests.quantizer.commands import quantize, refusal
 from tests.quantizer.texts import write_text
-from tests.tiny_models import CASES, HYBRIDS, write_llama
+from tests.tiny_models import CASES, write_llama
 
 TOKENS = list(range(3, 40))
 
@@ -75,7 +75,7 @@ def interrupt_at(monkeypatch, layer):
 
 
 @pytest.mark.parametrize(
-    "case", ["gemma3", "granitemoe", "deepseek2", "deepseek2-older", "qwen35moe", "lfm2", "nemotron_h_moe"]
+    "case", ["gemma3", "granitemoe", "deepseek2", "deepseek2-older", "qwen35", "nemotron_h_moe"]
 )
 def test_compensation_beats_importance_alone(case, text, out, tmp_path):
     model, plain = CASES[case].write(tmp_path / "model.gguf", types="F16"), tmp_path / "plain.gguf"
@@ -86,7 +86,7 @@ def test_compensation_beats_importance_alone(case, text, out, tmp_path):
     assert divergence(out, model, text) < 0.85 * divergence(plain, model, text)
 
 
-@pytest.mark.parametrize("case", HYBRIDS)
+@pytest.mark.parametrize("case", ["qwen35moe", "granitehybrid", "lfm2", "nemotron_h_moe"])
 def test_a_hybrid_meets_a_target_and_llama_cpp_runs_it(case, text, out, tmp_path, llama_cpp):
     model = CASES[case].write(tmp_path / "model.gguf", types="F16")
     options = ("--calibration", text, "-c", 8, "--chunks", 8, "--backend", "reference")

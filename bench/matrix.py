@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
+from operator import methodcaller
 
 import click
 
@@ -17,9 +18,9 @@ from tests.gpu.cells import CAPABILITIES, Cell, RecurrentCell
 from tests.gpu.compiled import RECURRENT, check_compiled
 
 STEPS = {
-    "compile": ("C", Cell.compile),
-    "emulate": ("E", Cell.emulate),
-    "hardware": ("H", Cell.run_on_hardware),
+    "compile": ("C", methodcaller("compile")),
+    "emulate": ("E", methodcaller("emulate")),
+    "hardware": ("H", methodcaller("run_on_hardware")),
 }
 LEGEND = "H ran on hardware, E was emulated, C was only compiled, X failed, and - was not checked."
 

@@ -61,8 +61,9 @@ def _no_worker():
 
 
 @pytest.fixture
-def faulty(monkeypatch):
+def faulty(monkeypatch, caplog):
     """`faulty(*faults)` starts afresh, as a new process does. `apart` lets workers see the same card."""
+    caplog.set_level("WARNING", "quantkit")  # an earlier test's command may have lowered it
     for module in (trials, gpu_trials):  # the rest are slow to emulate, and counted by another test
         monkeypatch.setattr(module, "ROW_COUNTS", (1, 13, 33))
     monkeypatch.setattr(gpu_trials, "CPU_ROWS", 33)

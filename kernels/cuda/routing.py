@@ -36,7 +36,7 @@ def _checked(experts: int) -> int:
 def route_kernel(router: Router) -> CudaKernel:
     threads = min(256, 32 * blocks_for(router.experts, 32))
     constants = {"groups": router.groups, "groups_by_best": router.groups_by_best}
-    return CudaKernel.of("route", threads, experts=_checked(router.experts), **constants)
+    return CudaKernel.of("route", threads, None, experts=_checked(router.experts), **constants)
 
 
 def grouping_kernel(experts: int) -> CudaKernel:

@@ -88,7 +88,7 @@ def check_conv(gpu: Gpu, shape: ConvShape, steps: Steps = STEPS, *, is_plain: bo
 def check_scan(gpu: Gpu, name: str, shape: ScanShape, steps: Steps = STEPS) -> None:
     rng, heads = np.random.default_rng(0), np.arange(shape.heads)
     shared = heads % shape.key_heads if shape.tiled else heads // (shape.heads // shape.key_heads)
-    a, d = rng.uniform([[-0.2], [-1]], [[0], [1]], (2, shape.heads)).astype(np.float32)
+    a, d = rng.uniform([[-0.2], [-1.0]], [[0.0], [1.0]], (2, shape.heads)).astype(np.float32)
     vectors = gpu.upload(a), gpu.upload(d)
 
     def draw(rows: int) -> list[Any]:

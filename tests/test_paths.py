@@ -71,7 +71,7 @@ def session(tmp_path_factory):
     root = tmp_path_factory.mktemp("paths")
     folder, lures = root / "Mes modèles 模型 [1]", [f"../{LURE}", str(root / LURE), f"..\\{LURE}"]
     checkpoint = folder / "point de contrôle"
-    write_checkpoint(checkpoint, _name_or_path=lures[0], transformers_weights=lures[1])
+    write_checkpoint(checkpoint, _name_or_path=lures[0], name_or_path=lures[1])
     templates = [{"name": name, "template": CHATML} for name in ("default", *lures[:2])]
     files = dict.fromkeys(["tokenizer_file", "vocab_file", "merges_file", "name_or_path"], lures[1])
     edit_json(

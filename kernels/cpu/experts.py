@@ -48,7 +48,7 @@ class Routing:
     groups: int
     groups_used: int
     normalise: bool
-    groups_by_best: bool
+    groups_by_best: bool = False
 
 
 @kernel("choices", "weights", "work", "batches", "batch_count", "sources", "starts")

@@ -20,14 +20,16 @@ from numpy.typing import NDArray
 
 from quantkit.quantizer.encoders import floats_of
 from quantkit.quantizer.roles import block_of, places, value_rows
+from quantkit.quantizer.selection import Choice
 from quantkit.quantizer.source import Source
 from quantkit.quantizer.weight_statistics import Floats, Statistics, is_measurable, measure
-from quantkit.reference.types import GGMLType
 
 Factors = NDArray[np.float64]
 
 # A model that was trained for one of these expects its usual rounding, and 8 bits need no help.
 _ROUNDED_AS_USUAL = {"Q8_0", "Q8_1", "Q8_K", "Q4_0", "MXFP4", "NVFP4", "Q2_0", "Q1_0", "TQ2_0", "TQ1_0"}
+# Importance makes these three times as slow, so it goes only where the sink needs it.
+_QUICK = {"Q4_1", "Q5_0", "Q5_1"}
 _FEED_FORWARD = re.compile(r"ffn_(gate_up|gate|up|down)(\w*)")
 _VALUE_MATRICES = ("attn_v", "attn_qkv", "attn_qkv_gate", "attn_kv_a_mqa", "ssm_in", "shortconv.in_proj")
 _ATTENTION_READERS = (
@@ -46,8 +48,10 @@ _KEPT = 8
 """Statistics: those of a block's matrices."""
 
 
-def gains_from_estimate(ggml_type: GGMLType) -> bool:
-    return ggml_type.is_quantized and ggml_type.name not in _ROUNDED_AS_USUAL
+def gains_from_estimate(choice: Choice) -> bool:
+    if choice.wanted.name in _QUICK and block_of(choice.tensor.name) >= SINK_BLOCKS:
+        return False
+    return choice.uses_importance and choice.ggml_type.name not in _ROUNDED_AS_USUAL
 
 
 def _relative(marks: Floats | Factors) -> Factors:

@@ -87,7 +87,7 @@ class Pipeline:
         tensor, ggml_type = choice.tensor, choice.ggml_type
         measured = self._importance(tensor.name) if self._importance and choice.uses_importance else None
         weights, rounding = measured, None
-        if choice.uses_importance and gains_from_estimate(ggml_type):
+        if gains_from_estimate(choice):
             rounding = first_token_rounding(self._source, self._estimate, tensor.name, ggml_type, measured)
             weights = self._estimate.blended(tensor.name, measured)
 

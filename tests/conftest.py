@@ -29,6 +29,9 @@ def pytest_configure(config):
         return
     folder = tempfile.mkdtemp(prefix="quantkit-cache-")
     config.add_cleanup(partial(shutil.rmtree, folder, ignore_errors=True))
+    if kept := os.environ.get("QUANTKIT_TEST_CACHE"):  # saves compiling again while developing
+        Path(kept).mkdir(parents=True, exist_ok=True)
+        Path(folder, "kernels").symlink_to(Path(kept).resolve(), target_is_directory=True)
     patch = pytest.MonkeyPatch()
     if not (ON_HARDWARE and os.environ.get("QUANTKIT_CACHE")):  # a GPU's time is too dear to compile twice
         patch.setenv("QUANTKIT_CACHE", folder)

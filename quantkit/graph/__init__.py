@@ -1,12 +1,13 @@
 """What a model computes, apart from any device: its operations, their weights, and the passes over them."""
 
+from quantkit.graph.attention import Attention, Sight
+from quantkit.graph.experts import Experts, Router
+from quantkit.graph.inputs import Input
 from quantkit.graph.nodes import (
-    Attention,
     CacheShape,
     Columns,
     Elementwise,
     Embedding,
-    Experts,
     HeadMatmul,
     Hidden,
     Join,
@@ -14,7 +15,6 @@ from quantkit.graph.nodes import (
     Matmul,
     Node,
     RmsNorm,
-    Router,
     Rowwise,
     StateShape,
     Vector,
@@ -36,6 +36,7 @@ __all__ = [
     "Experts",
     "HeadMatmul",
     "Hidden",
+    "Input",
     "Join",
     "LogitRows",
     "Mamba2",
@@ -45,6 +46,7 @@ __all__ = [
     "RmsNorm",
     "Router",
     "Rowwise",
+    "Sight",
     "StateShape",
     "Vector",
     "elementwise",

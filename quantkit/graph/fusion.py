@@ -10,10 +10,10 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import cache
 
+from quantkit.graph.experts import Experts
 from quantkit.graph.nodes import (
     Columns,
     Elementwise,
-    Experts,
     HeadMatmul,
     Matmul,
     Node,

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, TypeAlias
 
-from quantkit.graph.rope import Rope
 from quantkit.graph.weights import Form
 from quantkit.reference import formulas
 from quantkit.reference.formulas import Formula, Number, Read
@@ -29,6 +28,8 @@ class CacheShape:
     key_size: int
     value_size: int
     """0 where the values are part of the keys."""
+    window: int | None = None
+    """Nothing older is ever read."""
 
 
 @dataclass(frozen=True)
@@ -39,27 +40,6 @@ class StateShape:
     kind: str
     """With the layer, it names the state."""
     values: int
-
-
-@dataclass(frozen=True)
-class Router:
-    """How a row's logits choose its experts.
-
-    Probabilities are the softmax or sigmoid of the logits, and scores are those plus a bias. Groups are runs
-    of experts, ranked by the sum of their two best scores. The `used` best scores in the `groups_used` best
-    groups win; ties go to the lower index. An expert's weight is its probability, divided by the winners' sum
-    (at least 2^-14) if `normalise`, times `scale`.
-    """
-
-    experts: int
-    used: int
-    sigmoid: bool = False
-    groups: int = 1
-    groups_used: int = 1
-    normalise: bool = False
-    scale: float = 1.0
-    groups_by_best: bool = False
-    """Groups are ranked by their best score alone."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -244,96 +224,6 @@ class Join(Node):
     front: Node
     back: Node
     heads: int
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Experts(Node):
-    """`addend` + the weighted sum over a row's chosen experts of `down(activation(gate(x), up(x)))`.
-
-    `gate` and `up` are [experts, inner_width, x.width] and `down` is [experts, width, inner_width], each of
-    its own type. Without `gate`, either the activation takes one operand, or each expert of `up` has the
-    gate's rows and then its own. On a device of its own, it takes x and the logits and gives one row back.
-    """
-
-    x: Node
-    logits: Node
-    bias: Vector | None
-    router: Router
-    gate: str | None
-    up: str
-    down: str
-    inner_width: int
-    addend: Node | None = None
-    activation: Formula = formulas.SILU_GATED
-    gate_scale: Vector | None = None
-    """For each expert, a factor of that matrix."""
-    up_scale: Vector | None = None
-    down_scale: Vector | None = None
-
-    @property
-    def matrices(self) -> dict[str, int]:
-        return dict.fromkeys(self.weights, self.router.experts)
-
-    @property
-    def projections(self) -> dict[str, int]:
-        """The weights that multiply x, and the rows of one expert in each."""
-        if self.gate:
-            return {self.gate: self.inner_width, self.up: self.inner_width}
-        return {self.up: len(self.activation.reads) * self.inner_width}
-
-    @property
-    def scales(self) -> list[Vector]:
-        return [scale for scale in (self.gate_scale, self.up_scale, self.down_scale) if scale]
-
-    @property
-    def inner_formula(self) -> Formula:
-        """What `down` multiplies. Its operands are the activation's, then the expert's `scales`."""
-        count = len(self.activation.reads)
-        factors = (Read(index, 0, 0) for index in itertools.count(count))
-        scales = (self.gate_scale, self.up_scale)[-count:]
-        scaled = {Read(index): Read(index) * next(factors) for index, scale in enumerate(scales) if scale}
-        formula = self.activation.replaced(scaled) if scaled else self.activation
-        return formula * next(factors) if self.down_scale else formula
-
-    def traffic(self, form: Callable[[str], Form], cell_bytes: int, cached: int) -> float:
-        return super().traffic(form, cell_bytes, cached) * self.router.used / self.router.experts
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Attention(Node):
-    """Rotates q and k, adds k and v to the layer's cache, and attends to each row's own sequence so far.
-
-    Without v (latent attention), a value is the first `value_size` of its cached key, and only keys are kept.
-    With a window, a row sees only that many positions, its own included.
-    """
-
-    q: Node
-    k: Node
-    v: Node | None
-    layer: int
-    kv_heads: int
-    rope: Rope
-    scale: float
-    window: int | None = None
-
-    @property
-    def key_size(self) -> int:
-        return self.k.width // self.kv_heads
-
-    @property
-    def value_size(self) -> int:
-        return self.width // (self.kv_heads * self.group)
-
-    @property
-    def group(self) -> int:
-        return self.q.width // self.k.width
-
-    @property
-    def cache(self) -> CacheShape:
-        return CacheShape(self.layer, self.kv_heads, self.key_size, 0 if self.v is None else self.value_size)
-
-    def traffic(self, form: Callable[[str], Form], cell_bytes: int, cached: int) -> float:
-        return cell_bytes * min(cached, self.window or cached)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -6,13 +6,13 @@ from itertools import accumulate
 
 from quantkit.errors import FormatError, UnsupportedError
 from quantkit.format import GGUFFile
+from quantkit.graph.attention import Attention, Sight
 from quantkit.graph.derived import tensor_of
+from quantkit.graph.experts import Experts, Router
 from quantkit.graph.nodes import (
-    Attention,
     Columns,
     Elementwise,
     Embedding,
-    Experts,
     HeadMatmul,
     Join,
     LogitRows,
@@ -20,7 +20,6 @@ from quantkit.graph.nodes import (
     Node,
     Operand,
     RmsNorm,
-    Router,
     Vector,
     elementwise,
 )
@@ -179,9 +178,12 @@ class Ops:
         rope: Rope | None,
         scale: float,
         window: int | None = None,
-    ) -> Node:
-        width = q.width // k.width * v.width
-        return Attention(width, q, k, v, layer, kv_heads, rope or NO_ROPE, scale, window)
+        sight: Sight = Sight.CAUSAL,
+        sinks: Vector | None = None,
+        soft_cap: float = 0.0,
+    ) -> Attention:
+        width, rope = q.width // k.width * v.width, rope or NO_ROPE
+        return Attention(width, q, k, v, layer, kv_heads, rope, scale, window, sight, sinks, soft_cap)
 
     def latent_attention(
         self, q: Node, k: Node, value_size: int, *, layer: int, rope: Rope, scale: float

@@ -76,7 +76,9 @@ class Recording:
             states.append(architecture.layer(ops, states[-1], index))
         ends = [x.serial for x in states[1:]]
         self.output = fuse(architecture.head(ops, states[-1]) if head else states[-1], states, shown)
-        self.nodes = [node for node in graph.in_order(self.output) if node is not self.hidden]
+        everything = graph.in_order(self.output)
+        self.inputs = [node for node in everything if isinstance(node, graph.Input)]
+        self.nodes = [node for node in everything if not isinstance(node, graph.Hidden | graph.Input)]
         stages = [*layers, architecture.layer_count]
         self.stages = {node: stages[bisect_left(ends, node.serial)] for node in self.nodes}
         self.tensors = {node: name for node in self.nodes if (name := _leading_tensor(node))}

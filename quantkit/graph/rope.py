@@ -41,6 +41,8 @@ class Rope:
     """Pair i is values (i, i + R/2), not (2i, 2i + 1)."""
     last: bool = False
     """The last R values turn, not the first. Never together with `neox`."""
+    axes: tuple[int, ...] = ()
+    """For each pair, which of a row's `Step.coordinates` it turns by. With none, it turns by the first."""
 
     @classmethod
     def scaled(cls, base: float, divisors: NDArray[np.float32], scaling: Scaling, magnitude: float) -> "Rope":
@@ -63,8 +65,12 @@ class Rope:
         return cls(frequencies, magnitude * scaling.sharpening())
 
     def cos_sin(self, positions: NDArray[np.int64]) -> NDArray[np.complex128]:
-        """The factor for each [position, pair], taking a pair as a complex number."""
-        unit: NDArray[np.complex128] = np.exp(np.multiply.outer(positions, 1j * self.frequencies))
+        """The factor for each [position, pair], taking a pair as a complex number.
+
+        A position is one number, or a row of coordinates.
+        """
+        turns = positions[:, None] if positions.ndim == 1 else positions[:, list(self.axes) or [0]]
+        unit: NDArray[np.complex128] = np.exp(turns * (1j * self.frequencies))
         return self.magnitude * unit
 
     def pairs(self, head_size: int) -> tuple[slice, slice]:

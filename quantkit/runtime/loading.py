@@ -111,7 +111,7 @@ def new_device(
 
         return ProvenGpuDevice(weights, capacity, choice)
     if choice.backend == "reference":
-        from quantkit.runtime.devices.reference import ReferenceDevice
+        from quantkit.runtime.devices.reference.device import ReferenceDevice
 
         return ReferenceDevice(weights, capacity)
     from quantkit.runtime.devices.cpu.device import CpuDevice

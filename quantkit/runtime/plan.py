@@ -58,7 +58,8 @@ class Plan:
         homes[architecture.layer_count] = placement[-1][0]
         gains = {key for key in taps or () if isinstance(key, str)}
         self._recording = Recording(architecture, ops, layers, embed=embed, head=head, shown=gains)
-        self._file, self._taps = placement[0][0].weights.file, dict(taps or {})
+        self._weights = placement[0][0].weights
+        self._file, self._taps = self._weights.file, dict(taps or {})
         self._shown: dict[Node, Callable[[Floats], None]] = {
             node: self._taps.pop(node.gain.weight)
             for node in self._recording.nodes
@@ -118,9 +119,12 @@ class Plan:
         if self._revision != self._latest_revision():
             self._load()
         with self._file.reading():
+            on_host: dict[Node, Floats] = {x: x.make(step, self._weights) for x in self._recording.inputs}
+            if first is not None and hidden is not None:
+                on_host[first] = hidden.astype("float32")
             for program in self._programs.values():
                 program.begin(step)
-            return self._act({} if first is None or hidden is None else {first: hidden.astype("float32")})
+            return self._act(on_host)
 
     def _act(self, on_host: dict[Node, Floats]) -> Floats:
         programs, spent = self._programs, self._spent

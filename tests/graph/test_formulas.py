@@ -7,7 +7,7 @@ from quantkit import graph
 from quantkit.reference import formulas
 from quantkit.runtime.devices.cpu.device import CpuDevice
 from quantkit.runtime.devices.device import Capacity
-from quantkit.runtime.devices.reference import ReferenceDevice
+from quantkit.runtime.devices.reference.device import ReferenceDevice
 from tests.graph.cases import CASES, check
 from tests.runtime.test_cpu_nodes import on_both
 

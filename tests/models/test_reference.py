@@ -12,7 +12,7 @@ from quantkit.graph.derived import head_rows, source_of, tensor_of
 from quantkit.reference.decode import decode
 from quantkit.reference.operations import nearest_q8_0
 from quantkit.reference.types import type_named
-from quantkit.runtime.devices.reference import route
+from quantkit.runtime.devices.reference.experts import route
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.options.settings import Settings
 from tests.kernels.harness import nmse

@@ -7,7 +7,7 @@ import numpy as np
 import quantkit
 from quantkit.graph.weights import Weight, Weights
 from quantkit.reference.types import type_named
-from quantkit.runtime.devices import reference as reference_device
+from quantkit.runtime.devices.reference import experts as reference_device
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.options.settings import Settings
 

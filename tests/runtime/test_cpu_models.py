@@ -14,7 +14,7 @@ from quantkit.runtime.cache.step import PageTable
 from quantkit.runtime.devices.cpu.device import CpuDevice
 from quantkit.runtime.devices.cpu.memory import footprint
 from quantkit.runtime.devices.device import Capacity
-from quantkit.runtime.devices.reference import ReferenceDevice
+from quantkit.runtime.devices.reference.device import ReferenceDevice
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.options.settings import Settings
 from quantkit.runtime.plan import Plan

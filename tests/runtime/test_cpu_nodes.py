@@ -22,7 +22,7 @@ from quantkit.reference.types import type_named
 from quantkit.runtime.cache.step import PageTable
 from quantkit.runtime.devices.cpu.device import CpuDevice
 from quantkit.runtime.devices.device import Capacity
-from quantkit.runtime.devices.reference import ReferenceDevice
+from quantkit.runtime.devices.reference.device import ReferenceDevice
 from tests.kernels.harness import INT8_NMSE, nmse
 
 FLOAT_NMSE = 1e-11

@@ -14,7 +14,7 @@ from quantkit.quantizer.algebra import Workers
 from quantkit.quantizer.calibrated.hessian import Sums, per_norm
 from quantkit.quantizer.calibrated.layers import Layer, Watched
 from quantkit.runtime.devices.device import Floats
-from quantkit.runtime.devices.reference import route
+from quantkit.runtime.devices.reference.experts import route
 
 _BATCH_TOKENS = 2048
 _PRIOR = 0.5

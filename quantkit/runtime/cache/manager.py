@@ -212,7 +212,7 @@ class CacheManager:
             sequence.table[sequence.page_count] = self._tree.take()
             sequence.page_count += 1
         runs = self._runs(sequence, start, stop, drafted) if self._slot_count else ()
-        return Span(tokens, start, sequence.table[: pages_for(stop)], runs)
+        return Span(tokens, start, sequence.table[: pages_for(stop)], runs, sequence.tokens)
 
     def _runs(self, sequence: _Sequence, start: int, stop: int, drafted: int) -> list[tuple[int, int, int]]:
         """Cuts the rows wherever a snapshot is wanted, and a slot can be had to go on in."""

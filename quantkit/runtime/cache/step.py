@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.errors import ArgumentError, ContextFullError
+from quantkit.graph import Sight
 
 PAGE = 64
 """Positions in a page of the KV cache."""
@@ -41,6 +42,34 @@ class Step:
     follow at once, each with the last one's target as its source. Sequences may share a source that no run
     writes.
     """
+    histories: Sequence[Sequence[int]] = ()
+    """For each sequence, its tokens before the step."""
+    spans: NDArray[np.int64] | None = None
+    """[rows, 2]: the positions at which each row's span starts and stops. By default it is the row alone."""
+    coordinates: NDArray[np.int64] | None = None
+    """[rows, 4]: what RoPE turns by, where that is not the position, as in and after an image."""
+    given: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
+    """By name, [rows, any width] for the model's `Input` nodes."""
+    window_pages: NDArray[np.int64] | None = None
+    """Like `pages`, for windowed layers where they have pages of their own. Those out of sight are any."""
+
+    @property
+    def rope_positions(self) -> NDArray[np.int64]:
+        return self.positions if self.coordinates is None else self.coordinates
+
+    def visible(self, sight: Sight, window: int | None) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The first position that each row sees, and the one after its last. Neither ever falls."""
+        firsts = np.maximum(self.positions + 1 - window, 0) if window else np.zeros_like(self.positions)
+        stops = self.positions + 1
+        if sight is Sight.SEQUENCE:
+            lengths = np.zeros(len(self.pages), np.int64)
+            np.maximum.at(lengths, self.sequences, stops)
+            stops = np.minimum(lengths[self.sequences], self.positions + (window or lengths.max()))
+        elif sight is not Sight.CAUSAL and self.spans is not None:
+            stops = self.spans[:, 1]
+        if sight is Sight.SPAN:
+            firsts = np.maximum(firsts, self.positions if self.spans is None else self.spans[:, 0])
+        return firsts, stops
 
     @property
     def cells(self) -> NDArray[np.int64]:
@@ -72,6 +101,7 @@ class Span(NamedTuple):
     pages: NDArray[np.int64]
     runs: Sequence[tuple[int, int, int]]
     """(rows, source slot, target slot)."""
+    history: Sequence[int] = ()
 
 
 def step_of(spans: Sequence[Span], logit_rows: Sequence[int]) -> Step:
@@ -80,9 +110,10 @@ def step_of(spans: Sequence[Span], logit_rows: Sequence[int]) -> Step:
         for run in span.runs:
             runs.append((row, *run))
             row += run[0]
-    last = np.array(logit_rows, np.int64), np.array(runs, np.int64) if runs else _NO_RUNS
+    histories = [span.history for span in spans]
+    last = np.array(logit_rows, np.int64), np.array(runs, np.int64) if runs else _NO_RUNS, histories
     if len(spans) == 1 and (rows := len(spans[0].tokens)) <= GPU_ROWS:  # a GPU is idle while this runs
-        tokens, first, own, _ = spans[0]
+        tokens, first, own, *_ = spans[0]
         return Step(np.array(tokens, np.int64), _ROWS[:rows] + first, _ZEROS[:rows], own[None], *last)
     pages = np.zeros((len(spans), max(len(span.pages) for span in spans)), np.int64)
     for own, span in zip(pages, spans, strict=True):
@@ -101,11 +132,15 @@ class OneSequence:
 
     def __init__(self, page_count: int) -> None:
         self._pages = np.arange(page_count, dtype=np.int64)
+        self._tokens: list[int] = []
 
     def step(self, tokens: Sequence[int], first_position: int, logit_rows: slice) -> Step:
         pages = self._pages[: pages_for(first_position + len(tokens))]
         run = len(tokens), 0 if first_position else NO_SLOT, 0
-        return step_of([Span(tokens, first_position, pages, [run])], range(len(tokens))[logit_rows])
+        history = self._tokens[:first_position]
+        self._tokens = [*history, *tokens]
+        span = Span(tokens, first_position, pages, [run], history)
+        return step_of([span], range(len(tokens))[logit_rows])
 
 
 class PageTable:
@@ -113,7 +148,7 @@ class PageTable:
 
     def __init__(self, page_count: int) -> None:
         self._free = list(reversed(range(page_count)))
-        self._lengths: dict[Hashable, int] = {}
+        self._tokens: dict[Hashable, list[int]] = {}
         self._pages: dict[Hashable, list[int]] = {}
         self._slots: dict[Hashable, int] = {}
 
@@ -125,7 +160,7 @@ class PageTable:
         if len(logit_rows) > rows or not all(0 <= row < rows for row in logit_rows):
             raise ArgumentError(f"Logits are asked of rows that a step of {rows} lacks. Name its own rows.")
         lacking = {
-            name: pages_for(self._lengths.get(name, 0) + len(tokens)) - len(self._pages.get(name, ()))
+            name: pages_for(len(self._tokens.get(name, ())) + len(tokens)) - len(self._pages.get(name, ()))
             for name, tokens in additions.items()
         }
         if sum(lacking.values()) > len(self._free):
@@ -133,21 +168,21 @@ class PageTable:
         spans, taken = [], set(self._slots.values())
         free_slots = (slot for slot in count() if slot not in taken)
         for name, tokens in additions.items():
-            first, owned = self._lengths.get(name, 0), self._pages.setdefault(name, [])
+            history, owned = self._tokens.get(name, []), self._pages.setdefault(name, [])
             owned += [self._free.pop() for _ in range(lacking[name])]
-            self._lengths[name] = first + len(tokens)
+            first, self._tokens[name] = len(history), [*history, *tokens]
             slot = self._slots[name] = self._slots[name] if first else next(free_slots)
             run = len(tokens), slot if first else NO_SLOT, slot
-            spans.append(Span(tokens, first, np.array(owned, np.int64), [run]))
+            spans.append(Span(tokens, first, np.array(owned, np.int64), [run], history))
         return step_of(spans, logit_rows)
 
     def truncate(self, sequence: Hashable, length: int) -> None:
         """Forget a sequence from position `length` on. Recurrent state can only be forgotten whole."""
-        length = min(length, self._lengths.pop(sequence, 0))
+        length = len(kept := self._tokens.pop(sequence, [])[:length])
         owned = self._pages.pop(sequence, [])
         self._free += reversed(owned[pages_for(length) :])
         if length:
-            self._lengths[sequence], self._pages[sequence] = length, owned[: pages_for(length)]
+            self._tokens[sequence], self._pages[sequence] = kept, owned[: pages_for(length)]
         else:
             self._slots.pop(sequence, None)
 

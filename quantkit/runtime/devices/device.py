@@ -31,6 +31,8 @@ class Capacity:
     value_type: str = "f16"
     state_slots: int = 1
     """Each holds one copy of every recurrent node's state: a sequence's own, or a snapshot."""
+    window_page_count: int = 0
+    """The pages of the layers that have a window. With 0 they use `page_count` and `Step.pages`."""
 
 
 class Program(Protocol):

@@ -33,7 +33,7 @@ from quantkit.runtime.devices.device import Capacity, Floats, Program
 from quantkit.runtime.devices.gpu.device import GpuDevice
 from quantkit.runtime.devices.gpu.recurrent import Recurrent
 from quantkit.runtime.devices.gpu.sketches import LONG_CONTEXT, VOCABULARY, Sketch, Sketcher
-from quantkit.runtime.devices.reference import ReferenceDevice
+from quantkit.runtime.devices.reference.device import ReferenceDevice
 
 _FEW_ROWS = 13
 # (sequence, first position, rows). A new cache holds zeros on every device, so positions may be skipped.

@@ -1,0 +1,84 @@
+"""A mixture of experts, and the router that chooses among them."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from quantkit.graph.nodes import Node, Vector
+from quantkit.graph.weights import Form
+from quantkit.reference import formulas
+from quantkit.reference.formulas import Formula, Read
+
+
+@dataclass(frozen=True)
+class Router:
+    """How a row's logits choose its experts.
+
+    Probabilities are the softmax or sigmoid of the logits, and scores are those plus a bias. Groups are runs
+    of experts, ranked by the sum of their two best scores. The `used` best scores in the `groups_used` best
+    groups win; ties go to the lower index. An expert's weight is its probability, divided by the winners' sum
+    (at least 2^-14) if `normalise`, times `scale`.
+    """
+
+    experts: int
+    used: int
+    sigmoid: bool = False
+    groups: int = 1
+    groups_used: int = 1
+    normalise: bool = False
+    scale: float = 1.0
+    groups_by_best: bool = False
+    """Groups are ranked by their best score alone."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Experts(Node):
+    """`addend` + the weighted sum over a row's chosen experts of `down(activation(gate(x), up(x)))`.
+
+    `gate` and `up` are [experts, inner_width, x.width] and `down` is [experts, width, inner_width], each of
+    its own type. Without `gate`, either the activation takes one operand, or each expert of `up` has the
+    gate's rows and then its own. On a device of its own, it takes x and the logits and gives one row back.
+    """
+
+    x: Node
+    logits: Node
+    bias: Vector | None
+    router: Router
+    gate: str | None
+    up: str
+    down: str
+    inner_width: int
+    addend: Node | None = None
+    activation: Formula = formulas.SILU_GATED
+    gate_scale: Vector | None = None
+    """For each expert, a factor of that matrix."""
+    up_scale: Vector | None = None
+    down_scale: Vector | None = None
+
+    @property
+    def matrices(self) -> dict[str, int]:
+        return dict.fromkeys(self.weights, self.router.experts)
+
+    @property
+    def projections(self) -> dict[str, int]:
+        """The weights that multiply x, and the rows of one expert in each."""
+        if self.gate:
+            return {self.gate: self.inner_width, self.up: self.inner_width}
+        return {self.up: len(self.activation.reads) * self.inner_width}
+
+    @property
+    def scales(self) -> list[Vector]:
+        return [scale for scale in (self.gate_scale, self.up_scale, self.down_scale) if scale]
+
+    @property
+    def inner_formula(self) -> Formula:
+        """What `down` multiplies. Its operands are the activation's, then the expert's `scales`."""
+        count = len(self.activation.reads)
+        factors = (Read(index, 0, 0) for index in itertools.count(count))
+        scales = (self.gate_scale, self.up_scale)[-count:]
+        scaled = {Read(index): Read(index) * next(factors) for index, scale in enumerate(scales) if scale}
+        formula = self.activation.replaced(scaled) if scaled else self.activation
+        return formula * next(factors) if self.down_scale else formula
+
+    def traffic(self, form: Callable[[str], Form], cell_bytes: int, cached: int) -> float:
+        return super().traffic(form, cell_bytes, cached) * self.router.used / self.router.experts

@@ -1,0 +1,71 @@
+"""The KV cache, RoPE and attention."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantkit import graph
+from quantkit.graph.rope import Rope
+from quantkit.reference import operations
+from quantkit.reference.decode import decode
+from quantkit.reference.types import type_named
+from quantkit.runtime.cache.step import PAGE, Step
+from quantkit.runtime.devices.device import Floats
+from quantkit.runtime.devices.reference.heads import heads_of
+
+if TYPE_CHECKING:
+    from quantkit.runtime.devices.reference.device import Interpreter
+
+
+class Cache:
+    """A layer's keys or values, [cells, KV heads, size], in the bytes of their type."""
+
+    def __init__(self, cells: int, kv_heads: int, size: int, type_name: str) -> None:
+        self._type = type_named(type_name)
+        self._data = np.zeros((cells, kv_heads, self._type.row_bytes(size)), np.uint8)
+
+    def store(self, cells: NDArray[np.int64], new: Floats) -> None:
+        if self._type.is_quantized:
+            self._data[cells] = operations.nearest_q8_0(new)
+        else:
+            saturated = np.clip(new, -operations.HALF_MAX, operations.HALF_MAX)
+            self._data.view(self._type.layout)[cells] = saturated
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._data[target * PAGE :][:PAGE] = self._data[source * PAGE :][:PAGE]
+
+    def read(self, cells: NDArray[np.int64], head: int) -> Floats:
+        return decode(self._data[cells, head], self._type)
+
+
+def attention(run: "Interpreter", node: graph.Attention) -> Floats:
+    step, (keys, values) = run.step, run.device.caches(node.cache)
+    queries = _rotated(heads_of(run.rows(node.q), node.kv_heads * node.group), node.rope, step)
+    keys.store(step.cells, _rotated(heads_of(run.rows(node.k), node.kv_heads), node.rope, step))
+    if node.v is not None:
+        values.store(step.cells, heads_of(run.rows(node.v), node.kv_heads))
+    out = np.empty((*queries.shape[:2], node.value_size), np.float32)
+    firsts, stops = step.visible(node.sight, node.window)
+    for sequence, pages in enumerate(step.pages):
+        rows = np.flatnonzero(step.sequences == sequence)
+        past = np.arange(firsts[rows].min(), stops[rows].max())
+        is_seen = (firsts[rows, None] <= past) & (past < stops[rows, None])
+        cells = pages[past // PAGE] * PAGE + past % PAGE
+        for kv_head in range(node.kv_heads):
+            k, v = keys.read(cells, kv_head), values.read(cells, kv_head)[:, : node.value_size]
+            for head in range(kv_head * node.group, (kv_head + 1) * node.group):
+                scores = node.scale * queries[rows, head] @ k.T
+                if node.soft_cap:
+                    scores = node.soft_cap * np.tanh(scores / node.soft_cap)
+                sink = np.full((len(rows), 1), run.values[node.sinks][0, head] if node.sinks else -np.inf)
+                scores = np.hstack([np.where(is_seen, scores, -np.inf), sink], dtype=np.float32)
+                out[rows, head] = operations.softmax(scores)[:, :-1] @ v
+    return out.reshape(-1, node.width)
+
+
+def _rotated(heads: Floats, rope: Rope, step: Step) -> Floats:
+    out, (first, second) = heads.copy(), rope.pairs(heads.shape[-1])
+    pairs = (heads[..., first] + 1j * heads[..., second]) * rope.cos_sin(step.rope_positions)[:, None]
+    out[..., first], out[..., second] = pairs.real, pairs.imag
+    return out

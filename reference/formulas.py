@@ -14,6 +14,12 @@ from numpy.typing import NDArray
 
 Term: TypeAlias = "Formula | float"
 _Value = TypeVar("_Value")
+_OVER_HEADS = ("inverse_rms", "mean")
+# A fit to the logarithm of the normal distribution's tail from 0 to 6, highest power first.
+_LOG_TAIL = (
+    *(1.73508029e-5, -4.84612954e-4, 5.44381411e-3, -3.67855117e-2),
+    *(-0.318164314, -0.797901711, -0.693146867),
+)
 
 
 @dataclass(frozen=True)
@@ -60,8 +66,8 @@ class Formula:
 
     @cached_property
     def norm(self) -> "Call | None":
-        """Its `inverse_rms`, of which kernels take one."""
-        norms = {part for part in self.walk() if isinstance(part, Call) and part.primitive == "inverse_rms"}
+        """Its `inverse_rms` or `mean`, of which kernels take one."""
+        norms = {part for part in self.walk() if isinstance(part, Call) and part.primitive in _OVER_HEADS}
         assert len(norms) <= 1
         return next(iter(norms), None)
 
@@ -146,6 +152,7 @@ _NUMPY: dict[str, Callable[..., Any]] = {
     "maximum": np.maximum,
     "multiply_add": lambda a, b, c: a * b + c,
     "inverse_rms": lambda x, epsilon: 1 / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + epsilon),
+    "mean": lambda x: np.mean(x, axis=-1, keepdims=True),
 }
 
 
@@ -190,6 +197,16 @@ def rms_norm(x: Formula, gain: Formula, epsilon: Term) -> Formula:
     return x * inverse_rms(x, epsilon) * gain
 
 
+def mean(x: Formula) -> Formula:
+    """Over each head."""
+    return _call("mean", x)
+
+
+def centred(x: Formula) -> Formula:
+    """LayerNorm is the RMS norm of this. One pass for both sums would lose a variance beside a large mean."""
+    return x - mean(x)
+
+
 def sigmoid(x: Formula) -> Formula:
     return 1 / (exp(-x) + 1)
 
@@ -201,6 +218,23 @@ def silu(x: Formula) -> Formula:
 def gelu(x: Formula) -> Formula:
     """The tanh form: (1 + tanh(y)) / 2 is the sigmoid of 2y."""
     return x / (exp(-(x * multiply_add(x * x, 0.044715, 1) * math.sqrt(8 / math.pi))) + 1)
+
+
+def exact_gelu(x: Formula) -> Formula:
+    """The erf form, to within 2e-7: a ReLU, less |x| times the normal distribution's tail beyond |x|."""
+    size = minimum(maximum(x, -x), 6)
+    logarithm = multiply_add(_LOG_TAIL[0], size, _LOG_TAIL[1])
+    for coefficient in _LOG_TAIL[2:]:
+        logarithm = multiply_add(logarithm, size, coefficient)
+    return multiply_add(-size, exp(logarithm), maximum(x, 0))
+
+
+def quick_gelu(x: Formula) -> Formula:
+    return x / (exp(x * -1.702) + 1)
+
+
+def tanh(x: Formula) -> Formula:
+    return 1 - 2 / (exp(x * 2) + 1)
 
 
 def relu_squared(x: Formula) -> Formula:

@@ -131,14 +131,18 @@ class _Head:
         """What is normed waits in `out`, unless it is an operand."""
         if (norm := self._formula.norm) is None:
             return
-        x, epsilon = norm.arguments
+        x, is_rms = norm.arguments[0], norm.primitive == "inverse_rms"
         if x not in self._sources:
             for column, lanes in _groups(size):
                 self._out[column] = self._part(x, column, lanes)
             self._sources[x] = self._out
-        mean = _sum_of_squares(self._sources[x], size) / (
+        mean = _sum(self._sources[x], size, squared=is_rms) / (
             size.astype(np.float32) if isinstance(size, Value) else size
         )
+        if not is_rms:
+            self._same[norm] = mean
+            return
+        epsilon = norm.arguments[1]
         # An overflowed mean would give a row of zeros; `mean - mean` makes it NaN, which is reported.
         self._same[norm] = 1.0 / simd.square_root(mean + self._part(epsilon, 0, 1)) + (mean - mean)
 
@@ -152,15 +156,16 @@ def _groups(size: Index) -> Iterator[tuple[Index, int]]:
         yield size - rest, rest
 
 
-def _sum_of_squares(x: Pointer, size: Index) -> Value:
+def _sum(x: Pointer, size: Index, *, squared: bool) -> Value:
     if isinstance(size, int) and size <= _ONE_VECTOR:
         values = x.load(0, size)
-        return simd.total((values * values).padded(max(2, 1 << (size - 1).bit_length())))
-    squares = Variable(simd.zeros(GROUP))
+        terms = values * values if squared else values
+        return simd.total(terms.padded(max(2, 1 << (size - 1).bit_length())))
+    sums = Variable(simd.zeros(GROUP))
     for column in loop(0, size, GROUP):
         values = _inside(x.load(column, GROUP), column, as_index(size))
-        squares.set(simd.multiply_add(values, values, squares.get()))
-    return simd.total(squares.get())
+        sums.set(simd.multiply_add(values, values, sums.get()) if squared else values + sums.get())
+    return simd.total(sums.get())
 
 
 @kernel("out", "quantized")

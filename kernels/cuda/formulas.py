@@ -48,7 +48,7 @@ def formula_kernel(formula: Formula, head_size: int = 0) -> FormulaKernel:
         "NORM_INPUT": _statements(norm.arguments[0], known) if norm else "return 0;",
     }
     constants = {"reads": len(reads), "head_size": head_size, "normed": int(norm is not None)}
-    if norm:
+    if norm and norm.primitive == "inverse_rms":
         numbers: dict[Formula, str] = {read: f"p{read.operand}" for read in reads if isinstance(read, Number)}
         macros["EPSILON"] = f"[&] {{ {_statements(norm.arguments[1], numbers)} }}()"
     if is_whole_norm := norm and not head_size:

@@ -3,10 +3,19 @@
 // PARAMETERS           The operands: a pointer and a row stride, or a float.
 // READ(row, ...)       Fills in an `Operands` with four adjacent columns, of which those before `end` exist.
 // RESULT, NORM_INPUT   Statements that return one value, from `at[read][i]` and the norm's `scale`.
+// EPSILON              That of an RMS norm. Without it, what is summed is not squared, and `scale` is the mean.
 // HEAD_SIZE            0 for whole rows.
 #pragma once
 #include "activation.cuh"
 #include "quantized.cuh"
+
+#ifdef EPSILON
+#define ADD_TERM(value, sum) fmaf(value, value, sum)
+#define SCALE_OF(mean) rms_scale(mean, EPSILON)
+#else
+#define ADD_TERM(value, sum) (value + sum)
+#define SCALE_OF(mean) (mean)
+#endif
 
 struct Operands {
   float at[READS][4];
@@ -18,7 +27,7 @@ struct Operands {
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       const float value = column + i < end ? norm_input(i) : 0;
-      sum = fmaf(value, value, sum);
+      sum = ADD_TERM(value, sum);
     }
     return sum;
   }

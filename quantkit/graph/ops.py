@@ -79,6 +79,11 @@ class Ops:
         shape = (heads, x.width // heads) if full_gain else (x.width // heads,)
         return RmsNorm(x.width, x, self.vector(f"{name}.weight", *shape), epsilon, heads if full_gain else 1)
 
+    def layer_norm(self, x: Node, name: str, epsilon: float, *, needs_bias: bool = True) -> Node:
+        """Of whole rows, with `name.weight`, and `name.bias` if the file has it."""
+        y = self.rms_norm(self.apply(formulas.centred, x), name, epsilon)
+        return y + bias if (bias := self._bias(name, x.width, needs_bias)) else y
+
     def linear(self, x: Node, name: str, width: int, *, needs_bias: bool = False) -> Node:
         """Multiply by `name.weight`, then apply `name.scale` and `name.bias` if the file has them."""
         bias = self._bias(name, width, needs_bias)

@@ -1,5 +1,7 @@
 """Small graphs of row-wise nodes and experts, each with its result in plain NumPy. Every device runs them."""
 
+import math
+
 import numpy as np
 
 from quantkit import graph
@@ -55,6 +57,21 @@ def factors_of_heads_and_rows(weights, heads, size):
     def expected(x, of_heads, of_rows):
         decay = np.logaddexp(0, of_heads + values(weights, "bias"))
         return np.maximum(x, 0) ** 2 * np.repeat(decay, size, axis=1) * sigmoid(of_rows)
+
+    return out, expected
+
+
+def centred_norm(weights, heads, size):
+    """LayerNorm of a sum, and then the activations that go with it."""
+    x, y = graph.Hidden(heads * size), graph.Hidden(heads * size)
+    centred = graph.Elementwise(x.width, (x + y,), formulas.centred(Read(0)), heads)
+    h = graph.RmsNorm(x.width, centred, weights.vector("gain", x.width), EPSILON, heads)
+    out = OPS.apply(lambda h: formulas.exact_gelu(h) + formulas.quick_gelu(h) + formulas.tanh(h), h)
+
+    def expected(x, y):
+        sums = (x + y).reshape(len(x), heads, size)
+        h = normed(sums - sums.mean(-1, keepdims=True), heads) * values(weights, "gain")
+        return h * (1 + np.vectorize(math.erf)(h / 2**0.5)) / 2 + h * sigmoid(1.702 * h) + np.tanh(h)
 
     return out, expected
 
@@ -134,6 +151,8 @@ CASES = {
     "a-row-of-many-rounds": (norm_of_gated_groups, 1, 4500),
     "factors": (factors_of_heads_and_rows, 3, 44),
     "factors-of-ragged-heads": (factors_of_heads_and_rows, 7, 33),
+    "layer-norm": (centred_norm, 1, 1100),
+    "layer-norm-of-heads": (centred_norm, 3, 54),
     "new-function": (a_new_function,),
     "views": (views_feed_products,),
     "fused-experts": (experts, "fused", False),

@@ -23,7 +23,7 @@ struct Operands {
   METHOD float result(int i, float scale) const { RESULT }
   METHOD float norm_input(int i) const { NORM_INPUT }
 
-  METHOD float squares(int column, int end, float sum) const {
+  METHOD float summed(int column, int end, float sum) const {
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       const float value = column + i < end ? norm_input(i) : 0;

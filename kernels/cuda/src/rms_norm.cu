@@ -12,19 +12,19 @@ KERNEL_WITH_ROOM(4) rms_norm(OUTPUT_PARAMETERS, PARAMETERS) {
   const i64 row = blockIdx.x;
   const int first = 4 * threadIdx.x;
   Operands held[HELD], more;
-  float squares = 0;
+  float sum = 0;
 #pragma unroll
   for (int n = 0; n < HELD; n++) READ(row, first + n * ROUND, width, held[n]);
   for (int column = first + HELD * ROUND; column < width; column += ROUND) {
     READ(row, column, width, more);
-    squares = more.squares(column, width, squares);
+    sum = more.summed(column, width, sum);
   }
 #pragma unroll
-  for (int n = 0; n < HELD; n++) squares = held[n].squares(first + n * ROUND, width, squares);
-  squares = warp_sum(squares);
-  if (lane_id() == 0) parts[warp_id()] = squares;
+  for (int n = 0; n < HELD; n++) sum = held[n].summed(first + n * ROUND, width, sum);
+  sum = warp_sum(sum);
+  if (lane_id() == 0) parts[warp_id()] = sum;
   __syncthreads();
-  const float scale = rms_scale(warp_sum(parts[lane_id() % WARPS], WARPS) / width, EPSILON);
+  const float scale = SCALE_OF(warp_sum(parts[lane_id() % WARPS], WARPS) / width);
 
   const auto finish = [&](int column, const Operands& operands) {
     float values[4];

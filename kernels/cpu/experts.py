@@ -1,7 +1,8 @@
-"""The stages around the experts' matmuls: `route`, `group`, `read_ahead`, `look_up` and `combine`.
+"""The stages around the experts' matmuls: `route`, `group`, `read_ahead`, `activate` and `combine`.
 
 Pairs    A pair is one token sent to one expert. Pairs are sorted by expert, so each expert multiplies one run
-         of them and its weights are read once in a step. Inputs are not copied: a pair names its token's row.
+         of them and its weights are read once in a step. Inputs are not copied: a pair names its token's row
+         in `sources`, and its expert in `owners`.
 Batches  (expert, first pair, pairs), for the chosen experts alone. Their count sets the matmuls' number of
          jobs.
 Choices  [token][rank]: first the expert, and once grouped, the pair. Results are summed by rank, so they do
@@ -30,8 +31,9 @@ from quantkit.kernels.cpu.compiler.values import (
     minimum,
     select,
 )
-from quantkit.kernels.cpu.rowwise import write_row
+from quantkit.kernels.cpu.rowwise import applied, write_row
 from quantkit.kernels.cpu.shapes import BATCH_TOKENS
+from quantkit.reference.formulas import Formula
 
 READERS = 4
 """Jobs of `read_ahead` for each batch."""
@@ -49,20 +51,22 @@ class Routing:
     groups_used: int
     normalise: bool
     groups_by_best: bool = False
+    given: bool = False
 
 
-@kernel("choices", "weights", "work", "batches", "batch_count", "sources", "starts")
+@kernel("choices", "weights", "work", "batches", "batch_count", "sources", "owners", "starts")
 def route(
     job: Job,
     weights: Rows,
     work: Rows,
     logits: Rows,
-    bias: Pointer,
+    bias: Rows,
     scale: Value,
     choices: Rows,
     batches: Rows,
     batch_count: Pointer,
     sources: Pointer,
+    owners: Pointer,
     starts: Pointer,
     tokens: Pointer,
     *,
@@ -76,7 +80,7 @@ def route(
     probabilities, scores, *spare = (work[row] + index * round_up(experts, GROUP) for index in range(4))
     _write_probabilities(probabilities, logits[row], routing)
     for first in loop(0, experts, GROUP):
-        score = probabilities.load(first, GROUP) + bias.load(first, GROUP)
+        score = probabilities.load(first, GROUP) + bias[row].load(first, GROUP)
         # NaN wins, so that it reaches the logits and is reported.
         scores[first] = _real(select(score.equals(score), score, np.inf), first, experts)
     if routing.groups > 1:
@@ -90,7 +94,7 @@ def route(
     for rank in loop(0, routing.used):
         weights[row][rank] = weights[row][rank] * factor
     with when(tokens[0].equals(1)):
-        _group(choices, batches, batch_count, sources, starts, 1, routing)
+        _group(choices, batches, batch_count, sources, owners, starts, 1, routing)
 
 
 def _real(values: Value, first: Value, count: int) -> Value:
@@ -117,6 +121,10 @@ def _take_best(scores: Pointer, count: int) -> Value:
 
 def _write_probabilities(probabilities: Pointer, logits: Pointer, routing: Routing) -> None:
     experts = routing.experts
+    if routing.given:
+        for first in loop(0, experts, GROUP):
+            probabilities[first] = logits.load(first, GROUP)
+        return
     if routing.sigmoid:
         for first in loop(0, experts, GROUP):
             probabilities[first] = 1.0 / (simd.exp(-_real(logits.load(first, GROUP), first, experts)) + 1.0)
@@ -147,20 +155,21 @@ def _in_best_groups(scores: Pointer, allowed: Pointer, merits: Pointer, routing:
     return allowed
 
 
-@kernel("choices", "batches", "batch_count", "sources", "starts")
+@kernel("choices", "batches", "batch_count", "sources", "owners", "starts")
 def group(
     job: Job,
     choices: Rows,
     batches: Rows,
     batch_count: Pointer,
     sources: Pointer,
+    owners: Pointer,
     starts: Pointer,
     tokens: Pointer,
     *,
     routing: Routing,
 ) -> None:
     """One job sorts all pairs, unless `route` has."""
-    _group(choices, batches, batch_count, sources, starts, tokens[0], routing)
+    _group(choices, batches, batch_count, sources, owners, starts, tokens[0], routing)
 
 
 def _group(
@@ -168,6 +177,7 @@ def _group(
     batches: Rows,
     batch_count: Pointer,
     sources: Pointer,
+    owners: Pointer,
     starts: Pointer,
     tokens: Index,
     routing: Routing,
@@ -191,7 +201,7 @@ def _group(
         for rank in loop(0, routing.used):
             expert = choices[token][rank]
             pair = choices[token][rank] = starts[expert]
-            sources[pair], starts[expert] = token, pair + 1
+            sources[pair], owners[pair], starts[expert] = token, expert, pair + 1
 
 
 def advice_address() -> int | None:
@@ -213,12 +223,28 @@ def read_ahead(job: Job, batches: Rows, madvise: Value, *stacks: Rows) -> None:
             call(madvise, first, minimum(stop - first, _ADVICE_BYTES), constant(mmap.MADV_WILLNEED, np.int32))
 
 
-@kernel("out")
-def look_up(job: Job, out: Rows, batches: Rows, values: Pointer) -> None:
-    """One job gives each pair of a batch its expert's value."""
-    batch = batches[job.index]
-    for pair in loop(batch[1], batch[1] + batch[2]):
-        out[pair][0] = values[batch[0]]
+@kernel("out", "quantized")
+def activate(
+    job: Job,
+    out: Rows,
+    quantized: Rows,
+    width: Value,
+    owners: Pointer,
+    *operands: Rows,
+    formula: Formula,
+    products: int,
+    quantize: bool,
+) -> None:
+    """One job does one pair. So many operands have a row for each pair, and the rest one for each expert."""
+    pair = job.index
+    rows = [each[pair if index < products else owners[pair]] for index, each in enumerate(operands)]
+    factors = {read.operand: rows[read.operand][0] for read in formula.reads if read.is_uniform}
+
+    def activated(column: Value) -> Value:
+        values = (factors[n] if n in factors else row.load(column, GROUP) for n, row in enumerate(rows))
+        return applied(formula, *values)
+
+    write_row(out[pair], quantized[pair] if quantize else None, width, activated)
 
 
 @kernel("out", "quantized")
@@ -232,16 +258,20 @@ def combine(
     choices: Rows,
     weights: Rows,
     used: Value,
-    *,
+    owners: Pointer,
+    *biases: Rows,
     quantize: bool,
 ) -> None:
-    """One job adds up one token's weighted results."""
+    """One job adds up one token's weighted results. `biases`, if given, has a row for each expert."""
     row = job.index
 
     def combined(column: Value) -> Value:
         total = Variable(addend[row].load(column, GROUP))
         for rank in loop(0, used):
-            result = results[choices[row][rank]].load(column, GROUP)
+            pair = choices[row][rank]
+            result = results[pair].load(column, GROUP)
+            for bias in biases:
+                result += bias[owners[pair]].load(column, GROUP)
             total.set(simd.multiply_add(result, weights[row][rank], total.get()))
         return total.get()
 

@@ -25,6 +25,8 @@ class Router:
     normalise: bool = False
     scale: float = 1.0
     groups_by_best: bool = False
+    given: bool = False
+    """The logits are the probabilities already."""
 
 
 def _checked(experts: int) -> int:
@@ -44,13 +46,20 @@ def grouping_kernel(experts: int) -> CudaKernel:
 
 
 def route(
-    router: Router, ids: Buffer, weights: Buffer, logits: Rows, bias: Buffer | None, tokens: int
+    router: Router, ids: Buffer, weights: Buffer, logits: Rows, bias: Rows | None, tokens: int
 ) -> Launch:
     """Write int32 `ids` and float32 `weights`, both [tokens, used], best expert first."""
     assert 0 < router.used <= router.experts
     assert 0 < router.groups_used <= router.groups
-    options = (router.used, router.sigmoid, router.groups_used, router.normalise, float(router.scale))
-    return Launch(route_kernel(router), tokens, ids, weights, *strided(logits), bias, *options)
+    options = (
+        router.used,
+        router.given,
+        router.sigmoid,
+        router.groups_used,
+        router.normalise,
+        float(router.scale),
+    )
+    return Launch(route_kernel(router), tokens, ids, weights, *strided(logits), *strided(bias), *options)
 
 
 def is_worth_grouping(pairs: int, expert_count: int) -> bool:
@@ -71,5 +80,14 @@ def group_pairs(
     return Launch(grouping_kernel(expert_count), 1, order, batches, limit, batch, experts, pairs)
 
 
-def combine(out: Output, results: Rows, weights: Buffer, used: int, addend: Rows | None) -> Launch:
-    return out.written_by(rowwise.COMBINE, *strided(results), weights, used, *strided(addend))
+def combine(
+    out: Output,
+    results: Rows,
+    weights: Buffer,
+    used: int,
+    addend: Rows | None,
+    biases: Buffer | None = None,
+    ids: Buffer | None = None,
+) -> Launch:
+    """`biases` has a row for each expert, and goes with the pairs' `ids`."""
+    return out.written_by(rowwise.COMBINE, *strided(results), weights, used, *strided(addend), biases, ids)

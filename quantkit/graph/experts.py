@@ -1,6 +1,5 @@
 """A mixture of experts, and the router that chooses among them."""
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -29,6 +28,8 @@ class Router:
     scale: float = 1.0
     groups_by_best: bool = False
     """Groups are ranked by their best score alone."""
+    given: bool = False
+    """The logits are the probabilities already."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,7 +43,8 @@ class Experts(Node):
 
     x: Node
     logits: Node
-    bias: Vector | None
+    bias: Node | None
+    """Of the scores. It may differ from row to row."""
     router: Router
     gate: str | None
     up: str
@@ -54,6 +56,10 @@ class Experts(Node):
     """For each expert, a factor of that matrix."""
     up_scale: Vector | None = None
     down_scale: Vector | None = None
+    gate_bias: Vector | None = None
+    """For each expert, a row to add to that product, after its factor."""
+    up_bias: Vector | None = None
+    down_bias: Vector | None = None
 
     @property
     def matrices(self) -> dict[str, int]:
@@ -67,18 +73,24 @@ class Experts(Node):
         return {self.up: len(self.activation.reads) * self.inner_width}
 
     @property
-    def scales(self) -> list[Vector]:
-        return [scale for scale in (self.gate_scale, self.up_scale, self.down_scale) if scale]
+    def tables(self) -> list[Vector]:
+        """The scales and biases that `inner_formula` reads. Each has a row for each expert."""
+        every = self.gate_scale, self.up_scale, self.down_scale, self.gate_bias, self.up_bias
+        return list(dict.fromkeys(table for table in every if table))
 
     @property
     def inner_formula(self) -> Formula:
-        """What `down` multiplies. Its operands are the activation's, then the expert's `scales`."""
+        """What `down` multiplies. Its operands are the activation's, then the expert's rows of `tables`."""
         count = len(self.activation.reads)
-        factors = (Read(index, 0, 0) for index in itertools.count(count))
-        scales = (self.gate_scale, self.up_scale)[-count:]
-        scaled = {Read(index): Read(index) * next(factors) for index, scale in enumerate(scales) if scale}
-        formula = self.activation.replaced(scaled) if scaled else self.activation
-        return formula * next(factors) if self.down_scale else formula
+        place = {table: index for index, table in enumerate(self.tables, count)}
+        products: dict[Read, Formula] = {}
+        for index, (scale, bias) in enumerate(
+            [(self.gate_scale, self.gate_bias), (self.up_scale, self.up_bias)][-count:]
+        ):
+            product = Read(index) * Read(place[scale], 0, 0) if scale else Read(index)
+            products[Read(index)] = product + Read(place[bias]) if bias else product
+        formula = self.activation.replaced(products)
+        return formula * Read(place[self.down_scale], 0, 0) if self.down_scale else formula
 
     def traffic(self, form: Callable[[str], Form], cell_bytes: int, cached: int) -> float:
         return super().traffic(form, cell_bytes, cached) * self.router.used / self.router.experts

@@ -18,8 +18,8 @@ template <int COUNT> DEVICE int rank_of(const float (&scores)[COUNT], int own) {
 
 DEVICE float or_lowest(float score) { return score == score ? score : minus_infinity(); }
 
-KERNEL route(int* ids, float* weights, const float* logits, i64 stride, const float* bias, int used, int sigmoid,
-             int groups_used, int normalise, float scale) {
+KERNEL route(int* ids, float* weights, const float* logits, i64 stride, const float* bias, i64 bias_stride, int used,
+             int given, int sigmoid, int groups_used, int normalise, float scale) {
   start_kernel();
   __shared__ __align__(16) float scores[EXPERTS];
   __shared__ float probabilities[EXPERTS], chosen[EXPERTS], group_scores[GROUPS];
@@ -27,15 +27,15 @@ KERNEL route(int* ids, float* weights, const float* logits, i64 stride, const fl
   logits += token * stride, ids += token * used, weights += token * used;
 
   float largest = minus_infinity(), total = 0;
-  if (!sigmoid) {
+  if (!sigmoid && !given) {
     for (int i = lane_id(); i < EXPERTS; i += 32) largest = fmaxf(largest, logits[i]);
     largest = warp_max(largest);
     for (int i = lane_id(); i < EXPERTS; i += 32) total += expf(logits[i] - largest);
     total = warp_sum(total);
   }
   for (int i = threadIdx.x; i < EXPERTS; i += THREADS) {
-    probabilities[i] = sigmoid ? 1 / (1 + expf(-logits[i])) : expf(logits[i] - largest) / total;
-    scores[i] = or_lowest(probabilities[i] + (bias ? bias[i] : 0));
+    probabilities[i] = given ? logits[i] : sigmoid ? 1 / (1 + expf(-logits[i])) : expf(logits[i] - largest) / total;
+    scores[i] = or_lowest(probabilities[i] + (bias ? bias[token * bias_stride + i] : 0));
   }
   __syncthreads();
 

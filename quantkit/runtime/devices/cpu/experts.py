@@ -10,6 +10,7 @@ from quantkit import graph
 from quantkit.kernels.cpu import experts, rowwise
 from quantkit.kernels.cpu.compiler.memory import zero_rows
 from quantkit.kernels.cpu.shapes import Batches
+from quantkit.runtime.devices.cpu.workspace import Integers
 from quantkit.runtime.devices.device import Floats
 
 if TYPE_CHECKING:
@@ -19,7 +20,8 @@ if TYPE_CHECKING:
 def add_experts(lowering: "Lowering", node: graph.Experts) -> None:
     arrays, count, router = lowering.scratch[node], lowering.counts[node], node.router
     floats, stages, width = lowering.floats, lowering.stages, node.inner_width
-    from_tokens = _add_routing(lowering, node)
+    owners = np.zeros(len(arrays.gate), np.int64)
+    from_tokens = _add_routing(lowering, node, owners)
     from_pairs = replace(from_tokens, sources=np.arange(len(arrays.gate), dtype=np.int64))
     stacks = [lowering.device.matrix(name) for name in node.matrices]
     if not all(stack.tiled for stack in stacks) and (madvise := experts.advice_address()):
@@ -31,24 +33,28 @@ def add_experts(lowering: "Lowering", node: graph.Experts) -> None:
         _tap_experts(lowering, name, router.experts, floats[node.x][:, : node.x.width], from_tokens)
         lowering.add_product(name, out, lowering.forms(node.x), from_tokens)
         operands += [out[:, first:] for first in range(0, rows, width)]
-    factors = [out for out in (arrays.gate_scale, arrays.up_scale, arrays.down_scale) if out is not None]
-    for scale, out in zip(node.scales, factors, strict=True):
-        stages.add(experts.look_up(out, arrays.batches, floats[scale][0]), times=from_tokens.count)
-    inner = arrays.gate, arrays.quantized
+
+    def by_expert(table: graph.Vector) -> Floats:
+        return floats[table][0, : table.width].reshape(router.experts, -1)
+
+    inner, constants = (
+        (arrays.gate, arrays.quantized),
+        {"formula": node.inner_formula, "products": len(operands)},
+    )
     call = rowwise.call(
-        rowwise.elementwise, inner, width, *operands, *factors, formula=node.inner_formula, size=0
+        experts.activate, inner, width, owners, *operands, *map(by_expert, node.tables), **constants
     )
     stages.add(call, router.used, count.rows)
     lowering.tap(node.down, lambda: arrays.gate[arrays.choices[: count.rows[0]].ravel(), :width])
     _tap_experts(lowering, node.down, router.experts, arrays.gate[:, :width], from_pairs)
     lowering.add_product(node.down, arrays.down, inner, from_pairs)
     addend = floats[node.addend] if node.addend else zero_rows(floats[node])
-    lowering.add_rowwise(
-        node, experts.combine, addend, arrays.down, arrays.choices, arrays.weights, router.used
-    )
+    biases = [by_expert(node.down_bias)] if node.down_bias else []
+    chosen = arrays.choices, arrays.weights, router.used, owners
+    lowering.add_rowwise(node, experts.combine, addend, arrays.down, *chosen, *biases)
 
 
-def _add_routing(lowering: "Lowering", node: graph.Experts) -> Batches:
+def _add_routing(lowering: "Lowering", node: graph.Experts, owners: Integers) -> Batches:
     arrays, count, router = lowering.scratch[node], lowering.counts[node], node.router
     routing = experts.Routing(
         router.experts,
@@ -58,13 +64,15 @@ def _add_routing(lowering: "Lowering", node: graph.Experts) -> Batches:
         router.groups_used,
         router.normalise,
         router.groups_by_best,
+        router.given,
     )
     own_count = np.zeros(1, np.int64)  # a replay may write a count only once
     batches = Batches(arrays.batches, own_count, arrays.sources[0])
     logits = lowering.floats[node.logits]
     bias = lowering.floats[node.bias] if node.bias else zero_rows(arrays.work)
-    choosing = arrays.weights, arrays.work, logits, bias[0], float(router.scale)
-    grouping = arrays.choices, batches.table, batches.count, batches.sources, arrays.starts[0], count.rows
+    choosing = arrays.weights, arrays.work, logits, bias, float(router.scale)
+    pairs = batches.sources, owners
+    grouping = arrays.choices, batches.table, batches.count, *pairs, arrays.starts[0], count.rows
     lowering.stages.add(experts.route(*choosing, *grouping, routing=routing), times=count.rows)
     lowering.stages.add(experts.group(*grouping, routing=routing), times=count.not_one)
     return batches

@@ -73,7 +73,7 @@ def experts(lowering: "Lowering", node: graph.Experts) -> None:
     floats, rows, used, width = lowering.floats, lowering.rows[node], node.router.used, node.inner_width
     ids, weights, activated, results, *others = lowering.borrowed
     pairs, (*projections, down), x = rows * used, lowering.matrices(node), lowering.input(node.x)
-    bias = None if node.bias is None else floats[node.bias].buffer
+    bias = None if node.bias is None else floats[node.bias]
     lowering.add(
         routing.route(routing.Router(**vars(node.router)), ids, weights, floats[node.logits], bias, rows)
     )
@@ -83,9 +83,10 @@ def experts(lowering: "Lowering", node: graph.Experts) -> None:
     for matrix, buffer in zip(projections, others, strict=False):
         out = _multiply_pairs(lowering, matrix, x, ids, pairs, used, buffer)
         operands += [from_column(out, first) for first in range(0, matrix.shape.rows, width)]
-    for scale, buffer in zip(node.scales, others[len(projections) :], strict=True):
-        operands.append(Rows(buffer, 1))
-        lowering.add(rowwise.pick(Output(pairs, 1, operands[-1]), Rows(floats[scale].buffer, 1), ids))
+    for table, buffer in zip(node.tables, others[len(projections) :], strict=True):
+        size = table.width // node.router.experts
+        operands.append(Rows(buffer, size))
+        lowering.add(rowwise.pick(Output(pairs, size, operands[-1]), Rows(floats[table].buffer, size), ids))
     formula = node.inner_formula
     if (
         formula in GATES
@@ -99,13 +100,15 @@ def experts(lowering: "Lowering", node: graph.Experts) -> None:
         lowering.tap(node.down, inner, pairs, width, ids)
     each = _multiply_pairs(lowering, down, inner, ids, pairs, 1, results)
     addend = None if node.addend is None else floats[node.addend]
-    lowering.add(routing.combine(lowering.results[node], each, weights, used, addend))
+    biases = floats[node.down_bias].buffer if node.down_bias else None
+    lowering.add(routing.combine(lowering.results[node], each, weights, used, addend, biases, ids))
 
 
 def expert_sizes(layout: GpuLayout, node: graph.Experts, rows: int) -> list[int]:
-    """Ids, weights, the activation, its product with `down`, each projection, and each scale."""
+    """Ids, weights, the activation, its product with `down`, each projection, and a row of each table."""
     projected = [sum(node.projections[name] for name in stack.names) for stack in layout.stacks[node][:-1]]
-    widths = 1, 1, node.inner_width, node.width, *projected, *[1] * len(node.scales)
+    tables = [table.width // node.router.experts for table in node.tables]
+    widths = 1, 1, node.inner_width, node.width, *projected, *tables
     return [4 * rows * node.router.used * width for width in widths]
 
 

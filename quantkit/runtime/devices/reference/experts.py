@@ -24,13 +24,19 @@ def experts(run: "Interpreter", node: graph.Experts) -> Floats:
         run.show((name, expert), inputs)
         return run.product(inputs, name, expert, node.router.experts)
 
+    def own_row(table: graph.Vector, expert: int) -> Floats:
+        return run.values[table][0].reshape(node.router.experts, -1)[expert, None]
+
     for expert in np.unique(chosen).tolist():
         rows, slots = np.nonzero(chosen == expert)
         projected = np.hstack([product(x[rows], name, expert) for name in node.projections])
         operands = np.hsplit(projected, projected.shape[1] // node.inner_width)
-        operands += [run.values[scale][:, expert, None] for scale in node.scales]
+        operands += [own_row(table, expert) for table in node.tables]
         inner[rows, slots] = formulas.compute(node.inner_formula, operands, node.inner_width)
-        out[rows] += shares[rows, slots, None] * product(inner[rows, slots], node.down, expert)
+        result = product(inner[rows, slots], node.down, expert)
+        if node.down_bias:
+            result = result + own_row(node.down_bias, expert)
+        out[rows] += shares[rows, slots, None] * result
     for name in node.projections:
         run.show(name, x)
     run.show(node.down, inner.reshape(-1, node.inner_width))
@@ -39,7 +45,8 @@ def experts(run: "Interpreter", node: graph.Experts) -> Floats:
 
 def route(router: graph.Router, logits: Floats, bias: Floats | None) -> tuple[NDArray[np.intp], Floats]:
     """Each row's experts, best first, and their weights. Both are [rows, used]."""
-    probabilities = operations.sigmoid(logits) if router.sigmoid else operations.softmax(logits)
+    gating = operations.sigmoid if router.sigmoid else operations.softmax
+    probabilities = logits if router.given else gating(logits)
     scores = probabilities if bias is None else probabilities + bias
     if router.groups > 1:
         grouped = heads_of(scores, router.groups).copy()

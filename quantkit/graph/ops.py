@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from itertools import accumulate
+from typing import Any
 
 from quantkit.errors import FormatError, UnsupportedError
 from quantkit.format import GGUFFile
@@ -27,8 +28,6 @@ from quantkit.graph.recurrent import CausalConv, DeltaRule, Mamba2
 from quantkit.graph.rope import NO_ROPE, Rope
 from quantkit.reference import formulas
 from quantkit.reference.formulas import Formula, Read
-
-_UNGATED = formulas.relu_squared(Read(0))
 
 
 class Ops:
@@ -143,33 +142,35 @@ class Ops:
         self,
         x: Node,
         logits: Node,
-        bias: Vector | None,
+        bias: Node | None,
         router: Router,
         names: str,
         inner_width: int,
+        activation: Formula = formulas.SILU_GATED,
         *,
-        gated: bool = True,
+        needs_bias: bool = False,
     ) -> Node:
-        """`names` has {} in the place of gate, up, gate_up and down. Ungated experts square a ReLU."""
+        """`names` has {} in the place of gate, up, gate_up and down.
 
-        def stack(role: str, rows: int, columns: int) -> tuple[str, Vector | None]:
+        `activation` reads the gate and then up; or only up, if there is no gate.
+        """
+        count, is_gated = router.experts, len(activation.reads) == 2
+        tables: dict[str, Any] = {}
+
+        def stack(role: str, rows: int, columns: int) -> str:
             name = names.format(role)
-            return self.checked(f"{name}.weight", router.experts, rows, columns), self._scale(
-                name, router.experts
-            )
+            weight, scale = self.checked(f"{name}.weight", count, rows, columns), self._scale(name, count)
+            tables.update({f"{part}_scale": scale for part in role.split("_")})
+            if needs_bias:
+                tables[f"{role}_bias"] = self.vector(f"{name}.bias", count, rows)
+            return weight
 
-        gate = gate_scale = None
-        if gated and self.has(names.format("gate_up") + ".weight"):
-            up, up_scale = stack("gate_up", 2 * inner_width, x.width)
-            gate_scale = up_scale
-        else:
-            if gated:
-                gate, gate_scale = stack("gate", inner_width, x.width)
-            up, up_scale = stack("up", inner_width, x.width)
-        down, down_scale = stack("down", x.width, inner_width)
-        activation, scales = formulas.SILU_GATED if gated else _UNGATED, (gate_scale, up_scale, down_scale)
+        is_fused = is_gated and not needs_bias and self.has(names.format("gate_up") + ".weight")
+        gate = stack("gate", inner_width, x.width) if is_gated and not is_fused else None
+        up = stack("gate_up", 2 * inner_width, x.width) if is_fused else stack("up", inner_width, x.width)
+        down = stack("down", x.width, inner_width)
         return Experts(
-            x.width, x, logits, bias, router, gate, up, down, inner_width, None, activation, *scales
+            x.width, x, logits, bias, router, gate, up, down, inner_width, None, activation, **tables
         )
 
     def attention(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from quantkit.errors import UnsupportedError
 from quantkit.graph import Node, Ops, Router
 from quantkit.models.config import Config
+from quantkit.reference import formulas
 
 SOFTMAX, SIGMOID = 1, 2  # values of expert_gating_func
 
@@ -62,7 +63,8 @@ class Mixture:
         shared_logit = ops.linear(h, name + "ffn_gate_inp_shexp", 1) if self.shared_gate else None
         bias = ops.vector(name + "exp_probs_b.bias", self.router.experts) if self.biased else None
         x = ops.linear(h, name + "ffn_latent_down", self.latent_width) if self.latent_width else h
-        routed = ops.experts(x, logits, bias, self.router, name + "ffn_{}_exps", self.width, gated=self.gated)
+        activation = formulas.SILU_GATED if self.gated else formulas.relu_squared(formulas.Read(0))
+        routed = ops.experts(x, logits, bias, self.router, name + "ffn_{}_exps", self.width, activation)
         if self.latent_width:
             routed = ops.linear(routed, name + "ffn_latent_up", h.width)
         if not self.shared_width:

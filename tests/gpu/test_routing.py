@@ -24,7 +24,7 @@ def rows_of(gpu, array):
 def routed(gpu, router, logits, bias=None):
     shape = (len(logits), router.used)
     ids, weights = gpu.allocate(4 * np.prod(shape)), gpu.allocate(4 * np.prod(shape))
-    bias = None if bias is None else rows_of(gpu, bias).buffer
+    bias = None if bias is None else Rows(rows_of(gpu, bias).buffer, 0)
     gpu.run([routing.route(router, ids, weights, rows_of(gpu, logits), bias, len(logits))])
     return gpu.download(ids, shape, np.int32), gpu.download(weights, shape, np.float32)
 

@@ -144,6 +144,31 @@ def experts(weights, form, scaled):
     return out, expected
 
 
+def biased_experts_chosen_by_row(weights):
+    """Biases on all three products, probabilities that come ready, and scores with a bias for each row."""
+    count, width, inner = 4, 70, 40
+    x, probabilities, lift = graph.Hidden(width), graph.Hidden(count), graph.Hidden(count)
+    shapes = {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
+    names = [weights.add(role, count * rows, columns) for role, (rows, columns) in shapes.items()]
+    tables = {f"{role}_bias": weights.vector(f"{role}_bias", count * n) for role, (n, _) in shapes.items()}
+    tables |= {role: weights.vector(role, count) for role in ("up_scale", "down_scale")}
+    router, activation = graph.Router(count, 2, given=True), formulas.minimum(Read(0), 0.5) * (Read(1) + 1)
+    out = graph.Experts(width, x, probabilities, lift, router, *names, inner, None, activation, **tables)
+
+    def expected(x, probabilities, lift):
+        def product(role, inputs):
+            stack = values(weights, role).reshape(count, *shapes[role])
+            factors = values(weights, f"{role}_scale").T if f"{role}_scale" in tables else 1
+            bias = values(weights, f"{role}_bias").reshape(count, -1)
+            return np.einsum("erc,tec->ter", stack, inputs) * factors + bias
+
+        each, scores = np.repeat(x[:, None], count, axis=1), probabilities + lift
+        results = product("down", np.minimum(product("gate", each), 0.5) * (product("up", each) + 1))
+        return np.einsum("te,ter->tr", probabilities * (scores >= np.sort(scores)[:, -2:-1]), results)
+
+    return out, expected
+
+
 CASES = {
     "heads-that-tile-a-warp": (gated_head_norm, 5, 32),
     "ragged-heads": (gated_head_norm, 5, 54),
@@ -159,6 +184,7 @@ CASES = {
     "fused-scaled-experts": (experts, "fused", True),
     "scaled-experts": (experts, "separate", True),
     "ungated-scaled-experts": (experts, "ungated", True),
+    "biased-experts-chosen-by-row": (biased_experts_chosen_by_row,),
 }
 
 

@@ -83,7 +83,7 @@ def product(ggml_type):
 @pytest.mark.parametrize("target", FOREIGN.values(), ids=FOREIGN)
 def test_other_cpus_compile(target):
     attend = [FLOATS, FLOATS, OCTETS, OCTETS, NUMBERS, TABLE, TABLE, NUMBERS, NUMBER, NUMBER]
-    route = [FLOATS, FLOATS, FLOATS, "<f4*", "<f4", TABLE, TABLE, *[NUMBERS] * 4]
+    route = [FLOATS, FLOATS, FLOATS, FLOATS, "<f4", TABLE, TABLE, *[NUMBERS] * 5]
     runs, shape = [FLOATS, FLOATS, TABLE, NUMBERS], {"shape": StateHeads(19, 21)}
     cases = [
         *(product(type_named(name)) for name in ("IQ4_NL", "IQ3_XXS", "BF16")),

@@ -26,7 +26,7 @@ def decisive_tokens(path, count, margin=0.1, seed=0, **options):
 
     def watched(router, logits, bias):
         nudges = rng.choice(np.float32([-margin, margin]), (_NUDGES, router.experts))
-        chosen = np.sort(route(router, logits[-1] + nudges, bias)[0])
+        chosen = np.sort(route(router, logits[-1] + nudges, None if bias is None else bias[-1])[0])
         ties.append((chosen != chosen[0]).any())
         return route(router, logits, bias)
 

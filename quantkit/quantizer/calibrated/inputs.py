@@ -84,15 +84,19 @@ class _Experts(Input):
         names, x = ([node.down], node.down) if is_down else (list(node.projections), node.x)
         super().__init__(names, [x, node.logits, node if is_down else node.addend or node.x], workers)
         self.members, self.writer = node.router.experts, node if is_down and node.addend else None
-        self._router, self._bias = node.router, layer.vector(node.bias.weight) if node.bias else None
+        self._router, self._bias = node.router, None
+        if isinstance(node.bias, graph.Vector):
+            self._bias = layer.vector(node.bias.weight)
+        elif node.bias:
+            self.watched.append(node.bias)
         self._columns = node.inner_width if is_down else node.x.width
         # An expert's inner values are its own, so only its input has something to learn from the others'.
         self._pooled = None if is_down else Sums(node.x.width, workers)
         self._batches: list[tuple[NDArray[np.intp], Floats, Floats, Floats | None]] = []
 
     def add(self, rows: Sequence[Floats], goal: Floats | None) -> None:
-        x, logits, hidden = rows
-        chosen, shares = route(self._router, logits, self._bias)
+        x, logits, hidden, *biases = rows
+        chosen, shares = route(self._router, logits, biases[0] if biases else self._bias)
         factors, x = shares * _per_larger_norm(hidden, goal), x.reshape(len(logits), -1, self._columns)
         if self._pooled:
             self._pooled.add(x[:, 0])

@@ -48,9 +48,6 @@ class ExpertArrays(NamedTuple):
     gate: Floats
     """The first projection, and then the activation."""
     up: Floats | None
-    gate_scale: Floats | None
-    up_scale: Floats | None
-    down_scale: Floats | None
 
 
 def heads_of(node: graph.Attention, capacity: Capacity) -> Heads:
@@ -164,9 +161,6 @@ def _expert_arrays(space: Workspace, node: graph.Experts) -> ExpertArrays:
         up=take(float_rows, pairs, rest[0]) if rest else None,
         quantized=take(quantized_rows, pairs, node.inner_width) if space.is_quantized(node.down) else None,
         down=take(float_rows, pairs, node.width),
-        gate_scale=take(float_rows, pairs, 1) if node.gate_scale else None,
-        up_scale=take(float_rows, pairs, 1) if node.up_scale else None,
-        down_scale=take(float_rows, pairs, 1) if node.down_scale else None,
     )
 
 

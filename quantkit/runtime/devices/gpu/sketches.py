@@ -76,6 +76,7 @@ class Sketcher:
             weight, scale = self._resized(node.weight, width, columns), 1.0 if node.scale == 1 else 0.75
             return self._sketch(node, width, x=x, weight=weight, scale=scale)
         experts, width, inner = node.router.experts, 2 * TILE_ROWS, self._least(node.down)
+        tables = {"gate_bias": inner, "up_bias": inner, "down_bias": width} | dict.fromkeys(_SCALES, 1)
         return self._sketch(
             node,
             width,
@@ -87,7 +88,7 @@ class Sketcher:
             up=self._resized(
                 node.up, experts * inner * node.projections[node.up] // node.inner_width, columns
             ),
-            **{role: self._input(scale, experts) for role in _SCALES if (scale := getattr(node, role))},
+            **self._inputs(node, **{role: experts * n for role, n in tables.items() if getattr(node, role)}),
             down=self._resized(node.down, experts * width, inner),
             inner_width=inner,
         )

@@ -148,6 +148,7 @@ def evaluate(
 _NUMPY: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("add", "subtract", "multiply", "divide", "negative", "exp")},
     "constant": np.float64,
+    "sqrt": np.sqrt,
     "minimum": np.minimum,
     "maximum": np.maximum,
     "multiply_add": lambda a, b, c: a * b + c,
@@ -173,6 +174,10 @@ def compute(
 
 def exp(x: Formula) -> Formula:
     return _call("exp", x)
+
+
+def sqrt(x: Formula) -> Formula:
+    return _call("sqrt", x)
 
 
 def minimum(x: Formula, limit: Term) -> Formula:

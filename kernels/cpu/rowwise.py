@@ -37,6 +37,7 @@ _PRIMITIVES: dict[str, Callable[..., Value]] = {
     "divide": Value.__truediv__,
     "negative": Value.__neg__,
     "exp": simd.exp,
+    "sqrt": simd.square_root,
     "minimum": minimum,
     "maximum": maximum,
     "multiply_add": simd.multiply_add,

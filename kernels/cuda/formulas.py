@@ -16,6 +16,7 @@ _PRIMITIVES = {
     "divide": "__fdividef({0}, {1})",
     "negative": "-{0}",
     "exp": "__expf({0})",
+    "sqrt": "sqrtf({0})",
     "minimum": "{0} > {1} ? {1} : {0}",
     "maximum": "{0} < {1} ? {1} : {0}",
     "multiply_add": "fmaf({0}, {1}, {2})",

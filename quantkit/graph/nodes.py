@@ -30,6 +30,13 @@ class CacheShape:
     """0 where the values are part of the keys."""
     window: int | None = None
     """Nothing older is ever read."""
+    ratio: int = 1
+    """So many positions share a cell, which lies in the page of the last of them."""
+    kind: str = "attention"
+    """With the layer, it names the cache."""
+
+    def cells_in(self, page_positions: int) -> int:
+        return -(-page_positions // self.ratio)
 
 
 @dataclass(frozen=True)

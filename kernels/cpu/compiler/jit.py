@@ -23,7 +23,7 @@ from quantkit.kernels.cpu.compiler.values import Pointer, Rows, Value, tracing
 
 Argument: TypeAlias = NDArray[Any] | int | float
 
-SCRATCH_BYTES = 1 << 16
+SCRATCH_BYTES = 1 << 20
 
 _LOCK = ForkSafeLock()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from itertools import count
 from typing import NamedTuple
 
@@ -20,6 +21,14 @@ GPU_ROWS = 1024
 NO_SLOT = -1
 _ROWS, _ZEROS = np.arange(GPU_ROWS, dtype=np.int64), np.zeros(GPU_ROWS, np.int64)
 _NO_RUNS = np.empty((0, 4), np.int64)
+
+
+class Store(Enum):
+    """What a device keeps between steps, each in numbered items."""
+
+    PAGES = auto()
+    WINDOW_PAGES = auto()
+    STATES = auto()
 
 
 @dataclass(frozen=True)
@@ -102,6 +111,7 @@ class Span(NamedTuple):
     runs: Sequence[tuple[int, int, int]]
     """(rows, source slot, target slot)."""
     history: Sequence[int] = ()
+    window_pages: NDArray[np.int64] | None = None
 
 
 def step_of(spans: Sequence[Span], logit_rows: Sequence[int]) -> Step:
@@ -112,19 +122,28 @@ def step_of(spans: Sequence[Span], logit_rows: Sequence[int]) -> Step:
             row += run[0]
     histories = [span.history for span in spans]
     last = np.array(logit_rows, np.int64), np.array(runs, np.int64) if runs else _NO_RUNS, histories
+    windows = [span.window_pages for span in spans if span.window_pages is not None]
+    pages, window_pages = _stacked([span.pages for span in spans]), _stacked(windows) if windows else None
     if len(spans) == 1 and (rows := len(spans[0].tokens)) <= GPU_ROWS:  # a GPU is idle while this runs
-        tokens, first, own, *_ = spans[0]
-        return Step(np.array(tokens, np.int64), _ROWS[:rows] + first, _ZEROS[:rows], own[None], *last)
-    pages = np.zeros((len(spans), max(len(span.pages) for span in spans)), np.int64)
-    for own, span in zip(pages, spans, strict=True):
-        own[: len(span.pages)] = span.pages
-    triples = [
-        (token, position, number)
-        for number, span in enumerate(spans)
-        for position, token in enumerate(span.tokens, span.first_position)
-    ]
-    ids, positions, sequences = np.array(triples, np.int64).T
-    return Step(ids, positions, sequences, pages, *last)
+        ids = np.array(spans[0].tokens, np.int64)
+        positions, sequences = _ROWS[:rows] + spans[0].first_position, _ZEROS[:rows]
+    else:
+        triples = [
+            (token, position, number)
+            for number, span in enumerate(spans)
+            for position, token in enumerate(span.tokens, span.first_position)
+        ]
+        ids, positions, sequences = np.array(triples, np.int64).T
+    return Step(ids, positions, sequences, pages, *last, window_pages=window_pages)
+
+
+def _stacked(tables: Sequence[NDArray[np.int64]]) -> NDArray[np.int64]:
+    if len(tables) == 1:
+        return tables[0][None]
+    stack = np.zeros((len(tables), max(map(len, tables))), np.int64)
+    for row, table in zip(stack, tables, strict=True):
+        row[: len(table)] = table
+    return stack
 
 
 class OneSequence:

@@ -25,7 +25,7 @@ class Memory:
     device: str
     capacity: int
     overhead: int = 0
-    """What the driver will take of it."""
+    """What else will take of it: a GPU's driver, or an image encoder."""
     title: str = ""
     """The name of the card, if it is here."""
 

@@ -72,7 +72,8 @@ class Placement:
                 )
                 extra = _COMPILER_BYTES if memory.device == CPU else memory.overhead
             if memory.device == CPU:
-                extra += _PYTHON_BYTES + (0 if recording.hidden else _BYTES_PER_TOKEN * recording.vocabulary)
+                extra += memory.overhead + _PYTHON_BYTES
+                extra += 0 if recording.hidden else _BYTES_PER_TOKEN * recording.vocabulary
                 extra += _TORCH_BYTES if recording.hidden or not recording.has_head else 0
             footprint = replace(footprint, work_bytes=footprint.work_bytes + extra)
             shares[memory.device] = Share(memory, own, footprint)

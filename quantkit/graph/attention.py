@@ -27,10 +27,11 @@ class Attention(Node):
 
     Without v (latent attention), a value is the first `value_size` of its cached key, and only keys are kept.
     With a window, a row sees back only that many positions, its own included.
+    With a `source` it has neither k nor v, and reads the cache that an earlier node keeps.
     """
 
     q: Node
-    k: Node
+    k: Node | None
     v: Node | None
     layer: int
     kv_heads: int
@@ -42,10 +43,11 @@ class Attention(Node):
     """For each query head, one more logit of its softmax, which has no value."""
     soft_cap: float = 0.0
     """If set, a scaled score s becomes `soft_cap * tanh(s / soft_cap)`."""
+    source: CacheShape | None = None
 
     @property
     def key_size(self) -> int:
-        return self.k.width // self.kv_heads
+        return self.k.width // self.kv_heads if self.k else self.reads.key_size
 
     @property
     def value_size(self) -> int:
@@ -53,10 +55,16 @@ class Attention(Node):
 
     @property
     def group(self) -> int:
-        return self.q.width // self.k.width
+        return self.q.width // (self.kv_heads * self.key_size)
 
     @property
-    def cache(self) -> CacheShape:
+    def cache(self) -> CacheShape | None:
+        return None if self.source else self.reads
+
+    @property
+    def reads(self) -> CacheShape:
+        if self.source:
+            return self.source
         value_size = 0 if self.v is None else self.value_size
         return CacheShape(self.layer, self.kv_heads, self.key_size, value_size, self.window)
 

@@ -3,17 +3,21 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from quantkit.graph import CacheShape
 from quantkit.graph.recording import Segment
 from quantkit.graph.weights import Weight as Weight
 from quantkit.graph.weights import Weights
 from quantkit.runtime.cache.step import CPU_ROWS, Step
+from quantkit.runtime.cache.step import Store as Store
 
 Floats: TypeAlias = NDArray[np.float32]
+Bytes: TypeAlias = NDArray[np.uint8]
 Taps: TypeAlias = Mapping[str | tuple[str, int], Callable[[Floats], None]]
 """By weight name, or by (weight name, expert), functions that are shown that matmul's input: for an expert,
 the rows routed to it, if there are any. They must copy what they keep."""
@@ -33,6 +37,13 @@ class Capacity:
     """Each holds one copy of every recurrent node's state: a sequence's own, or a snapshot."""
     window_page_count: int = 0
     """The pages of the layers that have a window. With 0 they use `page_count` and `Step.pages`."""
+
+    def is_windowed(self, cache: CacheShape) -> bool:
+        """Whether `Step.window_pages` addresses it."""
+        return bool(cache.window and self.window_page_count)
+
+    def pages_of(self, cache: CacheShape) -> int:
+        return self.window_page_count if self.is_windowed(cache) else self.page_count
 
 
 class Program(Protocol):
@@ -81,8 +92,23 @@ class Device(ABC):
         """Load the weights that the nodes name, unless they are loaded, and record how to run them."""
 
     @abstractmethod
-    def copy_page(self, source: int, target: int) -> None:
-        """In the KV cache of each of its layers, between steps."""
+    def copy_page(self, source: int, target: int, windowed: bool = False) -> None:
+        """In the KV cache of each of its layers that has such pages, between steps."""
+
+    def item_bytes(self, kind: Store) -> int:
+        """Of one page or slot, in all the layers that it has loaded."""
+
+    def read(self, kind: Store, numbers: Sequence[int]) -> Bytes:
+        """[numbers, `item_bytes`], between steps. Each class of device has its own layout."""
+
+    def write(self, kind: Store, numbers: Sequence[int], data: Bytes) -> None:
+        """What `read` gave, on a device of this class with the same layers and cache types."""
+
+    @staticmethod
+    def _parts(data: Bytes, sizes: Sequence[int]) -> list[Bytes]:
+        if data.shape[1] != sum(sizes):
+            raise ValueError(f"A page or slot has {sum(sizes)} bytes on this device, not {data.shape[1]}.")
+        return [data[:, start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
 
     def weight(self, name: str) -> Weight:
         return self.weights.read(name)

@@ -13,6 +13,7 @@ from quantkit.kernels.gpu.matrix import FEW_TOKENS, GPU_TYPES, TILE_ROWS, Shape
 from quantkit.reference.types import TYPES_BY_NAME
 from quantkit.runtime.cache.step import PAGE
 from quantkit.runtime.devices.device import Capacity
+from quantkit.runtime.devices.views import View
 
 Names: TypeAlias = tuple[str, ...]
 
@@ -57,6 +58,7 @@ class GpuLayout:
         self.head_norms = {n for n in self.nodes if isinstance(n, graph.RmsNorm) and self._is_head_norm(n)}
         """Those that attention applies itself."""
         self.heads = {node: self._heads(node) for node in self.nodes if isinstance(node, graph.Attention)}
+        self.views = {node: View.of(node, capacity, node in self.kept) for node in self.heads}
 
     def _fuse_projections(self, weights: Weights, segment: Segment) -> None:
         """Matrices of one type with one input, such as Q, K and V. Their results are strided."""

@@ -58,7 +58,7 @@ def step_bytes(capacity: Capacity) -> int:
 
 
 class StepBuffer:
-    def __init__(self, gpu: Gpu, capacity: Capacity, *, has_state: bool = False) -> None:
+    def __init__(self, gpu: Gpu, capacity: Capacity, views: object = (), *, has_state: bool = False) -> None:
         self._gpu, self._page_count, self._has_state = gpu, capacity.page_count, has_state
         self._buffer, self._arrivals = gpu.allocate(step_bytes(capacity)), gpu.allocate(4 * gpu.processors)
         gpu.zero(self._buffer)

@@ -23,20 +23,20 @@ class Cache:
 
     def __init__(self, cells: int, kv_heads: int, size: int, type_name: str) -> None:
         self._type = type_named(type_name)
-        self._data = np.zeros((cells, kv_heads, self._type.row_bytes(size)), np.uint8)
+        self.data = np.zeros((cells, kv_heads, self._type.row_bytes(size)), np.uint8)
 
     def store(self, cells: NDArray[np.int64], new: Floats) -> None:
         if self._type.is_quantized:
-            self._data[cells] = operations.nearest_q8_0(new)
+            self.data[cells] = operations.nearest_q8_0(new)
         else:
             saturated = np.clip(new, -operations.HALF_MAX, operations.HALF_MAX)
-            self._data.view(self._type.layout)[cells] = saturated
+            self.data.view(self._type.layout)[cells] = saturated
 
     def copy_page(self, source: int, target: int) -> None:
-        self._data[target * PAGE :][:PAGE] = self._data[source * PAGE :][:PAGE]
+        self.data[target * PAGE :][:PAGE] = self.data[source * PAGE :][:PAGE]
 
     def read(self, cells: NDArray[np.int64], head: int) -> Floats:
-        return decode(self._data[cells, head], self._type)
+        return decode(self.data[cells, head], self._type)
 
 
 def attention(run: "Interpreter", node: graph.Attention) -> Floats:

@@ -11,6 +11,7 @@ from quantkit.graph.attention import Attention, Sight
 from quantkit.graph.derived import tensor_of
 from quantkit.graph.experts import Experts, Router
 from quantkit.graph.nodes import (
+    CacheShape,
     Columns,
     Elementwise,
     Embedding,
@@ -190,6 +191,22 @@ class Ops:
     ) -> Attention:
         width, rope = q.width // k.width * v.width, rope or NO_ROPE
         return Attention(width, q, k, v, layer, kv_heads, rope, scale, window, sight, sinks, soft_cap)
+
+    def shared_attention(
+        self,
+        q: Node,
+        source: CacheShape,
+        *,
+        rope: Rope | None,
+        scale: float,
+        sight: Sight = Sight.CAUSAL,
+        sinks: Vector | None = None,
+        soft_cap: float = 0.0,
+    ) -> Attention:
+        """Attend to the keys and values of the earlier attention whose `cache` equals `source`."""
+        width, place = q.width // source.key_size * source.value_size, (source.layer, source.kv_heads)
+        options = source.window, sight, sinks, soft_cap, source
+        return Attention(width, q, None, None, *place, rope or NO_ROPE, scale, *options)
 
     def latent_attention(
         self, q: Node, k: Node, value_size: int, *, layer: int, rope: Rope, scale: float

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
 from quantkit import graph
+from quantkit.errors import UnsupportedError
 from quantkit.graph.derived import source_of
 from quantkit.graph.fusion import fuse
+from quantkit.graph.narrowing import narrowed
 from quantkit.graph.nodes import Node
 from quantkit.graph.ops import Ops
 from quantkit.reference.formulas import Call
@@ -57,6 +59,7 @@ class Recording:
     """The nodes after fusion, which leaves the norms with the gains `shown` as they are.
 
     A *stage* is a layer's number. The head's is the layer count, and the embedding has the first stage.
+    With `narrow`, layers may be left only the rows that need logits (see `narrowing.py`).
     """
 
     def __init__(
@@ -68,6 +71,7 @@ class Recording:
         embed: bool = True,
         head: bool = True,
         shown: Collection[str] = (),
+        narrow: bool = False,
     ) -> None:
         self.layers, self.has_head, self.vocabulary = layers, head, architecture.vocabulary
         self.hidden = None if embed else graph.Hidden(architecture.width)
@@ -75,7 +79,9 @@ class Recording:
         for index in layers:
             states.append(architecture.layer(ops, states[-1], index))
         ends = [x.serial for x in states[1:]]
-        self.output = fuse(architecture.head(ops, states[-1]) if head else states[-1], states, shown)
+        output = architecture.head(ops, states[-1]) if head else states[-1]
+        new = narrowed(output) if narrow else {}
+        self.output = fuse(new.get(output, output), [new.get(x, x) for x in states], shown)
         everything = graph.in_order(self.output)
         self.inputs = [node for node in everything if isinstance(node, graph.Input)]
         self.nodes = [node for node in everything if not isinstance(node, graph.Hidden | graph.Input)]
@@ -83,6 +89,13 @@ class Recording:
         self.stages = {node: stages[bisect_left(ends, node.serial)] for node in self.nodes}
         self.tensors = {node: name for node in self.nodes if (name := _leading_tensor(node))}
         """For each node that can run away from its layer, the tensor that it goes with."""
+        self._keepers = _keepers(self.nodes)
+        self.tied_layers = {
+            layer
+            for reader, keeper in self._keepers.items()
+            for layer in range(self.stages[keeper] + 1, self.stages[reader] + 1)
+        }
+        """Those that cannot be recorded without the layer before, because of a shared KV cache."""
         self._inputs = {node: node.inputs for node in self.nodes}
         self._kept = frozenset(graph.logit_nodes(self.nodes))
         _check_logit_rows(self._kept)
@@ -112,7 +125,9 @@ class Recording:
             if _follows_its_reader(node):
                 continue
             place = homes[self.stages[node]]
-            if node in self.tensors:
+            if node in self._keepers:
+                place = places[self._keepers[node]]
+            elif node in self.tensors:
                 place = elsewhere.get(self.tensors[node], place)
             elif isinstance(node, graph.Elementwise) and not _is_sum(node):
                 place = next((places[x] for x in reversed(self._inputs[node]) if x in places), place)
@@ -127,6 +142,24 @@ class Recording:
     def _segment(self, draft: _Draft[_Place], wanted: set[Node]) -> Segment:
         nodes = tuple(sorted(draft.nodes, key=lambda node: node.serial))
         return Segment(tuple(draft.inputs), nodes, tuple(filter(wanted.__contains__, nodes)), self._kept)
+
+
+def _keepers(nodes: list[Node]) -> dict[Node, Node]:
+    """For each attention that shares a cache, the node that writes it."""
+    writers: dict[graph.CacheShape, Node] = {}
+    keepers: dict[Node, Node] = {}
+    for node in nodes:
+        if node.cache:
+            writers[node.cache] = node
+        elif isinstance(node, graph.Attention):
+            if node.reads not in writers:
+                raise UnsupportedError(
+                    f"This model's later layers read the KV cache of layer {node.layer}, and cannot run "
+                    "apart from it. Give them all to one rank, and quantize without layer-by-layer "
+                    "calibration: an importance matrix works."
+                )
+            keepers[node] = writers[node.reads]
+    return keepers
 
 
 def _follows_its_reader(node: Node) -> bool:

@@ -57,7 +57,9 @@ class Plan:
             raise ArgumentError("The ranges of layers have a gap or an overlap. Give consecutive ones.")
         homes[architecture.layer_count] = placement[-1][0]
         gains = {key for key in taps or () if isinstance(key, str)}
-        self._recording = Recording(architecture, ops, layers, embed=embed, head=head, shown=gains)
+        self._recording = Recording(
+            architecture, ops, layers, embed=embed, head=head, shown=gains, narrow=not taps
+        )
         self._weights = placement[0][0].weights
         self._file, self._taps = self._weights.file, dict(taps or {})
         self._shown: dict[Node, Callable[[Floats], None]] = {

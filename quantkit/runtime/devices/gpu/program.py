@@ -27,7 +27,8 @@ _SHAPES_KEPT = 64
 class GpuProgram:
     def __init__(self, device: "GpuDevice", layout: GpuLayout, taps: Taps) -> None:
         self._device, self._gpu, self._layout, self._taps = device, device.gpu, layout, taps
-        self._step = StepBuffer(device.gpu, device.capacity, has_state=any(n.state for n in layout.nodes))
+        has_state = any(node.state for node in layout.nodes)
+        self._step = StepBuffer(device.gpu, device.capacity, layout.views.values(), has_state=has_state)
         self._buffers, self._workspace = Buffers(), Workspace(device.gpu)
         self._lowerings: OrderedDict[StepShape, Lowering] = OrderedDict()
         self._unsent: Step | None = None

@@ -13,35 +13,37 @@ from quantkit.graph.weights import Weights
 from quantkit.reference import formulas, operations
 from quantkit.reference.decode import decode
 from quantkit.runtime.cache.step import PAGE, Step
-from quantkit.runtime.devices.device import Capacity, Device, Floats, Program, Taps
+from quantkit.runtime.devices.device import Bytes, Capacity, Floats, Program, Taps
+from quantkit.runtime.devices.host import HostDevice
 from quantkit.runtime.devices.reference.attention import Cache, attention
 from quantkit.runtime.devices.reference.experts import experts
 from quantkit.runtime.devices.reference.heads import heads_of
 from quantkit.runtime.devices.reference.recurrent import causal_conv, delta_rule, mamba2
 
 
-class ReferenceDevice(Device):
+class ReferenceDevice(HostDevice):
     def __init__(self, weights: Weights, capacity: Capacity) -> None:
         super().__init__(weights, capacity)
-        self._caches: dict[int, tuple[Cache, Cache]] = {}
-        self._states: dict[graph.StateShape, Floats] = {}
+        self._caches: dict[graph.CacheShape, list[Cache]] = {}
 
     def load(self, segments: Sequence[Segment], taps: Taps) -> Program:
+        for node in (node for segment in segments for node in segment.nodes):
+            if node.cache:
+                self.caches(node.cache)
+            if node.state:
+                self.states(node.state)
         return Interpreter(self, segments, taps)
 
-    def copy_page(self, source: int, target: int) -> None:
-        for keys, values in self._caches.values():
-            keys.copy_page(source, target)
-            values.copy_page(source, target)
+    def _cache_arrays(self) -> list[tuple[graph.CacheShape, Bytes]]:
+        return [(shape, cache.data) for shape, caches in self._caches.items() for cache in caches]
 
     def caches(self, shape: graph.CacheShape) -> tuple[Cache, Cache]:
         """Of the keys, and of the values, which may be the same."""
-        if shape.layer not in self._caches:
-            places = (self.capacity.page_count * PAGE, shape.kv_heads)
-            keys = Cache(*places, shape.key_size, self.capacity.key_type)
-            values = Cache(*places, shape.value_size, self.capacity.value_type) if shape.value_size else keys
-            self._caches[shape.layer] = keys, values
-        return self._caches[shape.layer]
+        if shape not in self._caches:
+            places = (self.capacity.pages_of(shape) * PAGE, shape.kv_heads)
+            parts = (shape.key_size, self.capacity.key_type), (shape.value_size, self.capacity.value_type)
+            self._caches[shape] = [Cache(*places, size, kind) for size, kind in parts if size]
+        return self._caches[shape][0], self._caches[shape][-1]
 
     def states(self, shape: graph.StateShape) -> Floats:
         """[slots, values]"""
@@ -54,6 +56,7 @@ class Interpreter:
     def __init__(self, device: ReferenceDevice, segments: Sequence[Segment], taps: Taps) -> None:
         self.device, self._segments, self.taps = device, segments, taps
         nodes = [node for segment in segments for node in segment.nodes]
+        self.kept = frozenset().union(*(segment.kept for segment in segments))
         self.weights = {name: device.weight(name) for node in nodes for name in node.weights}
         self._all_uses = Counter(source for node in nodes for source in node.inputs)
         self._all_uses.update(node for segment in segments for node in segment.outputs)

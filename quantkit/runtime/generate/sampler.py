@@ -1,0 +1,204 @@
+"""Chooses the next token with llama.cpp's samplers."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantkit.runtime.devices.device import Floats
+from quantkit.runtime.generate.dry import Repeats
+from quantkit.runtime.generate.sampling import Sampling
+from quantkit.text.tokenizer import Tokenizer
+
+_Ids: TypeAlias = NDArray[np.intp]
+_Scores: TypeAlias = NDArray[np.floating[Any]]
+
+_COLUMNS = 2048
+_LEAST_TEMPERATURE = 1e-100  # so that no score overflows
+_MOST_PENALTY = 1e30  # the same
+_MIROSTAT_SAMPLE = 100  # the likeliest tokens, from which its first version fits Zipf's law
+# min-p drops only a tail, so applying it within top-p changes nothing and leaves less to sort.
+_BOTH_TAILS = "top_p+min_p"
+
+
+def _best(logits: _Scores, count: int) -> _Ids:
+    """The ids of the `count` largest and of their ties, in order."""
+    # Partitioning a whole vocabulary is slow. Each column's maximum is a logit, so `count` reach the floor.
+    columns = min(len(logits), max(_COLUMNS, 4 * count))
+    maxima = logits[: len(logits) // columns * columns].reshape(-1, columns).max(axis=0)
+    ids = np.flatnonzero(logits >= np.partition(maxima, -count)[-count])
+    values = logits[ids]
+    best: _Ids = ids[values >= np.partition(values, -count)[-count]]
+    return best
+
+
+@lru_cache(maxsize=4)
+def _all_ids(count: int) -> _Ids:
+    return np.arange(count)
+
+
+def _gaps(scores: _Scores) -> NDArray[np.float64]:
+    gaps = scores.astype(np.float64)
+    gaps -= gaps.max()
+    return gaps
+
+
+def _probabilities(scores: _Scores) -> NDArray[np.float64]:
+    weights = np.exp(_gaps(scores))
+    weights /= weights.sum()
+    return weights
+
+
+def _surprises(scores: _Scores) -> tuple[NDArray[np.float64], float]:
+    """Of each candidate, and their mean, which is the entropy."""
+    probabilities = _probabilities(scores)
+    possible = probabilities > 0
+    surprises = -np.log(probabilities, out=np.full(len(scores), -np.inf), where=possible)
+    return surprises, float(probabilities[possible] @ surprises[possible])
+
+
+def _likeliest_first(scores: _Scores, among: _Ids) -> _Ids:
+    order: _Ids = among[np.argsort(-scores[among], kind="stable")]
+    return order
+
+
+class Sampler:
+    """Each stage narrows the candidates, whose ids stay in rising order, or changes their scores."""
+
+    def __init__(self, sampling: Sampling, tokenizer: Tokenizer | None = None) -> None:
+        """Without a tokenizer, DRY knows no sequence breakers."""
+        is_on = {
+            "penalties": sampling.repeat_penalty != 1 and sampling.repeat_last_n != 0,
+            "dry": sampling.dry_multiplier and sampling.dry_base >= 1 and sampling.dry_penalty_last_n,
+            "top_n_sigma": sampling.top_n_sigma > 0,
+            "typ_p": sampling.typical_p < 1,
+        }
+        self._options, stages = sampling, " ".join(one for one in sampling.stages if is_on.get(one, True))
+        self._stages = (stages.replace("top_p min_p", _BOTH_TAILS) if sampling.top_p < 1 else stages).split()
+        self._is_greedy = not (sampling.temperature or sampling.dynatemp_range)
+        if self._is_greedy:
+            self._stages = [stage for stage in self._stages if stage in ("penalties", "dry")]
+        self._repeats = Repeats(
+            sampling.dry_allowed_length,
+            sampling.dry_penalty_last_n,
+            sampling.dry_sequence_breakers,
+            lambda token: (
+                tokenizer.token_bytes(token, True) if tokenizer and token < tokenizer.vocab_size else b""
+            ),
+        )
+        self._random = np.random.default_rng(sampling.seed)
+        self._suppressed = np.array(sampling.suppressed, np.intp)
+        self._most_surprise = 2.0 * sampling.mirostat_tau  # Mirostat's mu, in bits
+
+    def choose(self, logits: Floats, history: Sequence[int]) -> int:
+        ids, scores = self.candidates(logits, history)
+        if self._is_greedy:
+            return int(scores.argmax())
+        if self._options.mirostat:
+            return int(ids[self._mirostat(scores, len(logits))])
+        return int(ids[self._draw(scores)])
+
+    def candidates(self, logits: Floats, history: Sequence[int]) -> tuple[_Ids, _Scores]:
+        ids, scores = _all_ids(len(logits)), self._allowed(logits)
+        for stage in self._stages:
+            if stage == "penalties":
+                scores = self._penalized(ids, scores, history)
+            elif stage == "dry":
+                scores = self._without_repeats(ids, scores, history)
+            elif stage == "temperature":
+                scores = scores.astype(np.float64) / max(self._temperature(scores), _LEAST_TEMPERATURE)
+            elif (kept := self._kept(stage, scores)) is not None:
+                ids, scores = ids[kept], scores[kept]
+        return ids, scores
+
+    def _temperature(self, scores: _Scores) -> float:
+        usual, reach = self._options.temperature, self._options.dynatemp_range
+        if not reach or len(scores) < 2:
+            return usual
+        doubt, least = abs(_surprises(scores)[1]) / math.log(len(scores)), max(usual - reach, 0)
+        return least + (usual + reach - least) * math.pow(doubt, self._options.dynatemp_exponent)
+
+    def _allowed(self, logits: Floats) -> _Scores:
+        if not self._suppressed.size:
+            return logits
+        allowed = logits.copy()
+        allowed[self._suppressed[self._suppressed < len(logits)]] = -np.inf
+        return allowed if allowed.max() > -np.inf else logits  # a grammar may leave nothing else
+
+    def _penalized(self, ids: _Ids, scores: _Scores, history: Sequence[int]) -> _Scores:
+        penalty, window = self._options.repeat_penalty, self._options.repeat_last_n
+        tokens = np.array(history if window < 0 else history[-window:], np.intp)
+        places = np.searchsorted(ids, tokens).clip(max=len(ids) - 1)
+        seen, changed = places[ids[places] == tokens], scores.copy()
+        changed[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
+        return changed
+
+    def _without_repeats(self, ids: _Ids, scores: _Scores, history: Sequence[int]) -> _Scores:
+        if not (excesses := self._repeats.excesses(history)):
+            return scores
+        tokens, powers = np.array(list(excesses.items())).T
+        penalties = self._options.dry_multiplier * float(self._options.dry_base) ** powers
+        places = np.searchsorted(ids, tokens).clip(max=len(ids) - 1)
+        present, changed = ids[places] == tokens, scores.copy()
+        changed[places[present]] -= penalties[present].clip(max=_MOST_PENALTY)
+        return changed
+
+    def _kept(self, stage: str, scores: _Scores) -> _Ids | None:
+        """The places of the candidates that pass a filter, or None if it is off."""
+        options = self._options
+        if stage == "top_k" and 0 < options.top_k < len(scores):
+            best = _best(scores, options.top_k)
+            has_ties = len(best) > options.top_k
+            return np.sort(_likeliest_first(scores, best)[: options.top_k]) if has_ties else best
+        if stage in ("top_p", _BOTH_TAILS) and options.top_p < 1:
+            weights = np.exp(_gaps(scores))
+            floor = options.min_p if stage == _BOTH_TAILS else 0
+            order = _likeliest_first(scores, np.flatnonzero(weights >= floor))
+            count = np.searchsorted(np.cumsum(weights[order]), options.top_p * weights.sum()) + 1
+            return np.sort(order[:count])
+        if stage == "min_p" and options.min_p:
+            return np.flatnonzero(_gaps(scores) >= math.log(options.min_p))
+        if stage == "top_n_sigma":
+            spread = scores[np.isfinite(scores)].std(dtype=np.float64)
+            return np.flatnonzero(_gaps(scores) >= -options.top_n_sigma * spread)
+        if stage == "typ_p":
+            surprises, entropy = _surprises(scores)
+            order = np.argsort(np.abs(surprises - entropy), kind="stable")
+            count = np.searchsorted(np.cumsum(np.exp(-surprises[order])), options.typical_p, "right") + 1
+            return np.sort(order[:count])
+        if stage == "xtc" and options.xtc_probability and self._random.random() < options.xtc_probability:
+            probabilities = _probabilities(scores)
+            likely = np.flatnonzero((probabilities >= options.xtc_threshold) & (probabilities > 0))
+            return np.delete(np.arange(len(scores)), _likeliest_first(scores, likely)[:-1])
+        return None
+
+    def _draw(self, scores: _Scores) -> int:
+        order = np.argsort(-scores, kind="stable")
+        cumulative = np.cumsum(np.exp(_gaps(scores[order])))
+        return int(order[np.searchsorted(cumulative, self._random.random() * cumulative[-1])])
+
+    def _mirostat(self, scores: _Scores, vocabulary: int) -> int:
+        """Draws from so many of the likeliest that the mean surprise stays near tau (arXiv:2007.14966)."""
+        if self._options.mirostat == 1:
+            count = _zipf_count(scores, self._most_surprise, vocabulary)
+        else:
+            count = int((_probabilities(scores) >= 2 ** -max(self._most_surprise, 0)).sum())
+        kept = _best(scores, min(max(count, 1), len(scores)))
+        place = self._draw(scores[kept])
+        surprise = -math.log2(_probabilities(scores[kept])[place])
+        self._most_surprise -= self._options.mirostat_eta * (surprise - self._options.mirostat_tau)
+        return int(kept[place])
+
+
+def _zipf_count(scores: _Scores, surprise: float, vocabulary: int) -> int:
+    """The top-k that gives this surprise, if the probabilities follow Zipf's law."""
+    top = np.sort(scores[_best(scores, min(_MIROSTAT_SAMPLE, len(scores)))])[::-1][:_MIROSTAT_SAMPLE]
+    drops = -np.diff(top[np.isfinite(top)].astype(np.float64))
+    steps = np.diff(np.log(np.arange(1, len(drops) + 2)))
+    with np.errstate(all="ignore"):
+        exponent = steps @ drops / (steps @ steps)
+        count = ((exponent - 1) * np.exp2(surprise) / (1 - vocabulary ** (1 - exponent))) ** (1 / exponent)
+    return int(min(count, vocabulary)) if count >= 1 else 1

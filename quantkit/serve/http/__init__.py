@@ -1,0 +1,1 @@
+"""The port: connections, the guard, the routes, and the sending of replies."""

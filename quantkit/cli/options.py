@@ -167,6 +167,11 @@ def _sampling_option(
     return click.option(*names, type=type, help=f"{help}  [default: the model's, else {usual:g}]")
 
 
+def _breakers(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> list[str] | None:
+    return [one.replace("\\n", "\n") for one in given if one != "none"] if given else None
+
+
+_ANY = FiniteFloat(-1000, 1000)  # `Sampling` has the limits
 sampling_options = _together(
     click.option(
         "-n",
@@ -203,6 +208,22 @@ sampling_options = _together(
     _sampling_option(
         "--mirostat-lr", "mirostat_eta", type=FiniteFloat(0, 1000), help="Its learning rate.", usual=0.1
     ),
+    click.option("--typical", "--typical-p", "typical_p", type=_SHARE, help="Typical sampling; 1 for none."),
+    click.option("--top-n-sigma", "--top-nsigma", type=_ANY, help="Deviations below the best logit to keep."),
+    click.option("--dynatemp-range", type=_ANY, help="How far the temperature follows the entropy."),
+    click.option("--dynatemp-exp", "dynatemp_exponent", type=_ANY, help="Its exponent.  [default: 1]"),
+    click.option("--dry-multiplier", type=_ANY, help="DRY's penalty for a repeated passage; 0 for none."),
+    click.option("--dry-base", type=_ANY, help="Its growth with each token.  [default: 1.75]"),
+    click.option("--dry-allowed-length", type=int, help="Tokens that may repeat freely.  [default: 2]"),
+    click.option("--dry-penalty-last-n", type=int, help="Tokens it covers; -1 for all.  [default: 64]"),
+    click.option(
+        "--dry-sequence-breaker",
+        "dry_sequence_breakers",
+        multiple=True,
+        callback=_breakers,
+        help='A text that ends a repeat, or none.  [default: \\n : " *]',
+    ),
+    click.option("--samplers", "--sampler-seq", "--sampling-seq", help="Their order, as top_k;temperature."),
     click.option("-s", "--seed", type=click.IntRange(min=-1), default=-1, help="-1 for a random one."),
 )
 

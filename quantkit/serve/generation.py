@@ -10,7 +10,8 @@ import numpy as np
 
 from quantkit.runtime.devices.device import Floats
 from quantkit.runtime.generate.batch import Job
-from quantkit.runtime.generate.sampling import Sampler, Sampling
+from quantkit.runtime.generate.sampler import Sampler
+from quantkit.runtime.generate.sampling import Sampling
 from quantkit.serve.constraint import Constraint
 from quantkit.serve.parsing import ReplyParser
 from quantkit.serve.stops import Stops

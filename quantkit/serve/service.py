@@ -104,7 +104,7 @@ class Service:
         return body.model_copy(update={k: v for k, v in self._config.defaults.items() if k not in given})
 
     def _rules(self, body: Completing, key: str) -> Rules:
-        options = {name: getattr(body, name) for name in OPTIONS}
+        options = {name: getattr(body, name, None) for name in OPTIONS}
         options["seed"] = None if body.seed == -1 else body.seed % 2**64
         bias = {int(token): value for token, value in body.logit_bias.items()}
         self._check_tokens(list(bias), "logit_bias")

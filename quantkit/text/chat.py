@@ -8,10 +8,12 @@ from typing import Any, TypeAlias
 
 from quantkit.errors import TemplateError
 from quantkit.format import GGUFFile
+from quantkit.text.continuing import CONTINUE, left_open
 from quantkit.text.messages import Message, normalize_messages
 from quantkit.text.sandbox import ConversationRefusedError, SandboxedTemplate
 from quantkit.text.special import Span
 from quantkit.text.tokenizer import Tokenizer
+from quantkit.text.vocabulary import KEY_PREFIX, TokenType
 
 _KEY = "tokenizer.chat_template"
 _TOOL_KEY = f"{_KEY}.tool_use"
@@ -48,10 +50,13 @@ class ChatTemplate:
         except TemplateError as error:
             raise self._failure("does not compile", error, f"Use {_REMEDY}") from None
         vocabulary = tokenizer.vocabulary
+        # As in Transformers, a token that the model lacks is undefined. llama.cpp's stand-in may be a comma.
         self._special_tokens = {
-            name: vocabulary.tokens[vocabulary.roles[role]]
+            name: vocabulary.tokens[token]
             for role, name in _TOKEN_VARIABLES.items()
-            if role in vocabulary.roles
+            if (token := vocabulary.roles.get(role)) is not None
+            if vocabulary.types[token] != TokenType.NORMAL
+            or file.metadata.get(f"{KEY_PREFIX}{role}_token_id") == token
         }
 
     @cached_property
@@ -78,15 +83,17 @@ class ChatTemplate:
         ids = self._tokenizer.encode(text, add_bos=False, literal=literal)
         bos = self._tokenizer.bos_id
         if self._tokenizer.adds_bos and bos is not None:
-            has_bos = bos in ids and text.lstrip().startswith(self._special_tokens["bos_token"])
+            has_bos = bos in ids and text.lstrip().startswith(self._tokenizer.vocabulary.tokens[bos])
             return ids if has_bos else [bos, *ids]
         return ids
 
     def fill(self, variables: Variables, add_generation_prompt: bool) -> str:
         """Render, with no check of the messages."""
-        fixed = {"add_generation_prompt": bool(add_generation_prompt), **self._special_tokens}
+        if variables.get(CONTINUE) and variables["messages"][-1]["role"] == "assistant":
+            return left_open(self.fill, variables)
+        fixed = {"add_generation_prompt": bool(add_generation_prompt)}
         try:
-            return self._template.render({**self._defaults, **variables, **fixed})
+            return self._template.render({**self._defaults, **self._special_tokens, **variables, **fixed})
         except ConversationRefusedError as error:
             raise self._failure("refused the conversation", error, "Change the messages.") from None
         except TemplateError as error:

@@ -73,7 +73,7 @@ def test_the_rarer_samplers_are_read(write):
         "mirostat": 2,
         "mirostat_tau": 3.0,
         "xtc_probability": 0.5,
-        "sequence": "dry;Temp;top-k;nucleus",
+        "sequence": "adaptive_p;Temp;top-k;nucleus",
     }
     assert Sampling.of_file(quantkit.open(write(stored))) == Sampling(
         mirostat=2, mirostat_tau=3, xtc_probability=0.5, sequence=("temperature", "top_k", "top_p")

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.runtime.generate.sampling import Sampler, Sampling, _best
+from quantkit.runtime.generate.sampler import Sampler, _best
+from quantkit.runtime.generate.sampling import Sampling
 
 CHANCES = np.array([0.05, 0.4, 0.1, 0.3, 0.15])
 LOGITS = np.log(CHANCES).astype(np.float32) + 7

@@ -8,7 +8,8 @@ from quantkit.errors import ArgumentError, ContextFullError
 from quantkit.runtime.devices.device import Floats
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.generate.drafting import Drafter
-from quantkit.runtime.generate.sampling import Sampler, Sampling
+from quantkit.runtime.generate.sampler import Sampler
+from quantkit.runtime.generate.sampling import Sampling
 from quantkit.runtime.generate.turns import Turns
 from quantkit.text.tokenizer import Tokenizer
 
@@ -51,7 +52,7 @@ class Generation:
         if not prompt:
             raise ArgumentError("The prompt is empty, and this model has no start token. Give some text.")
         engine.check(prompt)
-        self._engine, self._stop_ids, self._sampler = engine, tokenizer.stop_ids, Sampler(sampling)
+        self._engine, self._stop_ids, self._sampler = engine, tokenizer.stop_ids, Sampler(sampling, tokenizer)
         self._tokens, self._marks = list(prompt), marks
         self._drafter = Drafter(self._tokens, draft_max)
         self._drafted = self._accepted = 0

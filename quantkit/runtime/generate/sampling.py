@@ -1,30 +1,19 @@
-"""Chooses the next token with llama.cpp's samplers. A user's options outrank the defaults in the file."""
+"""The settings of llama.cpp's samplers. A user's options outrank the defaults in the file."""
 
 import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Any, TypeAlias
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any
 
 from quantkit.checks import check_number
 from quantkit.errors import ArgumentError, FormatError
 from quantkit.format import GGUFFile
 from quantkit.format.unused_keys import unhonoured
-from quantkit.runtime.devices.device import Floats
 from quantkit.text.vocabulary import KEY_PREFIX, read_array
 
 _LOG = logging.getLogger("quantkit")
-_Ids: TypeAlias = NDArray[np.intp]
-_Scores: TypeAlias = NDArray[np.floating[Any]]
-
-_COLUMNS = 2048
-_LEAST_TEMPERATURE = 1e-100  # so that no score overflows
-_MIROSTAT_SAMPLE = 100  # the likeliest tokens, from which its first version fits Zipf's law
 
 _PREFIX = "general.sampling."
 _STORED = {
@@ -36,12 +25,19 @@ _STORED = {
     **{name: name for name in ("mirostat", "mirostat_tau", "mirostat_eta")},
 }
 """The option that each key gives a default for."""
-OPTIONS = (*_STORED.values(), "seed")
-"""The fields of `Sampling` that a user can set."""
+_DRY = ("dry_multiplier", "dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers")
+OPTIONS = (
+    *_STORED.values(),
+    *("seed", "typical_p", "top_n_sigma", "dynatemp_range", "dynatemp_exponent", *_DRY, "samplers"),
+)
+"""What a user can set: the fields of `Sampling`, with `samplers` for its sequence."""
 
 _STAGES = {
     "penalties": "repeat_penalty",
+    "dry": "dry_multiplier",
+    "top_n_sigma": "top_n_sigma",
     "top_k": "top_k",
+    "typ_p": "typical_p",
     "top_p": "top_p",
     "min_p": "min_p",
     "xtc": "xtc_probability",
@@ -51,10 +47,11 @@ _STAGES = {
 _SPELLINGS = {stage.replace("_", ""): stage for stage in _STAGES} | {
     "nucleus": "top_p",
     "temp": "temperature",
+    **dict.fromkeys(("typ", "typical", "typicalp"), "typ_p"),
 }
-# min-p drops only a tail, so applying it within top-p changes nothing and leaves less to sort.
-_BOTH_TAILS = "top_p+min_p"
-_IDLE_STAGES = ("", "dry", "topnsigma", "typ", "typp", "adaptivep")  # no key can turn these on
+_LETTERS = dict(zip("edskypmxt", _STAGES, strict=True))
+_IDLE_STAGES = ("", "adaptivep", "tfs", "tfsz")  # nothing can turn these on
+_MOST_STAGES = _MOST_BREAKERS = 64
 
 
 @dataclass(frozen=True)
@@ -76,11 +73,24 @@ class Sampling:
     """Its version, or 0 for none. It takes the place of all stages but the temperature."""
     mirostat_tau: float = 5.0
     mirostat_eta: float = 0.1
+    typical_p: float = 1.0
+    """The mass to keep, of the tokens whose surprise is nearest to the entropy (arXiv:2202.00666)."""
+    top_n_sigma: float = -1.0
+    """How many standard deviations a logit may lie below the best. 0 or less sets no limit."""
+    dynatemp_range: float = 0.0
+    """How far the temperature falls where the model is sure, and rises where it is not."""
+    dynatemp_exponent: float = 1.0
+    dry_multiplier: float = 0.0
+    """A token that would lengthen a repeat of n tokens loses multiplier x base ^ (n - allowed length)."""
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_penalty_last_n: int = 64
+    dry_sequence_breakers: Sequence[str] = ("\n", ":", '"', "*")
     sequence: tuple[str, ...] = tuple(_STAGES)
     suppressed: tuple[int, ...] = ()
     """Tokens that are never chosen."""
     given: frozenset[str] = frozenset()
-    """The options that a user set. They take effect even if the sequence or Mirostat leaves them out."""
+    """The options that a user set. They take effect even if the file's sequence or Mirostat leaves them out."""
 
     @classmethod
     def of_file(cls, file: GGUFFile) -> "Sampling":
@@ -99,11 +109,16 @@ class Sampling:
             known = ", ".join(["max_tokens", *OPTIONS, "draft_max"])
             raise ArgumentError(f"There is no option {min(strays)}. Use {known}.")
         given = {name: value for name, value in options.items() if value is not None}
-        return replace(self, **given, given=self.given.union(given))
+        names = self.given.union(given)
+        if "samplers" in given:
+            given["sequence"] = _sequence(given.pop("samplers"))
+        return replace(self, **given, given=names)
 
     @property
     def stages(self) -> list[str]:
         stages = ["temperature"] if self.mirostat else list(self.sequence)
+        if "samplers" in self.given and not self.mirostat:
+            return stages
         missing = [stage for stage, option in _STAGES.items() if option in self.given and stage not in stages]
         return [*missing[:-1], *stages, "temperature"] if "temperature" in missing else [*missing, *stages]
 
@@ -119,18 +134,46 @@ class Sampling:
         check_number("mirostat", self.mirostat, 0, 2, whole=True)
         check_number("Mirostat's tau", self.mirostat_tau, 0, 1000)
         check_number("Mirostat's eta", self.mirostat_eta, 0, 1000)
+        check_number("typical-p", self.typical_p, 0, 1)
+        check_number("top-n-sigma", self.top_n_sigma, -1000, 1000)
+        check_number("dynatemp-range", self.dynatemp_range, 0, 1000)
+        check_number("dynatemp-exp", self.dynatemp_exponent, 0, 1000)
+        check_number("dry-multiplier", self.dry_multiplier, 0, 1000)
+        check_number("dry-base", self.dry_base, 0, 50)
+        check_number("dry-allowed-length", self.dry_allowed_length, 0, 1000, whole=True)
+        check_number("dry-penalty-last-n", self.dry_penalty_last_n, -1, whole=True)
+        breakers = self.dry_sequence_breakers
+        is_list = isinstance(breakers, list | tuple) and len(breakers) <= _MOST_BREAKERS
+        if not (is_list and all(isinstance(one, str) and len(one) <= 64 for one in breakers)):
+            raise ArgumentError(
+                f"DRY's sequence breakers are unusable. Give a list of at most {_MOST_BREAKERS} texts, of 64 "
+                "characters at most."
+            )
         if self.seed is not None:
             check_number("The seed", self.seed, 0, whole=True)
+
+
+def _sequence(names: str | Sequence[str]) -> tuple[str, ...]:
+    """From a list of names, or from one text of names or of llama.cpp's letters."""
+    if isinstance(names, str) and set(names) <= _LETTERS.keys() and names not in _SPELLINGS:
+        names = [_LETTERS[letter] for letter in names]
+    text = names if isinstance(names, str) else ";".join(map(str, names))
+    words = [
+        word for word in re.split("[;,]", re.sub(r"[\s_-]", "", text.lower())) if word not in _IDLE_STAGES
+    ]
+    if strays := [word for word in words if word not in _SPELLINGS]:
+        raise ArgumentError(f"There is no sampler {strays[0][:40]!r}. Give any of {', '.join(_STAGES)}.")
+    check_number("The number of samplers", len(words), 0, _MOST_STAGES, whole=True)
+    return tuple(_SPELLINGS[word] for word in words)
 
 
 def _with_stored(sampling: Sampling, file: GGUFFile, key: str) -> Sampling:
     name = key.removeprefix(_PREFIX)
     if name == "sequence":
-        words = re.split("[;,]", re.sub(r"[\s_-]", "", file.get(key, str).lower()))
-        if any(word not in _SPELLINGS and word not in _IDLE_STAGES for word in words):
-            raise unhonoured(file, key)
-        stages = tuple(_SPELLINGS[word] for word in words if word in _SPELLINGS)
-        return replace(sampling, sequence=stages) if any(words) else sampling
+        try:
+            return replace(sampling, sequence=_sequence(file.get(key, str)) or sampling.sequence)
+        except ArgumentError:
+            raise unhonoured(file, key) from None
     if name not in _STORED:  # a suggestion, which llama.cpp does not take either
         _LOG.warning("%s suggests %s, a sampling setting that quantkit lacks.", file.path, key[:120])
         return sampling
@@ -148,130 +191,3 @@ def _with_stored(sampling: Sampling, file: GGUFFile, key: str) -> Sampling:
         raise FormatError(
             f"{file.path}: metadata key {key} is unusable. {error} Use `quantkit edit`."
         ) from None
-
-
-def _best(logits: _Scores, count: int) -> _Ids:
-    """The ids of the `count` largest and of their ties, in order."""
-    # Partitioning a whole vocabulary is slow. Each column's maximum is a logit, so `count` reach the floor.
-    columns = min(len(logits), max(_COLUMNS, 4 * count))
-    maxima = logits[: len(logits) // columns * columns].reshape(-1, columns).max(axis=0)
-    ids = np.flatnonzero(logits >= np.partition(maxima, -count)[-count])
-    values = logits[ids]
-    best: _Ids = ids[values >= np.partition(values, -count)[-count]]
-    return best
-
-
-@lru_cache(maxsize=4)
-def _all_ids(count: int) -> _Ids:
-    return np.arange(count)
-
-
-def _gaps(scores: _Scores) -> NDArray[np.float64]:
-    gaps = scores.astype(np.float64)
-    gaps -= gaps.max()
-    return gaps
-
-
-def _probabilities(scores: _Scores) -> NDArray[np.float64]:
-    weights = np.exp(_gaps(scores))
-    weights /= weights.sum()
-    return weights
-
-
-def _likeliest_first(scores: _Scores, among: _Ids) -> _Ids:
-    order: _Ids = among[np.argsort(-scores[among], kind="stable")]
-    return order
-
-
-class Sampler:
-    """Each stage narrows the candidates, whose ids stay in rising order, or changes their scores."""
-
-    def __init__(self, sampling: Sampling) -> None:
-        self._options, stages = sampling, " ".join(sampling.stages)
-        self._stages = (stages.replace("top_p min_p", _BOTH_TAILS) if sampling.top_p < 1 else stages).split()
-        self._random = np.random.default_rng(sampling.seed)
-        self._suppressed = np.array(sampling.suppressed, np.intp)
-        self._most_surprise = 2.0 * sampling.mirostat_tau  # Mirostat's mu, in bits
-
-    def choose(self, logits: Floats, history: Sequence[int]) -> int:
-        options, ids, scores = self._options, _all_ids(len(logits)), self._allowed(logits)
-        if options.temperature == 0:
-            return int(
-                (self._penalized(ids, scores, history) if "penalties" in self._stages else scores).argmax()
-            )
-        for stage in self._stages:
-            if stage == "penalties":
-                scores = self._penalized(ids, scores, history)
-            elif stage == "temperature":
-                scores = scores.astype(np.float64) / max(options.temperature, _LEAST_TEMPERATURE)
-            elif (kept := self._kept(stage, scores)) is not None:
-                ids, scores = ids[kept], scores[kept]
-        if options.mirostat:
-            return int(ids[self._mirostat(scores, len(logits))])
-        return int(ids[self._draw(scores)])
-
-    def _allowed(self, logits: Floats) -> _Scores:
-        if not self._suppressed.size:
-            return logits
-        allowed = logits.copy()
-        allowed[self._suppressed[self._suppressed < len(logits)]] = -np.inf
-        return allowed if allowed.max() > -np.inf else logits  # a grammar may leave nothing else
-
-    def _penalized(self, ids: _Ids, scores: _Scores, history: Sequence[int]) -> _Scores:
-        penalty, window = self._options.repeat_penalty, self._options.repeat_last_n
-        if penalty == 1 or window == 0:
-            return scores
-        tokens = np.array(history if window < 0 else history[-window:], np.intp)
-        places = np.searchsorted(ids, tokens).clip(max=len(ids) - 1)
-        seen, changed = places[ids[places] == tokens], scores.copy()
-        changed[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
-        return changed
-
-    def _kept(self, stage: str, scores: _Scores) -> _Ids | None:
-        """The places of the candidates that pass a filter, or None if it is off."""
-        options = self._options
-        if stage == "top_k" and 0 < options.top_k < len(scores):
-            best = _best(scores, options.top_k)
-            has_ties = len(best) > options.top_k
-            return np.sort(_likeliest_first(scores, best)[: options.top_k]) if has_ties else best
-        if stage in ("top_p", _BOTH_TAILS) and options.top_p < 1:
-            weights = np.exp(_gaps(scores))
-            floor = options.min_p if stage == _BOTH_TAILS else 0
-            order = _likeliest_first(scores, np.flatnonzero(weights >= floor))
-            count = np.searchsorted(np.cumsum(weights[order]), options.top_p * weights.sum()) + 1
-            return np.sort(order[:count])
-        if stage == "min_p" and options.min_p:
-            return np.flatnonzero(_gaps(scores) >= math.log(options.min_p))
-        if stage == "xtc" and options.xtc_probability and self._random.random() < options.xtc_probability:
-            probabilities = _probabilities(scores)
-            likely = np.flatnonzero((probabilities >= options.xtc_threshold) & (probabilities > 0))
-            return np.delete(np.arange(len(scores)), _likeliest_first(scores, likely)[:-1])
-        return None
-
-    def _draw(self, scores: _Scores) -> int:
-        order = np.argsort(-scores, kind="stable")
-        cumulative = np.cumsum(np.exp(_gaps(scores[order])))
-        return int(order[np.searchsorted(cumulative, self._random.random() * cumulative[-1])])
-
-    def _mirostat(self, scores: _Scores, vocabulary: int) -> int:
-        """Draws from so many of the likeliest that the mean surprise stays near tau (arXiv:2007.14966)."""
-        if self._options.mirostat == 1:
-            count = _zipf_count(scores, self._most_surprise, vocabulary)
-        else:
-            count = int((_probabilities(scores) >= 2 ** -max(self._most_surprise, 0)).sum())
-        kept = _best(scores, min(max(count, 1), len(scores)))
-        place = self._draw(scores[kept])
-        surprise = -math.log2(_probabilities(scores[kept])[place])
-        self._most_surprise -= self._options.mirostat_eta * (surprise - self._options.mirostat_tau)
-        return int(kept[place])
-
-
-def _zipf_count(scores: _Scores, surprise: float, vocabulary: int) -> int:
-    """The top-k that gives this surprise, if the probabilities follow Zipf's law."""
-    top = np.sort(scores[_best(scores, min(_MIROSTAT_SAMPLE, len(scores)))])[::-1][:_MIROSTAT_SAMPLE]
-    drops = -np.diff(top[np.isfinite(top)].astype(np.float64))
-    steps = np.diff(np.log(np.arange(1, len(drops) + 2)))
-    with np.errstate(all="ignore"):
-        exponent = steps @ drops / (steps @ steps)
-        count = ((exponent - 1) * np.exp2(surprise) / (1 - vocabulary ** (1 - exponent))) ** (1 / exponent)
-    return int(min(count, vocabulary)) if count >= 1 else 1

@@ -18,15 +18,20 @@ from quantkit.graph.recording import Architecture
 from quantkit.models.config import Config
 from quantkit.models.keys import refuse_other_kinds, refuse_unread
 
+# A package's name can have no hyphen, so these have an underscore there.
+_HYPHENATED = ("gemma-embedding", "glm5-next", "gpt-oss", "muse-glimmer", "nomic-bert")
+
 
 def architectures(part: str = "graph") -> list[str]:
     """The names of those that have this file."""
-    return sorted(path.parent.name for path in Path(__file__).parent.glob(f"*/{part}.py"))
+    names = {name.replace("-", "_"): name for name in _HYPHENATED}
+    folders = (path.parent.name for path in Path(__file__).parent.glob(f"*/{part}.py"))
+    return sorted(names.get(folder, folder) for folder in folders)
 
 
 def part_of(architecture: str, part: str) -> ModuleType:
     """`architecture` is one of `architectures(part)`."""
-    return import_module(f"{__name__}.{architecture}.{part}")
+    return import_module(f"{__name__}.{architecture.replace('-', '_')}.{part}")
 
 
 def _built(build: Callable[[Config, Ops], Architecture], config: Config, ops: Ops) -> Architecture:

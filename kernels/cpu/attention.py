@@ -1,4 +1,4 @@
-"""Causal attention over the cache of `kv_cache.py`, in two stages after its `store`: `attend` and `merge`.
+"""Attention over the cache of `kv_cache.py`, in two stages after its `store`: `attend` and `merge`.
 
 Spans    Positions are cut into fixed spans, dealt in turn to KV_SPLITS running softmaxes, which are folded
          together in order. The cut depends on positions alone: results are the same for any thread count and
@@ -9,6 +9,9 @@ Workers  In a step of few rows each split is a job of its own (split-KV), so one
 Partial  One row per KV head, as [slot][step row][query head of the group][weighted values, largest score, sum
          of weights]. Each worker has a slot. A single worker has two: the total, and the split in hand.
 Blocks   (first row, rows, sequence) for each run of rows at consecutive positions of one sequence.
+Bounds   For each row, the first position that it sees, and then the one after its last. In a block neither
+         ever falls. Spans that lie outside them are not visited.
+Sinks    are where the softmax of the first split starts from: a score of weight 1, with no value.
 Counts   (blocks * workers, workers, splits in use, rows of the step).
 """
 
@@ -46,48 +49,57 @@ def attend(
     queries: Rows,
     keys: Rows,
     values: Rows,
-    positions: Pointer,
+    firsts: Pointer,
+    stops: Pointer,
     blocks: Rows,
     pages: Rows,
     counts: Pointer,
     kv_heads: Value,
-    window: Value,
+    sinks: Pointer,
     *,
     heads: Heads,
+    has_sinks: bool,
+    soft_cap: float,
 ) -> None:
     """One job is one worker on one part of the queries that one block has for one KV head."""
     part, outer = job.index % heads.parts, job.index // heads.parts
     head, rest, workers = outer // counts[0], outer % counts[0], counts[1]
     block = blocks[rest // workers]
-    first_position, all_queries, unit = (
-        positions[block[0]],
-        block[1] * heads.group,
-        heads.parts * _MOST_QUERIES,
-    )
+    all_queries, unit = block[1] * heads.group, heads.parts * _MOST_QUERIES
     part_size = (all_queries + (unit - 1)) // unit * _MOST_QUERIES
     begin, end = part * part_size, minimum((part + 1) * part_size, all_queries)
     first_query, stride = block[0] * heads.group, as_index(heads.partial_stride)
     totals = Rows(partial[head], stride).starting_at(first_query, 0)
+    first_span, stop, table = firsts[block[0]] // SPAN, stops[block[0] + block[1] - 1], pages[block[2]]
+
+    def start_of(split: Value) -> Value:
+        return (first_span + ((split - first_span) & (KV_SPLITS - 1))) * SPAN
+
     for split in loop(rest % workers, counts[2], workers):
-        results = totals.starting_at(
-            select(workers > 1, split, minimum(split, 1)) * counts[3] * heads.group, 0
-        )
-        for query in loop(begin, end):
-            results[query][0] = simd.zeros(heads.partial_stride)
-            results[query][heads.value_stride] = _NO_SCORE
-        stop, table = first_position + block[1], pages[block[2]]
-        for start in loop(split * SPAN, stop, KV_SPLITS * SPAN):
-            # The last span of a split is probably followed by the first of the next split.
-            following = select(start + KV_SPLITS * SPAN < stop, start + KV_SPLITS * SPAN, (split + 1) * SPAN)
-            ahead = _Ahead(table, following, stop - 1)
-            span = _Span(heads, keys, values, table + start // heads.page, ahead, kv_heads, head, job.scratch)
-            for first, size in in_batches(begin, end, [_MOST_QUERIES, heads.group % _MOST_QUERIES, 1]):
-                stops = [first_position + (first + i) // heads.group + 1 - start for i in range(size)]
-                inputs = queries[head] + (first_query + first) * heads.key_stride
-                span.absorb(inputs, results.starting_at(first, 0), stops, window)
-        with when(workers.equals(1) & (split > 0)):
+        with when((workers > 1) | split.equals(0) | (start_of(split) < stop)):
+            slot = select(workers > 1, split, minimum(split, 1))
+            results = totals.starting_at(slot * counts[3] * heads.group, 0)
             for query in loop(begin, end):
-                _fold(totals[query], results[query], heads)
+                results[query][0] = simd.zeros(heads.partial_stride)
+                results[query][heads.value_stride] = _NO_SCORE
+                if has_sinks:
+                    with when(split.equals(0)):
+                        results[query][heads.value_stride] = sinks[head * heads.group + query % heads.group]
+                        results[query][heads.value_stride + 1] = 1.0
+            for start in loop(start_of(split), stop, KV_SPLITS * SPAN):
+                # The last span of a split is probably followed by the first of the next split.
+                following = start + KV_SPLITS * SPAN
+                ahead = _Ahead(table, select(following < stop, following, start_of(split + 1)), stop - 1)
+                own_pages = table + start // heads.page
+                span = _Span(heads, keys, values, own_pages, ahead, kv_heads, head, job.scratch, soft_cap)
+                for first, size in in_batches(begin, end, [_MOST_QUERIES, heads.group % _MOST_QUERIES, 1]):
+                    rows = [block[0] + (first + i) // heads.group for i in range(size)]
+                    bounds = [(maximum(firsts[row] - start, 0), stops[row] - start) for row in rows]
+                    inputs = queries[head] + (first_query + first) * heads.key_stride
+                    span.absorb(inputs, results.starting_at(first, 0), bounds)
+            with when(workers.equals(1) & (split > 0)):
+                for query in loop(begin, end):
+                    _fold(totals[query], results[query], heads)
 
 
 def _fold(total: Pointer, split: Pointer, heads: Heads) -> None:
@@ -124,8 +136,9 @@ class _Span:
         kv_heads: Value,
         head: Value,
         scratch: Pointer,
+        soft_cap: float,
     ) -> None:
-        self._heads, self._keys, self._values = heads, keys, values
+        self._heads, self._keys, self._values, self._soft_cap = heads, keys, values, soft_cap
         self._pages, self._ahead, self._kv_heads, self._head = pages, ahead, kv_heads, head
         self._scores = scratch.view(np.float32)
         self._lanes = target().lanes
@@ -136,17 +149,15 @@ class _Span:
         """Then the cache is cold. Values are fetched while keys are used, and then the next keys."""
         return queries < _MOST_QUERIES or self._heads.group >= _MOST_QUERIES
 
-    def absorb(self, queries: Pointer, results: Rows, stops: list[Value], window: Value) -> None:
-        """Each query sees the `window` positions before its stop, which counts from the start of the span."""
-        begin = maximum(stops[0] - window, 0) // self._heads.page * self._heads.page
-        end = minimum(stops[-1], SPAN)
-        with when(begin < end):
+    def absorb(self, queries: Pointer, results: Rows, bounds: list[tuple[Value, Value]]) -> None:
+        """Each query has its bounds, which count from the start of the span."""
+        lowest, end = bounds[0][0], minimum(bounds[-1][1], SPAN)
+        begin = lowest // self._heads.page * self._heads.page
+        with when(lowest < end):
             score = self._score_latents if self._heads.latent else self._score
-            score(queries, len(stops), begin, end)
-            fades = [
-                self._soften(i, results[i], stop - window, stop, begin, end) for i, stop in enumerate(stops)
-            ]
-            self._weigh(results, fades, begin, end)
+            score(queries, len(bounds), begin, end)
+            fades = [self._soften(i, results[i], *own, begin, end) for i, own in enumerate(bounds)]
+            self._weigh(results, fades, lowest, begin, end)
 
     def _page(self, position: Value, ahead: bool = False) -> tuple[Page, Page]:
         if ahead:
@@ -201,11 +212,11 @@ class _Span:
         """Turn scores into weights, zero outside `start` to `stop`. Give how much earlier spans fade."""
         lanes, state = self._lanes, result + self._heads.value_stride
         best, weights = Variable(state[0].broadcast(lanes)), Variable(simd.zeros(lanes))
-        start = maximum(start, 0)
         for position in loop(begin, end, lanes):
-            scores = select(
-                simd.below(stop - position, lanes), self._at(query, position).load(0, lanes), -np.inf
-            )
+            scores = self._at(query, position).load(0, lanes)
+            if self._soft_cap:
+                scores = self._soft_cap - 2 * self._soft_cap / (simd.exp(scores * (2 / self._soft_cap)) + 1.0)
+            scores = select(simd.below(stop - position, lanes), scores, -np.inf)
             scores = select(simd.below(start - position, lanes), -np.inf, scores)
             self._at(query, position)[0] = scores
             best.set(maximum(best.get(), scores))
@@ -218,7 +229,7 @@ class _Span:
         state[0], state[1] = largest, simd.multiply_add(state[1], fade, simd.total(weights.get()))
         return fade
 
-    def _weigh(self, results: Rows, fades: list[Value], begin: Value, end: Value) -> None:
+    def _weigh(self, results: Rows, fades: list[Value], lowest: Value, begin: Value, end: Value) -> None:
         heads, lanes = self._heads, self._lanes
         for first, width in in_batches(
             0, heads.value_stride, [self._width, heads.value_stride % self._width]
@@ -230,7 +241,7 @@ class _Span:
             for start in loop(begin, end, heads.page):
                 _, values = self._page(start)
                 keys, _ = self._page(start, ahead=True)
-                for position in loop(0, minimum(end - start, heads.page)):
+                for position in loop(maximum(lowest - start, 0), minimum(end - start, heads.page)):
                     if self._is_decoding(len(fades)) and not heads.latent:
                         keys.prefetch(first * heads.page + position * width, width)
                     factors = [self._at(query, start)[position] for query in range(len(fades))]

@@ -109,10 +109,12 @@ def store(
     *,
     heads: Heads,
     distance: int,
+    writes: bool,
 ) -> None:
     """One job takes one part of the queries of one KV head of one row, and the first its key and value.
 
     A row of `rope_table` has each value's factor, then that of its partner, `distance` after or before it.
+    Unless it `writes`, there are only queries.
     """
     part, outer = job.index % heads.parts, job.index // heads.parts
     head, row, size = outer // row_count[0], outer % row_count[0], heads.key_size
@@ -126,6 +128,8 @@ def store(
     for member in loop(part, heads.group, heads.parts):
         query = rotated(q[row] + (head * heads.group + member) * size) * scale
         queries[head][(row * heads.group + member) * heads.key_stride] = query.padded(heads.key_stride)
+    if not writes:
+        return
     with when(part.equals(0)):
         page, position = cells[row] // heads.page * kv_heads + head, cells[row] % heads.page
         key_page, value_page = Page.pair(keys[page], values[page], heads)

@@ -11,7 +11,7 @@ BATCH_TOKENS = 128  # a multiple of every count of tokens that registers hold, a
 
 # See `attention.py`.
 SPAN = 256
-KV_SPLITS = 8
+KV_SPLITS = 8  # a power of two
 BLOCK_ROWS = 12
 
 # See `recurrent.py`.
@@ -19,6 +19,7 @@ STATE_TILE = 16
 CONV_CHANNELS = 128
 
 _PADDING = 16
+_MOST_SPLIT_ROWS = 512
 _HEADS_PER_PART = 12
 _HEADS_PER_PIECE = 4
 
@@ -114,6 +115,11 @@ class StateHeads:
     def values(self) -> int:
         """As stored."""
         return self.tiles * self.rows * STATE_TILE
+
+
+def workers_for(rows: int, splits: int, most_rows: int) -> int:
+    """Many rows make enough jobs as they are."""
+    return splits if rows * splits <= min(partial_rows(most_rows), _MOST_SPLIT_ROWS) else 1
 
 
 def partial_rows(most_rows: int) -> int:

@@ -197,10 +197,13 @@ def attention_of(group, kv_heads, key_size, value_size, turned, latent=False, wi
     )
 
 
-def check_attention(node, lengths, key_type="f16", value_type="f16", most_rows=256):
+def check_attention(node, lengths, key_type="f16", value_type="f16", most_rows=256, weights=None):
     """Two sequences, whose pages interleave, grow by steps of those lengths. Then again, cut another way."""
     capacity, total = Capacity(2 * sum(lengths) // 64 + 2, most_rows, key_type, value_type), sum(lengths)
-    rows = [normal(total, *(each.width for each in node.inputs), seed=seed) for seed in (1, 2)]
+    rows = [
+        normal(total, *(each.width for each in node.inputs if isinstance(each, graph.Hidden)), seed=seed)
+        for seed in (1, 2)
+    ]
 
     def outputs(device, lengths):
         run, pages, start, parts = runner(device, node), PageTable(capacity.page_count), 0, []
@@ -213,9 +216,11 @@ def check_attention(node, lengths, key_type="f16", value_type="f16", most_rows=2
             start += length
         return np.concatenate(parts, axis=1)
 
-    got, want = outputs(CpuDevice({}, capacity, 3), lengths), outputs(ReferenceDevice({}, capacity), lengths)
+    got, want = (
+        outputs(d, lengths) for d in (CpuDevice(weights, capacity, 3), ReferenceDevice(weights, capacity))
+    )
     assert max(nmse(got[:, part], want[:, part]) for part in (slice(None), slice(-2, None))) < CACHE_NMSE
-    np.testing.assert_array_equal(outputs(CpuDevice({}, capacity, 1), lengths[::-1]), got)
+    np.testing.assert_array_equal(outputs(CpuDevice(weights, capacity, 1), lengths[::-1]), got)
 
 
 def test_quantized_caches_and_a_window(cpu):

@@ -95,12 +95,15 @@ class Device(ABC):
     def copy_page(self, source: int, target: int, windowed: bool = False) -> None:
         """In the KV cache of each of its layers that has such pages, between steps."""
 
+    @abstractmethod
     def item_bytes(self, kind: Store) -> int:
         """Of one page or slot, in all the layers that it has loaded."""
 
+    @abstractmethod
     def read(self, kind: Store, numbers: Sequence[int]) -> Bytes:
         """[numbers, `item_bytes`], between steps. Each class of device has its own layout."""
 
+    @abstractmethod
     def write(self, kind: Store, numbers: Sequence[int], data: Bytes) -> None:
         """What `read` gave, on a device of this class with the same layers and cache types."""
 

@@ -1,14 +1,11 @@
 """The CPU's weights, KV cache and recurrent states."""
 
 from collections.abc import Collection, Sequence
-from itertools import chain
 
 import numpy as np
-from numpy.typing import NDArray
 
-from quantkit.graph import Attention, Node
+from quantkit.graph import CacheShape, Node
 from quantkit.graph.derived import source_of
-from quantkit.graph.nodes import StateShape
 from quantkit.graph.recording import Segment
 from quantkit.graph.weights import Weight, Weights
 from quantkit.kernels.cpu.compiler.memory import aligned_zeros, float_rows
@@ -16,11 +13,12 @@ from quantkit.kernels.cpu.matrix import Matrix
 from quantkit.runtime.devices.cpu.memory import stack_bytes
 from quantkit.runtime.devices.cpu.program import CpuProgram
 from quantkit.runtime.devices.cpu.states import slot_values
-from quantkit.runtime.devices.cpu.workspace import heads_of
-from quantkit.runtime.devices.device import Capacity, Device, Floats, Program, Taps
+from quantkit.runtime.devices.cpu.workspace import cache_arrays
+from quantkit.runtime.devices.device import Bytes, Capacity, Floats, Program, Taps
+from quantkit.runtime.devices.host import HostDevice
 
 
-class CpuDevice(Device):
+class CpuDevice(HostDevice):
     def __init__(
         self, weights: Weights, capacity: Capacity, threads: int, mapped: Collection[str] = ()
     ) -> None:
@@ -29,14 +27,13 @@ class CpuDevice(Device):
         self.threads = threads
         self._mapped = frozenset(mapped)
         self._matrices: dict[str, Matrix] = {}
-        self._caches: dict[int, tuple[NDArray[np.uint8], NDArray[np.uint8]]] = {}
-        self._states: dict[StateShape, Floats] = {}
+        self._caches: dict[CacheShape, list[Bytes]] = {}
 
     def load(self, segments: Sequence[Segment], taps: Taps) -> Program:
         nodes = [node for segment in segments for node in segment.nodes]
         for node in nodes:
-            if isinstance(node, Attention):  # first, so that a context too large fails at once
-                self.cache(node)
+            if node.cache:  # first, so that a context too large fails at once
+                self.cache(node.cache)
         stacks = {name: count for node in nodes for name, count in node.matrices.items()}
         self._load({name: count for name, count in stacks.items() if name not in self._matrices})
         return CpuProgram(self, segments, taps)
@@ -55,10 +52,8 @@ class CpuDevice(Device):
                 matrix.repacked(self.threads, slab, weight.release) if slab.size else matrix
             )
 
-    def copy_page(self, source: int, target: int) -> None:
-        for cache in chain(*self._caches.values()):
-            pages = cache.reshape(self.capacity.page_count, -1)
-            pages[target] = pages[source]
+    def _cache_arrays(self) -> list[tuple[CacheShape, Bytes]]:
+        return [(shape, array) for shape, arrays in self._caches.items() for array in arrays]
 
     def replace_weight(self, name: str, weight: Weight) -> None:
         super().replace_weight(name, weight)
@@ -88,16 +83,8 @@ class CpuDevice(Device):
             self._states[node.state] = aligned_zeros(shape, np.float32)
         return self._states[node.state]
 
-    def cache(self, node: Attention) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+    def cache(self, shape: CacheShape) -> tuple[Bytes, Bytes]:
         """Keys and values, which are the same array for latent attention."""
-        if node.layer not in self._caches:
-            rows, (key_bytes, value_bytes) = (
-                self.capacity.page_count * node.kv_heads,
-                heads_of(node, self.capacity).page_bytes,
-            )
-            keys = aligned_zeros((rows, key_bytes), np.uint8)
-            self._caches[node.layer] = (
-                keys,
-                aligned_zeros((rows, value_bytes), np.uint8) if value_bytes else keys,
-            )
-        return self._caches[node.layer]
+        if shape not in self._caches:
+            self._caches[shape] = [aligned_zeros(s, np.uint8) for s in cache_arrays(shape, self.capacity)]
+        return self._caches[shape][0], self._caches[shape][-1]

@@ -7,7 +7,7 @@ from quantkit.graph.recording import Segment
 from quantkit.graph.weights import Form, Weights
 from quantkit.kernels.cpu.compiler.memory import tiled_bytes
 from quantkit.runtime.devices.cpu.states import slot_values
-from quantkit.runtime.devices.cpu.workspace import Workspace, heads_of
+from quantkit.runtime.devices.cpu.workspace import Workspace, cache_arrays
 from quantkit.runtime.devices.device import Capacity, Footprint
 
 
@@ -23,11 +23,8 @@ def footprint(weights: Weights, segments: Sequence[Segment], capacity: Capacity)
     vectors = sum(4 * node.width for node in set(nodes) if isinstance(node, graph.Vector))
     embeddings = {node.weight for node in nodes if isinstance(node, graph.Embedding)} - stacks.keys()
     mapped = sum(weights.form(name).nbytes for name in embeddings)
-    cache = sum(
-        capacity.page_count * node.kv_heads * sum(heads_of(node, capacity).page_bytes)
-        for node in nodes
-        if isinstance(node, graph.Attention)
-    )
+    caches = {node.cache for node in nodes if node.cache}
+    cache = sum(rows * size for shape in caches for rows, size in cache_arrays(shape, capacity))
     state = capacity.state_slots * sum(4 * slot_values(node) for node in nodes)
     work = Workspace(weights, segments, capacity).nbytes
     return Footprint(tiled + vectors + mapped, cache, work, mapped, state)

@@ -1,12 +1,15 @@
 """A step in the fixed arrays that a recorded CPU program reads."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from quantkit.graph.rope import Rope
-from quantkit.kernels.cpu.shapes import BLOCK_ROWS, KV_SPLITS, SPAN, Batches, partial_rows
+from quantkit.kernels.cpu.shapes import BLOCK_ROWS, KV_SPLITS, SPAN, Batches, workers_for
 from quantkit.runtime.cache.step import Step
 from quantkit.runtime.devices.cpu.workspace import Integers
 from quantkit.runtime.devices.device import Capacity, Floats
+from quantkit.runtime.devices.views import View, cells_of, kept_part, page_table
 
 
 def _integers(*shape: int) -> Integers:
@@ -53,20 +56,55 @@ class StateRuns:
         self.chain_count[0] = len(starts)
 
 
-class StepArrays:
-    def __init__(self, capacity: Capacity) -> None:
-        self.all_rows, self.kept_rows = RowCount(capacity.rows), RowCount(capacity.rows)
-        self.tokens, self.positions, self.cells, self.logit_rows = _integers(4, capacity.rows)
-        self.pages = _integers(capacity.rows, capacity.page_count)
-        self.blocks, self.attention_counts = _integers(capacity.rows, 3), _integers(4)
-        self._most = capacity.rows
-        self._state_runs: StateRuns | None = None
+class Blocks:
+    """The rows that attend, as `kernels/cpu/attention.py` takes them."""
+
+    def __init__(self, most: int) -> None:
+        self.table, self.counts, self._most = _integers(most, 3), _integers(4), most
         self._rope_tables: dict[tuple[Rope, int], Floats] = {}
 
     def rope_table(self, rope: Rope, head_size: int) -> Floats:
         if (rope, head_size) not in self._rope_tables:
             self._rope_tables[rope, head_size] = np.zeros((self._most, 2 * head_size), np.float32)
         return self._rope_tables[rope, head_size]
+
+    def set(self, step: Step, splits: int) -> None:
+        if not (rows := len(step.tokens)):
+            self.counts[0] = 0
+            return
+        blocks, workers = step.blocks(BLOCK_ROWS), workers_for(rows, splits, self._most)
+        self.table[: len(blocks)] = blocks
+        self.counts[:] = len(blocks) * workers, workers, splits, rows
+        for (rope, size), table in self._rope_tables.items():
+            table[:rows] = rope.table(step.rope_positions, size)
+
+
+class Paging(NamedTuple):
+    cells: Integers
+    pages: Integers
+
+
+class StepArrays:
+    """The tables that nodes have asked for are filled in each step."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        self.all_rows, self.kept_rows = RowCount(capacity.rows), RowCount(capacity.rows)
+        self.tokens, self.logit_rows = _integers(2, capacity.rows)
+        self._most, self._page_count = capacity.rows, capacity.page_count
+        self._state_runs: StateRuns | None = None
+        self._blocks: dict[bool, Blocks] = {}
+        self._pagings: dict[bool, Paging] = {}
+        self._bounds: dict[View, tuple[Integers, Integers]] = {}
+
+    def blocks(self, kept: bool) -> Blocks:
+        return self._blocks.setdefault(kept, Blocks(self._most))
+
+    def paging(self, windowed: bool) -> Paging:
+        pages = _integers(min(self._most, self._page_count), self._page_count)  # each sequence writes a page
+        return self._pagings.setdefault(windowed, Paging(_integers(self._most), pages))
+
+    def bounds(self, view: View) -> tuple[Integers, Integers]:
+        return self._bounds.setdefault(view, (_integers(self._most), _integers(self._most)))
 
     def state_runs(self) -> StateRuns:
         self._state_runs = self._state_runs or StateRuns(self._most)
@@ -80,13 +118,19 @@ class StepArrays:
         if self._state_runs:
             assert len(step.state_runs), "a step of a recurrent model must name its states"
             self._state_runs.set(step.state_runs)
-        if not self._rope_tables:  # no attention runs here
-            return
-        self.positions[:rows], self.cells[:rows] = step.positions, step.cells
-        self.pages[: len(step.pages), : step.pages.shape[1]] = step.pages
-        blocks, splits = step.blocks(BLOCK_ROWS), min(int(step.positions.max()) // SPAN + 1, KV_SPLITS)
-        workers = splits if rows * splits <= partial_rows(self._most) else 1
-        self.blocks[: len(blocks)] = blocks
-        self.attention_counts[:] = len(blocks) * workers, workers, splits, rows
-        for (rope, size), table in self._rope_tables.items():
-            table[:rows] = rope.table(step.positions, size)
+        if self._blocks:
+            self._fill_for_attention(step, rows)
+
+    def _fill_for_attention(self, step: Step, rows: int) -> None:
+        last = step.positions.item() if rows == 1 else int(step.positions.max())
+        for kept, blocks in self._blocks.items():
+            blocks.set(kept_part(step) if kept else step, min(last // SPAN + 1, KV_SPLITS))
+        for windowed, (cells, pages) in self._pagings.items():
+            table = page_table(step, windowed)
+            cells[:rows], pages[: len(table), : table.shape[1]] = cells_of(step, windowed), table
+        for view, (firsts, stops) in self._bounds.items():
+            if rows == 1:
+                firsts[0], stops[0] = view.bounds_of_one(step, last)
+            else:
+                count = len(step.logit_rows) if view.kept else rows
+                firsts[:count], stops[:count] = view.bounds(step)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -50,10 +51,21 @@ class ExpertArrays(NamedTuple):
     up: Floats | None
 
 
-def heads_of(node: graph.Attention, capacity: Capacity) -> Heads:
+def _cached_heads(cache: graph.CacheShape, capacity: Capacity) -> Heads:
+    """Right in all that the layout of pages depends on."""
     quantized_keys, quantized_values = (kind == "q8_0" for kind in (capacity.key_type, capacity.value_type))
-    sizes = node.group, node.key_size, node.value_size, PAGE
-    return Heads(*sizes, quantized_keys, quantized_values, latent=node.v is None)
+    sizes = 1, cache.key_size, cache.value_size, PAGE
+    return Heads(*sizes, quantized_keys, quantized_values, latent=not cache.value_size)
+
+
+def heads_of(node: graph.Attention, capacity: Capacity) -> Heads:
+    return replace(_cached_heads(node.reads, capacity), group=node.group, value_size=node.value_size)
+
+
+def cache_arrays(cache: graph.CacheShape, capacity: Capacity) -> list[tuple[int, int]]:
+    """The rows and bytes of each. One page lies after another."""
+    rows = capacity.pages_of(cache) * cache.kv_heads
+    return [(rows, size) for size in _cached_heads(cache, capacity).page_bytes if size]
 
 
 class Workspace:

@@ -1,7 +1,7 @@
 """A GPU's weights, KV cache and recurrent state, for either GPU backend."""
 
-from collections.abc import Sequence
-from itertools import chain
+from collections.abc import Iterator, Sequence
+from itertools import chain, pairwise
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from quantkit.kernels.cuda.upload import place
 from quantkit.kernels.gpu.gpu import Workspace
 from quantkit.kernels.gpu.launch import Buffer
 from quantkit.kernels.gpu.matrix import Matrix, Shape
-from quantkit.runtime.devices.device import Capacity, Device, Taps
+from quantkit.runtime.devices.device import Bytes, Capacity, Device, Store, Taps
 from quantkit.runtime.devices.gpu import memory as gpu_memory
 from quantkit.runtime.devices.gpu.layout import GpuLayout, Names, Stack
 from quantkit.runtime.devices.gpu.program import GpuProgram
@@ -31,7 +31,7 @@ class GpuDevice(Device):
         self.gpu, self.kernels = backend.gpu, backend.kernels
         self.matrices: dict[Stack, Matrix] = {}
         self.vectors: dict[Names, Buffer] = {}
-        self.caches: dict[int, list[Buffer]] = {}
+        self.caches: dict[graph.CacheShape, list[Buffer]] = {}
         self.states: dict[StateShape, Buffer] = {}
         self.speeds: dict[Rope, Buffer] = {}
         self.head_numbers: dict[int, Buffer] = {}
@@ -42,11 +42,7 @@ class GpuDevice(Device):
         stacks = chain(*layout.stacks.values())
         shapes = {stack: stack.shape(self.weights) for stack in stacks if stack not in self.matrices}
         vectors = {names: 4 * width for names, width in layout.vectors.items() if names not in self.vectors}
-        caches = {
-            node.layer: heads.cache_bytes(self.capacity.page_count)
-            for node, heads in layout.heads.items()
-            if node.layer not in self.caches
-        }
+        caches = {cache: sizes for cache, sizes in layout.caches.items() if cache not in self.caches}
         states = state_sizes(layout.nodes, self.capacity.state_slots)
         states = {state: size for state, size in states.items() if state not in self.states}
         check_sizes(layout)
@@ -65,9 +61,9 @@ class GpuDevice(Device):
                 self.vectors[names] = gpu.upload(
                     np.concatenate([self.weight(n).decoded() for n in names], None)
                 )
-            for layer, sizes in caches.items():
-                self.caches[layer] = [gpu.allocate(size, "the KV cache") for size in sizes]
-                for buffer in self.caches[layer]:
+            for cache, sizes in caches.items():
+                self.caches[cache] = [gpu.allocate(size, "the KV cache") for size in sizes]
+                for buffer in self.caches[cache]:
                     gpu.zero(buffer)  # decoding loads whole tiles, and ignores the cells past the end
             for state, size in states.items():
                 self.states[state] = gpu.allocate(size, "the recurrent state")
@@ -75,10 +71,41 @@ class GpuDevice(Device):
             self._load_tables(layout)
             return GpuProgram(self, layout, taps)
 
-    def copy_page(self, source: int, target: int) -> None:
-        for cache in chain(*self.caches.values()):
-            size = cache.size // self.capacity.page_count
+    def _tables(self, kind: Store) -> list[tuple[Buffer, int]]:
+        """Each with the bytes of one page or slot."""
+        if kind is Store.STATES:
+            return [(buffer, buffer.size // self.capacity.state_slots) for buffer in self.states.values()]
+        return [
+            (buffer, buffer.size // self.capacity.pages_of(cache))
+            for cache, buffers in self.caches.items()
+            if self.capacity.is_windowed(cache) == (kind is Store.WINDOW_PAGES)
+            for buffer in buffers
+        ]
+
+    def copy_page(self, source: int, target: int, windowed: bool = False) -> None:
+        for cache, size in self._tables(Store.WINDOW_PAGES if windowed else Store.PAGES):
             self.gpu.copy(cache.part(target * size, size), cache.part(source * size, size))
+
+    def item_bytes(self, kind: Store) -> int:
+        return sum(size for _, size in self._tables(kind))
+
+    def read(self, kind: Store, numbers: Sequence[int]) -> Bytes:
+        data = np.empty((len(numbers), self.item_bytes(kind)), np.uint8)
+        for buffer, part in self._pieces(kind, numbers, data):
+            part[:] = self.gpu.download(buffer, part.shape, np.uint8)
+        return data
+
+    def write(self, kind: Store, numbers: Sequence[int], data: Bytes) -> None:
+        for buffer, part in self._pieces(kind, numbers, data):
+            self.gpu.upload(part, buffer)
+
+    def _pieces(self, kind: Store, numbers: Sequence[int], data: Bytes) -> Iterator[tuple[Buffer, Bytes]]:
+        """Places on the GPU and in `data`. Consecutive numbers travel in one copy."""
+        tables = self._tables(kind)
+        starts = [i for i, number in enumerate(numbers) if not i or number != numbers[i - 1] + 1]
+        for (buffer, size), part in zip(tables, self._parts(data, [size for _, size in tables]), strict=True):
+            for start, stop in pairwise([*starts, len(numbers)]):
+                yield buffer.part(int(numbers[start]) * size, (stop - start) * size), part[start:stop]
 
     def replace_weight(self, name: str, weight: Weight) -> None:
         super().replace_weight(name, weight)

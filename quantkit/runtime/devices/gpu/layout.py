@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from quantkit import graph
@@ -34,6 +35,17 @@ class Stack(NamedTuple):
         )
 
 
+def _cached_heads(cache: graph.CacheShape, capacity: Capacity) -> Heads:
+    """Right in all that the layout of pages depends on."""
+    heads = Heads(cache.kv_heads, 1, cache.key_size, cache.value_size, PAGE, latent=not cache.value_size)
+    return replace(heads, key_q8=capacity.key_type == "q8_0", value_q8=capacity.value_type == "q8_0")
+
+
+def cache_sizes(cache: graph.CacheShape, capacity: Capacity) -> list[int]:
+    """The bytes of each of its allocations. One page lies after another."""
+    return _cached_heads(cache, capacity).cache_bytes(capacity.pages_of(cache))
+
+
 class GpuLayout:
     def __init__(self, weights: Weights, segments: Sequence[Segment], capacity: Capacity) -> None:
         self.segments, self.capacity = segments, capacity
@@ -59,6 +71,7 @@ class GpuLayout:
         """Those that attention applies itself."""
         self.heads = {node: self._heads(node) for node in self.nodes if isinstance(node, graph.Attention)}
         self.views = {node: View.of(node, capacity, node in self.kept) for node in self.heads}
+        self.caches = {node.cache: cache_sizes(node.cache, capacity) for node in self.nodes if node.cache}
 
     def _fuse_projections(self, weights: Weights, segment: Segment) -> None:
         """Matrices of one type with one input, such as Q, K and V. Their results are strided."""
@@ -105,15 +118,14 @@ class GpuLayout:
     def _heads(self, node: graph.Attention) -> Heads:
         count = 2 * len(node.rope.frequencies)
         first = node.key_size - count if node.rope.last else 0
-        return Heads(
-            *(node.kv_heads, node.group, node.key_size, node.value_size, PAGE),
+        return replace(
+            _cached_heads(node.reads, self.capacity),
+            group=node.group,
+            value_size=node.value_size,
             rotated=range(first, first + count),
             neox=node.rope.neox,
             normed=node.q in self.head_norms or node.k in self.head_norms,
             window=node.window,
-            latent=node.v is None,
-            key_q8=self.capacity.key_type == "q8_0",
-            value_q8=self.capacity.value_type == "q8_0",
         )
 
     def buffer_rows(self, node: Node, kept_rows: int) -> int:

@@ -31,7 +31,7 @@ def footprint(weights: Weights, segments: Sequence[Segment], capacity: Capacity)
         *(stack.shape(weights).tiled_bytes for stack in stacks),
         *(4 * w for w in layout.vectors.values()),
     ]
-    caches = [size for heads in layout.heads.values() for size in heads.cache_bytes(capacity.page_count)]
+    caches = [size for sizes in layout.caches.values() for size in sizes]
     states = state_sizes(layout.nodes, capacity.state_slots).values()
     sizes = [*loaded, *caches, *states]
     work = taken(sizes) - sum(sizes) + work_bytes(layout)

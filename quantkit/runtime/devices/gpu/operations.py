@@ -69,7 +69,7 @@ def _attention(lowering: "Lowering", node: graph.Attention) -> None:
     device, heads, out = lowering.device, lowering.layout.heads[node], lowering.results[node]
     (q, q_norm), (k, k_norm) = with_norm(node.q), with_norm(node.k)
     rope = (device.speeds[node.rope], node.rope.magnitude)
-    layer = attention.Layer(heads, device.caches[node.layer], *rope, node.scale, q_norm, k_norm)
+    layer = attention.Layer(heads, device.caches[node.reads], *rope, node.scale, q_norm, k_norm)
     inputs = (q, k, None if node.v is None else lowering.floats[node.v])
     lowering.add(
         *attention.attend(lowering.gpu, out, inputs, layer, lowering.step.places, lowering.workspace)

@@ -13,6 +13,7 @@ from quantkit.reference.types import type_named
 from quantkit.runtime.cache.step import PAGE, Step
 from quantkit.runtime.devices.device import Floats
 from quantkit.runtime.devices.reference.heads import heads_of
+from quantkit.runtime.devices.views import View, cells_of, kept_part, page_table
 
 if TYPE_CHECKING:
     from quantkit.runtime.devices.reference.device import Interpreter
@@ -32,23 +33,24 @@ class Cache:
             saturated = np.clip(new, -operations.HALF_MAX, operations.HALF_MAX)
             self.data.view(self._type.layout)[cells] = saturated
 
-    def copy_page(self, source: int, target: int) -> None:
-        self.data[target * PAGE :][:PAGE] = self.data[source * PAGE :][:PAGE]
-
     def read(self, cells: NDArray[np.int64], head: int) -> Floats:
         return decode(self.data[cells, head], self._type)
 
 
 def attention(run: "Interpreter", node: graph.Attention) -> Floats:
-    step, (keys, values) = run.step, run.device.caches(node.cache)
-    queries = _rotated(heads_of(run.rows(node.q), node.kv_heads * node.group), node.rope, step)
-    keys.store(step.cells, _rotated(heads_of(run.rows(node.k), node.kv_heads), node.rope, step))
+    step, (keys, values) = run.step, run.device.caches(node.reads)
+    view = View.of(node, run.device.capacity, node in run.kept)
+    own, q = (kept_part(step), run.values[node.q]) if view.kept else (step, run.rows(node.q))
+    queries = _rotated(heads_of(q, node.kv_heads * node.group), node.rope, own)
+    if node.k is not None:
+        new = _rotated(heads_of(run.rows(node.k), node.kv_heads), node.rope, step)
+        keys.store(cells_of(step, view.windowed), new)
     if node.v is not None:
-        values.store(step.cells, heads_of(run.rows(node.v), node.kv_heads))
+        values.store(cells_of(step, view.windowed), heads_of(run.rows(node.v), node.kv_heads))
     out = np.empty((*queries.shape[:2], node.value_size), np.float32)
-    firsts, stops = step.visible(node.sight, node.window)
-    for sequence, pages in enumerate(step.pages):
-        rows = np.flatnonzero(step.sequences == sequence)
+    firsts, stops = view.bounds(step)
+    for sequence in np.unique(own.sequences):
+        rows, pages = np.flatnonzero(own.sequences == sequence), page_table(step, view.windowed)[sequence]
         past = np.arange(firsts[rows].min(), stops[rows].max())
         is_seen = (firsts[rows, None] <= past) & (past < stops[rows, None])
         cells = pages[past // PAGE] * PAGE + past % PAGE

@@ -15,6 +15,7 @@ DECODERS: dict[str, Callable[[Blocks], Floats]] = {
     "F32": plain.decode_number,
     "F16": plain.decode_number,
     "BF16": plain.decode_bf16,
+    "F8_E4M3": plain.decode_f8_e4m3,
     "F64": plain.decode_number,
     "I8": plain.decode_number,
     "I16": plain.decode_number,

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from quantkit.reference.bits import Blocks
 from quantkit.reference.codebooks import MXFP4_SCALES, NVFP4_SCALES
 from quantkit.reference.decode import decode
+from quantkit.reference.plain import E4M3_VALUES
 from quantkit.reference.types import GGMLType
 
 _ScaleWriter = Callable[[Blocks, NDArray[np.float64]], None]
@@ -33,7 +34,9 @@ def _plain_values(ggml_type: GGMLType, count: int, rng: np.random.Generator, dev
     values: NDArray[Any] = deviation * rng.standard_normal(count)
     if ggml_type.layout.kind == "i":
         values = np.rint(values)
-    elif ggml_type.layout.kind == "u":  # BF16
+    elif ggml_type.name == "F8_E4M3":
+        values = _nearest(E4M3_VALUES[:0x7F], values) + 0x80 * (values < 0)
+    elif ggml_type.name == "BF16":
         values = values.astype(np.float32).view(np.uint32) >> 16
     return values.astype(ggml_type.layout)
 

@@ -59,6 +59,7 @@ PLAIN_TYPES = (
     _plain("F32", 0, "<f4"),
     _plain("F16", 1, _HALF),
     _plain("BF16", 30, "<u2"),  # the upper half of a float32; NumPy has no such dtype
+    _plain("F8_E4M3", 43, "u1"),  # nor one for this
     _plain("F64", 28, "<f8"),
     _plain("I8", 24, "i1"),
     _plain("I16", 25, "<i2"),

@@ -17,6 +17,7 @@ WGMMA_FROM = 33
 """Tokens."""
 
 _BAND_ROWS = 128
+_16_BIT_FORMATS = {"F16": ("f16", 70), "F8_E4M3": ("f16", 70), "BF16": ("bf16", 80)}
 _WGMMA_STAGES = {64: 8, 128: 6, 256: 4}
 _STEP_CYCLES = {64: 450, 128: 620, 256: 1100}
 
@@ -31,10 +32,8 @@ class Schedule:
 def mma_format(ggml_type: GGMLType, architecture: int) -> str:
     if ggml_type.is_quantized:
         return "int8 as f16" if 70 <= architecture < 75 else "int8"
-    first_with_tensor_cores = {"F16": 70, "BF16": 80}.get(ggml_type.name)
-    if first_with_tensor_cores and architecture >= first_with_tensor_cores:
-        return ggml_type.name.lower()
-    return "f32"
+    form, first_with_tensor_cores = _16_BIT_FORMATS.get(ggml_type.name, ("f32", 0))
+    return form if architecture >= first_with_tensor_cores else "f32"
 
 
 def mma_batches(ggml_type: GGMLType, architecture: int) -> tuple[int, int]:

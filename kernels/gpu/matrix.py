@@ -6,9 +6,9 @@ from typing import Protocol
 
 from quantkit.kernels.gpu.gpu import Gpu, Workspace
 from quantkit.kernels.gpu.launch import Buffer, Launch, Rows, blocks_for
-from quantkit.reference.types import QUANTIZED_TYPES, TYPES_BY_NAME, GGMLType
+from quantkit.reference.types import QUANTIZED_TYPES, GGMLType, type_named
 
-GPU_TYPES = (*(TYPES_BY_NAME[name] for name in ("F32", "F16", "BF16")), *QUANTIZED_TYPES)
+GPU_TYPES = (*map(type_named, ("F32", "F16", "BF16")), *QUANTIZED_TYPES, type_named("F8_E4M3"))
 OUTPUT_BYTES = {"f32": 4, "f16": 2, "bf16": 2}
 TILE_ROWS = 32
 FEW_TOKENS = 8

@@ -45,6 +45,14 @@ def bf16(place: tl.tuple, part: tl.tensor, T: tl.constexpr) -> tl.tensor:
     return (split(run(place, T, 0, part, 64), 16, 2) << 16).to(tl.float32, bitcast=True)
 
 
+@triton.jit
+def f8_e4m3(place: tl.tuple, part: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    """As the low end of a float16's exponent, it means 1/256 as much. Only NaN carries into the top bit."""
+    codes = split(run(place, T, 0, part, 32), 8, 4)
+    size = (codes & 127) << 7
+    return half_bits((codes & 128) << 8 | size | size + 0x80 & 0x4000) * 256.0
+
+
 # Evenly spaced levels, with one scale for the block
 
 

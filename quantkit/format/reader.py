@@ -1,8 +1,9 @@
 """Opens a GGUF model, whole or in shards, as metadata and memory-mapped tensors."""
 
+import copy
 import os
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, overload
@@ -64,6 +65,13 @@ class GGUFFile:
     def typed_metadata(self) -> "dict[str, gguf.GGUFValue]":
         """A copy of the metadata with its stored types, in the form that `write_gguf` takes."""
         return {key: field.to_gguf() for key, field in self.metadata.fields.items()}
+
+    def with_tensors(self, tensors: Iterable[Tensor], without: Container[str] = ()) -> "GGUFFile":
+        """The same open model, with those tensors added or in the place of its own."""
+        other = copy.copy(self)
+        other.tensors = {name: tensor for name, tensor in self.tensors.items() if name not in without}
+        other.tensors |= {tensor.name: tensor for tensor in tensors}
+        return other
 
     def check_unchanged(self) -> None:
         """Raises FileChangedError, from then on, once a shard has been written to. It takes microseconds."""

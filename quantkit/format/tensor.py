@@ -1,15 +1,16 @@
 """One tensor of an open file."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.errors import UnsupportedError
 from quantkit.format.mapping import MappedFile
-from quantkit.format.type_ids import StoredType
-from quantkit.reference.types import GGMLType
+from quantkit.format.type_ids import StoredType, stored_type
+from quantkit.reference.types import GGMLType, type_named
 
 # Small enough that a decoder's temporaries stay in cache, and large enough to hide Python's overhead.
 PIECE_VALUES = 1 << 19
@@ -72,6 +73,24 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"<Tensor {self.name!r} {self.type} {list(self.shape)}>"
+
+
+class MadeTensor(Tensor):
+    """One that the model's files do not hold. `make` gives its values or bytes anew at each use of `data`."""
+
+    def __init__(
+        self, name: str, shape: tuple[int, ...], make: Callable[[], NDArray[Any]], type_name: str = "F32"
+    ) -> None:
+        ggml_type = type_named(type_name)
+        self.name, self.shape, self.type, self._make = name, shape, ggml_type.name, make
+        self.nbytes, self._stored = ggml_type.row_bytes(self.size), stored_type(ggml_type.id)
+
+    @property
+    def data(self) -> NDArray[np.uint8]:
+        return np.ascontiguousarray(self._make()).view(np.uint8).reshape(*self.shape[:-1], -1)
+
+    def release(self, start_byte: int = 0, stop_byte: int | None = None) -> None:
+        """Nothing of it is mapped."""
 
 
 def pieces(tensor: Tensor) -> Iterator[NDArray[np.uint8]]:

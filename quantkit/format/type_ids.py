@@ -50,9 +50,6 @@ _UNREADABLE = {
     ),
     37: _retired("IQ4_NL_4_8", 37, "IQ4_NL"),
     38: _retired("IQ4_NL_8_8", 38, "IQ4_NL"),
-    43: _sized_only(
-        "F8_E4M3", 43, 1, 1, f"has type F8_E4M3 (id 43), which quantkit cannot decode. {_GET_ANOTHER}"
-    ),
 }
 _BY_ID = _UNREADABLE | {id_: StoredType(known.name, id_, known) for id_, known in TYPES_BY_ID.items()}
 

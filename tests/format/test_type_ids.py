@@ -75,7 +75,6 @@ def test_id_42_is_settled_across_shards(saved):
         (36, "retired id 36", "retired.*probably BitNet I2_S"),
         (37, "IQ4_NL_4_8 (retired", "retired.*as IQ4_NL"),
         (38, "IQ4_NL_8_8 (retired", "retired.*as IQ4_NL"),
-        (43, "F8_E4M3", "cannot decode"),
         (156, "unknown (id 156)", "unknown type id 156.*ik_llama.cpp"),
         (2**32 - 1, "unknown (id 4294967295)", "unknown type id 4294967295"),
     ],

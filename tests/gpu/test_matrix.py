@@ -2,6 +2,8 @@
 
 import shutil
 
+from itertools import product
+
 import numpy as np
 import pytest
 
@@ -37,8 +39,10 @@ def test_each_type(use_gpu, name, ggml_type):
         check(name, operation, ggml_type)
 
 
-@pytest.mark.parametrize("type_name", EVERY_SHAPE_OF_GROUP)
-@pytest.mark.parametrize("capability", [61, 70, 75, 90])
+@pytest.mark.parametrize(
+    ("capability", "type_name"),
+    [*product([61, 70, 75, 90], EVERY_SHAPE_OF_GROUP), (70, "F8_E4M3"), (75, "F8_E4M3")],
+)
 def test_each_cuda_gemm(use_gpu, capability, type_name):
     use_gpu("cuda", capability, reverse=len(type_name) % 2 == 0)
     for operation in ("gemm", "experts"):
@@ -101,7 +105,7 @@ def test_the_last_expert_of_more_than_4_gb(use_gpu, name):
     assert (error <= gpu_backend(name).rounding(q8_0, 1).limit(x, w)).all()
 
 
-@pytest.mark.parametrize("ggml_type", PLAIN_TYPES[3:], ids=lambda ggml_type: ggml_type.name)
+@pytest.mark.parametrize("ggml_type", PLAIN_TYPES[4:], ids=lambda ggml_type: ggml_type.name)
 def test_types_without_gpu_kernels_go_as_f32(use_gpu, ggml_type):
     use_gpu()
     for operation in ("dequantize", "gemv"):

@@ -67,17 +67,15 @@ def _cpu_rounding(ggml_type: GGMLType, tokens: int) -> Rounding:
 
 
 def _cuda_rounding(gpu: Gpu, ggml_type: GGMLType, tokens: int, experts: int = 1) -> Rounding:
-    if ggml_type.is_quantized and gemm.takes_wgmma(gpu, Shape(ggml_type, 1, 256, experts), tokens):
-        return Rounding(bits=(8, 8))
-    bits = (
-        {"F16": (11,), "BF16": (8,), "F32": (21, 21)}.get(ggml_type.name, ()) if tokens > FEW_TOKENS else ()
-    )
-    return Rounding(ggml_type.is_quantized, bits)
+    if gemm.takes_wgmma(gpu, Shape(ggml_type, 1, 256, experts), tokens):
+        return Rounding(bits=(8, 8) if ggml_type.is_quantized else (8,))
+    bits = {"F16": (11,), "F8_E4M3": (11,), "BF16": (8,), "F32": (21, 21)}.get(ggml_type.name, ())
+    return Rounding(ggml_type.is_quantized, bits if tokens > FEW_TOKENS else ())
 
 
 def _triton_rounding(ggml_type: GGMLType, tokens: int, experts: int = 1) -> Rounding:
     """Quantized weights and their activations both become bf16. F32 is multiplied as pairs of TF32."""
-    bits = {"F16": (11,), "BF16": (8,), "F32": (21, 21)}.get(ggml_type.name, (8, 8))
+    bits = {"F16": (11,), "F8_E4M3": (8,), "BF16": (8,), "F32": (21, 21)}.get(ggml_type.name, (8, 8))
     return Rounding(bits=bits if tokens > FEW_TOKENS else ())
 
 

@@ -6,7 +6,7 @@ from quantkit.reference.decode import decode
 from quantkit.reference.types import ALL_TYPES, TYPES_BY_ID
 from tests.reference.blocks import INPUTS, assert_same_bits
 
-NOT_IN_GGUF = {"Q8_1", "Q8_K", "Q1_0", "Q2_0", "F64", "I8", "I16", "I32", "I64"}
+NOT_IN_GGUF = {"Q8_1", "Q8_K", "Q1_0", "Q2_0", "F8_E4M3", "F64", "I8", "I16", "I32", "I64"}
 
 
 @pytest.mark.parametrize("make", INPUTS)

@@ -4,14 +4,16 @@ from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_int64, c_size_t, c_vo
 import numpy as np
 import pytest
 
+from quantkit import quantize
 from quantkit.reference.decode import decode
+from quantkit.reference.plain import E4M3_VALUES
 from quantkit.reference.types import ALL_TYPES, QUANTIZED_TYPES, TYPES_BY_NAME
 from tests.reference.blocks import INPUTS, assert_same_bits
 
 RowFunction = CFUNCTYPE(None, c_void_p, c_void_p, c_int64)
 # ggml only ever encodes Q8_1, and has nothing to decode for the other plain types.
 DECODED_BY_GGML = [t for t in QUANTIZED_TYPES if t.name != "Q8_1"] + [
-    TYPES_BY_NAME[n] for n in ("F16", "BF16")
+    TYPES_BY_NAME[n] for n in ("F16", "BF16", "F8_E4M3")
 ]
 
 
@@ -35,7 +37,7 @@ def ggml(llama_cpp):
 
 def traits_of(ggml, ggml_type):
     # Asking for an id past the end of ggml's table would abort the process.
-    is_recent = ggml_type.name in ("NVFP4", "Q1_0", "Q2_0")
+    is_recent = ggml_type.name in ("NVFP4", "Q1_0", "Q2_0", "F8_E4M3")
     if is_recent and not hasattr(ggml, f"dequantize_row_{ggml_type.name.lower()}"):
         pytest.skip(f"this libggml is older than {ggml_type.name}")
     return ggml.ggml_get_type_traits(ggml_type.id).contents
@@ -71,3 +73,14 @@ def test_q8_1_decodes_what_ggml_encodes_as_q8_0_would(ggml):
     ]:
         RowFunction((function, ggml))(source.ctypes.data, target.ctypes.data, values.size)
     assert_same_bits(decode(q8_1, TYPES_BY_NAME["Q8_1"]), want)
+
+
+def test_f8_rounds_as_ggml_does_on_and_around_every_tie(ggml):
+    traits_of(ggml, TYPES_BY_NAME["F8_E4M3"])
+    levels = E4M3_VALUES[:0x7F]
+    ties = (levels[1:] + levels[:-1]) / 2
+    sizes = np.concatenate([levels, ties, np.nextafter(ties, 0), np.nextafter(ties, 999), [1e-40, 463]])
+    values = np.concatenate([sizes, -sizes], dtype=np.float32)
+    want = np.empty(len(values), np.uint8)
+    RowFunction(("quantize_row_f8_e4m3_ref", ggml))(values.ctypes.data, want.ctypes.data, values.size)
+    np.testing.assert_array_equal(quantize(values, "F8_E4M3"), want)

@@ -17,7 +17,7 @@ every_type = pytest.mark.parametrize("ggml_type", ALL_TYPES, ids=lambda t: t.nam
 
 
 def test_every_type_has_its_own_id_name_and_decoder():
-    assert (len(QUANTIZED_TYPES), len(PLAIN_TYPES), len(TYPES_BY_ID), len(TYPES_BY_NAME)) == (27, 8, 35, 35)
+    assert (len(QUANTIZED_TYPES), len(PLAIN_TYPES), len(TYPES_BY_ID), len(TYPES_BY_NAME)) == (27, 9, 36, 36)
     assert DECODERS.keys() == TYPES_BY_NAME.keys()
 
 

@@ -91,7 +91,7 @@ def narrow(
 
 
 def encode_plain(values: Floats, ggml_type: GGMLType, threads: int) -> tuple[NDArray[np.uint8], float]:
-    """Like `encode_blocks`, for F32, F16 and BF16."""
+    """Like `encode_blocks`, for the floating types."""
     out, peaks = np.empty(ggml_type.row_bytes(len(values)), np.uint8), _peaks_of_jobs(values)
     run_jobs(narrow(out, peaks, values, len(values), ggml_type=ggml_type), len(peaks), threads)
     return out, float(peaks.max().view(np.float32))

@@ -3,7 +3,8 @@
 #include "tiles.cuh"
 
 constexpr bool QUANTIZED = BLOCK_VALUES > 1;
-constexpr int GROUP_WORDS = QUANTIZED ? 8 : 8 * BLOCK_BYTES;
+constexpr int GROUP_WORDS = QUANTIZED ? 8 : BLOCK_BYTES == 4 ? 32 : 16;
+constexpr float PLAIN_SCALE = BLOCK_BYTES == 1 ? 256 : 1;  // F8_E4M3 unpacks to float16 that are so much too small
 constexpr u32 EACH_BYTE = 0x01010101u;
 
 // A weight is scale * (code - ZERO) + offset. Index 1 serves the last 16 weights, in types that declare two PARTS.

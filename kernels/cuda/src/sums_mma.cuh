@@ -79,7 +79,7 @@ struct Sums {
 #pragma unroll
         for (int k = PART_STEPS * part; k < PART_STEPS * (part + 1); k++) a[m][k % PART_STEPS][h] = fragments[m][k / 2][k % 2 * 2 + h];
         const u32* row = scratch + (16 * m + 8 * h + g) * ROW_WORDS;
-        row_factors[m][h] = QUANTIZED ? ((const float2*)(row + GROUP_WORDS))[part] : make_float2(1, 0);
+        row_factors[m][h] = QUANTIZED ? ((const float2*)(row + GROUP_WORDS))[part] : make_float2(PLAIN_SCALE, 0);
       }
 #pragma unroll
       for (int n = 0; n < TOKENS / 8; n++) {

@@ -29,7 +29,7 @@ struct Sums {
         a[i] = QUANTIZED ? codes_as_halves(signed_word(group, (part * WORDS + i) / 2), i % 2) : group.words[i % GROUP_WORDS];
       float scale[2], offset[2];
       FOR_EACH_HALF(h) {
-        scale[h] = QUANTIZED ? __shfl_sync(ALL_LANES, group.scale[part], (lane & ~2) | 2 * h) : 1;
+        scale[h] = QUANTIZED ? __shfl_sync(ALL_LANES, group.scale[part], (lane & ~2) | 2 * h) : PLAIN_SCALE;
         offset[h] = HAS_OFFSET ? __shfl_sync(ALL_LANES, group.offset[part], (lane & ~2) | 2 * h) : 0;
       }
 #pragma unroll

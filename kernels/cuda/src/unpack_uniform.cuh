@@ -2,7 +2,18 @@
 #pragma once
 #include "group.cuh"
 
-#if BLOCK_VALUES == 1
+#if TYPE_F8_E4M3
+// The seven bits after the sign move down by one. Only NaN carries into the bit that this frees.
+UNPACK(1, false, 0) {
+#pragma unroll
+  for (int i = 0; i < GROUP_WORDS; i++) {
+    const u32 pair = pick_bytes(block.word(0, i / 2), 0, i % 2 ? 0x3424 : 0x1404), size = pair >> 1 & 0x3f803f80u;
+    out.words[i] = (pair & 0x80008000u) | size | ((size + 0x00800080u) & 0x40004000u);
+  }
+  out.scale[0] = 1;
+}
+
+#elif BLOCK_VALUES == 1
 UNPACK(1, false, 0) {
 #pragma unroll
   for (int i = 0; i < GROUP_WORDS; i++) out.words[i] = block.word(0, i);

@@ -20,8 +20,8 @@ DEVICE u32 signed_word(const Group& group, int i) { return ZERO ? centred(group.
 DEVICE float weight_of(const Group& group, int i) {
 #if TYPE_F32
   return __uint_as_float(group.words[i]);
-#elif TYPE_F16
-  return half_to_float(group.words[i / 2] >> i % 2 * 16);
+#elif TYPE_F16 || TYPE_F8_E4M3
+  return PLAIN_SCALE * half_to_float(group.words[i / 2] >> i % 2 * 16);
 #elif TYPE_BF16
   return __uint_as_float(group.words[i / 2] >> i % 2 * 16 << 16);
 #else

@@ -125,6 +125,11 @@ class Tiny:
     output_norm: str = "output_norm"
     small_embedding: bool = False
     """For a model that multiplies it by the root of the width."""
+    outer: Sequence[parts.Part] = ()
+    """Tensors outside the blocks, beside the usual. In their shapes, 0 stands for the vocabulary's size."""
+    tied_output: bool = False
+    head_gain: float = 1.0
+    """For a model whose logits would otherwise be too small."""
 
     def but(self, keys: Mapping[str, Any]) -> "Tiny":
         """With other keys, and tensors to match. None removes a key."""
@@ -148,9 +153,15 @@ class Tiny:
                 keys[key] = [keys[key] * pattern[index % len(pattern)] for index in blocks]
         patterns = {"*ffn_gate_inp*": "F32", **({"*": types} if isinstance(types, str) else types)}
         weights, width = _Weights(seed, patterns), keys["embedding_length"]
-        weights.matrix("token_embd", vocab, width, width**-0.5 if self.small_embedding else 1.0)
+        head_deviation = 2 * self.head_gain * keys.get("logit_scale", 1) / width**0.5
+        deviation = width**-0.5 if self.small_embedding else 1.0
+        weights.matrix("token_embd", vocab, width, head_deviation if self.tied_output else deviation)
         weights.uniform(f"{self.output_norm}.weight", width, 0.5, 1.5)
-        weights.matrix("output", vocab, width, 2 * keys.get("logit_scale", 1) / width**0.5)
+        if not self.tied_output:
+            weights.matrix("output", vocab, width, head_deviation)
+        for part in self.outer:
+            for name, shape in part(parts.Block(keys, 0)).items():
+                weights.add(name, tuple(n or vocab for n in shape) if isinstance(shape, tuple) else shape)
         for index, part in itertools.product(blocks, self.block):
             for name, shape in part(parts.Block(keys, index)).items():
                 weights.add(f"blk.{index}.{name}", shape)

@@ -160,6 +160,11 @@ def short_conv(block: Block) -> Shapes:
     }
 
 
+def fused_feed_forward(block: Block) -> Shapes:
+    inner = block["feed_forward_length"]
+    return {"ffn_up": (2 * inner, block.width), "ffn_down": (block.width, inner)}
+
+
 def feed_forward(*, gated: bool = True, biased: bool = False, shared_gate: bool = False) -> Part:
     """Dense or with experts, as the keys say. Routing has a bias if `biased`, or if they name the sigmoid."""
 

@@ -65,29 +65,29 @@ class Config:
                 f"{file.path} states a context of {self.context:,} tokens. Give a smaller one (-c)."
             )
 
-    def _key(self, key: str) -> str:
+    def whole_name(self, key: str) -> str:
         return f"{self.file.architecture}.{self._aliases.get(key, key)}"
 
     def _raw(self, key: str) -> Any:
-        self.read.add(self._key(key))
-        return self.file.metadata.get(self._key(key))
+        self.read.add(self.whole_name(key))
+        return self.file.metadata.get(self.whole_name(key))
 
     def _get(self, key: str, kind: type[_Kind], default: _Kind | None) -> _Kind:
         if key in self._assumed:
             default = self._assumed[key]
         if self._raw(key) is None and default is not None:
             return default
-        return self.file.get(self._key(key), kind)
+        return self.file.get(self.whole_name(key), kind)
 
     def has(self, key: str) -> bool:
         """This does not count as reading it."""
-        return self._key(key) in self.file.metadata
+        return self.whole_name(key) in self.file.metadata
 
     def alias(self, key: str, other: str) -> None:
         """Take `other` as a name for `key`. If the file has both and they differ, `other` stays unread."""
         if self.has(other) and not self.has(key):
             self._aliases[key] = other
-        elif self.file.metadata.get(self._key(other)) == self.file.metadata.get(self._key(key)):
+        elif self.file.metadata.get(self.whole_name(other)) == self.file.metadata.get(self.whole_name(key)):
             self.allow(other)
 
     def assume(self, values: Mapping[str, Any]) -> None:
@@ -96,22 +96,22 @@ class Config:
 
     def allow(self, key: str) -> None:
         """Accept a key that has no bearing on this model, whatever its value."""
-        self.read.add(self._key(key))
+        self.read.add(self.whole_name(key))
 
     def expect(self, key: str, *neutral: object) -> None:
         """Refuse the file if it has the key with any other value."""
         value = self._raw(key)
         if value is not None and not any(_is_same(value, each) for each in neutral):
-            raise unhonoured(self.file, self._key(key))
+            raise unhonoured(self.file, self.whole_name(key))
 
     def invalid(self, key: str, expected: str) -> FormatError:
         found = (
-            reprlib.repr(self.file.metadata[self._key(key)])
-            if self._key(key) in self.file.metadata
+            reprlib.repr(self.file.metadata[self.whole_name(key)])
+            if self.whole_name(key) in self.file.metadata
             else "absent"
         )
         return FormatError(
-            f"{self.file.path}: metadata key {self._key(key)} is {found}, but should be {expected}. "
+            f"{self.file.path}: metadata key {self.whole_name(key)} is {found}, but should be {expected}. "
             "Download or convert the model again."
         )
 
@@ -149,12 +149,12 @@ class Config:
             raise self.invalid(key, f"a flag for each of {len(default)} layers")
         return [bool(flag) for flag in flags]
 
-    def pattern(self, key: str, layers: int, period: int) -> list[bool]:
-        """A flag for each layer. The file lists them, or gives a period whose last layer lacks it."""
+    def pattern(self, key: str, layers: int, period: int | None, lacking: int = -1) -> list[bool]:
+        """A flag for each layer. The file lists them, or gives a period in which one layer lacks it."""
         value = self._raw(key)
         if not isinstance(value, list):
             period = self.count(key, period, low=0)
-            return [not period or (index + 1) % period > 0 for index in range(layers)]
+            return [not period or (index - lacking) % period > 0 for index in range(layers)]
         if len(value) != layers or not all(isinstance(flag, int) for flag in value):
             raise self.invalid(key, f"a period, or a flag for each of {layers} layers")
         return [bool(flag) for flag in value]
@@ -167,44 +167,45 @@ class Config:
         embedding = self.file.tensors.get("token_embd.weight")
         return max(1, math.prod(embedding.shape[:-1])) if embedding else 1  # Ops reports a missing tensor
 
-    def rope(self, ops: Ops, head_size: int, *, neox: bool, local: bool = False) -> Rope:
-        """Layers that see only a window are `local`: they have their own base, and no option changes them."""
-        rotated = self.count("rope.dimension_count", head_size, low=2, high=head_size)
-        if rotated % 2:
-            raise self.invalid("rope.dimension_count", "even")
-        base = self._stored_base("rope.freq_base_swa") if local else self._base
-        scaling = Scaling("none", 1.0, self._trained_context) if local else self.scaling
-        divisors = np.ones(rotated // 2, np.float32)
-        if ops.has("rope_freqs.weight"):
-            tensor = self.file.tensors[ops.checked("rope_freqs.weight", rotated // 2)]
+    def rope(self, ops: Ops, head_size: int, *, neox: bool, table: str = "rope_freqs") -> Rope:
+        """`table` is the tensor that divides the frequencies, if the file has it."""
+        divisors = np.ones(self.rotated_pairs("rope.dimension_count", head_size, head_size), np.float32)
+        if ops.has(name := f"{table}.weight"):
+            tensor = self.file.tensors[ops.checked(name, len(divisors))]
             divisors = decode(tensor.data, tensor.ggml_type).reshape(-1)
             if not (divisors > 0).all():
-                raise FormatError(
-                    f"{self.file.path}: rope_freqs.weight is not all positive. Download it again."
-                )
+                raise FormatError(f"{self.file.path}: {name} is not all positive. Download it again.")
         magnitude = self.number("rope.scaling.attn_factor", 1.0)
-        return replace(Rope.scaled(base, divisors, scaling, magnitude), neox=neox)
+        return replace(Rope.scaled(self.base, divisors, self.scaling, magnitude), neox=neox)
+
+    def rotated_pairs(self, key: str, default: int, head_size: int) -> int:
+        if (rotated := self.count(key, default, low=2, high=head_size)) % 2:
+            raise self.invalid(key, "even")
+        return rotated // 2
 
     def no_rope(self) -> Rope:
         """For a model that does not encode positions, though converters write its RoPE keys all the same."""
-        self.read.update(key for key in self.file.metadata if key.startswith(self._key("rope.")))
+        self.read.update(key for key in self.file.metadata if key.startswith(self.whole_name("rope.")))
         self.expect("attention.rope_pattern", False, [False] * self.count("block_count"))
-        asked = self._settings
-        if asked.rope_scaling or asked.rope_scale or asked.rope_freq_base or asked.yarn_orig_ctx:
-            _LOG.warning("This model has no RoPE, so the RoPE options have no effect.")
+        self.warn_of_idle_rope_options("This model has no RoPE")
         return NO_ROPE
 
-    def _stored_base(self, key: str) -> float:
-        if (base := self.number(key, 10000.0)) <= 1:
+    def warn_of_idle_rope_options(self, cause: str) -> None:
+        asked = self._settings
+        if asked.rope_scaling or asked.rope_scale or asked.rope_freq_base or asked.yarn_orig_ctx:
+            _LOG.warning(f"{cause}, so the RoPE options have no effect.")
+
+    def stored_base(self, key: str, default: float = 10000.0) -> float:
+        if (base := self.number(key, default)) <= 1:
             raise self.invalid(key, "above 1")
         return base
 
     @property
-    def _base(self) -> float:
+    def base(self) -> float:
         if self._settings.rope_freq_base:
             self.allow("rope.freq_base")
             return float(self._settings.rope_freq_base)
-        return self._stored_base("rope.freq_base")
+        return self.stored_base("rope.freq_base")
 
     @cached_property
     def scaling(self) -> Scaling:
@@ -236,7 +237,7 @@ class Config:
             factor = max(factor, self.context / original)  # asking for scaling must not leave it too small
         scaling = self._with_yarn_keys(Scaling(kind, factor, original), stored)
         if factor != 1 or asked.rope_scaling or asked.yarn_orig_ctx or asked.rope_freq_base:
-            _LOG.info("RoPE scaling: %s. Frequency base: %s.", scaling, f"{self._base:,.10g}")
+            _LOG.info("RoPE scaling: %s. Frequency base: %s.", scaling, f"{self.base:,.10g}")
         self._check_reach(scaling, 1.0 if stored_kind == "none" else stored, stored_original)
         return scaling
 

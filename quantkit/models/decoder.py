@@ -1,14 +1,23 @@
 """The decoder that all architectures vary: blocks of a mixer and a feed-forward, each after an RMS norm."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from quantkit.errors import UnsupportedError
-from quantkit.graph import Node, Ops
+from quantkit.graph import Elementwise, Node, Ops, Sight
 from quantkit.graph.rope import Rope
 from quantkit.models.config import MAX_HEAD_SIZE, MAX_LAYERS, Config
 from quantkit.models.feed_forward import Mixture, gated_mlp
 from quantkit.models.mixers import Mixer
+from quantkit.models.positions import Windows
 from quantkit.models.projections import projections
+from quantkit.reference.formulas import Formula, Number, Read, inverse_rms, sigmoid
+
+_BARE_NORM = Read(0) * inverse_rms(Read(0), Number(1))
+
+
+def bare_norm(x: Node, epsilon: float, heads: int = 1) -> Node:
+    """An RMS norm that has no weights."""
+    return Elementwise(x.width, (x, float(epsilon)), _BARE_NORM, heads)
 
 
 class Decoder:
@@ -24,6 +33,19 @@ class Decoder:
     """Whether the file must have it. It is applied wherever there is one."""
     gated_attention = False
     """Each head of attn_q is followed by a gate for that head's result."""
+    output_gate: Callable[[Formula], Formula] | None = None
+    """Of a matrix attn_gate, which gives a factor for each head's result or for each value of it."""
+    has_sinks = False
+    score_cap = 0.0
+    windows: Windows | None = None
+    post_norms = False
+    """Each branch is normed again before it is added."""
+    post_norm_epsilon: float | None = None
+    gelu = False
+    fused_gate = False
+    """ffn_up has the gate's rows and then its own."""
+    logit_scale = 1.0
+    logit_cap = 0.0
     ffn_norm = "ffn_norm"
     output_norm = "output_norm"
     activation_names: tuple[str, ...] = ("silu", "swiglu")
@@ -59,7 +81,8 @@ class Decoder:
         self.value_size = config.count("attention.value_length", usual_size, high=MAX_HEAD_SIZE)
         self.score_scale: float = config.number("attention.scale", 0.0) or self.key_size**-0.5
         self.epsilon = config.number("attention.layer_norm_rms_epsilon")
-        config.expect("hidden_activation", *self.activation_names)
+        names = ("gelu", "geglu", "gelu_pytorch_tanh") if self.gelu else self.activation_names
+        config.expect("hidden_activation", *names)
         self.rope = config.rope(ops, self.key_size, neox=self.neox) if self.has_rope else config.no_rope()
 
     def layers_without_attention(self) -> list[int]:
@@ -82,28 +105,55 @@ class Decoder:
 
     def head(self, ops: Ops, x: Node) -> Node:
         h = ops.rms_norm(ops.logit_rows(x), self.output_norm, self.epsilon)
-        return ops.linear(h, "output" if ops.has("output.weight") else "token_embd", self.vocabulary)
+        logits = ops.linear(h, "output" if ops.has("output.weight") else "token_embd", self.vocabulary)
+        return ops.soft_cap(logits * self.logit_scale, self.logit_cap)
 
     def attention(self, ops: Ops, h: Node, index: int) -> Node:
         name, heads, kv_heads = f"blk.{index}.", self.heads[index], self.kv_heads[index]
         queries = [heads * self.key_size] + [heads * self.value_size] * self.gated_attention
         q, k, v = self.qkv(ops, h, name, [sum(queries), kv_heads * self.key_size, kv_heads * self.value_size])
         q, gate = ops.split(q, queries, heads=heads) if self.gated_attention else (q, None)
+        if self.output_gate:  # beside q, k and v, with which it may share a launch
+            gate = ops.linear(h, name + "attn_gate", self.gate_width(index))
         if self.qk_norm:
             q = ops.rms_norm(q, name + "attn_q_norm", self.epsilon, heads=heads)
             k = ops.rms_norm(k, name + "attn_k_norm", self.epsilon, heads=kv_heads)
         rope, window = self.rope_and_window(index)
         h = ops.attention(
-            q, k, v, layer=index, kv_heads=kv_heads, rope=rope, scale=self.score_scale, window=window
+            *(q, k, v),
+            layer=index,
+            kv_heads=kv_heads,
+            rope=rope,
+            scale=self.score_scale,
+            window=window,
+            sight=self.sight(index),
+            sinks=ops.vector(name + "attn_sinks.weight", heads) if self.has_sinks else None,
+            soft_cap=self.score_cap,
         )
-        return ops.linear(h * ops.sigmoid(gate) if gate else h, name + "attn_output", self.width)
+        h = h * ops.apply(self.output_gate or sigmoid, gate) if gate else h
+        return self.post_norm(
+            ops, ops.linear(h, name + "attn_output", self.width), name + "post_attention_norm"
+        )
+
+    def gate_width(self, index: int) -> int:
+        return self.heads[index] * self.value_size
 
     def qkv(self, ops: Ops, h: Node, name: str, widths: list[int]) -> list[Node]:
         roles = dict(zip("qkv", widths, strict=True))
         return projections(ops, h, name + "attn_", roles, fused="qkv", needs_bias=self.qkv_bias)
 
     def rope_and_window(self, index: int) -> tuple[Rope, int | None]:
+        if self.windows and self.windows.size and self.windows.is_local[index]:
+            return self.windows.rope, self.windows.size
         return self.rope, None
+
+    def sight(self, index: int) -> Sight:
+        return Sight.CAUSAL
+
+    def post_norm(self, ops: Ops, branch: Node, name: str) -> Node:
+        return (
+            ops.rms_norm(branch, name, self.post_norm_epsilon or self.epsilon) if self.post_norms else branch
+        )
 
     def mixture_of(self, index: int) -> Mixture | None:
         return self.mixture if self.mixture and index >= self.mixture.first_layer else None
@@ -112,4 +162,5 @@ class Decoder:
         """Branches to add up. Kept apart, each takes the sum so far into its last product."""
         if mixture := self.mixture_of(index):
             return mixture.branches(ops, h, index)
-        return [gated_mlp(ops, h, index, self.ffn_widths[index])]
+        h = gated_mlp(ops, h, index, self.ffn_widths[index], gelu=self.gelu, fused=self.fused_gate)
+        return [self.post_norm(ops, h, f"blk.{index}.post_ffw_norm")]

@@ -10,10 +10,16 @@ from quantkit.reference import formulas
 SOFTMAX, SIGMOID = 1, 2  # values of expert_gating_func
 
 
-def gated_mlp(ops: Ops, h: Node, index: int, width: int, *, suffix: str = "", gelu: bool = False) -> Node:
+def gated_mlp(
+    ops: Ops, h: Node, index: int, width: int, *, suffix: str = "", gelu: bool = False, fused: bool = False
+) -> Node:
+    """If `fused`, ffn_up has the gate's rows and then its own."""
     gate, up, down = (f"blk.{index}.ffn_{role}{suffix}" for role in ("gate", "up", "down"))
-    inner = ops.gated(ops.linear(h, gate, width), ops.linear(h, up, width), gelu=gelu)
-    return ops.linear(inner, down, h.width)
+    if fused:
+        products = ops.split(ops.linear(h, up, 2 * width), [width, width])
+    else:
+        products = [ops.linear(h, name, width) for name in (gate, up)]
+    return ops.linear(ops.gated(*products, gelu=gelu), down, h.width)
 
 
 def squared_relu_mlp(ops: Ops, h: Node, index: int, width: int, *, suffix: str = "") -> Node:

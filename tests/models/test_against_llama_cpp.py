@@ -11,10 +11,11 @@ import quantkit
 from quantkit.graph import Ops
 from quantkit.graph.rope import Rope
 from quantkit.graph.weights import Weights
-from quantkit.models import architecture_of
+from quantkit.models import architecture_of, architectures
 from tests.kernels.harness import nmse
 from tests.runtime.common import F16_CACHE_ERROR, INT8_MODEL_NMSE
 from tests.runtime.routing import decisive_tokens
+from tests.tiny_decoders import DECODERS
 from tests.tiny_models import CASES, HYBRIDS, MIXED_TYPES, YARN
 
 BACKENDS = ("reference", "cpu")
@@ -65,12 +66,17 @@ def oracle(llama_cpp, tmp_path_factory):
     return make
 
 
-def test_the_cases_cover_every_architecture(tmp_path):
+def test_every_architecture_has_a_tiny_model():
+    sources = "".join(path.read_text("utf-8") for path in Path(__file__).parents[1].rglob("tiny*.py"))
+    assert [name for name in architectures() if f'"{name}"' not in sources] == []
+
+
+def test_a_refusal_offers_every_architecture(tmp_path):
     path = CASES["llama"].write(tmp_path / "model.gguf", metadata={"general.architecture": "other"})
     with pytest.raises(quantkit.Error) as refusal:
         architecture_of(quantkit.open(path))
     offered = str(refusal.value).split("of architecture ")[-1].rstrip(".").split(", ")
-    assert set(offered) == {case.architecture for case in MODELS.values()}
+    assert set(offered) >= {case.architecture for case in (MODELS | DECODERS).values()}
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

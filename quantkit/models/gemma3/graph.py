@@ -2,11 +2,10 @@
 
 import math
 
-from quantkit.graph import Node, Ops
-from quantkit.graph.rope import Rope
+from quantkit.graph import Node, Ops, Sight
 from quantkit.models.config import Config
 from quantkit.models.decoder import Decoder
-from quantkit.models.feed_forward import gated_mlp
+from quantkit.models.positions import PATTERN, WINDOW, Windows, unscaled_rope
 
 _LAYERS_OF_27B = 62  # whose scores have another scale, though no key says so
 _STRETCHED_CONTEXT = 131_072
@@ -35,39 +34,29 @@ def _adopt_ollamas(config: Config, ops: Ops) -> None:
 class Gemma3(Decoder):
     neox = True
     qk_norm = True
-    activation_names = ("gelu", "geglu", "gelu_pytorch_tanh")
+    post_norms = True
+    gelu = True
 
     def __init__(self, config: Config, ops: Ops) -> None:
         _adopt_ollamas(config, ops)
         super().__init__(config, ops)
         if self.layer_count == _LAYERS_OF_27B and not config.number("attention.scale", 0.0):
             self.score_scale = math.sqrt(config.count("attention.head_count") / self.width)
-        self._window = config.count("attention.sliding_window", 0, low=0)
-        self._is_local = config.pattern("attention.sliding_window_pattern", self.layer_count, period=6)
-        self._local_rope = config.rope(ops, self.key_size, neox=True, local=True)
         config.expect("attention.key_length_swa", self.key_size)
         config.expect("attention.value_length_swa", self.value_size)
         config.expect("rope.dimension_count_swa", 2 * len(self.rope.frequencies))
-        self._logit_cap = config.number("final_logit_softcapping", 0.0)
+        self.windows = Windows(
+            config.count(WINDOW, 0, low=0),
+            config.pattern(PATTERN, self.layer_count, period=6),
+            unscaled_rope(config, self.rope, self.key_size, base=10000.0),
+        )
+        self.logit_cap = config.number("final_logit_softcapping", 0.0)
 
     def embed(self, ops: Ops) -> Node:
         return super().embed(ops) * math.sqrt(self.width)
 
-    def rope_and_window(self, index: int) -> tuple[Rope, int | None]:
-        return (
-            (self._local_rope, self._window) if self._window and self._is_local[index] else (self.rope, None)
-        )
-
-    def attention(self, ops: Ops, h: Node, index: int) -> Node:
-        h = super().attention(ops, h, index)
-        return ops.rms_norm(h, f"blk.{index}.post_attention_norm", self.epsilon)
-
-    def feed_forward(self, ops: Ops, h: Node, index: int) -> list[Node]:
-        h = gated_mlp(ops, h, index, self.ffn_widths[index], gelu=True)
-        return [ops.rms_norm(h, f"blk.{index}.post_ffw_norm", self.epsilon)]
-
-    def head(self, ops: Ops, x: Node) -> Node:
-        return ops.soft_cap(super().head(ops, x), self._logit_cap)
+    def sight(self, index: int) -> Sight:
+        return Sight.THROUGH_SPAN
 
 
 GRAPH = Gemma3

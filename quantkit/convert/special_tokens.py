@@ -43,12 +43,21 @@ def add_special_tokens(
     before, after = _wrapping_tokens(tokenizer, ids)
     roles = {role: candidates(role) for role in ("bos", "eos", "unk", "sep", "pad", "mask")}
     roles["bos"][:0], roles["eos"][:0] = before, after
+    if type(unknown := tokenizer.section("model").values.get("unk_id")) is int and unknown in texts:
+        roles["unk"][:0] = [unknown]
+    if "max_input_chars_per_word" in tokenizer.section("model").values:  # WordPiece ends a text with SEP
+        roles["sep"][:0] = after
     for role, found in roles.items():
         if found:
             getattr(writer, f"add_{role}_token_id")(found[0])
     # Always stated: the pre-tokenizer's name would imply an answer, and families share names.
     writer.add_add_bos_token(bool(roles["bos"]) and tokenizer_config.get("add_bos_token", bool, bool(before)))
     writer.add_add_eos_token(bool(roles["eos"]) and tokenizer_config.get("add_eos_token", bool, bool(after)))
+
+    if _has_two_separators(tokenizer):
+        writer.add_add_sep_token(True)
+    elif isinstance(tokenizer.section("model").values.get("vocab"), list):  # where we would assume two
+        writer.add_add_sep_token(False)
 
     # llama.cpp has two more keys for tokens that end a reply: end of turn and end of message.
     ends = list(dict.fromkeys(roles["eos"]))
@@ -84,6 +93,12 @@ def _wrapping_tokens(tokenizer: Settings, ids: dict[str, int]) -> tuple[list[int
         match processor:
             case {"type": "ByteLevel"}:  # changes only offsets
                 pass
+            case {
+                "type": "BertProcessing" | "RobertaProcessing",
+                "cls": [_, int(first)],
+                "sep": [_, int(last)],
+            } if {first, last} <= set(ids.values()):
+                sides = [first], [last]
             case {"type": "TemplateProcessing", "single": list(pieces)}:
                 side = 0
                 for piece in pieces:
@@ -99,6 +114,18 @@ def _wrapping_tokens(tokenizer: Settings, ids: dict[str, int]) -> tuple[list[int
             case _:
                 raise tokenizer.unsupported(f"the post-processor {processor!r:.100}")
     return sides
+
+
+def _has_two_separators(tokenizer: Settings) -> bool:
+    """Between the texts of a pair, as RoBERTa has."""
+    outer = tokenizer.section("post_processor")
+    for processor in outer.get("processors", list, [outer.values]):
+        match processor:
+            case {"type": "RobertaProcessing"}:
+                return True
+            case {"pair": [_, {"Sequence": _} | {"seq": _}, end, separator, _, _]} if end == separator:
+                return True
+    return False
 
 
 def add_chat_template(tokenizer_config: Settings, writer: GGUFWriter) -> None:

@@ -1,4 +1,4 @@
-"""The tokens of tokenizer.json: byte-level BPE, or SentencePiece's BPE with byte fallback."""
+"""The tokens of tokenizer.json. The BPE kinds are here, and WordPiece and Unigram in `subwords.py`."""
 
 import logging
 import re
@@ -6,6 +6,7 @@ from typing import Any
 
 from gguf import GGUFValueType, GGUFWriter, TokenType
 
+from quantkit.convert.subwords import add_unigram, add_word_piece, scored_tokens
 from quantkit.errors import UnsupportedError
 from quantkit.models.mapping.settings import Settings
 from quantkit.text.pretokenizers import PRE_TOKENIZERS, identify_pre_tokenizer
@@ -33,22 +34,28 @@ def add_vocabulary(
     if size > _MAX_TOKENS:
         raise tokenizer.unsupported(f"a vocabulary of {size:,} tokens")
     model = tokenizer.section("model")
-    model.require_neutral(
-        {"type": ("BPE",), "dropout": (0,), "continuing_subword_prefix": ("",), "end_of_word_suffix": ("",)}
-    )
+    scheme = _scheme_of(model)
     added = _added_tokens(tokenizer, config)
     entries = _entries(tokenizer, added, size)
-    _add_matching_flags(
-        tokenizer, writer, {token_id: token for token_id, token in added if token_id in entries}
-    )
+    # The other schemes drop the spaces beside a token anyway, and no text may hold their special ones.
+    flagged = {
+        token_id: token
+        for token_id, token in added
+        if token_id in entries and (scheme == "BPE" or entries[token_id][1] is not TokenType.CONTROL)
+    }
+    _add_matching_flags(tokenizer, writer, flagged)
     ids = {text: token_id for token_id, (text, _) in entries.items()}
     padded = [entries.get(index) or (f"[PAD{index}]", TokenType.UNUSED) for index in range(size)]
     tokens, kinds = [text for text, _ in padded], [kind for _, kind in padded]
-    merges = [_merge(model, merge) for merge in model.get("merges", list)]
+    merges = [_merge(model, merge) for merge in model.get("merges", list)] if scheme == "BPE" else []
 
     steps = [step for stage in _STAGES for step in _steps(tokenizer.values.get(stage))]
     is_byte_level = model.get("byte_level", bool, any(step.get("type") == "ByteLevel" for step in steps))
-    if model.get("byte_fallback", bool, False) and not is_byte_level:
+    if scheme == "WordPiece":
+        tokens = add_word_piece(tokenizer, steps, writer, tokens, kinds)
+    elif scheme == "Unigram":
+        add_unigram(tokenizer, steps, writer, kinds)
+    elif model.get("byte_fallback", bool, False) and not is_byte_level:
         if not ids.keys() >= _BYTE_TOKENS:
             raise tokenizer.unsupported("byte fallback without all 256 byte tokens")
         writer.add_tokenizer_model("llama")
@@ -82,6 +89,22 @@ def add_vocabulary(
     # Unless told, llama.cpp decides by the pre-tokenizer's name whether to drop spaces before punctuation.
     writer.add_bool("tokenizer.ggml.clean_spaces", config.get("clean_up_tokenization_spaces", bool, False))
     return ids
+
+
+def _scheme_of(model: Settings) -> str:
+    """Early files do not name it."""
+    usual = "WordPiece" if "max_input_chars_per_word" in model.values else "BPE"
+    scheme = model.get("type", str, "Unigram" if isinstance(model.values.get("vocab"), list) else usual)
+    if scheme not in ("WordPiece", "Unigram"):
+        model.require_neutral(
+            {
+                "type": ("BPE",),
+                "dropout": (0,),
+                "continuing_subword_prefix": ("",),
+                "end_of_word_suffix": ("",),
+            }
+        )
+    return scheme
 
 
 def _pre_tokenizer_name(tokenizer: Settings) -> str:
@@ -123,8 +146,12 @@ def _add_matching_flags(tokenizer: Settings, writer: GGUFWriter, added: dict[int
 def _entries(
     tokenizer: Settings, added: list[tuple[Any, Any]], size: int
 ) -> dict[int, tuple[str, TokenType]]:
-    vocab = tokenizer.section("model").get("vocab", dict)
-    listed = [(token_id, text, TokenType.NORMAL) for text, token_id in vocab.items()]
+    model = tokenizer.section("model")
+    if _scheme_of(model) == "Unigram":
+        vocab = [(text, token_id) for token_id, (text, _) in enumerate(scored_tokens(model))]
+    else:
+        vocab = list(model.get("vocab", dict).items())
+    listed = [(token_id, text, TokenType.NORMAL) for text, token_id in vocab]
     for token_id, token in added:
         text = _field(token, "content")
         is_special = (

@@ -15,6 +15,10 @@ _USED = (
     "model pre tokens token_type scores merges add_bos_token add_eos_token add_space_prefix normalizer.nfc "
     "metaspace.prepend_scheme suppress_tokens *_token_id eos_token_ids tokenizer.chat_template*"
 )
+_USED_BY_KIND = {
+    "bert": "normalizer.lowercase normalizer.strip_accents",
+    "t5": "remove_extra_whitespaces precompiled_charsmap",
+}
 _HARMLESS = " ".join(
     [
         # Converters write them for every role, but only BOS and EOS are ever put around one text.
@@ -31,9 +35,10 @@ _NEUTRAL: dict[str, Collection[object]] = {
 }
 
 
-def refuse_unknown(file: GGUFFile) -> None:
+def refuse_unknown(file: GGUFFile, kind: str) -> None:
     keys = [key for key in file.metadata if key.startswith("tokenizer.")]
-    unknown = [key for key in keys if not matches(key.removeprefix(KEY_PREFIX), f"{_USED} {_HARMLESS}")]
+    known = f"{_USED} {_USED_BY_KIND.get(kind, '')} {_HARMLESS}"
+    unknown = [key for key in keys if not matches(key.removeprefix(KEY_PREFIX), known)]
     own = [key for key in file.metadata if key.startswith(OWN_PREFIX)]
     unknown += [key for key in own if not matches(key.removeprefix(OWN_PREFIX), _OWN)]
     refuse_unused(file, unknown, _NEUTRAL, KEY_PREFIX)

@@ -16,6 +16,7 @@ from quantkit.text.keys import OWN_PREFIX, refuse_unknown
 from quantkit.text.merging import SPACE, ByteLevelBPE, CharacterBPE, Scheme, SentencePiece
 from quantkit.text.pretokenizers import PRE_TOKENIZERS, PreTokenizer
 from quantkit.text.special import Span, SpecialTokens
+from quantkit.text.subwords import Subwords, Unigram, WordPiece
 from quantkit.text.vocabulary import (
     KEY_PREFIX,
     SPECIAL_TYPES,
@@ -33,6 +34,8 @@ _DEFAULT_ROLES: dict[str, dict[str, int]] = {
     "llama": {"unknown": 0, "bos": 1, "eos": 2},
     "gpt2": {"bos": 11, "eos": 11},
     "gemma4": {},
+    "bert": {"unknown": 100, "bos": 101, "seperator": 102},
+    "t5": {"eos": 1, "unknown": 2},
 }
 # Early files name no pre-tokenizer. These families are known by where one of their tokens is.
 _LANDMARKS = {"llama-bpe": ("<|begin_of_text|>", 128_000), "qwen2": ("<|im_start|>", 151_644)}
@@ -45,16 +48,24 @@ class Tokenizer:
 
     def __init__(self, file: GGUFFile) -> None:
         model = _read_model(file)
-        refuse_unknown(file)
+        refuse_unknown(file, model)
         self.vocabulary = Vocabulary(file, _DEFAULT_ROLES[model])
         self.vocab_size = len(self.vocabulary.tokens)
         self.bos_id = self.vocabulary.roles.get("bos")
         self.eos_id = self.vocabulary.roles.get("eos")
         self.stop_ids = self.vocabulary.stop_ids
 
-        self._scheme: Scheme
-        self._space_before_each_part = self._space_before_text = False
-        if model == "llama":
+        self._scheme: Scheme | Subwords
+        self._space_before_each_part = self._space_before_text = self._scheme_adds_space = False
+        self.adds_eos = file.get(KEY_PREFIX + "add_eos_token", bool, model == "t5")
+        if model == "bert":  # [CLS] and [SEP] stand around every text, whatever the flags say
+            self._scheme, self._scheme_adds_space = WordPiece(file, self.vocabulary), True
+            self.eos_id, self.adds_bos, self.adds_eos = self.vocabulary.roles.get("seperator"), True, True
+        elif model == "t5":
+            self._scheme = Unigram(file, self.vocabulary, _read_scores(file, self.vocab_size))
+            self._scheme_adds_space = file.get(KEY_PREFIX + "add_space_prefix", bool, False)
+            self.adds_bos = file.get(KEY_PREFIX + "add_bos_token", bool, False)
+        elif model == "llama":
             self._scheme = SentencePiece(self.vocabulary, _read_scores(file, self.vocab_size))
             self._space_before_each_part = file.get(KEY_PREFIX + "add_space_prefix", bool, True)
             self.adds_bos = file.get(KEY_PREFIX + "add_bos_token", bool, True)
@@ -69,10 +80,17 @@ class Tokenizer:
             self._space_before_text = prepending == "first"
             self.adds_bos = file.get(KEY_PREFIX + "add_bos_token", bool, rule.add_bos) or rule.needs_bos
         self._composes = file.get(KEY_PREFIX + "normalizer.nfc", bool, False)
-        self.adds_eos = file.get(KEY_PREFIX + "add_eos_token", bool, False)
         for name, wanted, token in (("bos", self.adds_bos, self.bos_id), ("eos", self.adds_eos, self.eos_id)):
             if wanted and token is None:
                 raise malformed(file, f"it needs {KEY_PREFIX}{name}_token_id, which is missing")
+        before = [self.bos_id] if self.adds_bos and self.bos_id is not None else []
+        after = [self.eos_id] if self.adds_eos and self.eos_id is not None else []
+        self.around = before, after
+        """The ids before and after a text."""
+        separates = model != "bert" and file.get(KEY_PREFIX + "add_sep_token", bool, model == "t5")
+        separator = self.vocabulary.roles.get("seperator", self.eos_id)
+        self.between = [*after, separator] if separates and separator is not None else after
+        """The ids between the two texts of a pair."""
 
         is_phi3 = re.search("phi-?3", str(file.metadata.get("general.name", "")), re.IGNORECASE)
         flagged = (
@@ -94,7 +112,7 @@ class Tokenizer:
         # In some vocabularies merges alone can rebuild a control token from its spelling.
         avoid = frozenset(self.special.markers if literal else ())
         encode_word = cache(partial(self._scheme.encode_word, avoid=avoid))
-        ids = [self.bos_id] if add_bos and self.adds_bos and self.bos_id is not None else []
+        ids = list(self.around[0]) if add_bos else []
         for index, part in enumerate(self.special.partition(text, parse_special, literal)):
             if isinstance(part, int):
                 ids.append(part)
@@ -108,8 +126,8 @@ class Tokenizer:
                 if watcher:
                     watcher(len(ids), word)
                 ids += encode_word(word)
-        if add_bos and self.adds_eos and self.eos_id is not None:
-            ids.append(self.eos_id)
+        if add_bos:
+            ids += self.around[1]
         return ids
 
     def decode(self, ids: Iterable[int], special: bool = False) -> str:
@@ -140,7 +158,7 @@ class Tokenizer:
 
     @property
     def _prefixes_space(self) -> bool:
-        return self._space_before_each_part or self._space_before_text
+        return self._space_before_each_part or self._space_before_text or self._scheme_adds_space
 
 
 class StreamDecoder:
@@ -173,7 +191,7 @@ def _read_model(file: GGUFFile) -> str:
     if model not in _DEFAULT_ROLES:
         raise UnsupportedError(
             f"{file.path} has a tokenizer of the kind {model[:80]!r}, which is not supported. "
-            "Use a model with a BPE or SentencePiece tokenizer."
+            "Use a model with a BPE, SentencePiece, WordPiece or Unigram tokenizer."
         )
     return model
 

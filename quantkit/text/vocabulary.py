@@ -4,6 +4,7 @@ Many published files leave roles out or mark a terminator as ordinary text, so s
 """
 
 import logging
+import string
 from enum import IntEnum
 from typing import Any
 
@@ -121,6 +122,10 @@ class Vocabulary:
         for token in stops:
             self.types[token] = TokenType.CONTROL
         stops.update(self.roles[role] for role in _STOPPING_ROLES if role in self.roles)
+        eos = self.roles.get("eos")
+        is_guess = file.metadata.get(KEY_PREFIX + "eos_token_id") != eos
+        if eos is not None and is_guess and self.tokens[eos] in string.punctuation:
+            stops.discard(eos)  # llama.cpp's default is GPT-2's comma
         if KEY_PREFIX + "eos_token_ids" in file.metadata:  # Ollama's key
             stops.update(t for t in read_array(file, "eos_token_ids", {int}) if 0 <= t < len(self.tokens))
 

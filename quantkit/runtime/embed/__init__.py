@@ -1,0 +1,1 @@
+"""From texts to vectors, and from a query and documents to scores."""

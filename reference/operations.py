@@ -42,3 +42,12 @@ def sigmoid(x: NDArray[np.float32]) -> NDArray[np.float32]:
 def softmax(x: NDArray[np.float32]) -> NDArray[np.float32]:
     powers = np.exp(x - x.max(axis=-1, keepdims=True))
     return np.asarray(powers / powers.sum(axis=-1, keepdims=True), np.float32)
+
+
+def hadamard(x: NDArray[np.float32], block: int) -> NDArray[np.float32]:
+    """The normalized Walsh-Hadamard transform, in Sylvester's order, of each `block` values of the rows."""
+    values = x * np.float32(block**-0.5)
+    for step in range(block.bit_length() - 1):
+        low, high = values.reshape(-1, 2, 1 << step).swapaxes(0, 1)
+        values = np.stack([low + high, low - high], axis=1)
+    return values.reshape(x.shape)

@@ -1,6 +1,7 @@
 """Weights that no file holds as nodes need them. The name is the recipe, and the data is made at load.
 
 `SOURCE[HEADS,FIRST:STOP]` is those rows of each head of a matrix, and `.T` after it transposes each head.
+`prism.hadamard.signs.WIDTH` is that row of the signs in a rotated file's metadata.
 """
 
 import math
@@ -9,12 +10,14 @@ import re
 import numpy as np
 from numpy.typing import NDArray
 
+from quantkit.errors import FormatError
 from quantkit.format import GGUFFile
-from quantkit.format.tensor import Tensor
+from quantkit.format.tensor import MadeTensor, Tensor
 from quantkit.reference.decode import decode
 from quantkit.reference.operations import nearest_q8_0
 from quantkit.reference.types import GGMLType, type_named
 
+SIGNS = "prism.hadamard.signs."
 _RECIPE = re.compile(r"(.+)\[(\d+),(\d+):(\d+)\](\.T)?")
 
 
@@ -29,8 +32,23 @@ def source_of(name: str) -> str:
 
 def tensor_of(file: GGUFFile, name: str) -> "Tensor | DerivedTensor":
     """Any weight that a node names. Only its `data` reads the file's."""
+    if name.startswith(SIGNS):
+        width = int(name.removeprefix(SIGNS))
+        return MadeTensor(name, (width,), lambda: sign_rows(file)[width])
     source = file.tensors[source_of(name)]
     return source if source.name == name else DerivedTensor(name, source)
+
+
+def sign_rows(file: GGUFFile) -> dict[int, NDArray[np.float32]]:
+    """By their widths."""
+    widths, signs = (file.get(f"prism.hadamard.sign_{key}", list) for key in ("widths", "values"))
+    are_counts = all(type(width) is int and width > 0 for width in widths) and len(set(widths)) == len(widths)
+    if not (widths and are_counts and sum(widths) == len(signs) == signs.count(1) + signs.count(-1)):
+        raise FormatError(
+            f"{file.path} is damaged: prism.hadamard.sign_values should have one row of 1 and -1 for each of "
+            "the sign_widths. Download or convert it again."
+        )
+    return dict(zip(widths, np.split(np.array(signs, np.float32), np.cumsum(widths)[:-1]), strict=True))
 
 
 class DerivedTensor:

@@ -11,6 +11,7 @@ MAX_SLOTS = 256
 MAX_SNAPSHOTS = 1024
 MAX_THREADS = 1024
 CACHE_TYPES = ("f16", "q8_0")
+POOLINGS = ("none", "mean", "cls", "last", "rank")  # in the order of GGUF's pooling_type
 
 
 def check_number(name: str, value: float, low: float, high: float = math.inf, *, whole: bool = False) -> None:

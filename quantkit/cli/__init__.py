@@ -18,6 +18,7 @@ from quantkit.errors import Error
 _COMMANDS = (
     "run",
     "serve",
+    "embed",
     "plan",
     "inspect",
     "convert",

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
-from quantkit.checks import CACHE_TYPES, CHUNK_SIZE, MAX_CONTEXT, MAX_SNAPSHOTS, MAX_THREADS
+from quantkit.checks import CACHE_TYPES, CHUNK_SIZE, MAX_CONTEXT, MAX_SNAPSHOTS, MAX_THREADS, POOLINGS
 from quantkit.cli.terminal import printable
 from quantkit.errors import ArgumentError
 from quantkit.kernels.names import BACKEND_NAMES, DEVICE_PATTERN
@@ -288,6 +288,12 @@ placement_options = _together(
     click.option("--placement", type=click.Path(path_type=Path), help="A YAML file of such rules."),
 )
 
+pooling_option = click.option(
+    "--pooling",
+    type=click.Choice(["auto", *POOLINGS], case_sensitive=False),
+    default="auto",
+    help="How a text's states become one vector or score.  [default: the file's]",
+)
 rank_split_option = click.option(
     "--rank-split",
     metavar="N0,N1,...",

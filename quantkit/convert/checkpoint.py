@@ -11,7 +11,6 @@ from gguf import TENSOR_NAMES, GGUFType, GGUFWriter
 from numpy.typing import NDArray
 
 from quantkit.convert.adapter import adapter_in
-from quantkit.convert.families import family_of
 from quantkit.convert.folder import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -27,6 +26,7 @@ from quantkit.convert.fp8 import read_block_size, with_scales
 from quantkit.convert.generation import add_generation
 from quantkit.convert.lora import merged
 from quantkit.convert.matching import Match, expected_tensors, match_weights, plain_name
+from quantkit.convert.pooling import Modules
 from quantkit.convert.special_tokens import add_chat_template, add_special_tokens
 from quantkit.convert.tensors import computed_pieces, matched_pieces
 from quantkit.convert.vocabulary import add_vocabulary
@@ -62,7 +62,8 @@ class Checkpoint:
         if self.adapter and not os.path.lexists(folder / CONFIG):
             raise only_an_adapter(str(folder))
         stated = _read_required(folder, CONFIG)
-        self._architecture, self._family, config = family_of(stated)
+        self.modules = Modules(folder, name, stated)
+        self._architecture, self._family, config = self.modules.family_of(stated)
         storage = _read_required(base, CONFIG) if base else stated
         storage.require_neutral({"transformers_weights": (SINGLE_FILE, INDEX)})
         self._fp8_block = read_block_size(storage)
@@ -84,7 +85,9 @@ class Checkpoint:
         self._config, self._model_keys = config, GGUFWriter(None, self._architecture)
         self._model_keys.add_type(GGUFType.MODEL)
         self._model_keys.add_name(self.name)
-        self._layout = self._family.describe(config, self._model_keys)
+        self._layout = self.modules.added_to(
+            self._family.describe(config, self._model_keys), self._model_keys
+        )
 
     def _follow(self, names: Iterable[str]) -> None:
         """Lay the model out again if its tensors' names show something other than config.json does."""
@@ -109,7 +112,7 @@ class Checkpoint:
         return usual if usual == "F32" or (usual == "BF16" and not self.adapter) else "F16"
 
     def source(self) -> Source:
-        self._follow(weights := self._weights())
+        self._follow(weights := self._weights() | self.modules.weights())
         matches, computed = match_weights(weights, self._layout, self._config), self._computed()
         if self.adapter:
             _log.info(f"Merging the adapter of {self.name} into its weights")

@@ -17,6 +17,9 @@ NAMED_TEMPLATES = "additional_chat_templates"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 INDEX = "model.safetensors.index.json"
+MODULES = "modules.json"  # this and the next two are sentence-transformers'
+SENTENCE_CONFIG = "sentence_bert_config.json"
+SENTENCE_OPTIONS = "config_sentence_transformers.json"
 QUANT_CONFIG = "hf_quant_config.json"  # only ever a reason to refuse
 # All that a conversion is made from, other than weights. A cached one is named after these files.
 SMALL_FILES = (
@@ -29,15 +32,20 @@ SMALL_FILES = (
     TEMPLATE,
     TEMPLATE_JSON,
     INDEX,
+    MODULES,
+    SENTENCE_CONFIG,
+    SENTENCE_OPTIONS,
 )
+_MODULE_FOLDER = re.compile(r"[0-9]+_\w+")
 
 
 def file_names(folder: Path) -> list[str]:
-    """Those of named templates come with their folder's, as on the hub."""
+    """Those of named templates and of modules come with their folder's, as on the hub."""
     try:
         names = os.listdir(folder)
-        if NAMED_TEMPLATES in names and (folder / NAMED_TEMPLATES).is_dir():
-            names += [f"{NAMED_TEMPLATES}/{name}" for name in os.listdir(folder / NAMED_TEMPLATES)]
+        for inner in [name for name in names if name == NAMED_TEMPLATES or _MODULE_FOLDER.fullmatch(name)]:
+            if (folder / inner).is_dir() and (inner == NAMED_TEMPLATES or MODULES in names):
+                names += [f"{inner}/{name}" for name in os.listdir(folder / inner)]
         return sorted(names)
     except OSError as error:
         raise StorageError(f"Cannot list {folder}: {error.strerror or error}. Check the path.") from error
@@ -55,5 +63,13 @@ def is_named_template(name: str) -> bool:
     return bool(re.fullmatch(rf"{NAMED_TEMPLATES}/[^./][^/]*\.jinja", name))
 
 
+def is_module_config(name: str) -> bool:
+    return bool(re.fullmatch(rf"{_MODULE_FOLDER.pattern}/config\.json", name))
+
+
+def is_small_file(name: str) -> bool:
+    return name in SMALL_FILES or is_named_template(name) or is_module_config(name)
+
+
 def is_checkpoint_file(name: str) -> bool:
-    return name in SMALL_FILES or is_named_template(name) or name.lower().endswith(".safetensors")
+    return is_small_file(name) or name.lower().endswith(".safetensors")

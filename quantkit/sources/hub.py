@@ -19,10 +19,9 @@ from quantkit.convert.folder import (
     CONFIG,
     INDEX,
     QUANT_CONFIG,
-    SMALL_FILES,
     TOKENIZER_CONFIG,
     file_names,
-    is_named_template,
+    is_small_file,
 )
 from quantkit.convert.weights import adapter_file, weight_files
 from quantkit.errors import Error, StorageError
@@ -120,6 +119,8 @@ class Repository:
         if checkpoint.adapter:
             self.download([adapter_file(self.sizes, self.id)])
         holder.download(names)
+        if own := [name for name in checkpoint.modules.weight_files if name in self.sizes]:
+            self.download(own)
 
     def checkpoint_without_weights(self) -> Checkpoint:
         if not self.has_checkpoint:
@@ -127,7 +128,7 @@ class Repository:
                 f"{self.id} has no safetensors checkpoint ({CONFIG} and .safetensors files). "
                 "Give a repository that has one."
             )
-        folder = self._folder_with(*filter(is_named_template, self.sizes), *SMALL_FILES)
+        folder = self._folder_with(*filter(is_small_file, self.sizes))
         return Checkpoint(folder, self.id, self._base._folder_with(INDEX) if self._base else None)
 
     def _folder_with(self, *names: str) -> Path:

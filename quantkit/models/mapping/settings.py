@@ -85,14 +85,17 @@ class Settings:
         )
 
 
+def read_json(path: Path) -> Any:
+    refuse_impostor(path)
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise Settings(path, {}).damaged(f"it is not valid JSON ({error})") from error
+
+
 def read_settings(path: Path, optional: bool = False) -> Settings:
     if optional and not os.path.lexists(path):
         return Settings(path, {})
-    refuse_impostor(path)
-    try:
-        values = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise Settings(path, {}).damaged(f"it is not valid JSON ({error})") from error
-    if not isinstance(values, dict):
+    if not isinstance(values := read_json(path), dict):
         raise Settings(path, {}).damaged("it holds no JSON object")
     return Settings(path, values)

@@ -57,7 +57,7 @@ def join(engine: Engine, settings: Settings, ranks: Ranks) -> None:
     plan, layout = engine.plan_on(host.gpus, host.ram, runs[ranks.rank])
     rows, homes = min(ranks.gather("rows", plan.rows)), layout.homes
     ranks.connect(*(None if home == CPU else int(home.partition(":")[2]) for home in (homes[0], homes[-1])))
-    stage = Stage(plan, ranks, rows, engine.architecture.width, engine.architecture.vocabulary)
+    stage = Stage(plan, ranks, rows, engine.architecture.width, engine.recording.output.width)
     if ranks.rank:
         stage.follow()
     atexit.register(stage.dismiss)
@@ -78,6 +78,7 @@ def _terms(engine: Engine, settings: Settings) -> dict[str, object]:
         "the context (-c)": engine.context,
         "the number of snapshots (-ctxcp, -cram, -np)": engine.state_slots,
         "the RoPE options": rope,
+        "--pooling": engine.pooling and engine.pooling.kind,
         "--rank-split": settings.rank_shares,
     }
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from quantkit.checks import CACHE_TYPES, MAX_CONTEXT, MAX_SNAPSHOTS, MAX_THREADS, check_number
+from quantkit.checks import CACHE_TYPES, MAX_CONTEXT, MAX_SNAPSHOTS, MAX_THREADS, POOLINGS, check_number
 from quantkit.errors import ArgumentError, DeviceError
 from quantkit.graph.rope import SCALINGS
 from quantkit.kernels.backends import Choice, named_choice
@@ -46,6 +46,8 @@ class Settings:
     """In MiB; -1 for no limit."""
     parallel: int = 1
     """How many sequences are computed at once."""
+    pooling: str | None = None
+    """One of POOLINGS, or auto for the file's. With None, a decoder generates text if it can."""
 
     def __post_init__(self) -> None:
         choice = self.choice
@@ -61,6 +63,8 @@ class Settings:
             check_number("The number of snapshots", self.ctx_checkpoints, 0, MAX_SNAPSHOTS, whole=True)
         if self.cache_ram is not None:
             check_number("The memory for snapshots, in MiB,", self.cache_ram, -1, whole=True)
+        if self.pooling is not None and str(self.pooling).lower() not in ("auto", *POOLINGS):
+            raise ArgumentError(f"There is no pooling {self.pooling!r}. Use one of: {', '.join(POOLINGS)}.")
         self._check_rope()
         _ = self.rank_shares
         for name in (self.cache_type_k, self.cache_type_v):

@@ -1,12 +1,14 @@
-"""The attention kernels alone, against float64."""
+"""The attention kernels alone, against float64; and each option of the node against the reference."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from quantkit.kernels.backends import Choice
 from quantkit.kernels.cuda import attention
-from quantkit.kernels.cuda.attention import Heads, Layer
+from quantkit.kernels.cuda.attention import Layer
+from quantkit.kernels.cuda.attention_kernels import Heads
 from quantkit.kernels.cuda.quantized import Output
 from quantkit.kernels.gpu.gpu import Workspace
 from quantkit.kernels.gpu.launch import Rows
@@ -16,12 +18,16 @@ from quantkit.reference.operations import nearest_q8_0
 from quantkit.reference.types import type_named
 from quantkit.runtime.cache.step import PAGE, PageTable, pages_for
 from quantkit.runtime.devices.device import Capacity
+from quantkit.runtime.devices.gpu.device import GpuDevice
 from quantkit.runtime.devices.gpu.step import StepBuffer
+from quantkit.runtime.devices.views import View
 from tests.gpu import ON_HARDWARE
+from tests.runtime import attention_cases as cases
 
 MAGNITUDE, EPSILON = 1.1, 1e-3
 # Halves have 11 bits. A q8_0 code that lies on a tie may round the other way, which moves a value by 1 / 127.
 F16_ERROR, Q8_0_ERROR = 4e-3, 4e-2
+HALF_NMSE = 2**-20  # queries and weights are rounded to halves
 
 LLAMA = Heads(2, 1, 128, 128, PAGE, range(128))
 QWEN = Heads(1, 11, 64, 96, PAGE, range(32), neox=True, normed=True, key_q8=True, value_q8=True)
@@ -44,7 +50,11 @@ class Bench:
     def __init__(self, gpu, heads, context, query_size=2.0, key_size=1.0):
         self.gpu, self.heads, self.rng = gpu, heads, np.random.default_rng(0)
         self.sizes, page_count = (query_size, key_size, 1.0), pages_for(context) + 3
-        self.steps, self.pages = StepBuffer(gpu, Capacity(page_count, 1024)), PageTable(page_count)
+        self.view = View(window=heads.window)
+        self.steps, self.pages = (
+            StepBuffer(gpu, Capacity(page_count, 1024), [self.view]),
+            PageTable(page_count),
+        )
         self.workspace, self.kept = Workspace(gpu), {}
         pairs = len(heads.rotated) // 2
         self.frequencies = 1000.0 ** (-np.arange(pairs) / pairs)
@@ -79,7 +89,7 @@ class Bench:
         )
         inputs = [Rows(gpu.upload(x), x[0].size) for x in (q, k, v)]
         out = Output(rows, width, Rows(gpu.allocate(4 * rows * width), width))
-        places = self.steps.parts(self.steps.send(step)).places
+        places = self.steps.parts(self.steps.send(step)).places[self.view]
         launches = attention.attend(gpu, out, inputs, self.layer, places, self.workspace)
         gpu.run(launches)
         got = gpu.download(
@@ -161,6 +171,30 @@ def test_queries_beyond_the_range_of_halves(use_gpu):
     bench.layer = replace(bench.layer, scale=bench.layer.scale * 2e-3)
     bench.check(a=20)
     bench.check(a=1)
+
+
+def on_gpu(weights, capacity):
+    return GpuDevice(weights, capacity, Choice("cuda", 0).open_gpu())
+
+
+@pytest.mark.parametrize("capability", [70, 90])
+@pytest.mark.parametrize("name", cases.CASES)
+def test_an_option_agrees_with_the_reference(use_gpu, name, capability):
+    use_gpu("cuda", capability, processors=12)
+    cases.check(name, on_gpu, HALF_NMSE)
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "capability"), [("shared-for-logit-rows", 512, 75), ("sequence", 72, 80)]
+)
+def test_heads_of_gemma_4_and_of_vision_encoders(use_gpu, name, size, capability):
+    use_gpu("cuda", capability, processors=12, reverse=True)
+    cases.check(name, on_gpu, HALF_NMSE, size)
+
+
+def test_pages_and_states_move_between_devices(use_gpu):
+    use_gpu("cuda", 90)
+    cases.check_export(on_gpu)
 
 
 def test_rotation_is_exact_a_million_positions_on():

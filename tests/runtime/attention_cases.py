@@ -152,7 +152,7 @@ def check_export(make_device):
 
 
 class SharingModel:
-    """A Llama of four layers whose last two read the cache of layer 1. Each layer adds the embedding again."""
+    """A Llama of four layers whose last two read the cache of layer 1. They add the embedding again."""
 
     def __init__(self, llama):
         self.llama, self.embed, self.head = llama, llama.embed, llama.head

@@ -15,15 +15,16 @@ KERNEL attend(float* partial, BLOCK_PARAMETERS) {
   const int lane = lane_id();
   const Part part = PART(warp_in_grid(), QUERIES);
   if (part.count <= 0) return;
-  const int lowest = first_seen(part.position(0), window), last = part.position(QUERIES);
+  const int lowest = part.first_seen(0), last = part.last_seen(QUERIES);
 
-  int own_position[QUERIES];
-  float largest[QUERIES], total[QUERIES] = {}, sums[QUERIES][PAIRS][2] = {};
+  int own_firsts[QUERIES], own_lasts[QUERIES];
+  float largest[QUERIES], total[QUERIES], sums[QUERIES][PAIRS][2] = {};
 #pragma unroll
   for (int j = 0; j < QUERIES; j++) {
     const i64 query = part.query(j);
     for (int i = lane; i < Keys::ROOM; i += 32) own_queries[j][i] = factors[query] * half_to_float(queries[query * Keys::ROOM + i]);
-    own_position[j] = part.position(j), largest[j] = NO_SCORE;
+    own_firsts[j] = part.first_seen(j), own_lasts[j] = part.last_seen(j);
+    start_softmax(largest[j], total[j], part.split ? nullptr : sinks, part.query_head(j), lane == 0);
   }
 
   for (int start = 32 * (lowest / 32 + part.split); start <= last; start += 32 * splits) {
@@ -44,7 +45,8 @@ KERNEL attend(float* partial, BLOCK_PARAMETERS) {
     }
 #pragma unroll
     for (int j = 0; j < QUERIES; j++) {
-      const float score = (u32)(own_position[j] - start - lane) < (u32)window ? scores[j] : minus_infinity();
+      const bool is_seen = start + lane >= own_firsts[j] && start + lane <= own_lasts[j];
+      const float score = !is_seen ? minus_infinity() : CAPPED ? capped(scores[j], cap) : scores[j];
       const float best = warp_max(fmaxf(largest[j], score)), fade = fast_exp2(largest[j] - best), weight = fast_exp2(score - best);
       weights[lane][j] = weight, largest[j] = best, total[j] = fmaf(total[j], fade, weight);
 #pragma unroll

@@ -6,14 +6,14 @@
 //          memory. The values arrive while the scores are computed, and the next keys while they are weighed.
 // Shared   Queries, keys, values; rows are padded by 16 bytes, which spreads ldmatrix over the banks. At the
 //          end, each warp turns its results from fragments into rows there.
-// Results  go to `partial` if there is one, and else straight to the output.
+// Results  go to `partial` if there is one, and else straight to the output. A head of 72 runs as one of 80, with zeros.
 #include "half_mma.cuh"
 #include "query_blocks.cuh"
 #include "quantized.cuh"
 
-constexpr int QUERIES = 16 * WARPS, SLICES = VALUE_SIZE / SLICE;
-constexpr int KEY_PITCH = KEY_SIZE + 8, VALUE_PITCH = SLICE + 8;
-constexpr bool HOLDS_QUERIES = KEY_SIZE <= 128 && SLICE <= 128;  // in registers
+constexpr int QUERIES = 16 * WARPS, SLICES = (VALUE_SIZE + SLICE - 1) / SLICE, KEY_ROOM = Keys::ROOM;
+constexpr int KEY_PITCH = KEY_ROOM + 8, VALUE_PITCH = SLICE + 8;
+constexpr bool HOLDS_QUERIES = KEY_ROOM <= 128 && SLICE <= 128;  // in registers
 
 DEVICE void start_copy(u16* shared, const void* global) {
 #if __CUDA_ARCH__ >= 800
@@ -59,37 +59,40 @@ KERNEL attend_prompt(OUTPUT_PARAMETERS, float* partial, BLOCK_PARAMETERS) {
   const int lane = lane_id(), g = lane / 4, t = lane % 4, own = 16 * warp_id(), first_value = blockIdx.x % SLICES * SLICE;
   const Part part = PART(blockIdx.x / SLICES, QUERIES);
   if (part.count <= 0) return wait_for_earlier_kernels();
-  const int last = part.position(QUERIES), step = TILE * splits;
+  const int last = part.last_seen(QUERIES), step = TILE * splits;
   const auto slab_of = [&](int at) { return part.slab(min(at, last)); };
-  int start = (first_seen(part.position(0), window) / TILE + part.split) * TILE;
+  int start = (part.first_seen(0) / TILE + part.split) * TILE;
   int slab = slab_of(start);
   wait_for_earlier_kernels();
 
-  share_out<QUERIES, KEY_SIZE>([&](int j, int i) { start_copy(query_tile + j * KEY_PITCH + i, queries + part.query(j) * KEY_SIZE + i); });
-  if (start <= last) stage<KEY_SIZE>(key_tile, Keys::slab(keys, slab), start, last, 0);
-  const int own_positions[2] = {part.position(own + g), part.position(own + g + 8)};
+  share_out<QUERIES, KEY_ROOM>([&](int j, int i) { start_copy(query_tile + j * KEY_PITCH + i, queries + part.query(j) * KEY_ROOM + i); });
+  if (start <= last) stage<KEY_ROOM>(key_tile, Keys::slab(keys, slab), start, last, 0);
+  const int own_firsts[2] = {part.first_seen(own + g), part.first_seen(own + g + 8)};
+  const int own_lasts[2] = {part.last_seen(own + g), part.last_seen(own + g + 8)};
   const float own_factors[2] = {factors[part.query(own + g)], factors[part.query(own + g + 8)]};
-  const int earliest = part.position(own), latest = part.position(own + 15);
+  const int earliest = part.first_seen(own), latest = part.last_seen(own + 15);
   finish_copies();
 
   const u16* query_at = query_tile + (own + lane % 16) * KEY_PITCH + lane / 16 * 8;
   const u16* key_at = key_tile + (lane / 16 * 8 + lane % 8) * KEY_PITCH + lane / 8 % 2 * 8;
   const u16* value_at = value_tile + lane % 16 * VALUE_PITCH + lane / 16 * 8;
-  u32 held[HOLDS_QUERIES ? KEY_SIZE / 16 : 1][4];
+  u32 held[HOLDS_QUERIES ? KEY_ROOM / 16 : 1][4];
   if (HOLDS_QUERIES) {
 #pragma unroll
-    for (int c = 0; c < KEY_SIZE / 16; c++) load_fragments(held[c], query_at + 16 * c);
+    for (int c = 0; c < KEY_ROOM / 16; c++) load_fragments(held[c], query_at + 16 * c);
   }
 
-  float largest[2] = {NO_SCORE, NO_SCORE}, totals[2] = {}, sums[SLICE / 8][4] = {};
+  float largest[2], totals[2], sums[SLICE / 8][4] = {};
+#pragma unroll
+  for (int h = 0; h < 2; h++) start_softmax(largest[h], totals[h], part.split ? nullptr : sinks, part.query_head(own + g + 8 * h), t == 0);
   for (; start <= last; start += step) {
     stage<SLICE>(value_tile, Values::slab(values, slab), start, last, first_value);
     slab = slab_of(start + step);
-    const bool sees_any = own < part.count && start <= latest && earliest - (start + TILE - 1) < window;
+    const bool sees_any = own < part.count && start <= latest && start + TILE > earliest;
     float scores[TILE / 8][4] = {};
     if (sees_any) {
-#pragma unroll(HOLDS_QUERIES ? KEY_SIZE / 16 : 2)
-      for (int c = 0; c < KEY_SIZE / 16; c++) {
+#pragma unroll(HOLDS_QUERIES ? KEY_ROOM / 16 : 2)
+      for (int c = 0; c < KEY_ROOM / 16; c++) {
         u32(&a)[4] = held[HOLDS_QUERIES ? c : 0];
         if (!HOLDS_QUERIES) load_fragments(a, query_at + 16 * c);
 #pragma unroll
@@ -102,15 +105,20 @@ KERNEL attend_prompt(OUTPUT_PARAMETERS, float* partial, BLOCK_PARAMETERS) {
       }
     }
     finish_copies();
-    if (start + step <= last) stage<KEY_SIZE>(key_tile, Keys::slab(keys, slab), start + step, last, 0);
+    if (start + step <= last) stage<KEY_ROOM>(key_tile, Keys::slab(keys, slab), start + step, last, 0);
 
     if (sees_any) {
 #pragma unroll
-      for (int n = 0; n < TILE / 2; n++) scores[n / 4][n % 4] *= own_factors[n % 4 / 2];
-      if (start + TILE - 1 > earliest || latest - start >= window) {
+      for (int n = 0; n < TILE / 2; n++) {
+        const float score = scores[n / 4][n % 4] * own_factors[n % 4 / 2];
+        scores[n / 4][n % 4] = CAPPED ? capped(score, cap) : score;
+      }
+      if (start + TILE - 1 > own_lasts[0] || start < own_firsts[1]) {
 #pragma unroll
-        for (int n = 0; n < TILE / 2; n++)
-          if ((u32)(own_positions[n % 4 / 2] - (start + n / 4 * 8 + 2 * t + n % 2)) >= (u32)window) scores[n / 4][n % 4] = minus_infinity();
+        for (int n = 0; n < TILE / 2; n++) {
+          const int position = start + n / 4 * 8 + 2 * t + n % 2, h = n % 4 / 2;
+          if (position < own_firsts[h] || position > own_lasts[h]) scores[n / 4][n % 4] = minus_infinity();
+        }
       }
 #pragma unroll
       for (int h = 0; h < 2; h++) {
@@ -162,6 +170,7 @@ KERNEL attend_prompt(OUTPUT_PARAMETERS, float* partial, BLOCK_PARAMETERS) {
   for (int first = 0; first < count * SLICE; first += 128) {
     const int j = min((int)((first + 4u * lane) / SLICE), count - 1), i = (first + 4u * lane) % SLICE;
     const float4 four = *(const float4*)(staged + j * VALUE_PITCH + i);
+    if (VALUE_SIZE % SLICE && first_value + i >= VALUE_SIZE) continue;
     if (partial) {
       float2* result = (float2*)(partial + (part.query(own + j) * splits + part.split) * (VALUE_SIZE + 2) + first_value + i);
       result[0] = make_float2(four.x, four.y), result[1] = make_float2(four.z, four.w);

@@ -9,6 +9,7 @@
 // Latency  The first tiles are sent for while the kernel before this one still runs: earlier steps wrote them.
 //          The row's own key and value come through shared memory, and stand in for the cells past them too.
 //          The last split to finish merges them all.
+// SHARED   An earlier kernel of the step has written the cache, so nothing is loaded from it early, and nothing stored.
 #include "half_mma.cuh"
 #include "heads.cuh"
 
@@ -108,8 +109,7 @@ DEVICE void finish(float* out, i64 out_stride, float* partial, int* arrivals, co
 
 // Half of the registers are left for the kernels before and after it.
 KERNEL_WITH_ROOM(KEY_SIZE > 128 || VALUE_SIZE > 128 ? 1 : 2)
-attend_token(float* out, i64 out_stride, float* partial, int* arrivals, HEAD_PARAMETERS, u8* keys, u8* values,
-             const int* positions, const int* pages, int page_count, int window, int splits) {
+attend_token(float* out, i64 out_stride, float* partial, int* arrivals, HEAD_PARAMETERS, SIGHT_PARAMETERS, int splits) {
   let_next_kernel_start();
   __shared__ __align__(16) u16 queries[QUERIES][KEY_SIZE + 32];  // the padding keeps two queries in different banks
   __shared__ __align__(16) float results[QUERIES][WARPS][RESULT];
@@ -120,31 +120,33 @@ attend_token(float* out, i64 out_stride, float* partial, int* arrivals, HEAD_PAR
   const int lane = lane_id(), warp = warp_id(), g = lane / 4, t = lane % 4;
   Share share = {blockIdx.x / splits, blockIdx.x % splits, 0};
   const int split = share.split, head = share.head(), row = share.row(), count = share.count(), step = 16 * WARPS * splits;
-  pages += (i64)row * page_count;
+  pages += (i64)blocks[3 * row + 2] * table_stride;
 
-  const int position = positions[row], lowest = first_seen(position, window);
+  const int lowest = bounds[2 * row], position = bounds[2 * row + 1] - 1;
   const int rounds = (position - lowest / 16 * 16) / (16 * WARPS) + 1;
   share.used = min(rounds, splits);
   if (threadIdx.x == 0) kept_share = share;
-  const bool has_own = (rounds - 1) % splits == split;
+  const bool has_own = !SHARED && (rounds - 1) % splits == split;
   int start = (lowest / 16 + split * WARPS + warp) * 16;
   const auto slab_of = [&](int at) { return pages[(u32)min(at, position) / PAGE] * KV_HEADS + head; };
   const auto keys_at = [&](int slab, u32 at) { return Keys::slab(keys, slab).at(at % PAGE); };
   const auto values_at = [&](int slab, u32 at) { return Values::slab(values, slab).at(at % PAGE); };
 
   Tile tile;
-  int slab = slab_of(start);
-  if (start <= position) tile.load<false>(keys_at(slab, start), values_at(slab, start), 0);
+  const int first_slab = slab_of(start);
+  int slab = first_slab;
+  if (!SHARED && start <= position) tile.load<false>(keys_at(slab, start), values_at(slab, start), 0);
 #pragma unroll 1
-  for (int at = start + step; at < position && at < start + EARLY_TILES * step; at += step)
+  for (int at = SHARED ? start : start + step; at < position && at < start + EARLY_TILES * step; at += step)
     slab = slab_of(at), keys_at(slab, at).prefetch_tile(), values_at(slab, at).prefetch_tile();
   slab = slab_of(start + step);
   const int own_slab = slab_of(position);
   Rotation query_rotation, key_rotation;
-  if (warp < count) query_rotation = Rotation(q_gain, speeds, position, magnitude);
-  if (warp == KEY_WARP) key_rotation = Rotation(k_gain, speeds, position, magnitude);
+  if (warp < count) query_rotation = Rotation(q_gain, speeds, coordinates + 4 * row, magnitude);
+  if (!SHARED && warp == KEY_WARP) key_rotation = Rotation(k_gain, speeds, coordinates + 4 * row, magnitude);
   wait_for_earlier_kernels();
   if (split >= rounds) return;
+  if (SHARED && start <= position) tile.load<false>(keys_at(first_slab, start), values_at(first_slab, start), 0);
 
   if (warp < count) {
     RotatedHead query;
@@ -167,9 +169,13 @@ attend_token(float* out, i64 out_stride, float* partial, int* arrivals, HEAD_PAR
   __syncthreads();
 
   const int own_query = min(g, count - 1);
-  float largest = NO_SCORE, total = 0, sums[VALUE_PIECES][4][4] = {};
+  float largest, total, sums[VALUE_PIECES][4][4] = {};
+  start_softmax(largest, total, split || warp ? nullptr : sinks, head * GROUP + share.first() + own_query, t == 0);
   while (start <= position) {
-    if (start + 16 > position) tile.load<true>(Keys::cell(own_key), Values::cell(own_value), position - start);
+    if (start + 16 > position) {
+      if (SHARED) tile.load<true>(keys_at(own_slab, position), values_at(own_slab, position), position - start);
+      else tile.load<true>(Keys::cell(own_key), Values::cell(own_value), position - start);
+    }
     float scores[2][4] = {};
 #pragma unroll
     for (int c = 0; c < KEY_PIECES; c++) {
@@ -185,8 +191,9 @@ attend_token(float* out, i64 out_stride, float* partial, int* arrivals, HEAD_PAR
     float weights[4], best = largest;
 #pragma unroll
     for (int n = 0; n < 4; n++) {
-      const bool is_seen = (u32)(position - (start + n / 2 * 8 + 2 * t + n % 2)) < (u32)window;
-      weights[n] = is_seen ? scores[n / 2][n % 2] * factors[own_query] : minus_infinity();
+      const int at = start + n / 2 * 8 + 2 * t + n % 2;
+      const float score = scores[n / 2][n % 2] * factors[own_query];
+      weights[n] = at < lowest || at > position ? minus_infinity() : CAPPED ? capped(score, cap) : score;
       best = fmaxf(best, weights[n]);
     }
     best = row_max(best);

@@ -1,7 +1,8 @@
 // A warp readies one head of the step's queries, keys or values. Lane l has values l, l + 32, ..., or zeros.
 //
 // RoPE     rotates ROPE_PAIRS pairs from value ROPE_FIRST on. A pair's speed is in 2^-32 turns for each position,
-//          so that the product wraps around exactly, however far the position is.
+//          so that the product wraps around exactly, however far the position is. With AXES, the speeds are followed
+//          by which of a row's four coordinates each pair turns by. Otherwise it is the first.
 #pragma once
 #include "activation.cuh"
 #include "kv_cache.cuh"
@@ -22,11 +23,13 @@ struct Rotation {
   bool normed;
 
   Rotation() = default;
-  METHOD Rotation(const float* gain, const u32* speeds, int position, float magnitude) : normed(NORMED && gain) {
+  METHOD Rotation(const float* gain, const u32* speeds, const int* coordinates, float magnitude) : normed(NORMED && gain) {
 #pragma unroll
     for (int c = 0; c < Keys::PER_LANE; c++) {
       const int i = 32 * c + lane_id(), n = i - ROPE_FIRST;
-      const u32 speed = rotates(i) ? speeds[NEOX ? n - is_second(i) * ROPE_PAIRS : n / 2] : 0;
+      const int pair = NEOX ? n - is_second(i) * ROPE_PAIRS : n / 2;
+      const u32 speed = rotates(i) ? speeds[pair] : 0;
+      const int position = coordinates[AXES && rotates(i) ? speeds[ROPE_PAIRS + pair] : 0];
       const float angle = (int)(speed * (u32)position) * (6.283185307f / 4294967296.0f);
       own[c] = rotates(i) ? magnitude * fast_cos(angle) : 1;
       partners[c] = (is_second(i) ? magnitude : -magnitude) * fast_sin(angle);
@@ -65,10 +68,11 @@ struct RotatedHead {
     for (int c = 0; c < Keys::PER_LANE; c++)
       if (32 * c + lane_id() < Keys::ROOM)
         halves[32 * c + lane_id()] = float_to_half(values[c] * __uint_as_float((254 - exponent) << 23));
-    return __uint_as_float(exponent << 23) * (scale * 1.442695041f);
+    return __uint_as_float(exponent << 23) * (scale * LOG2_E);
   }
 };
 
 #define HEAD_PARAMETERS                                                                                        \
   const float *q, i64 q_stride, const float *k, i64 k_stride, const float *v, i64 v_stride, const float *q_gain, \
-      float q_epsilon, const float *k_gain, float k_epsilon, const u32 *speeds, float magnitude, float scale
+      float q_epsilon, const float *k_gain, float k_epsilon, const u32 *speeds, float magnitude, float scale,  \
+      u8 *keys, u8 *values, const int *coordinates

@@ -3,15 +3,16 @@
 // f16      [position][ROOM] halves, padded with zeros.
 // q8_0     [position][ROOM] codes, then [position][ROOM / 32] halves that scale them.
 // Latent   There are only keys, and a value is the start of its key.
-// A cell past the end of its sequence may hold NaN, which not even a weight of 0 hides.
+// A cell past the end of its sequence may hold NaN, which not even a weight of 0 hides. So may a page that no row sees.
 #pragma once
 #include "fast_math.cuh"
 
 constexpr float NO_SCORE = -1e30f;  // finite, so that subtracting it from itself is not NaN
+constexpr float LOG2_E = 1.442695041f;  // scores are kept as powers of 2
 
 // A place in a slab. Offsets from it that the compiler knows cost no instruction.
 template <int SIZE, bool Q8> struct Cached {
-  static constexpr int ROOM = (SIZE + 7) / 8 * 8, PER_LANE = (SIZE + 31) / 32, VALUE_BYTES = Q8 ? 1 : 2;
+  static constexpr int ROOM = (SIZE + 15) / 16 * 16, PER_LANE = (SIZE + 31) / 32, VALUE_BYTES = Q8 ? 1 : 2;
   static constexpr int CELL_BYTES = Q8 ? ROOM + ROOM / 16 : 2 * ROOM;
   static constexpr bool HOLDS_HALVES = !Q8;
   u8* bytes;
@@ -85,5 +86,15 @@ template <int SIZE, bool Q8> struct Cached {
 typedef Cached<KEY_SIZE, KEY_Q8> Keys;
 typedef Cached<LATENT ? KEY_SIZE : VALUE_SIZE, VALUE_Q8> Values;
 
-// The first position that a row sees. Without a window, `window` is the largest int.
-DEVICE int first_seen(int position, int window) { return max(position - window + 1, 0); }
+#define SIGHT_PARAMETERS const int *bounds, const int *blocks, const int *pages, int table_stride, const float *sinks, float cap
+
+// `cap * tanh(score / cap)`, of a score that is LOG2_E times as large.
+DEVICE float capped(float score, float cap) {
+  return cap * LOG2_E * (1 - __fdividef(2, fast_exp2(score * __fdividef(2, cap)) + 1));
+}
+
+// A running softmax starts from the head's sink, if `sinks` is given: a score of weight 1, with no value.
+// Of the lanes whose totals are added up, one `counts` it.
+DEVICE void start_softmax(float& largest, float& total, const float* sinks, int head, bool counts) {
+  largest = sinks ? sinks[head] * LOG2_E : NO_SCORE, total = sinks && counts;
+}

@@ -1,18 +1,19 @@
 // Before attend.cu or attend_prompt.cu: adds the step's keys and values to the cache, and readies its queries.
 //
 // Threads  One warp to each batch of heads of each row, since they rotate alike: the queries, the keys, the values.
+//          A SHARED cache is another layer's to write.
 // Queries  [row][head][Keys::ROOM] halves, and a factor for each [row][head].
 #include "heads.cuh"
 
 constexpr int HEADS = KV_HEADS * GROUP;
 constexpr int QUERY_BATCHES = (HEADS + BATCH - 1) / BATCH, KEY_BATCHES = (KV_HEADS + BATCH - 1) / BATCH;
-constexpr int BATCHES = QUERY_BATCHES + (LATENT ? 1 : 2) * KEY_BATCHES;
+constexpr int BATCHES = QUERY_BATCHES + (SHARED ? 0 : LATENT ? 1 : 2) * KEY_BATCHES;
 
-KERNEL store_kv(u16* queries, float* factors, HEAD_PARAMETERS, u8* keys, u8* values, const int* positions, const int* cells, int rows) {
+KERNEL store_kv(u16* queries, float* factors, HEAD_PARAMETERS, const int* cells, int rows) {
   start_kernel();
   const int row = (u32)warp_in_grid() / BATCHES, batch = (u32)warp_in_grid() % BATCHES;
   if (row >= rows) return;
-  const u32 cell = cells[row];
+  const u32 cell = SHARED ? 0 : cells[row];
   const i64 slab = (i64)(cell / PAGE) * KV_HEADS;
   if (batch < QUERY_BATCHES + KEY_BATCHES) {
     const bool is_query = batch < QUERY_BATCHES;
@@ -21,7 +22,7 @@ KERNEL store_kv(u16* queries, float* factors, HEAD_PARAMETERS, u8* keys, u8* val
     RotatedHead heads[BATCH];
 #pragma unroll
     for (int n = 0; n < BATCH; n++) heads[n].load(from + min(n, count - 1) * KEY_SIZE);
-    const Rotation rotation(is_query ? q_gain : k_gain, speeds, positions[row], magnitude);
+    const Rotation rotation(is_query ? q_gain : k_gain, speeds, coordinates + 4 * row, magnitude);
 #pragma unroll
     for (int n = 0; n < BATCH; n++) {
       if (n >= count) return;

@@ -139,7 +139,9 @@ class GpuDevice(Device):
     def _load_tables(self, layout: GpuLayout) -> None:
         for node in layout.nodes:
             if isinstance(node, graph.Attention) and node.rope not in self.speeds:
-                self.speeds[node.rope] = self.gpu.upload(attention.rope_speeds(node.rope.frequencies))
+                self.speeds[node.rope] = self.gpu.upload(
+                    attention.rope_speeds(node.rope.frequencies, node.rope.axes)
+                )
             if isinstance(node, graph.HeadMatmul) and node.heads not in self.head_numbers:
                 numbers = np.tile(np.arange(node.heads, dtype=np.int32), self.capacity.rows)
                 self.head_numbers[node.heads] = self.gpu.upload(numbers)

@@ -9,7 +9,7 @@ from quantkit import graph
 from quantkit.graph import Node
 from quantkit.graph.recording import Segment
 from quantkit.graph.weights import Weights
-from quantkit.kernels.cuda.attention import Heads
+from quantkit.kernels.cuda.attention_kernels import Heads
 from quantkit.kernels.gpu.matrix import FEW_TOKENS, GPU_TYPES, TILE_ROWS, Shape
 from quantkit.reference.types import TYPES_BY_NAME
 from quantkit.runtime.cache.step import PAGE
@@ -126,6 +126,9 @@ class GpuLayout:
             neox=node.rope.neox,
             normed=node.q in self.head_norms or node.k in self.head_norms,
             window=node.window,
+            axes=bool(node.rope.axes),
+            capped=bool(node.soft_cap),
+            shared=node.source is not None,
         )
 
     def buffer_rows(self, node: Node, kept_rows: int) -> int:

@@ -45,7 +45,7 @@ def scratch_bytes(layout: GpuLayout) -> int:
 
 def work_bytes(layout: GpuLayout) -> int:
     """For a full step with one row of logits, in which every product is tapped and so needs its floats."""
-    sizes = [scratch_bytes(layout), step_bytes(layout.capacity)]
+    sizes = [scratch_bytes(layout), step_bytes(layout.capacity, layout.views.values())]
 
     def allocate(size: int) -> Buffer:
         sizes.append(size)

@@ -67,17 +67,22 @@ def _attention(lowering: "Lowering", node: graph.Attention) -> None:
         return lowering.floats[x], None
 
     device, heads, out = lowering.device, lowering.layout.heads[node], lowering.results[node]
-    (q, q_norm), (k, k_norm) = with_norm(node.q), with_norm(node.k)
+    (q, q_norm), (k, k_norm) = with_norm(node.q), with_norm(node.k) if node.k else (None, None)
     rope = (device.speeds[node.rope], node.rope.magnitude)
-    layer = attention.Layer(heads, device.caches[node.reads], *rope, node.scale, q_norm, k_norm)
+    softmax = lowering.floats[node.sinks].buffer if node.sinks else None, node.soft_cap
+    layer = attention.Layer(heads, device.caches[node.reads], *rope, node.scale, q_norm, k_norm, *softmax)
     inputs = (q, k, None if node.v is None else lowering.floats[node.v])
     lowering.add(
-        *attention.attend(lowering.gpu, out, inputs, layer, lowering.step.places, lowering.workspace)
+        *attention.attend(lowering.gpu, out, inputs, layer, _places(lowering, node), lowering.workspace)
     )
 
 
+def _places(lowering: "Lowering", node: graph.Attention) -> attention.Places:
+    return lowering.step.places[lowering.layout.views[node]]
+
+
 def _attention_writes_quantized(lowering: "Lowering", node: graph.Attention) -> bool:
-    return attention.writes_quantized(lowering.gpu, lowering.layout.heads[node], lowering.step.places)
+    return attention.writes_quantized(lowering.gpu, lowering.layout.heads[node], _places(lowering, node))
 
 
 def _attention_bytes(layout: GpuLayout, node: graph.Attention) -> int:

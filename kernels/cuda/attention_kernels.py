@@ -1,0 +1,151 @@
+"""The attention kernels, and the sizes that each is compiled for."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from quantkit.kernels.cuda.source import CudaKernel
+from quantkit.kernels.gpu.launch import blocks_for
+
+THREADS = 128
+TOKEN_THREADS = 256
+MOST_SPLITS = 64
+_MOST_PROCESSORS = 192
+_FIRST_WITH_LDMATRIX = 75
+
+
+@dataclass(frozen=True)
+class Heads:
+    """What a layer's kernels are compiled for."""
+
+    kv_heads: int
+    group: int
+    """Query heads to one KV head."""
+    key_size: int
+    value_size: int
+    page: int
+    """Positions in a page: a multiple of 64."""
+    rotated: range = range(0)
+    """The values of a query or key that RoPE rotates."""
+    neox: bool = False
+    normed: bool = False
+    """Whether queries or keys go through a norm first."""
+    window: int | None = None
+    latent: bool = False
+    """A value is the start of its key."""
+    key_q8: bool = False
+    value_q8: bool = False
+    axes: bool = False
+    """Pairs turn by different coordinates."""
+    capped: bool = False
+    shared: bool = False
+    """There are only queries: another layer writes the cache."""
+
+    @property
+    def count(self) -> int:
+        return self.kv_heads * self.group
+
+    def cache_bytes(self, page_count: int) -> list[int]:
+        """Of the keys, and of the values unless they are latent."""
+        parts = [(self.key_size, self.key_q8), (self.value_size, self.value_q8)][: 1 if self.latent else 2]
+        cells = page_count * self.page * self.kv_heads
+        return [cells * (size // 32 * 34 if is_q8 else 2 * _room(size)) for size, is_q8 in parts]
+
+    def scratch_bytes(self, rows: int) -> int:
+        """The most workspace that a step takes on any card."""
+        split_queries = max(rows * self.count, min(MOST_SPLITS * rows * self.count, 128 * _MOST_PROCESSORS))
+        return sum(self.query_bytes(rows)) + self.partial_bytes(split_queries) + 1024
+
+    def query_bytes(self, rows: int) -> tuple[int, int]:
+        return 2 * rows * self.count * _room(self.key_size), 4 * rows * self.count
+
+    def partial_bytes(self, results: int) -> int:
+        return 4 * results * (self.value_size + 2)
+
+
+def _room(size: int) -> int:
+    return blocks_for(size, 16) * 16
+
+
+def _kernel(name: str, threads: int, heads: Heads, **constants: int) -> CudaKernel:
+    sizes = {"key_size": heads.key_size, "value_size": heads.value_size, "page": heads.page}
+    types = {"key_q8": heads.key_q8, "value_q8": heads.key_q8 if heads.latent else heads.value_q8}
+    counts = {"kv_heads": heads.kv_heads, "group": heads.group}
+    return CudaKernel.of(name, threads, None, **counts, **sizes, **types, latent=heads.latent, **constants)
+
+
+def _turning(heads: Heads) -> dict[str, int]:
+    first, pairs = heads.rotated.start, len(heads.rotated) // 2
+    rope = {"rope_first": first, "rope_pairs": pairs, "neox": heads.neox, "axes": heads.axes}
+    return {**rope, "normed": heads.normed, "shared": heads.shared}
+
+
+def suits_tensor_cores(heads: Heads, architecture: int, multiple: int = 32) -> bool:
+    is_whole = heads.key_size % multiple == heads.value_size % multiple == 0
+    return architecture >= _FIRST_WITH_LDMATRIX and is_whole
+
+
+@cache
+def token_kernel(heads: Heads, architecture: int) -> CudaKernel | None:
+    """None where registers cannot hold a tile, or where so many heads share it that it is a prompt's work."""
+    if not suits_tensor_cores(heads, architecture) or heads.latent or heads.group > 32:
+        return None
+    if max(heads.key_size, heads.value_size) > 256:
+        return None
+    queries = min(heads.group, 8, 1024 // heads.value_size)
+    return _kernel(
+        "attend_token", TOKEN_THREADS, heads, **_turning(heads), queries=queries, capped=heads.capped
+    )
+
+
+def store_batch(heads: Heads) -> int:
+    return max(1, min(4, 1024 // max(heads.key_size, heads.value_size)))
+
+
+@cache
+def store_kernel(heads: Heads) -> CudaKernel:
+    return _kernel("store_kv", THREADS, heads, **_turning(heads), batch=store_batch(heads))
+
+
+@cache
+def prompt_kernel(heads: Heads, architecture: int, shared_limit: int) -> CudaKernel | None:
+    """With the most warps and the longest tile that shared memory and registers hold."""
+    if not suits_tensor_cores(heads, architecture, 8):
+        return None
+    step = 16 if heads.value_size % 32 else 32
+    width = max(size for size in range(step, 257, step) if _room(heads.value_size) % size == 0)
+    for warps, tile in ((4, 64), (4, 32), (2, 32), (2, 16)):
+        tiles = 2 * ((16 * warps + tile) * (_room(heads.key_size) + 8) + tile * (width + 8))
+        shared = max(tiles, 4 * 16 * warps * (width + 8))
+        if shared <= shared_limit and tile * width <= 64 * 128:
+            sizes = {"tile": tile, "slice": width, "dynamic_shared": shared}
+            return _kernel("attend_prompt", 32 * warps, heads, **sizes, capped=heads.capped)
+    return None
+
+
+@cache
+def plain_kernel(heads: Heads, is_one_row: bool) -> CudaKernel:
+    """A warp takes as many queries as there are, up to what the registers and shared memory hold."""
+    queries = min(8, heads.group if is_one_row else 8, 2048 // heads.key_size, 1024 // heads.value_size)
+    return _kernel("attend", THREADS, heads, queries=max(1, queries), capped=heads.capped)
+
+
+def attention_kernels(architecture: int) -> list[CudaKernel]:
+    """For heads of common models, on the card of that capability with the least shared memory."""
+    models = (
+        Heads(32, 1, 128, 128, 64, range(128)),
+        Heads(4, 8, 128, 128, 64, range(64), neox=True, normed=True, key_q8=True, value_q8=True),
+        Heads(8, 2, 64, 64, 64, range(64), key_q8=True),
+        Heads(4, 2, 256, 256, 64, range(256), neox=True, normed=True, window=1024),
+        Heads(1, 128, 576, 512, 64, range(512, 576), latent=True),
+        Heads(4, 2, 256, 256, 64, range(256), neox=True, capped=True),
+        Heads(1, 8, 256, 256, 64, range(256), neox=True, normed=True, shared=True),
+        Heads(1, 8, 512, 512, 64, range(512), neox=True, normed=True, shared=True),
+        Heads(16, 1, 72, 72, 64, range(72), neox=True, axes=True),
+    )
+    shared_limit = {75: 64, 80: 163, 90: 227, 100: 227}.get(architecture, 99) << 10
+    kernels = [plain_kernel(Heads(8, 4, 80, 80, 64), False)]
+    for heads in models:
+        prompt = prompt_kernel(heads, architecture, shared_limit)
+        token = token_kernel(heads, architecture) or prompt or plain_kernel(heads, True)
+        kernels += [store_kernel(heads), prompt or plain_kernel(heads, False), token]
+    return list(dict.fromkeys(kernels))

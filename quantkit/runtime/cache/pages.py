@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
 from quantkit.runtime.cache.snapshots import Snapshot
-from quantkit.runtime.cache.step import PAGE
+from quantkit.runtime.cache.step import PAGE, cache_full
 
 
 @dataclass(eq=False)
@@ -34,9 +34,14 @@ class Page:
 
 
 class PageTree:
-    def __init__(self, page_count: int, evict_snapshot: Callable[[Snapshot], None]) -> None:
+    def __init__(
+        self,
+        page_count: int,
+        evict_snapshot: Callable[[Snapshot], None],
+        evict_window: Callable[[Page], None] | None = None,
+    ) -> None:
         self._free = list(reversed(range(page_count)))
-        self._evict_snapshot = evict_snapshot
+        self._evict_snapshot, self._evict_window = evict_snapshot, evict_window
         self._roots: WeakValueDictionary[Hashable, Page] = WeakValueDictionary()  # gone with their last page
         # A page falls idle after its children, so the oldest is always a leaf.
         self._idle: OrderedDict[Page, None] = OrderedDict()
@@ -49,14 +54,17 @@ class PageTree:
         return self._roots.setdefault(tenant, Page(-1, (), None))
 
     def take(self) -> int:
-        """One must be available."""
         if self._free:
             return self._free.pop()
+        if not self._idle:
+            raise cache_full()
         leaf, _ = self._idle.popitem(last=False)
         assert leaf.parent
         del leaf.parent.children[leaf.tokens]
         for snapshot in list(leaf.snapshots.values()):
             self._evict_snapshot(snapshot)
+        if self._evict_window:
+            self._evict_window(leaf)
         return leaf.number
 
     def give_back(self, numbers: list[int]) -> None:
@@ -64,7 +72,7 @@ class PageTree:
 
     def add(self, parent: Page, number: int, tokens: Sequence[int]) -> Page:
         """Gives it held; or, if another sequence computed the same, that one's page in its place."""
-        own = Page(number, tuple(tokens), parent)
+        own = Page(number, tuple(map(int, tokens)), parent)  # an image's tokens carry its pixels
         if (page := parent.children.setdefault(own.tokens, own)) is not own:
             self._free.append(number)
         self.hold(page)

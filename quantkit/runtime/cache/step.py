@@ -183,7 +183,7 @@ class PageTable:
             for name, tokens in additions.items()
         }
         if sum(lacking.values()) > len(self._free):
-            raise ContextFullError("The KV cache is full. End a sequence, or load with a larger context.")
+            raise cache_full()
         spans, taken = [], set(self._slots.values())
         free_slots = (slot for slot in count() if slot not in taken)
         for name, tokens in additions.items():
@@ -209,6 +209,10 @@ class PageTable:
 def first_step(tokens: Sequence[int]) -> Step:
     """Of a new sequence for each token. Each takes a page and a slot."""
     return PageTable(len(tokens)).extend({row: [one] for row, one in enumerate(tokens)}, range(len(tokens)))
+
+
+def cache_full() -> ContextFullError:
+    return ContextFullError("The KV cache is full. End a sequence, or load with a larger context.")
 
 
 def pages_for(positions: int) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import tee
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -29,6 +30,7 @@ from quantkit.runtime.cache.manager import CacheManager, Runner
 from quantkit.runtime.cache.pages import common_length
 from quantkit.runtime.cache.step import CPU_ROWS, GPU_ROWS, pages_for
 from quantkit.runtime.devices.device import Capacity, Device, Floats
+from quantkit.runtime.images.tokens import ImageToken, outside_images
 from quantkit.runtime.loading import announce, check_room, new_device, unfit_gpu
 from quantkit.runtime.options.rules import CPU
 from quantkit.runtime.options.settings import Settings
@@ -36,6 +38,9 @@ from quantkit.runtime.placement.hardware import Memory, gpus_for, host_memory
 from quantkit.runtime.placement.layout import Placement
 from quantkit.runtime.placement.placer import Placer, state_bytes
 from quantkit.runtime.plan import Plan
+
+if TYPE_CHECKING:
+    from quantkit.vision.projector import Projector
 
 _LOG = logging.getLogger("quantkit")
 _OWN = "own"  # the name of the engine's sequence, and of its tenant
@@ -45,7 +50,8 @@ _FEWER = 8
 class Engine:
     """Construction checks the whole model and loads nothing; `load` or the first use does."""
 
-    def __init__(self, file: GGUFFile, settings: Settings) -> None:
+    def __init__(self, file: GGUFFile, settings: Settings, projector: "Projector | str" = "") -> None:
+        """In place of a projector, it may be told why there is none."""
         self.file = file
         self._settings = settings
         build = architecture_of(file)
@@ -54,6 +60,14 @@ class Engine:
         self.trained_context = config.count("context_length")
         self.ops = Ops(file)
         self.architecture = build(config, self.ops)
+        self.vision, self.why_no_images = None, "Give its projector with --mmproj FILE."
+        if isinstance(projector, str):
+            self.why_no_images = projector or self.why_no_images
+        else:  # Pillow takes long to import
+            from quantkit.runtime.images.vision import Vision
+
+            self.vision = Vision(projector, settings, self.context)
+            self.architecture = self.vision.into(self.architecture)
         self.recording = Recording(self.architecture, self.ops, range(self.architecture.layer_count))
         if unused := sorted(file.tensors.keys() - self.ops.used):
             raise UnsupportedError(
@@ -105,6 +119,8 @@ class Engine:
         if layers is not None:
             is_last = layers.stop == self.architecture.layer_count
             part = Recording(self.architecture, self.ops, layers, embed=layers.start == 0, head=is_last)
+        if self.vision and not (layers and layers.start):
+            host = replace(host, overhead=host.overhead + self.vision.host_bytes)
         return Placer(self.file, self.recording, self._settings, host, gpus, part)
 
     def new_device(
@@ -147,6 +163,8 @@ class Engine:
         if unfit := unfit_gpu(self.file, layout, placer, self._settings):
             return self.plan_on((gpu for gpu in gpus if gpu.device != unfit), host, layers)
         self._uses_gpu = layout.used != [CPU]
+        if self.vision:
+            self.vision.settle(layout)
         return self._plan_of(layout, placer.recording), layout
 
     def _plan_of(self, layout: Placement, part: Recording) -> Plan:
@@ -181,7 +199,8 @@ class Engine:
 
     def new_cache(self, *, one_user: bool = False) -> CacheManager:
         """It takes over the devices' pages and slots, so nothing else may compute through the engine."""
-        return CacheManager(self._plan, pages_for(self.context), self.state_slots, one_user=one_user)
+        runner = self.vision.around(self._plan) if self.vision else self._plan
+        return CacheManager(runner, pages_for(self.context), self.state_slots, one_user=one_user)
 
     @cached_property
     def _cache(self) -> CacheManager:
@@ -206,11 +225,16 @@ class Engine:
                 f"The input has {len(tokens):,} tokens, but the context holds {self.context:,}. "
                 "Shorten it, or use a larger context (-c)."
             )
-        if strays := [token for token in tokens[known:] if not 0 <= token < self.architecture.vocabulary]:
+        others = (token for token in tokens[known:] if not 0 <= token < self.architecture.vocabulary)
+        if strays := [token for token in others if not isinstance(token, ImageToken)]:
             raise ArgumentError(
                 f"Token {strays[0]} is not in the vocabulary of {self.file.path}. "
                 f"Use ids from 0 to {self.architecture.vocabulary - 1:,}."
             )
+
+    def step_end(self, tokens: Sequence[int], stop: int) -> int:
+        """`stop`, or less if a step cannot end there."""
+        return outside_images(tokens, stop) if self.vision and self.vision.least_rows else stop
 
     def clear(self) -> None:
         with self._lock:
@@ -232,7 +256,8 @@ class Engine:
         with self._lock:
             cached = self._resume(tokens, growing=growing)
             while len(tokens) + len(draft) - len(cached) > self._plan.rows:
-                self._advance(tokens[len(cached) : min(len(cached) + self._plan.rows, len(tokens) - 1)], 0)
+                stop = self.step_end(tokens, min(len(cached) + self._plan.rows, len(tokens) - 1))
+                self._advance(tokens[len(cached) : stop], 0)
             logits = self._advance(tokens[len(cached) :] + draft, 1 + len(draft), len(draft))
             self._compared = len(tokens)
         return logits

@@ -11,7 +11,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -27,7 +27,10 @@ _LAYOUT = "v1"
 _RECORD = "entry.json"
 _DAMAGE = (OSError, ValueError, LookupError, TypeError, FormatError, UnsupportedError)
 _LOG = logging.getLogger("quantkit")
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 DOWNLOADS = "download"
+PROJECTOR = "+mmproj"
+"""Stands for the QUANT of a model's projector, which has one entry for all of its types."""
 _DOWNLOADS_KEPT_SECONDS = 7 * 24 * 3600
 
 
@@ -37,11 +40,7 @@ def hub_entry(repo: str, quant: str) -> Path:
 
 def local_entry(folder: Path, quant: str) -> Path:
     """The entry for the folder's files as they are now."""
-    states: list[object] = []
-    for name in filter(is_checkpoint_file, file_names(folder)):
-        with suppress(OSError):  # conversion reports a broken link
-            status = (folder / name).stat()
-            states.append((name, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    states = _states(folder, filter(is_checkpoint_file, file_names(folder)))
     real = folder.resolve()
     label = re.sub(r"[^a-z0-9_-]+", "_", real.name.lower())[:40]
     return (
@@ -50,6 +49,19 @@ def local_entry(folder: Path, quant: str) -> Path:
         / f"{label}-{_digest(os.path.normcase(real))}"
         / f"{quant.lower()}-{_digest(states)}"
     )
+
+
+def local_projector_entry(folder: Path) -> Path:
+    return local_entry(folder, f"{PROJECTOR}.{_digest(_states(folder, _PROCESSOR_FILES))}")
+
+
+def _states(folder: Path, names: Iterable[str]) -> list[object]:
+    states: list[object] = []
+    for name in names:
+        with suppress(OSError):  # conversion reports a broken link
+            status = (folder / name).stat()
+            states.append((name, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return states
 
 
 def model_files(entry: Path, count: int) -> list[Path]:

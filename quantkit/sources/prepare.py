@@ -89,7 +89,7 @@ def prepare_from_hub(repo: str, quant: str | None, progress: Progress, check: Ch
     names = choice.files(model)
     if check and (headers := _remote_headers(repository, names)):
         check(headers)
-    return cache.fill(entry, source, lambda: _download_into(entry, repository, names))
+    return cache.fill(entry, source, lambda: download_into(entry, repository, names))
 
 
 def _checked(checkpoint: Checkpoint, recipe: Recipe, check: Check) -> Checkpoint:
@@ -151,7 +151,7 @@ def _convert_into(entry: Path, checkpoint: Checkpoint, recipe: Recipe, progress:
     return files
 
 
-def _download_into(entry: Path, repository: "Repository", names: list[str]) -> list[Path]:
+def download_into(entry: Path, repository: "Repository", names: list[str]) -> list[Path]:
     files = cache.model_files(entry, len(names))
     for downloaded, file in zip(repository.download(names, entry / cache.DOWNLOADS), files, strict=True):
         downloaded.replace(file)

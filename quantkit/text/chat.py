@@ -3,12 +3,14 @@
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, TypeAlias
 
 from quantkit.errors import TemplateError
 from quantkit.format import GGUFFile
 from quantkit.text.continuing import CONTINUE, left_open
+from quantkit.text.images import MARKERS, expanded, for_template, images_in
 from quantkit.text.messages import Message, normalize_messages
 from quantkit.text.sandbox import ConversationRefusedError, SandboxedTemplate
 from quantkit.text.special import Span
@@ -21,6 +23,7 @@ _CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+_PROBE = "8675309"
 _REMEDY = "a raw prompt (`quantkit run --raw`) or another GGUF file of this model."
 _TOKEN_VARIABLES = {
     "bos": "bos_token",
@@ -77,20 +80,59 @@ class ChatTemplate:
         adapt: Callable[[Variables], Variables] = dict,
     ) -> list[int]:
         """The prompt's ids. Only the template and `adapt` can write control tokens, never a message."""
-        shield = _Shield(self._tokenizer.special.markers)
+        shield = _Shield((*self._tokenizer.special.markers, *MARKERS))
         hidden = shield.hide({**(variables or {}), "messages": normalize_messages(messages)})
-        text, literal = shield.reveal(self.fill(adapt(hidden), add_generation_prompt))
-        ids = self._tokenizer.encode(text, add_bos=False, literal=literal)
+        texts, runs = expanded(
+            self._with_placeholders(hidden, add_generation_prompt, adapt), images_in(hidden["messages"])
+        )
+        ids: list[int] = []
+        for (text, literal), run in zip(map(shield.reveal, texts), [*runs, ()], strict=True):
+            ids += [*self._tokenizer.encode(text, add_bos=False, literal=literal), *run]
         bos = self._tokenizer.bos_id
         if self._tokenizer.adds_bos and bos is not None:
-            has_bos = bos in ids and text.lstrip().startswith(self._tokenizer.vocabulary.tokens[bos])
+            has_bos = bos in ids and texts[0].lstrip().startswith(self._tokenizer.vocabulary.tokens[bos])
             return ids if has_bos else [bos, *ids]
         return ids
+
+    def _with_placeholders(
+        self, variables: Variables, add_generation_prompt: bool, adapt: Callable[[Variables], Variables]
+    ) -> str:
+        """Render, with one placeholder for each image."""
+
+        def fill(as_parts: bool) -> str:
+            messages = [for_template(message, as_parts=as_parts) for message in variables["messages"]]
+            return self.fill(adapt({**variables, "messages": messages}), add_generation_prompt)
+
+        if not (images := images_in(variables["messages"])):
+            return self.fill(adapt(variables), add_generation_prompt)
+        with suppress(TemplateError):  # it may take only strings
+            if (text := fill(as_parts=True)).count(images[0].placeholder) == len(images):
+                return text
+        if (count := (text := fill(as_parts=False)).count(images[0].placeholder)) != len(images):
+            raise TemplateError(
+                f"The chat template of {self._path} wrote {count} image(s) for the {len(images)} given. "
+                "Put images in the user's messages."
+            )
+        return text
+
+    @cached_property
+    def _takes_only_parts(self) -> bool:
+        """As SmolVLM's first template does, which leaves out any content that is a string."""
+        if "image" not in self.source or "is string" in self.source:
+            return False
+        with suppress(TemplateError):
+            return _PROBE not in self._render({"messages": [{"role": "user", "content": _PROBE}]}, False)
+        return False
 
     def fill(self, variables: Variables, add_generation_prompt: bool) -> str:
         """Render, with no check of the messages."""
         if variables.get(CONTINUE) and variables["messages"][-1]["role"] == "assistant":
             return left_open(self.fill, variables)
+        if self._takes_only_parts:
+            variables = {**variables, "messages": list(map(_in_parts, variables["messages"]))}
+        return self._render(variables, add_generation_prompt)
+
+    def _render(self, variables: Variables, add_generation_prompt: bool) -> str:
         fixed = {"add_generation_prompt": bool(add_generation_prompt)}
         try:
             return self._template.render({**self._defaults, **self._special_tokens, **variables, **fixed})
@@ -102,6 +144,11 @@ class ChatTemplate:
     def _failure(self, what: str, cause: Exception, remedy: str) -> TemplateError:
         one_line = " ".join(str(cause).split()).rstrip(".")
         return TemplateError(f"The chat template of {self._path} {what}: {one_line}. {remedy}")
+
+
+def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+    text = message.get("content")
+    return {**message, "content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
 
 
 def _stored(file: GGUFFile, key: str) -> str | None:

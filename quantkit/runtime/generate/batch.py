@@ -58,7 +58,7 @@ class Batch:
 
     def __init__(self, engine: Engine, slots: int, rows: int | None = None) -> None:
         self._engine, self._slots, most_rows = engine, slots, engine.loaded_plan().rows
-        self._rows = min(rows or most_rows, most_rows)
+        self._rows = min(max(rows or most_rows, engine.vision.least_rows if engine.vision else 0), most_rows)
         self.cache = engine.new_cache()
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
@@ -151,7 +151,8 @@ class Batch:
         spans, room = {}, self._rows
         for job in sorted(self.running, key=lambda job: self._pending(job) > 1):
             start = len(self.cache.tokens(job))
-            if span := range(start, min(len(job.tokens), start + room, job.wanted + _MOST_LOGIT_ROWS)):
+            stop = min(len(job.tokens), start + room, job.wanted + _MOST_LOGIT_ROWS)
+            if span := range(start, self._engine.step_end(job.tokens, stop)):
                 spans[job] = span
                 room -= len(span)
         return spans

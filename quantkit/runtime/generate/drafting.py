@@ -1,5 +1,7 @@
 """Guesses the next tokens by prompt lookup: where the text ended this way before, it may go on the same."""
 
+from itertools import takewhile
+
 MOST_DRAFTED = 15
 """With the token before them, they fill a step of 16 rows."""
 
@@ -28,7 +30,8 @@ class Drafter:
         places = self._followers.get(self._run_before(len(tokens)), [])[-_PLACES_TRIED:]
         matched, start = max(((self._match(place), place) for place in places), default=(0, 0))
         # A match may reach the end of the text, which then repeats with that period.
-        return [tokens[start + ahead % (len(tokens) - start)] for ahead in range(min(most, matched - 1))]
+        guesses = (tokens[start + ahead % (len(tokens) - start)] for ahead in range(min(most, matched - 1)))
+        return list(takewhile(lambda token: token >= 0, guesses))  # a reply has no image
 
     def _run_before(self, place: int) -> tuple[int, ...]:
         return tuple(self._tokens[max(place - _SHORTEST_MATCH, 0) : place])

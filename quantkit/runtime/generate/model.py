@@ -14,6 +14,7 @@ from quantkit.runtime.generate.marks import chat_marks, text_marks
 from quantkit.runtime.generate.reply import Generation, Reply
 from quantkit.runtime.generate.sampling import Sampling
 from quantkit.runtime.generate.turns import Turns
+from quantkit.runtime.images.parts import with_images
 from quantkit.text.chat import ChatTemplate
 from quantkit.text.tokenizer import Tokenizer
 
@@ -63,12 +64,15 @@ class Model:
     ) -> Reply:
         """Stream the assistant's next message. It raises `quantkit.Error` if it fills the context.
 
+        A message's content may be a list of parts: {"type": "text", "text": ...} and {"type": "image",
+        "image": ...}, which takes a path, bytes, a data: URL or a Pillow image.
+
         Sampling takes temperature, top_k, top_p, min_p, repeat_penalty, repeat_last_n, seed and the xtc_ and
         mirostat options. Each defaults to the file's own value, and then to llama.cpp's. With `draft_max`, a
         step also tries up to so many tokens, copied from where the text was the same before.
         """
         encode = partial(self._template.encode, variables={"enable_thinking": enable_thinking})
-        prompt = encode(messages)
+        prompt = encode(messages := with_images(messages, self._engine, paths=True))
         marks = chat_marks(prompt, messages, encode) if self._engine.state_bytes else ()
         return self._reply(prompt, marks, max_tokens, draft_max, sampling, continuing=False)
 

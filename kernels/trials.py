@@ -35,7 +35,7 @@ class Trial(Hashable, Protocol):
 
 def error_limit(types: Iterable[GGMLType]) -> float:
     """For a result that comes through matrices of these types."""
-    roundings = sum(kind.is_quantized or kind.name == "BF16" for kind in types)
+    roundings = sum(kind.is_quantized or kind.name in ("BF16", "F8_E4M3") for kind in types)
     return _FLOAT_ERROR + _ROUNDING_ERROR * roundings
 
 

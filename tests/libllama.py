@@ -35,7 +35,13 @@ def _structure(header: str, name: str) -> Any:
 
 
 def write_logits(
-    library: str, header: str, model: str, tokens: list[int], settings: dict[str, float], output: str
+    library: str,
+    header: str,
+    model: str,
+    tokens: list[int],
+    settings: dict[str, float],
+    adapters: dict[str, float],
+    output: str,
 ) -> None:
     llama = ctypes.CDLL(library)
     declarations = Path(header).read_text(encoding="utf-8")
@@ -59,6 +65,11 @@ def write_logits(
     for field, value in {**sizes, "offload_kqv": False, "op_offload": False, **settings}.items():
         setattr(params, field, value)
     context = call("init_from_model", c_void_p, weights, params)
+
+    if count := len(adapters):
+        loaded = [call("adapter_lora_init", c_void_p, weights, os.fsencode(path)) for path in adapters]
+        scales = (c_float * count)(*adapters.values())
+        call("set_adapters_lora", c_int32, context, (c_void_p * count)(*loaded), c_size_t(count), scales)
 
     batch_type = _structure(declarations, "llama_batch")
     with open(output, "wb") as file:

@@ -74,6 +74,7 @@ class LlamaCpp:
         rope_scale: float | None = None,
         yarn_orig_ctx: int | None = None,
         threads: int = 1,
+        lora: dict[Path, float] | None = None,
     ) -> NDArray[np.float32]:
         """Give float32 [tokens, vocab] from an empty cache, with flash attention off.
 
@@ -97,6 +98,7 @@ class LlamaCpp:
                 "model": str(path),
                 "tokens": ids,
                 "settings": settings,
+                "adapters": {str(adapter): scale for adapter, scale in (lora or {}).items()},
                 "output": str(output),
             }
             request.write_text(json.dumps(arguments), encoding="utf-8")

@@ -2,6 +2,7 @@
 
 from quantkit.graph.attention import Attention, Sight
 from quantkit.graph.experts import Experts, Router
+from quantkit.graph.hadamard import Hadamard
 from quantkit.graph.inputs import Input
 from quantkit.graph.nodes import (
     CacheShape,
@@ -34,6 +35,7 @@ __all__ = [
     "Elementwise",
     "Embedding",
     "Experts",
+    "Hadamard",
     "HeadMatmul",
     "Hidden",
     "Input",

@@ -60,6 +60,9 @@ class Experts(Node):
     """For each expert, a row to add to that product, after its factor."""
     up_bias: Vector | None = None
     down_bias: Vector | None = None
+    down_block: int = 0
+    """If set, `down` multiplies the activation's `Hadamard` transform, with `down_signs`."""
+    down_signs: Vector | None = None
 
     @property
     def matrices(self) -> dict[str, int]:

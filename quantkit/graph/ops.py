@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -10,6 +11,8 @@ from quantkit.format import GGUFFile
 from quantkit.graph.attention import Attention, Sight
 from quantkit.graph.derived import tensor_of
 from quantkit.graph.experts import Experts, Router
+from quantkit.graph.hadamard import Rotation
+from quantkit.graph.low_rank import adapted_product, adapted_rows
 from quantkit.graph.nodes import (
     CacheShape,
     Columns,
@@ -30,13 +33,20 @@ from quantkit.graph.rope import NO_ROPE, Rope
 from quantkit.reference import formulas
 from quantkit.reference.formulas import Formula, Read
 
+_CACHE_SCALES = (".attn_k.k_scale", ".attn_v.v_scale")
+
 
 class Ops:
     """Records nodes, and checks the type and shape of each tensor that they name. No data is read."""
 
     def __init__(self, file: GGUFFile) -> None:
         self._file = file
-        self.used: set[str] = set()
+        # These are the scales of an FP8 cache.
+        self.used = {name for name in (file.tensors if file else ()) if name.endswith(_CACHE_SCALES)}
+
+    @cached_property
+    def _rotation(self) -> Rotation:
+        return Rotation(self._file)
 
     def has(self, name: str) -> bool:
         return name in self._file.tensors
@@ -67,7 +77,9 @@ class Ops:
                 f"{self._file.path} scales its embedding ({name}.scale), which neither quantkit nor "
                 "llama.cpp can run. Convert the checkpoint again."
             )
-        return Embedding(width, self.checked(f"{name}.weight", vocabulary, width))
+        weight = self.checked(f"{name}.weight", vocabulary, width)
+        rows = self._rotation.embedded(Embedding(width, weight), weight)
+        return adapted_rows(self._file, self.checked, rows, vocabulary, weight)
 
     def vector(self, name: str, *shape: int) -> Vector:
         return Vector(math.prod(shape), self.checked(name, *shape))
@@ -87,16 +99,18 @@ class Ops:
     def linear(self, x: Node, name: str, width: int, *, needs_bias: bool = False) -> Node:
         """Multiply by `name.weight`, then apply `name.scale` and `name.bias` if the file has them."""
         bias = self._bias(name, width, needs_bias)
-        y: Node = Matmul(width, x, self.checked(f"{name}.weight", width, x.width))
+        weight = self.checked(f"{name}.weight", width, x.width)
+        y: Node = Matmul(width, self._rotation.input(x, weight), weight)
         if scale := self._scale(name, 1):
             y *= scale
+        y = adapted_product(self._file, self.checked, y, x, weight)
         return y + bias if bias else y
 
     def _bias(self, name: str, width: int, is_needed: bool) -> Vector | None:
         return self.vector(f"{name}.bias", width) if is_needed or self.has(f"{name}.bias") else None
 
     def _scale(self, name: str, matrices: int) -> Vector | None:
-        if self.has(f"{name}.input_scale"):  # only for runtimes that round activations to 4 bits
+        if self.has(f"{name}.input_scale"):  # only for runtimes that round activations to 4 or 8 bits
             self.used.add(f"{name}.input_scale")
         return self.vector(f"{name}.scale", matrices) if self.has(f"{name}.scale") else None
 
@@ -170,6 +184,8 @@ class Ops:
         gate = stack("gate", inner_width, x.width) if is_gated and not is_fused else None
         up = stack("gate_up", 2 * inner_width, x.width) if is_fused else stack("up", inner_width, x.width)
         down = stack("down", x.width, inner_width)
+        x = self._rotation.input(x, *filter(None, (gate, up)))
+        tables |= self._rotation.of_experts(down, inner_width)
         return Experts(
             x.width, x, logits, bias, router, gate, up, down, inner_width, None, activation, **tables
         )

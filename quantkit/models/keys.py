@@ -9,6 +9,7 @@ from collections.abc import Collection
 from quantkit.errors import UnsupportedError
 from quantkit.format import GGUFFile
 from quantkit.format.unused_keys import matches, refuse_unused
+from quantkit.graph import hadamard
 from quantkit.models.config import Config
 
 # Beside the architecture's own, llama.cpp reads a model's arithmetic from these.
@@ -51,13 +52,13 @@ def refuse_other_kinds(file: GGUFFile) -> None:
     if kind := _NOT_MODELS.get(str(file.metadata.get("general.type"))):
         raise UnsupportedError(
             f"{file.path} is {kind} (general.type is {file.metadata['general.type']}), not a language model. "
-            "Give the model itself, with any adapter merged into it."
+            "Give the model itself. An adapter goes with --lora."
         )
 
 
 def refuse_unread(config: Config) -> None:
     file, prefix = config.file, f"{config.file.architecture}."
-    harmless = [_HARMLESS]
+    harmless = [_HARMLESS, *hadamard.keys_of(file)]  # `Ops` reads those
     if not config.any_layer_has("ffn_gate_inp.weight"):
         harmless.append(_OF_EXPERTS)
     if not config.any_layer_has("ssm_a"):

@@ -13,12 +13,13 @@ from quantkit.reference.types import QUANTIZED_TYPES, GGMLType
 
 Floats = NDArray[np.float32]
 
-ENCODABLE_TYPES = ("F32", "F16", "BF16", *(ggml_type.name for ggml_type in QUANTIZED_TYPES))
+ENCODABLE_TYPES = ("F32", "F16", "BF16", *(ggml_type.name for ggml_type in QUANTIZED_TYPES), "F8_E4M3")
 
 # These give the bytes of ggml's reference encoders, and refuse a value for which those would store infinity.
 # Each divides the largest magnitude by this number to get its float16.
 _HALF_DIVISORS = {"F16": 1, "Q8_0": 127, "Q4_0": 8}
 _BEYOND_HALF = 65520.0
+_BEYOND_E4M3 = 464.0
 _BEYOND_BFLOAT = 2.0**128 - 2.0**119
 # Fewer values than this are not worth loading the compiler for: a model's norms, say.
 _FEW_VALUES = 1 << 15
@@ -87,6 +88,8 @@ def check_range(peak: float, ggml_type: GGMLType) -> None:
         )
     if ggml_type.name == "BF16" and peak >= _BEYOND_BFLOAT:
         raise NumericError(f"A value of {peak:.6g} rounds to infinity in BF16. Use F32.")
+    if ggml_type.name == "F8_E4M3" and peak > _BEYOND_E4M3:
+        raise NumericError(f"A value of {peak:.6g} is beyond F8_E4M3's largest, 448. Scale it, or use BF16.")
     if (divisor := _HALF_DIVISORS.get(ggml_type.name)) and peak / divisor >= _BEYOND_HALF:
         what = "A block scale" if ggml_type.is_quantized else "A value"
         raise NumericError(

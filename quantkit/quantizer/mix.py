@@ -23,7 +23,7 @@ _REMEDY = "Give a file that --save-mix wrote."
 
 def weight_type_named(name: str) -> GGMLType:
     ggml_type = type_named(name.strip())
-    if not ggml_type.is_quantized and ggml_type.name not in ("F32", "F16", "BF16"):
+    if not ggml_type.is_quantized and ggml_type.name not in ("F32", "F16", "BF16", "F8_E4M3"):
         raise ArgumentError(f"Weights cannot be {ggml_type.name}. Use F32, F16, BF16 or a quantized type.")
     return ggml_type
 

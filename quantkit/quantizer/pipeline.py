@@ -18,6 +18,7 @@ from threadpoolctl import threadpool_limits
 
 from quantkit.errors import NumericError
 from quantkit.format import TensorSource
+from quantkit.graph.hadamard import is_rotated
 from quantkit.quantizer.encoders import encode, floats_of
 from quantkit.quantizer.error_sample import RelativeError, Sample, relative_error, sampled_rows
 from quantkit.quantizer.estimation import Estimate, gains_from_estimate
@@ -87,7 +88,8 @@ class Pipeline:
         tensor, ggml_type = choice.tensor, choice.ggml_type
         measured = self._importance(tensor.name) if self._importance and choice.uses_importance else None
         weights, rounding = measured, None
-        if gains_from_estimate(choice):
+        # The marks that the estimate reads are those of single channels, which a rotation mixes.
+        if gains_from_estimate(choice) and not is_rotated(self._source.header):
             rounding = first_token_rounding(self._source, self._estimate, tensor.name, ggml_type, measured)
             weights = self._estimate.blended(tensor.name, measured)
 
@@ -136,8 +138,8 @@ def _require_finite(data: NDArray[np.uint8], stored: GGMLType) -> None:
 
 
 def _is_finite(floats: NDArray[np.generic]) -> bool:
-    """uint16 stands for BF16. As integers, infinity and NaN are the largest of each sign."""
-    size = floats.itemsize
-    infinity = 0x7F80 if floats.dtype.kind == "u" else int(np.array(np.inf, floats.dtype).view(f"i{size}"))
+    """uint8 stands for F8_E4M3 and uint16 for BF16. As integers, what is not finite is the largest."""
+    size, is_bits = floats.itemsize, floats.dtype.kind == "u"
+    infinity = {1: 0x7F, 2: 0x7F80}[size] if is_bits else int(np.array(np.inf, floats.dtype).view(f"i{size}"))
     sign = 1 << 8 * size - 1
     return bool(floats.view(f"i{size}").max() < infinity and floats.view(f"u{size}").max() < sign | infinity)

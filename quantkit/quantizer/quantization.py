@@ -15,6 +15,7 @@ from quantkit.format.output import Output, OutputFile
 from quantkit.format.values import Field, ValueType
 from quantkit.quantizer.error_sample import RelativeError
 from quantkit.quantizer.importance import Importance
+from quantkit.quantizer.scales import rescaled
 from quantkit.quantizer.selection import Choice, Selection, bits_per_weight, some_names, warn_of_losses
 from quantkit.quantizer.source import Source
 
@@ -114,6 +115,7 @@ class Quantization:
         def weights(name: str) -> NDArray[np.float32] | None:
             return self.importance.weights(name, header.tensors[name].shape) if self.importance else None
 
+        source = rescaled(source, [choice.tensor.name for choice in choices if choice.is_rescaled])
         finished = finished or {}
         rest = [choice for choice in choices if choice.tensor.name not in finished]
         chunks = {name: done.chunks for name, done in finished.items()}

@@ -264,6 +264,7 @@ _RECIPES = (
     _mix("TQ2_0", 37, "TQ2_0", _embedding("Q4_K")),
     _mix("TQ1_0", 36, "TQ1_0", _embedding("Q4_K")),
     _mix("Q1_0", 40, "Q1_0"),
+    Recipe("F8_E4M3", 42, type_named("F8_E4M3"), (_head("Q8_0"),)),
     Recipe("COPY", None, None),
 )
 RECIPES = {recipe.name: recipe for recipe in _RECIPES}

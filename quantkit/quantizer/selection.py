@@ -12,6 +12,7 @@ from quantkit.format.name_pattern import NamePattern
 from quantkit.quantizer.mix import Mix, weight_type_named
 from quantkit.quantizer.recipes import RECIPES, Recipe
 from quantkit.quantizer.roles import Place, Role, places
+from quantkit.quantizer.scales import F8, new_scales, takes_scale
 from quantkit.reference.types import GGMLType, type_named
 
 # For rows that a type's blocks do not divide: a type of 32-value blocks that is no coarser.
@@ -63,6 +64,10 @@ class Choice:
         return self.ggml_type != self.tensor.ggml_type
 
     @property
+    def is_rescaled(self) -> bool:
+        return self.is_encoded and self.ggml_type == F8
+
+    @property
     def uses_importance(self) -> bool:
         return self.is_encoded and self.ggml_type.is_quantized
 
@@ -99,7 +104,9 @@ class Selection:
                     f"--tensor-type {override.pattern.pattern!r} matches no weight matrix of {file.path} "
                     "(norms, biases and routers keep their types). --dry-run lists the tensors."
                 )
-        return [self._choice(tensor, found.get(name)) for name, tensor in file.tensors.items()]
+        choices = [self._choice(tensor, found.get(name)) for name, tensor in file.tensors.items()]
+        scales = new_scales(file, [choice.tensor for choice in choices if choice.is_rescaled])
+        return choices + [self._choice(scale, None) for scale in scales]
 
     def _choice(self, tensor: Tensor, place: Place | None) -> Choice:
         if place is None:
@@ -107,6 +114,12 @@ class Selection:
         base, columns = self.recipe.base, tensor.shape[-1]
         stated = self.stated_type(tensor.name) or (self.mix.types[tensor.name] if self.mix else None)
         wanted = stated or (base if self.pure else self.recipe.type_at(place)) or tensor.ggml_type
+        if wanted == F8 != tensor.ggml_type and not takes_scale(tensor.name):
+            if stated:
+                raise ArgumentError(
+                    f"F8_E4M3 needs a scale beside the matrix, and {tensor.name} cannot have one. Use Q8_0."
+                )
+            wanted = type_named("Q8_0")
         stand_in = _STAND_INS.get(wanted.name, wanted)
         candidates = [wanted, stand_in]
         if place.role is Role.HEAD and base and columns % base.block_size and not (stated or self.pure):

@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 
 from quantkit.errors import NumericError
 from quantkit.format import GGUFFile, Tensor
-from quantkit.reference.types import GGMLType
+from quantkit.reference.types import GGMLType, type_named
+
+Stored = tuple[NDArray[np.uint8], GGMLType]
 
 # Enough to hide Python's overhead, and little enough that a thread's floats stay in its caches.
 PIECE_VALUES = 1 << 19
@@ -54,6 +56,10 @@ def row_ranges(rows: range, columns: int, unit: int = 1) -> Iterator[range]:
     """Cut `rows` into pieces, each a multiple of `unit` rows."""
     step = unit * max(1, PIECE_VALUES // (unit * columns))
     return (rows[start : start + step] for start in range(0, len(rows), step))
+
+
+def as_stored(values: NDArray[np.float32]) -> Stored:
+    return np.ascontiguousarray(values, np.float32).view(np.uint8), type_named("F32")
 
 
 def gguf_source(file: GGUFFile) -> Source:

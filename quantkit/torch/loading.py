@@ -9,6 +9,7 @@ import torch
 from quantkit.errors import ArgumentError, DeviceError, UnsupportedError
 from quantkit.format import GGUFFile, open_gguf
 from quantkit.graph.derived import tensor_of
+from quantkit.graph.hadamard import is_rotated
 from quantkit.kernels.backends import Choice, asked_choice
 from quantkit.kernels.proof import proven_for
 from quantkit.kernels.trials import DequantizeTrial, MatmulTrial
@@ -75,6 +76,8 @@ def _described(file: GGUFFile) -> tuple[Engine, Decoder, TorchModel]:
     assert isinstance(decoder, Decoder)
     if file.architecture not in architectures("torch_config"):
         raise unsupported(file, f"the architecture {file.architecture}")
+    if is_rotated(file):
+        raise unsupported(file, "rotated weights (prism.hadamard.version)")
     if scale := next((name for name in file.tensors if name.endswith(".scale")), None):
         raise unsupported(file, f"scales beside its matrices ({scale})")
     return engine, decoder, part_of(file.architecture, "torch_config").describe(file, decoder)

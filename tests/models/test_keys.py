@@ -36,7 +36,7 @@ def stating(name, keys):
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(
-    "key", ["{}.not_yet_invented", "{}.attention.causal", "prism.hadamard.version", "adapter.lora.alpha"]
+    "key", ["{}.not_yet_invented", "{}.attention.causal", "prism.hadamard.unknown", "adapter.lora.alpha"]
 )
 def test_every_architecture_refuses(write, name, key):
     key = key.format(CASES[name].architecture)

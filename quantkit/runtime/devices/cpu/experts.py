@@ -9,6 +9,7 @@ import numpy as np
 from quantkit import graph
 from quantkit.kernels.cpu import experts, rowwise
 from quantkit.kernels.cpu.compiler.memory import zero_rows
+from quantkit.kernels.cpu.hadamard import hadamard
 from quantkit.kernels.cpu.shapes import Batches
 from quantkit.runtime.devices.cpu.workspace import Integers
 from quantkit.runtime.devices.device import Floats
@@ -45,6 +46,10 @@ def add_experts(lowering: "Lowering", node: graph.Experts) -> None:
         experts.activate, inner, width, owners, *operands, *map(by_expert, node.tables), **constants
     )
     stages.add(call, router.used, count.rows)
+    if node.down_block:
+        signs = [floats[node.down_signs]] if node.down_signs else []
+        call = rowwise.call(hadamard, inner, width, arrays.gate, *signs, block=node.down_block)
+        stages.add(call, router.used, count.rows)
     lowering.tap(node.down, lambda: arrays.gate[arrays.choices[: count.rows[0]].ravel(), :width])
     _tap_experts(lowering, node.down, router.experts, arrays.gate[:, :width], from_pairs)
     lowering.add_product(node.down, arrays.down, inner, from_pairs)

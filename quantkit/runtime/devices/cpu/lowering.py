@@ -15,6 +15,7 @@ from quantkit.kernels.cpu.parallel.program import Program
 from quantkit.kernels.cpu.shapes import Batches
 from quantkit.runtime.devices.cpu.attention import add_attention
 from quantkit.runtime.devices.cpu.experts import add_experts
+from quantkit.runtime.devices.cpu.hadamard import add_hadamard
 from quantkit.runtime.devices.cpu.recurrent import add_recurrent
 from quantkit.runtime.devices.cpu.step import StepArrays
 from quantkit.runtime.devices.cpu.workspace import Quantized, Workspace
@@ -153,6 +154,7 @@ _LOWERINGS: dict[type[Node], Callable[[Lowering, Any], None]] = {
     graph.Join: _add_join,
     graph.Matmul: _add_matmul,
     graph.HeadMatmul: _add_head_matmul,
+    graph.Hadamard: add_hadamard,
     graph.Experts: add_experts,
     graph.Attention: add_attention,
     graph.CausalConv: add_recurrent,

@@ -8,7 +8,7 @@ from quantkit.graph import Node
 from quantkit.kernels.cuda import attention, rowwise
 from quantkit.kernels.gpu.launch import Rows
 from quantkit.kernels.gpu.matrix import Norm
-from quantkit.runtime.devices.gpu import products, recurrent
+from quantkit.runtime.devices.gpu import hadamard, products, recurrent
 from quantkit.runtime.devices.gpu.layout import GpuLayout
 
 if TYPE_CHECKING:
@@ -97,6 +97,7 @@ OPERATIONS: dict[type[Node], Operation] = {
     graph.Elementwise: Operation(_rowwise, always),
     graph.RmsNorm: Operation(_rowwise, always),
     graph.Join: Operation(_join, always),
+    graph.Hadamard: Operation(hadamard.lower, always),
     graph.Matmul: Operation(products.matmul, workspace_bytes=products.matmul_bytes),
     graph.HeadMatmul: Operation(products.head_matmul, workspace_bytes=products.head_matmul_bytes),
     graph.Experts: Operation(products.experts, always, products.expert_sizes, products.experts_bytes),

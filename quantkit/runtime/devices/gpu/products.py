@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from quantkit import graph
 from quantkit.kernels.cuda import routing, rowwise
+from quantkit.kernels.cuda.hadamard import hadamard
 from quantkit.kernels.cuda.quantized import Output, quantized_bytes
 from quantkit.kernels.gpu.launch import Buffer, Rows
 from quantkit.kernels.gpu.matrix import Gate, Input, Matrix
@@ -90,6 +91,7 @@ def experts(lowering: "Lowering", node: graph.Experts) -> None:
     formula = node.inner_formula
     if (
         formula in GATES
+        and not node.down_block
         and node.down not in lowering.tapped
         and lowering.kernels.fuses(lowering.gpu, down.shape, pairs)
     ):
@@ -97,6 +99,10 @@ def experts(lowering: "Lowering", node: graph.Experts) -> None:
     else:
         inner = Input(Rows(activated, width))
         lowering.add(rowwise.elementwise(Output(pairs, width, inner.floats), formula, *operands))
+        if node.down_block:  # into the first projection's buffer, which is done with
+            inner, signs = Input(Rows(others[0], width)), floats[node.down_signs] if node.down_signs else None
+            out_rows = Output(pairs, width, inner.floats)
+            lowering.add(hadamard(out_rows, Rows(activated, width), signs, node.down_block))
         lowering.tap(node.down, inner, pairs, width, ids)
     each = _multiply_pairs(lowering, down, inner, ids, pairs, 1, results)
     addend = None if node.addend is None else floats[node.addend]

@@ -75,7 +75,11 @@ class Sketcher:
             width = _small_rows(node.width)
             weight, scale = self._resized(node.weight, width, columns), 1.0 if node.scale == 1 else 0.75
             return self._sketch(node, width, x=x, weight=weight, scale=scale)
-        experts, width, inner = node.router.experts, 2 * TILE_ROWS, self._least(node.down)
+        experts, width, inner = (
+            node.router.experts,
+            2 * TILE_ROWS,
+            max(self._least(node.down), node.down_block),
+        )
         tables = {"gate_bias": inner, "up_bias": inner, "down_bias": width} | dict.fromkeys(_SCALES, 1)
         return self._sketch(
             node,
@@ -90,6 +94,7 @@ class Sketcher:
             ),
             **self._inputs(node, **{role: experts * n for role, n in tables.items() if getattr(node, role)}),
             down=self._resized(node.down, experts * width, inner),
+            down_signs=node.down_signs and self._input(node.down_signs, inner),
             inner_width=inner,
         )
 

@@ -17,6 +17,7 @@ from quantkit.runtime.devices.device import Bytes, Capacity, Floats, Program, Ta
 from quantkit.runtime.devices.host import HostDevice
 from quantkit.runtime.devices.reference.attention import Cache, attention
 from quantkit.runtime.devices.reference.experts import experts
+from quantkit.runtime.devices.reference.hadamard import hadamard
 from quantkit.runtime.devices.reference.heads import heads_of
 from quantkit.runtime.devices.reference.recurrent import causal_conv, delta_rule, mamba2
 
@@ -142,6 +143,7 @@ _OPERATIONS: dict[type[Node], Callable[[Interpreter, Any], Floats]] = {
     graph.Join: Interpreter.join,
     graph.Matmul: Interpreter.matmul,
     graph.HeadMatmul: Interpreter.head_matmul,
+    graph.Hadamard: hadamard,
     graph.Experts: experts,
     graph.Attention: attention,
     graph.CausalConv: causal_conv,

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from quantkit import graph
 from quantkit.reference import formulas, operations
 from quantkit.runtime.devices.device import Floats
+from quantkit.runtime.devices.reference.hadamard import rotated
 from quantkit.runtime.devices.reference.heads import heads_of
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ def experts(run: "Interpreter", node: graph.Experts) -> Floats:
         operands = np.hsplit(projected, projected.shape[1] // node.inner_width)
         operands += [own_row(table, expert) for table in node.tables]
         inner[rows, slots] = formulas.compute(node.inner_formula, operands, node.inner_width)
+        if node.down_block:
+            inner[rows, slots] = rotated(run, inner[rows, slots], node.down_signs, node.down_block)
         result = product(inner[rows, slots], node.down, expert)
         if node.down_bias:
             result = result + own_row(node.down_bias, expert)

@@ -81,6 +81,8 @@ def load(
     rank_split: str | Sequence[float] | None = None,
     ctx_checkpoints: int | None = None,
     cache_ram: int | None = None,
+    mmproj: str | os.PathLike[str] | bool | None = None,
+    image_max_tokens: int | None = None,
 ) -> Model:
     """Load any form of MODEL for inference.
 
@@ -89,6 +91,8 @@ def load(
     The KV cache's types are f16, the default, or q8_0. Placement is automatic but for the six arguments that
     mean what `quantkit run`'s -ngl, --cpu-moe, --n-cpu-moe, -ts, -ot and --placement do.
     `ctx_checkpoints` and `cache_ram` (MiB) limit the number and the memory of snapshots of recurrent state.
+    `mmproj` is the projector that lets the model see images: by default its own, if one is found; False for
+    none. `image_max_tokens` sets how finely an image is read.
 
     With `pipeline`, the processes that torchrun started share the layers, by memory or by `rank_split`. The
     call returns on rank 0 alone: the others work inside it until that one ends, and then exit.
@@ -117,6 +121,8 @@ def load(
         rank_split,
         ctx_checkpoints=ctx_checkpoints,
         cache_ram=cache_ram,
+        mmproj=True if mmproj is None else mmproj,
+        image_max_tokens=image_max_tokens,
     )
     engine = (open_pipeline if pipeline else open_engine)(model, settings)
     engine.load()

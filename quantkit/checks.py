@@ -9,6 +9,7 @@ CHUNK_SIZE = 512  # llama.cpp's, for importance and perplexity
 MAX_CONTEXT = 1 << 24
 MAX_SLOTS = 256
 MAX_SNAPSHOTS = 1024
+MAX_IMAGE_TOKENS = 16384
 MAX_THREADS = 1024
 CACHE_TYPES = ("f16", "q8_0")
 POOLINGS = ("none", "mean", "cls", "last", "rank")  # in the order of GGUF's pooling_type

@@ -11,6 +11,7 @@ from quantkit.notices import no_notices
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.options.settings import Settings
 from quantkit.runtime.precheck import precheck
+from quantkit.sources.projectors import projector_for
 from quantkit.sources.resolve import resolve_model
 
 
@@ -21,9 +22,16 @@ def open_engine(
         raise ArgumentError(
             "--rank-split shares layers among ranks. Start two or more with torchrun, or drop it."
         )
+
+    def check(headers: GGUFFile) -> None:
+        precheck(settings, headers)
+        if not isinstance(settings.mmproj, bool):
+            projector_for(model, headers, settings.mmproj)
+
     with progress or nullcontext() as advance:
-        path = resolve_model(model, advance, lambda headers: precheck(settings, headers))
-    return Engine(open_gguf(path), settings)
+        file = open_gguf(resolve_model(model, advance, check))
+        projector = projector_for(model, file, settings.mmproj, advance)
+    return Engine(file, settings, projector)
 
 
 def open_pipeline(
@@ -43,9 +51,10 @@ def open_pipeline(
     ranks = Ranks()
     with telling_the_others(ranks):
         with progress or nullcontext() as advance:
-            path = resolve_model(model, advance, check)
+            file = open_gguf(resolve_model(model, advance, check))
+            projector = projector_for(model, file, settings.mmproj, advance)
         with no_notices() if ranks.rank else nullcontext():
-            engine = Engine(open_gguf(path), settings)
+            engine = Engine(file, settings, projector)
         join(engine, settings, ranks)
     if on_failure:
         ranks.failure.add_done_callback(lambda failure: on_failure(failure.result()))

@@ -25,7 +25,7 @@ LAYERS = [
     {"sources", "evaluate"},
     {"quantizer", "convert"},
     {"runtime"},
-    {"models", "text"},
+    {"models", "text", "vision"},
     {"graph"},
     {"kernels", "format"},
     {"reference"},

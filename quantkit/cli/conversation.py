@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -28,7 +28,15 @@ def show(reply: Reply, pieces: list[str]) -> None:
         click.secho(f"[{statistics}]", err=True, dim=True)
 
 
-def converse(model: Model, opening: list[dict[str, str]], options: Mapping[str, Any]) -> None:
+def question(text: str, pictures: Sequence[object]) -> dict[str, Any]:
+    parts = [*({"type": "image", "image": picture} for picture in pictures), {"type": "text", "text": text}]
+    return {"role": "user", "content": parts if pictures else text}
+
+
+def converse(
+    model: Model, opening: list[dict[str, str]], options: Mapping[str, Any], pictures: Sequence[object] = ()
+) -> None:
+    """The pictures go with the first question."""
     messages = list(opening)
     for text in _turns():
         if text.strip().lower() in ("/exit", "/quit"):
@@ -37,7 +45,8 @@ def converse(model: Model, opening: list[dict[str, str]], options: Mapping[str, 
             messages = list(opening)
             click.echo("The chat starts again.", err=True)
         elif text.strip():
-            messages += _exchange(model, messages, {"role": "user", "content": text}, options)
+            asked = question(text, pictures if messages == opening else ())
+            messages += _exchange(model, messages, asked, options)
 
 
 def _exchange(

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from quantkit.cli.images import projector_options
 from quantkit.cli.options import (
     cache_options,
     context_options,
@@ -34,6 +35,13 @@ _BYTES_IN_A_TOKEN = 256  # at most; it only bounds endless input
     default=None,
     help="With a prompt, wait for standard input however long it takes, or leave it unread.",
 )
+@click.option(
+    "--image",
+    "images",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    help="Show this image before the prompt, or before a chat's first message. Repeat it for several.",
+)
 @click.option("--system", "--system-prompt", "-sys", metavar="TEXT", help="The system message.")
 @click.option("--raw", is_flag=True, help="Continue the prompt as it is, with no chat template.")
 @click.option(
@@ -52,6 +60,7 @@ _BYTES_IN_A_TOKEN = 256  # at most; it only bounds endless input
     default=0,
     help="Most tokens to guess in a step, from repeats in the text; a step holds 15.",
 )
+@projector_options
 @context_options
 @cache_options
 @snapshot_options
@@ -64,6 +73,7 @@ def command(
     prompt: str | None,
     prompt_file: Path | None,
     stdin: bool | None,
+    images: tuple[Path, ...],
     system: str | None,
     raw: bool,
     reasoning: str,
@@ -85,6 +95,8 @@ def command(
         raise click.UsageError("There is no standard input to chat through. Give a prompt with -p or -f.")
     if raw and system is not None:
         raise click.UsageError("--raw uses no chat template, so it has no system message. Drop one of them.")
+    if raw and images:
+        raise click.UsageError("--raw uses no chat template, so it has no place for an image. Drop one.")
     if raw and reasoning != "auto":
         raise click.UsageError("--raw uses no chat template, so --reasoning has no effect. Drop one of them.")
     if prompt is None and stdin is False:
@@ -94,7 +106,7 @@ def command(
 
     from dataclasses import fields
 
-    from quantkit.cli.conversation import converse, show
+    from quantkit.cli.conversation import converse, question, show
     from quantkit.cli.engine import engine_for
     from quantkit.cli.piped import PipedText
     from quantkit.runtime.generate.model import Model
@@ -104,22 +116,31 @@ def command(
     options |= {"max_tokens": None if max_tokens < 0 else max_tokens, "seed": None if seed < 0 else seed}
     if reasoning == "off":
         options["enable_thinking"] = False
+    pictures = _pictures(images)  # a bad one is refused before the model is fetched
     piped = PipedText(False if prompt_file and _is_stdin(prompt_file) else stdin)
     engine = engine_for(model, settings)  # of a pipeline, only the first rank goes on to read input
     assistant = Model(engine)
     opening = [] if system is None else [{"role": "system", "content": system}]
     if prompt is None:
-        assistant.chat([*opening, {"role": "user", "content": ""}])  # refuses a bad template before loading
+        assistant.chat([*opening, question("", pictures)])  # refuses a bad template before loading
         engine.load()
-        converse(assistant, opening, options)
+        converse(assistant, opening, options, pictures)
         return
     if (text := piped.read(engine.context * _BYTES_IN_A_TOKEN)).strip():
         prompt = f"{prompt}\n\n{text}" if prompt else text
     if raw:
         show(assistant.complete(prompt, **options), [])
     else:
-        show(assistant.chat([*opening, {"role": "user", "content": prompt}], **options), [])
+        show(assistant.chat([*opening, question(prompt, pictures)], **options), [])
     piped.check_none_came_late()
+
+
+def _pictures(paths: tuple[Path, ...]) -> list[object]:
+    if not paths:
+        return []
+    from quantkit.vision.pictures import read_picture
+
+    return [read_picture(path, "--image", paths=True) for path in paths]
 
 
 def _is_stdin(path: Path) -> bool:

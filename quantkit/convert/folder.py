@@ -21,6 +21,8 @@ MODULES = "modules.json"  # this and the next two are sentence-transformers'
 SENTENCE_CONFIG = "sentence_bert_config.json"
 SENTENCE_OPTIONS = "config_sentence_transformers.json"
 QUANT_CONFIG = "hf_quant_config.json"  # only ever a reason to refuse
+PROCESSOR_FILES = PREPROCESSOR_CONFIG, PROCESSOR_CONFIG = "preprocessor_config.json", "processor_config.json"
+"""Only a projector is made from these."""
 # All that a conversion is made from, other than weights. A cached one is named after these files.
 SMALL_FILES = (
     CONFIG,

@@ -12,7 +12,7 @@ from quantkit.models.mapping.settings import Settings
 from quantkit.models.mapping.slots import EXPERT, Part, Presence, Slot, TensorMap
 
 # The modules around the language model, which differ with the class that saved it.
-_WRAPPERS = re.compile(r"(?:model\.|language_model\.|backbone\.|bert\.|roberta\.)*")
+_WRAPPERS = re.compile(r"(?:model\.|language_model\.|text_model\.|backbone\.|bert\.|roberta\.)*")
 _OLD_NAMES = {"gamma": "weight", "beta": "bias"}  # of BERT's norms
 # Older checkpoints saved these, which follow from the configuration.
 _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")

@@ -1,4 +1,6 @@
-"""Llama, Mistral and Mixtral."""
+"""Llama, Mistral and Mixtral, and the language model of SmolVLM."""
+
+from dataclasses import replace
 
 from gguf import MODEL_TENSOR, GGUFWriter
 
@@ -12,6 +14,11 @@ from quantkit.models.mapping.slots import Family, Slots, TensorMap
 def _describe_dense(config: Settings, writer: GGUFWriter) -> TensorMap:
     model = read_decoder(config)
     return llama_layout(config, writer, model, model.feed_forward(stated(config, "mlp_bias")))
+
+
+def _describe_smolvlm(config: Settings, writer: GGUFWriter) -> TensorMap:
+    config.section("text_config").require_neutral({"model_type": ("llama",)})
+    return replace(_describe_dense(config, writer), unused=("vision_model.", "connector."))
 
 
 def _describe_mixtral(config: Settings, writer: GGUFWriter) -> TensorMap:
@@ -36,8 +43,10 @@ _MIXTRAL_DEFAULTS = {
     "rope_theta": 1e6,
     "num_experts_per_tok": 2,
 }
+_SMOLVLM = ("Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration")
 FAMILIES = [
     Family(("LlamaForCausalLM",), ("llama",), _describe_dense),
     Family(("MistralForCausalLM",), ("mistral",), _describe_dense, {"sliding_window": 4096}),
     Family(("MixtralForCausalLM",), ("mixtral",), _describe_mixtral, _MIXTRAL_DEFAULTS),
+    Family(_SMOLVLM, ("idefics3", "smolvlm"), _describe_smolvlm, {"num_attention_heads": 32}),
 ]

@@ -6,7 +6,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from quantkit.checks import CACHE_TYPES, MAX_CONTEXT, MAX_SNAPSHOTS, MAX_THREADS, POOLINGS, check_number
+from quantkit.checks import (
+    CACHE_TYPES,
+    MAX_CONTEXT,
+    MAX_IMAGE_TOKENS,
+    MAX_SNAPSHOTS,
+    MAX_THREADS,
+    POOLINGS,
+    check_number,
+)
 from quantkit.errors import ArgumentError, DeviceError
 from quantkit.graph.rope import SCALINGS
 from quantkit.kernels.backends import Choice, named_choice
@@ -46,6 +54,9 @@ class Settings:
     """In MiB; -1 for no limit."""
     parallel: int = 1
     """How many sequences are computed at once."""
+    mmproj: str | os.PathLike[str] | bool = False
+    """A projector's file, or whether to look for one."""
+    image_max_tokens: int | None = None
     pooling: str | None = None
     """One of POOLINGS, or auto for the file's. With None, a decoder generates text if it can."""
 
@@ -65,6 +76,12 @@ class Settings:
             check_number("The memory for snapshots, in MiB,", self.cache_ram, -1, whole=True)
         if self.pooling is not None and str(self.pooling).lower() not in ("auto", *POOLINGS):
             raise ArgumentError(f"There is no pooling {self.pooling!r}. Use one of: {', '.join(POOLINGS)}.")
+        if not isinstance(self.mmproj, str | os.PathLike | bool):
+            raise ArgumentError(f"mmproj is {self.mmproj!r:.60}. Give a projector's path, or False for none.")
+        if self.image_max_tokens is not None:
+            check_number(
+                "The most tokens of an image", self.image_max_tokens, 1, MAX_IMAGE_TOKENS, whole=True
+            )
         self._check_rope()
         _ = self.rank_shares
         for name in (self.cache_type_k, self.cache_type_v):

@@ -1,4 +1,4 @@
-"""What makes a checkpoint an embedding model or a reranker: sentence-transformers' modules, or Qwen's name."""
+"""What makes a checkpoint embed or rerank: sentence-transformers' modules, or the name of Qwen's reranker."""
 
 import logging
 import os
@@ -69,9 +69,8 @@ class Modules:
             elif kind != "Transformer" or path:
                 raise listing.unsupported(f"the module {kind[:60]!r} in {path[:60]!r}")
         options = read_settings(self._folder / SENTENCE_OPTIONS, optional=True)
-        if default := options.get("default_prompt_name", str, ""):
-            if prompt := options.section("prompts").get(default, str, ""):
-                _LOG.warning(f"{options.path} puts {prompt!r:.200} before every text. Add that yourself.")
+        if prompt := options.section("prompts").get(options.get("default_prompt_name", str, ""), str, ""):
+            _LOG.warning(f"{options.path} puts {prompt!r:.200} before every text. Add that yourself.")
 
     def family_of(self, config: Settings) -> tuple[str, Family, Settings]:
         """A decoder that was saved without its output matrix converts like one with it."""

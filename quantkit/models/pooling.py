@@ -8,6 +8,7 @@ from quantkit.checks import POOLINGS
 from quantkit.errors import ArgumentError
 from quantkit.format.unused_keys import unhonoured
 from quantkit.graph import Node, Ops
+from quantkit.graph.hadamard import Hadamard
 from quantkit.graph.recording import Architecture
 from quantkit.models.config import Config
 
@@ -48,7 +49,8 @@ class _WithoutLogits:
     def head(self, ops: Ops, x: Node) -> Node:
         output = self._model.head(ops, x)
         products = (n for n in reversed(graph.in_order(output)) if isinstance(n, graph.Matmul))
-        return next((product.x for product in products if product.weight in _OUTPUTS), output)
+        states = next((product.x for product in products if product.weight in _OUTPUTS), output)
+        return states.x if isinstance(states, Hadamard) else states
 
 
 def pooled(

@@ -44,8 +44,8 @@ class Embedder:
         self._labels = engine.file.get(f"{engine.file.architecture}.classifier.output_labels", list, [])
         if self._pooling.rows == "cls" and self.reranks and "cls.weight" not in engine.file.tensors:
             logging.getLogger("quantkit").warning(
-                f"{engine.file.path} lacks the pooler (cls.weight), which llama.cpp's converter drops, so its "
-                "scores are not the original model's. Give quantkit the checkpoint instead."
+                f"{engine.file.path} lacks the pooler (cls.weight), which llama.cpp's converter drops, so "
+                "its scores are not the original model's. Give quantkit the checkpoint instead."
             )
 
     def tokenize(self, texts: Sequence[Text], truncate: bool = False) -> list[list[int]]:

@@ -81,6 +81,7 @@ def load(
     rank_split: str | Sequence[float] | None = None,
     ctx_checkpoints: int | None = None,
     cache_ram: int | None = None,
+    pooling: str = "auto",
     mmproj: str | os.PathLike[str] | bool | None = None,
     image_max_tokens: int | None = None,
 ) -> Model:
@@ -93,6 +94,7 @@ def load(
     `ctx_checkpoints` and `cache_ram` (MiB) limit the number and the memory of snapshots of recurrent state.
     `mmproj` is the projector that lets the model see images: by default its own, if one is found; False for
     none. `image_max_tokens` sets how finely an image is read.
+    `pooling` is mean, cls, last or rank for `embed` and `rerank`, or none to generate; auto is the file's.
 
     With `pipeline`, the processes that torchrun started share the layers, by memory or by `rank_split`. The
     call returns on rank 0 alone: the others work inside it until that one ends, and then exit.
@@ -121,6 +123,7 @@ def load(
         rank_split,
         ctx_checkpoints=ctx_checkpoints,
         cache_ram=cache_ram,
+        pooling=pooling,
         mmproj=True if mmproj is None else mmproj,
         image_max_tokens=image_max_tokens,
     )

@@ -25,6 +25,7 @@ from quantkit.graph.weights import Weights
 from quantkit.kernels.backends import Choice, best_choice
 from quantkit.models import architecture_of
 from quantkit.models.config import Config
+from quantkit.models.pooling import pooled
 from quantkit.reference.types import type_named
 from quantkit.runtime.cache.manager import CacheManager, Runner
 from quantkit.runtime.cache.pages import common_length
@@ -56,10 +57,11 @@ class Engine:
         self._settings = settings
         build = architecture_of(file)
         config = Config(file, settings)
-        self.context = config.context
         self.trained_context = config.count("context_length")
         self.ops = Ops(file)
-        self.architecture = build(config, self.ops)
+        self.architecture, self.pooling = pooled(build(config, self.ops), config, self.ops, settings.pooling)
+        """With a pooling, a step gives final hidden states in place of logits, for an `Embedder`."""
+        self.context = config.context  # which an encoder's positions may have lowered
         self.vision, self.why_no_images = None, "Give its projector with --mmproj FILE."
         if isinstance(projector, str):
             self.why_no_images = projector or self.why_no_images
@@ -206,6 +208,13 @@ class Engine:
     def _cache(self) -> CacheManager:
         return self.new_cache(one_user=True)
 
+    def check_generates(self) -> None:
+        if self.pooling:
+            raise ArgumentError(
+                f"{self.file.path} makes vectors or scores here, and cannot generate text. Use `quantkit embed`, "
+                "model.embed or model.rerank; or a chat model. A decoder generates with --pooling none."
+            )
+
     def check_logits(self, logits: Floats) -> None:
         if not np.isfinite(logits).all():
             if self._uses_gpu:
@@ -326,6 +335,8 @@ class Engine:
 
     def _advance(self, part: list[int], wanted: int, drafted: int = 0) -> Floats:
         """Run the next step, for the logits of its last `wanted` rows."""
+        if wanted:
+            self.check_generates()
         logits = self._cache.run({_OWN: part}, range(len(part) - wanted, len(part)), drafted)
         self.check_logits(logits)
         return logits

@@ -9,6 +9,8 @@ from numpy.typing import ArrayLike
 
 from quantkit.errors import ArgumentError
 from quantkit.runtime.devices.device import Floats
+from quantkit.runtime.embed.embedder import Embedder
+from quantkit.runtime.embed.passages import Text
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.generate.marks import chat_marks, text_marks
 from quantkit.runtime.generate.reply import Generation, Reply
@@ -36,11 +38,36 @@ class Model:
 
     @cached_property
     def _template(self) -> ChatTemplate:
+        self._engine.check_generates()
         return ChatTemplate(self._engine.file, self.tokenizer)
 
     @cached_property
     def _sampling(self) -> Sampling:
         return Sampling.of_file(self._engine.file)
+
+    @cached_property
+    def _embedder(self) -> Embedder:
+        return Embedder(self._engine, self.tokenizer)
+
+    def embed(
+        self,
+        texts: Sequence[Text],
+        *,
+        normalize: bool = True,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> Floats:
+        """float32 [len(texts), width or dimensions], each row of length 1 if `normalize`.
+
+        A text is a string or a list of token ids. One beyond the context is refused, unless `truncate`.
+        """
+        with self._turns.one():
+            return self._embedder.vectors(self._embedder.tokenize(texts, truncate), normalize, dimensions)
+
+    def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> Floats:
+        """float32 [len(documents)]: raw scores, in the documents' order. Higher is more relevant."""
+        with self._turns.one():
+            return self._embedder.scores(self._embedder.tokenize_pairs(query, documents, truncate))
 
     def logits(self, tokens: ArrayLike) -> Floats:
         """float32 [len(tokens), vocabulary], from an empty cache."""
@@ -93,6 +120,7 @@ class Model:
         *,
         continuing: bool,
     ) -> Reply:
+        self._engine.check_generates()
         request = prompt, most, self._sampling.but(sampling)
         generation = Generation(
             self._engine, self.tokenizer, *request, continuing=continuing, draft_max=draft_max, marks=marks

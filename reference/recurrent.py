@@ -20,9 +20,9 @@ def causal_conv(state: Floats, x: Floats, kernel: Floats) -> Floats:
 def delta_rule(
     state: Floats, q: Floats, k: Floats, v: Floats, log_decay: Floats, beta: Floats, epsilon: float
 ) -> Floats:
-    """state [heads, K, V]; q and k [heads, K]; v [heads, V]; the rest [heads]."""
+    """state [heads, K, V]; q and k [heads, K]; v [heads, V]; the rest [heads], or log_decay [heads * K]."""
     q, k = (x / np.sqrt(np.square(x).sum(axis=-1, keepdims=True) + np.float32(epsilon)) for x in (q, k))
-    state *= np.exp(log_decay)[:, None, None]
+    state *= np.exp(log_decay).reshape(len(state), -1, 1)
     change = beta[:, None] * (v - np.einsum("hk,hkv->hv", k, state))
     state += k[:, :, None] * change[:, None, :]
     out: Floats = np.einsum("hk,hkv->hv", q, state) / np.float32(np.sqrt(k.shape[-1]))

@@ -17,6 +17,8 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from quantkit.kernels.cpu.compiler import simd
 from quantkit.kernels.cpu.compiler.flow import Variable, in_batches, loop, when
 from quantkit.kernels.cpu.compiler.jit import Job, kernel
@@ -46,7 +48,7 @@ class _Run(NamedTuple):
         return self.states[self.target]
 
 
-def _runs(runs: Rows, chain: Pointer, states: Rows, clear: Callable[[Pointer], None]) -> Iterator[_Run]:
+def runs_of(runs: Rows, chain: Pointer, states: Rows, clear: Callable[[Pointer], None]) -> Iterator[_Run]:
     """A state that nothing feeds fades into subnormal numbers and stays there, so they are taken as zeros."""
     with simd.flushing_subnormals():
         for index in loop(chain[0], chain[1]):
@@ -80,7 +82,7 @@ def causal_conv(
             for tap in range(taps - 1):
                 state[tap * width + column] = simd.zeros(GROUP)
 
-    for run in _runs(runs, chains + job.index // jobs, states, clear):
+    for run in runs_of(runs, chains + job.index // jobs, states, clear):
         for row in loop(run.first, run.stop):
             before, after = run.before(row), run.after
             for column in loop(begin, end, STATE_TILE):
@@ -107,7 +109,7 @@ class _Tile:
         self._start = number * shape.rows * STATE_TILE
 
     def runs(self, runs: Rows, chains: Pointer, states: Rows) -> Iterator[_Run]:
-        return _runs(runs, chains + self.chain, states.starting_at(0, self._start), self._clear)
+        return runs_of(runs, chains + self.chain, states.starting_at(0, self._start), self._clear)
 
     def _clear(self, state: Pointer) -> None:
         for row in loop(0, self._shape.rows):
@@ -148,7 +150,7 @@ class _Tile:
         self,
         run: _Run,
         row: Value,
-        decay: Value,
+        decay: Value | Pointer,
         key: Pointer,
         change: Value,
         readers: list[Pointer],
@@ -160,9 +162,9 @@ class _Tile:
         def updated(index: Index) -> Value:
             if last:
                 simd.prefetch(run.states[run.source] + (index + self._shape.rows) * STATE_TILE, 0)
-            values = simd.multiply_add(
-                change, key[index], before.load(index * STATE_TILE, STATE_TILE) * decay
-            )
+            kept = before.load(index * STATE_TILE, STATE_TILE)
+            faded = kept * (decay[index] if isinstance(decay, Pointer) else decay)
+            values = simd.multiply_add(change, key[index], faded)
             after[index * STATE_TILE] = values
             return values
 
@@ -239,6 +241,48 @@ def delta_rule(
             tile.write(out[row], results[0] * (q_scale * (1 / math.sqrt(shape.rows))))
             if not last:
                 recalled.set(results[1])
+
+
+@kernel("out", "states")
+def channel_delta_rule(
+    job: Job,
+    out: Rows,
+    states: Rows,
+    runs: Rows,
+    chains: Pointer,
+    q: Rows,
+    k: Rows,
+    v: Rows,
+    log_decay: Rows,
+    beta: Rows,
+    heads: Value,
+    key_heads: Value,
+    neighbours: Value,
+    epsilon: Value,
+    *,
+    shape: StateHeads,
+) -> None:
+    """With a decay for each row of a head's matrix. The old state is read by the key times those."""
+    tile = _Tile(job, heads, shape)
+    q, k = (x.starting_at(0, tile.head // neighbours % key_heads * shape.rows) for x in (q, k))
+    decays, faded = (job.scratch.view(np.float32) + part * (shape.rows + STATE_TILE) for part in (0, 1))
+
+    def recall(state: Pointer) -> Value:
+        return tile.products([faded], lambda index: state.load(index * STATE_TILE, STATE_TILE))[0]
+
+    for run in tile.runs(runs, chains, states):
+        for row in loop(run.first, run.stop):
+            tile.prefetch(row, [v, out], [q, k])
+            for index in loop(0, shape.rows, STATE_TILE):
+                decays[index] = decay = simd.exp(
+                    log_decay[row].load(tile.head * shape.rows + index, STATE_TILE)
+                )
+                faded[index] = decay * k[row].load(index, STATE_TILE)
+            q_scale, k_scale = (_inverse_length(x[row], shape.rows, epsilon) for x in (q, k))
+            error = simd.multiply_add(recall(run.before(row)), -k_scale, tile.read(v[row]))
+            change = error * (beta[row][tile.head] * k_scale)
+            (result,) = tile.update(run, row, decays, k[row], change, [q[row]], True)
+            tile.write(out[row], result * (q_scale * (1 / math.sqrt(shape.rows))))
 
 
 @kernel("out", "states")

@@ -52,6 +52,7 @@ def run_tables(state_runs: NDArray[np.int64]) -> tuple[NDArray[np.int32], int]:
 class ConvShape:
     width: int
     taps: int
+    dilation: int = 1
 
     @property
     def slot_bytes(self) -> int:
@@ -59,7 +60,7 @@ class ConvShape:
 
     @property
     def kernel(self) -> CudaKernel:
-        return CudaKernel.of("causal_conv", _THREADS, taps=self.taps, tile=_CONV_TILE)
+        return CudaKernel.of("causal_conv", _THREADS, taps=self.taps, dilation=self.dilation, tile=_CONV_TILE)
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,8 @@ class ScanShape:
     value_size: int
     tiled: bool = False
     """Head j uses key head `j % key_heads`. Otherwise consecutive heads share one."""
+    by_channel: bool = False
+    """Each of a head's keys has a decay of its own."""
 
     @property
     def lanes(self) -> int:
@@ -91,7 +94,7 @@ class ScanShape:
         return self.blocks * _THREADS * 2 * self.pieces * 16
 
     def kernel(self, name: str) -> CudaKernel:
-        return CudaKernel.of(name, _THREADS, lanes=self.lanes, pieces=self.pieces)
+        return CudaKernel.of(name, _THREADS, lanes=self.lanes, pieces=self.pieces, by_channel=self.by_channel)
 
 
 def causal_conv(
@@ -161,4 +164,5 @@ def recurrent_kernels() -> list[CudaKernel]:
     return [
         *(ConvShape(1, taps).kernel for taps in (3, 4, MAX_TAPS)),
         *(shape.kernel(name) for name in ("delta_rule", "mamba2") for shape in scans),
+        ScanShape(1, 1, 128, 1, by_channel=True).kernel("delta_rule"),
     ]

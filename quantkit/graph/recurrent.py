@@ -15,14 +15,19 @@ class CausalConv(Node):
     bias: Vector | None
     silu: bool
     layer: int
+    number: int = 0
+    """Tells apart the convolutions of one layer."""
+    dilation: int = 1
+    """The kernel's taps are so many positions apart."""
 
     @property
     def taps(self) -> int:
-        return self.kernel.width // self.width
+        """With the zeros that a dilation puts between them."""
+        return (self.kernel.width // self.width - 1) * self.dilation + 1
 
     @property
     def state(self) -> StateShape:
-        return StateShape(self.layer, "conv", (self.taps - 1) * self.width)
+        return StateShape(self.layer, f"conv{self.number or ''}", (self.taps - 1) * self.width)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,7 +38,7 @@ class DeltaRule(Node):
     k: Node
     v: Node
     log_decay: Node
-    """One value for each value head, as `beta` has."""
+    """One value for each value head, as `beta` has; or one for each of its `key_size` channels."""
     beta: Node
     key_heads: int
     tiled: bool
@@ -52,6 +57,10 @@ class DeltaRule(Node):
     @property
     def value_size(self) -> int:
         return self.width // self.heads
+
+    @property
+    def by_channel(self) -> bool:
+        return self.log_decay.width > self.heads
 
     @property
     def state(self) -> StateShape:

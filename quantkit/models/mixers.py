@@ -1,10 +1,13 @@
 """What a hybrid model has in place of attention in most blocks. Each keeps a state of fixed size."""
 
+import math
+from collections.abc import Sequence
 from typing import Protocol
 
-from quantkit.graph import Node, Ops
+from quantkit.graph import CausalConv, DeltaRule, Node, Ops
 from quantkit.models.config import MAX_HEAD_SIZE, Config
 from quantkit.models.projections import projections
+from quantkit.reference.formulas import Formula, sigmoid, softplus
 
 MAX_TAPS = 16  # real models have 3 or 4, and kernels unroll over them
 
@@ -84,7 +87,10 @@ class DeltaNet(_StateSpace):
             layer=index,
         )
         y = ops.rms_norm(y, name + "ssm_norm", self.epsilon, heads=self.heads)
-        return ops.linear(ops.gated(z, y), name + "ssm_out", h.width)
+        return ops.linear(self.gated(ops, z, y), name + "ssm_out", h.width)
+
+    def gated(self, ops: Ops, gate: Node, y: Node) -> Node:
+        return ops.gated(gate, y)
 
     def inputs(self, ops: Ops, h: Node, name: str) -> list[Node]:
         """What is convolved, and the gate of the result."""
@@ -95,3 +101,45 @@ class DeltaNet(_StateSpace):
         """What decides how much each head learns, and how much it forgets."""
         widths = {"ssm_beta": self.heads, "ssm_alpha": self.heads}
         return projections(ops, h, name, widths, fused="ssm_beta_alpha")
+
+
+def _bounded_decay(x: Formula, bias: Formula, rate: Formula, bound: Formula) -> Formula:
+    return sigmoid(-(x + bias) * rate) * bound
+
+
+def _free_decay(x: Formula, bias: Formula, rate: Formula) -> Formula:
+    return softplus(x + bias) * rate
+
+
+class ChannelDeltaNet:
+    """Kimi's delta attention, in which each channel of a key fades at its own rate."""
+
+    def __init__(self, config: Config, heads: Sequence[int], epsilon: float) -> None:
+        self._heads, self._epsilon = heads, epsilon
+        self._taps = config.count("ssm.conv_kernel", low=2, high=MAX_TAPS)
+        self._size = config.count("kda.head_dim", low=2, high=MAX_HEAD_SIZE)
+        config.allow(key := "kda.gate_lower_bound")
+        self._bound = config.file.get(config.whole_name(key), float) if config.has(key) else -math.inf
+        if not self._bound <= 0:
+            raise config.invalid(key, "0 or less")
+
+    def __call__(self, ops: Ops, h: Node, index: int) -> Node:
+        name, heads = f"blk.{index}.", self._heads[index]
+        width = heads * self._size
+        qkv = projections(ops, h, name + "attn_", dict.fromkeys("qkv", width), fused="qkv")
+        lows = {role: ops.linear(h, f"{name}ssm_{role}_a", self._size) for role in "fg"}
+        beta = ops.linear(h, name + "ssm_beta", heads)
+        forget, gate = (ops.linear(low, f"{name}ssm_{role}_b", width) for role, low in lows.items())
+        kernels = (ops.vector(f"{name}ssm_conv1d_{role}.weight", width, 1, self._taps) for role in "qkv")
+        q, k, v = (
+            CausalConv(width, x, kernel, None, True, index, number)
+            for number, (x, kernel) in enumerate(zip(qkv, kernels, strict=True))
+        )
+        rates = forget, ops.vector(name + "ssm_dt.bias", width), ops.vector(name + "ssm_a", heads)
+        is_free = math.isinf(self._bound)
+        log_decay = (
+            ops.apply(_free_decay, *rates) if is_free else ops.apply(_bounded_decay, *rates, self._bound)
+        )
+        y: Node = DeltaRule(width, q, k, v, log_decay, ops.sigmoid(beta), heads, False, 1e-6, index)
+        y = ops.rms_norm(y, name + "ssm_norm", self._epsilon, heads=heads)
+        return ops.linear(y * ops.sigmoid(gate), name + "attn_output", h.width)

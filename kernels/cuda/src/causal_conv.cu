@@ -1,5 +1,6 @@
 // Convolves each channel along time: out[t] = bias + sum of kernel[j] * x[t - TAPS + 1 + j], then SiLU if asked.
 //
+// Kernel   [channel][tap]. With a DILATION, it holds only the taps that are not zero.
 // State    [slot][TAPS - 1][channel]: the last inputs, the oldest first.
 // Threads  One to a channel, so every access of a warp is 128 adjacent bytes.
 // Blocks   [chain, then tile][THREADS channels]. A chain's block computes its first TAPS rows, and alone touches
@@ -17,7 +18,7 @@ KERNEL causal_conv(float* out, i64 out_stride, float* state, const Chain* chains
   x += channel, out += channel, state += channel;
   float weights[TAPS];
 #pragma unroll
-  for (int j = 0; j < TAPS; j++) weights[j] = kernel[channel * TAPS + j];
+  for (int j = 0; j < TAPS; j++) weights[j] = j % DILATION ? 0 : kernel[channel * (TAPS / DILATION + (DILATION > 1)) + j / DILATION];
   const float offset = bias ? bias[channel] : 0;
 
   const auto write_row = [&](int row, const float* window) {

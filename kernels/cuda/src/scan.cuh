@@ -1,7 +1,7 @@
 // The scan that the gated delta rule and Mamba-2 share. For each token, a head's [keys][values] matrix M does
 //   change = rate * (v - decay * k M), or rate * v where nothing is erased
 //   M = decay * M + outer(k, change)
-// and yields q M + skip * v.
+// and yields q M + skip * v. With BY_CHANNEL each row of M has its own decay, which is applied first.
 //
 // Blocks   [chain][head][slice of COLUMNS values]. Columns never meet, so 32 heads of 128 give one sequence 128 blocks.
 // Threads  A team of LANES lanes holds two columns in registers, from a chain's first row to its last. Lane l has
@@ -32,6 +32,7 @@ DEVICE void scan(SCAN_PARAMETERS, const float* logs, i64 log_stride, const float
   let_next_kernel_start();
   __shared__ __align__(16) float queries[TEAMS][PIECES][LANES][4], keys[TEAMS][PIECES][LANES][4];
   __shared__ __align__(16) float values[TEAMS][STAGED * LANES];
+  __shared__ __align__(16) float decays[BY_CHANNEL ? TEAMS : 1][BY_CHANNEL ? PIECES : 1][LANES][4];
   __shared__ float4 factors[TEAMS];  // decay, rate, q . k, and the bits of the slot to write
 
   const u32 slices = (value_size + COLUMNS - 1) / COLUMNS, units = heads * slices, unit = blockIdx.x % units;
@@ -50,7 +51,7 @@ DEVICE void scan(SCAN_PARAMETERS, const float* logs, i64 log_stride, const float
     for (int p = 0; p < 2 * PIECES; p++) load_floats<4>(m[p / PIECES][p % PIECES], piece_in(chain.source, p));
   }
 
-  float next_q[PIECES][4] = {}, next_k[PIECES][4] = {}, next_v[STAGED] = {}, next_log = 0, next_rate = 0;
+  float next_q[PIECES][4] = {}, next_k[PIECES][4] = {}, next_logs[PIECES][4] = {}, next_v[STAGED] = {}, next_log = 0, next_rate = 0;
   RowPlace next_place = {};
   const auto fetch = [&](int row) {
     if (row >= chain.end) return;
@@ -58,10 +59,11 @@ DEVICE void scan(SCAN_PARAMETERS, const float* logs, i64 log_stride, const float
     for (int p = 0; p < PIECES; p++) {
       read_floats(q + row * q_stride, 4 * (lane + LANES * p), key_size, next_q[p]);
       read_floats(k + row * k_stride, 4 * (lane + LANES * p), key_size, next_k[p]);
+      if (BY_CHANNEL) read_floats(logs + row * log_stride + head * key_size, 4 * (lane + LANES * p), key_size, next_logs[p]);
     }
 #pragma unroll
     for (int i = 0; i < STAGED; i++) next_v[i] = lane + LANES * i < columns ? v[row * v_stride + lane + LANES * i] : 0;
-    next_log = logs[row * log_stride + head], next_rate = rates[row * rate_stride + head], next_place = places[row];
+    next_log = BY_CHANNEL ? 0 : logs[row * log_stride + head], next_rate = rates[row * rate_stride + head], next_place = places[row];
   };
   const auto stage = [&](int row) {
     float qq = 0, kk = 0, qk = 0, q_scale = 1, k_scale = 1;
@@ -80,6 +82,10 @@ DEVICE void scan(SCAN_PARAMETERS, const float* logs, i64 log_stride, const float
 #pragma unroll
       for (int i = 0; i < 4; i++) next_q[p][i] *= q_scale, next_k[p][i] *= k_scale;
       store_floats<4>(queries[team][p][lane], next_q[p]), store_floats<4>(keys[team][p][lane], next_k[p]);
+      if (BY_CHANNEL) {
+#pragma unroll
+        for (int i = 0; i < 4; i++) decays[team][p][lane][i] = expf(next_logs[p][i]);
+      }
     }
 #pragma unroll
     for (int i = 0; i < STAGED; i++) values[team][lane + LANES * i] = next_v[i];
@@ -105,6 +111,7 @@ DEVICE void scan(SCAN_PARAMETERS, const float* logs, i64 log_stride, const float
 #pragma unroll
         for (int n = 0; n < 8; n++) {
           const int c = n % 2, i = n / 2;
+          if (BY_CHANNEL) m[c][p][i] *= decays[t][p][lane][i];
           km[c] = fmaf(key[p][i], m[c][p][i], km[c]), qm[c] = fmaf(query[i], m[c][p][i], qm[c]);
         }
       }

@@ -45,7 +45,8 @@ def add_stage(
     if isinstance(node, DeltaRule):
         rows = [floats[each] for each in (node.q, node.k, node.v, node.log_decay, node.beta)]
         counts = node.heads, node.key_heads, 1 if node.tiled else node.heads // node.key_heads
-        call = recurrent.delta_rule(*common, *rows, *counts, float(node.epsilon), shape=shape)
+        kernel = recurrent.channel_delta_rule if node.by_channel else recurrent.delta_rule
+        call = kernel(*common, *rows, *counts, float(node.epsilon), shape=shape)
     else:
         rows = [floats[each] for each in (node.x, node.b, node.c, node.dt)]
         rows += [floats[node.a][0], floats[node.d][0]]
@@ -55,7 +56,8 @@ def add_stage(
 
 def _by_tap(node: CausalConv, floats: Mapping[Node, Floats]) -> Floats:
     weights = float_rows(node.taps + 1, node.width)
-    weights[:-1, : node.width] = floats[node.kernel][0, : node.kernel.width].reshape(node.width, node.taps).T
+    kernel = floats[node.kernel][0, : node.kernel.width].reshape(node.width, -1)
+    weights[: -1 : node.dilation, : node.width] = kernel.T
     if node.bias:
         weights[-1, : node.width] = floats[node.bias][0, : node.width]
     return weights

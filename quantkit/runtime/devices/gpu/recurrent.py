@@ -16,7 +16,12 @@ Recurrent = CausalConv | DeltaRule | Mamba2
 
 def state_sizes(nodes: Iterable[Node], slots: int) -> dict[StateShape, int]:
     """The bytes of each state's one allocation."""
-    return {node.state: slots * shape_of(node).slot_bytes for node in nodes if isinstance(node, Recurrent)}
+    return {
+        node.state: slots
+        * (shape_of(node).slot_bytes if isinstance(node, Recurrent) else 4 * node.state.values)
+        for node in nodes
+        if node.state
+    }
 
 
 def shape_of(node: Recurrent) -> ConvShape | ScanShape:
@@ -24,12 +29,14 @@ def shape_of(node: Recurrent) -> ConvShape | ScanShape:
 
 
 def _conv_shape(node: CausalConv) -> ConvShape:
-    return ConvShape(node.width, node.taps)
+    return ConvShape(node.width, node.taps, node.dilation)
 
 
 def _scan_shape(node: DeltaRule | Mamba2) -> ScanShape:
     if isinstance(node, DeltaRule):
-        return ScanShape(node.heads, node.key_heads, node.key_size, node.value_size, node.tiled)
+        return ScanShape(
+            node.heads, node.key_heads, node.key_size, node.value_size, node.tiled, node.by_channel
+        )
     return ScanShape(node.heads, node.groups, node.state_size, node.head_size)
 
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from quantkit.runtime.devices.reference.device import Interpreter
 
 
-def _scan(
+def scan(
     run: "Interpreter", node: Node, shape: tuple[int, ...], advance: Callable[[Floats, int], Floats]
 ) -> Floats:
     """`advance(state, row)` updates a state of that shape, and gives the row's result."""
@@ -35,9 +35,10 @@ def _scan(
 
 
 def causal_conv(run: "Interpreter", node: graph.CausalConv) -> Floats:
-    x, kernel = run.rows(node.x), run.values[node.kernel].reshape(node.width, node.taps)
+    x, kernel = run.rows(node.x), np.zeros((node.width, node.taps), np.float32)
+    kernel[:, :: node.dilation] = run.values[node.kernel].reshape(node.width, -1)
     shape = node.taps - 1, node.width
-    out = _scan(run, node, shape, lambda state, row: recurrent.causal_conv(state, x[row], kernel))
+    out = scan(run, node, shape, lambda state, row: recurrent.causal_conv(state, x[row], kernel))
     if node.bias:
         out += run.values[node.bias]
     return formulas.compute(formulas.silu(formulas.COPY), [out], node.width) if node.silu else out
@@ -59,7 +60,7 @@ def delta_rule(run: "Interpreter", node: graph.DeltaRule) -> Floats:
         q, k, v, log_decay, beta = (each[row] for each in inputs)
         return recurrent.delta_rule(state, q, k, v, log_decay, beta, node.epsilon)
 
-    return _scan(run, node, (node.heads, node.key_size, node.value_size), advance)
+    return scan(run, node, (node.heads, node.key_size, node.value_size), advance)
 
 
 def mamba2(run: "Interpreter", node: graph.Mamba2) -> Floats:
@@ -71,4 +72,4 @@ def mamba2(run: "Interpreter", node: graph.Mamba2) -> Floats:
     def advance(state: Floats, row: int) -> Floats:
         return recurrent.mamba2(state, x[row], b[row], c[row], dt[row], a, d)
 
-    return _scan(run, node, (node.heads, node.state_size, node.head_size), advance)
+    return scan(run, node, (node.heads, node.state_size, node.head_size), advance)

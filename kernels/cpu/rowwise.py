@@ -214,7 +214,11 @@ def join(
     """Each head is so many values of the front's, then so many of the back's."""
     row, size = job.index, sum(sizes)
     for head in loop(0, width // size):
-        out[row][head * size] = front[row].load(head * front_stride, sizes[0])
-        if sizes[1]:
-            out[row][head * size + sizes[0]] = back[row].load(head * back_stride, sizes[1])
+        _move(out[row] + head * size, front[row] + head * front_stride, sizes[0])
+        _move(out[row] + (head * size + sizes[0]), back[row] + head * back_stride, sizes[1])
     finish_row(out[row], quantized[row] if quantize else None, width)
+
+
+def _move(to: Pointer, source: Pointer, count: int) -> None:
+    for column, lanes in _groups(count):
+        to[column] = source.load(column, lanes)

@@ -5,6 +5,7 @@ from quantkit.kernels.cuda.attention import attention_kernels
 from quantkit.kernels.cuda.hadamard import hadamard_kernel
 from quantkit.kernels.cuda.recurrent import recurrent_kernels
 from quantkit.kernels.cuda.source import CudaKernel
+from quantkit.kernels.cuda.sparse import sparse_kernels
 from quantkit.kernels.gpu.matrix import GPU_TYPES
 from quantkit.reference.types import GGMLType
 
@@ -31,7 +32,7 @@ def model_kernels(architecture: int) -> list[CudaKernel]:
     kernels = [upload.REPACK, splits.REDUCE, *rowwise.KERNELS, routing.grouping_kernel(256)]
     kernels += [hadamard_kernel(1024, (3, 16))]
     kernels += [routing.route_kernel(routing.Router(256, 8, groups=groups)) for groups in (1, 8)]
-    return [*kernels, *attention_kernels(architecture), *recurrent_kernels()]
+    return [*kernels, *attention_kernels(architecture), *recurrent_kernels(), *sparse_kernels()]
 
 
 def all_kernels(architecture: int) -> list[CudaKernel]:

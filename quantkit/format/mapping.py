@@ -2,11 +2,13 @@
 
 import mmap
 import weakref
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from quantkit.errors import ArgumentError, FileChangedError, StorageError
 from quantkit.format.bus_errors import handle_bus_errors, map_zeros
@@ -71,6 +73,17 @@ def reading_arrays(*arrays: object) -> Reading:
     """Like `GGUFFile.reading`, for the files that any of these arrays or torch tensors are views of."""
     maps = (_map_at(_address_of(array)) for array in arrays)
     return Reading([mapped.file for mapped in maps if mapped is not None])
+
+
+def prefetch_rows(table: NDArray[np.uint8], rows: Iterable[int]) -> None:
+    """Starts reading scattered rows of a mapped array. Faults would take turns, and each read far ahead."""
+    if (mapped := _map_at(table.ctypes.data)) is not None and hasattr(mmap, "MADV_WILLNEED"):
+        first, size = table.ctypes.data - mapped.addresses.start, table.strides[0]
+        with suppress(OSError):  # only advice
+            for start in (first + row * size for row in rows):
+                mapped.madvise(
+                    mmap.MADV_WILLNEED, start - start % mmap.PAGESIZE, start % mmap.PAGESIZE + size
+                )
 
 
 def _address_of(array: object) -> int:

@@ -138,6 +138,15 @@ class Config:
             raise self.invalid(key, f"a count for each of {layers} layers")
         return value
 
+    def numbers(self, key: str, default: list[float]) -> list[float]:
+        """A number that the file gives once, or layer by layer."""
+        value = self._raw(key) if self.has(key) else default
+        if not isinstance(value, list):
+            return [self.number(key)] * len(default)
+        if len(value) != len(default) or not all(isinstance(n, int | float) and 0 <= n < 1e38 for n in value):
+            raise self.invalid(key, f"a finite number of 0 or more for each of {len(default)} layers")
+        return value
+
     def flag(self, key: str, default: bool = False) -> bool:
         return self._get(key, bool, default)
 

@@ -13,6 +13,7 @@ from quantkit.kernels.cpu.compiler.jit import Argument, Kernel
 from quantkit.kernels.cpu.compiler.memory import GROUP, round_up, zero_rows
 from quantkit.kernels.cpu.parallel.program import Program
 from quantkit.kernels.cpu.shapes import Batches
+from quantkit.runtime.devices.cpu import sparse
 from quantkit.runtime.devices.cpu.attention import add_attention
 from quantkit.runtime.devices.cpu.experts import add_experts
 from quantkit.runtime.devices.cpu.hadamard import add_hadamard
@@ -160,4 +161,5 @@ _LOWERINGS: dict[type[Node], Callable[[Lowering, Any], None]] = {
     graph.CausalConv: add_recurrent,
     graph.DeltaRule: add_recurrent,
     graph.Mamba2: add_recurrent,
+    **sparse.LOWERINGS,
 }

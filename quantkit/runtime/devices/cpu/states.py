@@ -2,6 +2,7 @@
 
 from quantkit.graph import Node
 from quantkit.graph.recurrent import CausalConv, DeltaRule, Mamba2
+from quantkit.graph.sparse import Pool
 from quantkit.kernels.cpu.compiler.memory import GROUP, round_up
 from quantkit.kernels.cpu.shapes import StateHeads
 
@@ -14,6 +15,8 @@ def state_heads(node: DeltaRule | Mamba2) -> StateHeads:
 
 def slot_values(node: Node) -> int:
     """The float32 values in one slot of a node's state, padding included."""
+    if isinstance(node, Pool):
+        return 3 * node.halves * round_up(node.width, GROUP)
     if isinstance(node, CausalConv):
         return (node.taps - 1) * round_up(node.width, GROUP)
     return node.heads * state_heads(node).values if isinstance(node, DeltaRule | Mamba2) else 0

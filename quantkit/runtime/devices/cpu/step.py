@@ -92,6 +92,7 @@ class StepArrays:
         self.tokens, self.logit_rows = _integers(2, capacity.rows)
         self._most, self._page_count = capacity.rows, capacity.page_count
         self._state_runs: StateRuns | None = None
+        self._places: Integers | None = None
         self._blocks: dict[bool, Blocks] = {}
         self._pagings: dict[bool, Paging] = {}
         self._bounds: dict[View, tuple[Integers, Integers]] = {}
@@ -106,6 +107,12 @@ class StepArrays:
     def bounds(self, view: View) -> tuple[Integers, Integers]:
         return self._bounds.setdefault(view, (_integers(self._most), _integers(self._most)))
 
+    def places(self) -> tuple[Integers, Integers]:
+        """Each row's position, and its sequence."""
+        if self._places is None:
+            self._places = _integers(2, self._most)
+        return self._places[0], self._places[1]
+
     def state_runs(self) -> StateRuns:
         self._state_runs = self._state_runs or StateRuns(self._most)
         return self._state_runs
@@ -118,7 +125,9 @@ class StepArrays:
         if self._state_runs:
             assert len(step.state_runs), "a step of a recurrent model must name its states"
             self._state_runs.set(step.state_runs)
-        if self._blocks:
+        if self._places is not None:
+            self._places[:, :rows] = step.positions, step.sequences
+        if self._blocks or self._pagings:
             self._fill_for_attention(step, rows)
 
     def _fill_for_attention(self, step: Step, rows: int) -> None:

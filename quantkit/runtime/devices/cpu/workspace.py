@@ -16,6 +16,8 @@ from quantkit.kernels.cpu.compiler.memory import GROUP, float_rows, integer_rows
 from quantkit.kernels.cpu.shapes import BATCH_TOKENS, Heads, partial_rows
 from quantkit.runtime.cache.step import PAGE
 from quantkit.runtime.devices.buffers import Buffers
+from quantkit.runtime.devices.cells import holds_cells, page_bytes
+from quantkit.runtime.devices.cpu import sparse_arrays
 from quantkit.runtime.devices.device import Capacity, Floats
 
 Integers: TypeAlias = NDArray[np.int64]
@@ -64,6 +66,8 @@ def heads_of(node: graph.Attention, capacity: Capacity) -> Heads:
 
 def cache_arrays(cache: graph.CacheShape, capacity: Capacity) -> list[tuple[int, int]]:
     """The rows and bytes of each. One page lies after another."""
+    if holds_cells(cache):
+        return [(capacity.pages_of(cache), size) for size in page_bytes(cache, capacity)]
     rows = capacity.pages_of(cache) * cache.kv_heads
     return [(rows, size) for size in _cached_heads(cache, capacity).page_bytes if size]
 
@@ -180,5 +184,6 @@ SCRATCH: dict[type[Node], Callable[[Workspace, Any], Sequence[Any]]] = {
     graph.Attention: _attention_arrays,
     graph.HeadMatmul: _head_arrays,
     graph.Experts: _expert_arrays,
+    **sparse_arrays.SCRATCH,
 }
 """The arrays that a node needs only while it runs. Unlike its lowering, this needs no compiler."""

@@ -8,11 +8,13 @@ from typing import NamedTuple, TypeAlias
 from quantkit import graph
 from quantkit.graph import Node
 from quantkit.graph.recording import Segment
+from quantkit.graph.sparse import Pool, StoreCells
 from quantkit.graph.weights import Weights
 from quantkit.kernels.cuda.attention_kernels import Heads
 from quantkit.kernels.gpu.matrix import FEW_TOKENS, GPU_TYPES, TILE_ROWS, Shape
 from quantkit.reference.types import TYPES_BY_NAME
 from quantkit.runtime.cache.step import PAGE
+from quantkit.runtime.devices.cells import holds_cells, page_bytes
 from quantkit.runtime.devices.device import Capacity
 from quantkit.runtime.devices.views import View
 
@@ -43,6 +45,8 @@ def _cached_heads(cache: graph.CacheShape, capacity: Capacity) -> Heads:
 
 def cache_sizes(cache: graph.CacheShape, capacity: Capacity) -> list[int]:
     """The bytes of each of its allocations. One page lies after another."""
+    if holds_cells(cache):
+        return [capacity.pages_of(cache) * size for size in page_bytes(cache, capacity)]
     return _cached_heads(cache, capacity).cache_bytes(capacity.pages_of(cache))
 
 
@@ -70,7 +74,12 @@ class GpuLayout:
         self.head_norms = {n for n in self.nodes if isinstance(n, graph.RmsNorm) and self._is_head_norm(n)}
         """Those that attention applies itself."""
         self.heads = {node: self._heads(node) for node in self.nodes if isinstance(node, graph.Attention)}
-        self.views = {node: View.of(node, capacity, node in self.kept) for node in self.heads}
+        self.views: dict[Node, View] = {
+            node: View.of(node, capacity, node in self.kept) for node in self.heads
+        }
+        for node in self.nodes:
+            if isinstance(node, Pool | StoreCells):
+                self.views[node] = View(windowed=bool(node.cache and capacity.is_windowed(node.cache)))
         self.caches = {node.cache: cache_sizes(node.cache, capacity) for node in self.nodes if node.cache}
 
     def _fuse_projections(self, weights: Weights, segment: Segment) -> None:

@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from quantkit import graph
 from quantkit.graph import Node
+from quantkit.graph.sparse import Indexer, Pool, Rotate, SparseAttention, StoreCells
+from quantkit.graph.streams import StreamWeights
 from quantkit.kernels.cuda import attention, rowwise
 from quantkit.kernels.gpu.launch import Rows
 from quantkit.kernels.gpu.matrix import Norm
-from quantkit.runtime.devices.gpu import hadamard, products, recurrent
+from quantkit.runtime.devices.gpu import hadamard, products, recurrent, sparse
 from quantkit.runtime.devices.gpu.layout import GpuLayout
 
 if TYPE_CHECKING:
@@ -105,4 +107,10 @@ OPERATIONS: dict[type[Node], Operation] = {
     graph.CausalConv: Operation(recurrent.lower),
     graph.DeltaRule: Operation(recurrent.lower),
     graph.Mamba2: Operation(recurrent.lower),
+    StreamWeights: Operation(sparse.stream_weights, borrowed=sparse.sum_sizes),
+    Rotate: Operation(sparse.rotate, always),
+    Pool: Operation(sparse.pool),
+    StoreCells: Operation(sparse.store),
+    Indexer: Operation(sparse.indexer, borrowed=sparse.rank_sizes),
+    SparseAttention: Operation(sparse.attention, always, sparse.partial_sizes),
 }

@@ -15,6 +15,7 @@ from quantkit.reference.decode import decode
 from quantkit.runtime.cache.step import PAGE, Step
 from quantkit.runtime.devices.device import Bytes, Capacity, Floats, Program, Taps
 from quantkit.runtime.devices.host import HostDevice
+from quantkit.runtime.devices.reference import sparse
 from quantkit.runtime.devices.reference.attention import Cache, attention
 from quantkit.runtime.devices.reference.experts import experts
 from quantkit.runtime.devices.reference.hadamard import hadamard
@@ -149,4 +150,5 @@ _OPERATIONS: dict[type[Node], Callable[[Interpreter, Any], Floats]] = {
     graph.CausalConv: causal_conv,
     graph.DeltaRule: delta_rule,
     graph.Mamba2: mamba2,
+    **sparse.OPERATIONS,
 }

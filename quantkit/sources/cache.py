@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from quantkit.convert.folder import file_names, is_checkpoint_file
+from quantkit.convert.folder import PROCESSOR_FILES, file_names, is_checkpoint_file
 from quantkit.errors import FormatError, StorageError, UnsupportedError
 from quantkit.files import atomic_path, cache_folder
 from quantkit.sources.checksums import checksums_of, crc32, header_size, starts_as_gguf
@@ -27,7 +27,6 @@ _LAYOUT = "v1"
 _RECORD = "entry.json"
 _DAMAGE = (OSError, ValueError, LookupError, TypeError, FormatError, UnsupportedError)
 _LOG = logging.getLogger("quantkit")
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 DOWNLOADS = "download"
 PROJECTOR = "+mmproj"
 """Stands for the QUANT of a model's projector, which has one entry for all of its types."""
@@ -52,7 +51,7 @@ def local_entry(folder: Path, quant: str) -> Path:
 
 
 def local_projector_entry(folder: Path) -> Path:
-    return local_entry(folder, f"{PROJECTOR}.{_digest(_states(folder, _PROCESSOR_FILES))}")
+    return local_entry(folder, f"{PROJECTOR}.{_digest(_states(folder, PROCESSOR_FILES))}")
 
 
 def _states(folder: Path, names: Iterable[str]) -> list[object]:

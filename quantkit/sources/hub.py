@@ -18,6 +18,7 @@ from quantkit.convert.folder import (
     ADAPTER_CONFIG,
     CONFIG,
     INDEX,
+    PROCESSOR_FILES,
     QUANT_CONFIG,
     TOKENIZER_CONFIG,
     file_names,
@@ -128,7 +129,7 @@ class Repository:
                 f"{self.id} has no safetensors checkpoint ({CONFIG} and .safetensors files). "
                 "Give a repository that has one."
             )
-        folder = self._folder_with(*filter(is_small_file, self.sizes))
+        folder = self._folder_with(*filter(is_small_file, self.sizes), *PROCESSOR_FILES)
         return Checkpoint(folder, self.id, self._base._folder_with(INDEX) if self._base else None)
 
     def _folder_with(self, *names: str) -> Path:

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING
 from quantkit.convert.checkpoint import Checkpoint, outlined
 from quantkit.convert.folder import is_checkpoint
 from quantkit.convert.target import output_at
-from quantkit.errors import ArgumentError, StorageError, UnsupportedError
+from quantkit.errors import ArgumentError, FormatError, NumericError, StorageError, UnsupportedError
 from quantkit.format import GGUFFile, open_gguf
 from quantkit.notices import no_notices
 from quantkit.quantizer.recipes import PLAIN_RECIPES, Recipe, find_recipe, is_plain_recipe, plain_recipe_named
 from quantkit.sources import cache
 from quantkit.sources.gguf_choice import GGUFChoice
+from quantkit.sources.projector_names import name_for
 from quantkit.sources.spec import DEFAULT_QUANT, ONLY_MODEL, parse_spec
 
 if TYPE_CHECKING:
@@ -44,6 +45,18 @@ def convert_model(spec: str, target: Path, type_name: str | None = None, progres
             ".safetensors files; `quantkit quantize` and `quantkit dequant` take GGUF files."
         )
     checkpoint.convert(target, recipe, progress)
+    _convert_projector(checkpoint, target.with_name(name_for(target.name)), recipe, progress)
+
+
+def _convert_projector(checkpoint: Checkpoint, target: Path, recipe: Recipe, progress: Progress) -> None:
+    from quantkit.convert.projectors.conversion import ProjectorConversion
+
+    try:
+        if conversion := ProjectorConversion.of(checkpoint, exact=recipe.name == "F32"):
+            conversion.convert(target, progress)
+            logging.getLogger("quantkit").info(f"Its projector, for images, is {target}")
+    except (FormatError, NumericError, UnsupportedError) as error:
+        logging.getLogger("quantkit").warning(f"No projector was written, so the model takes only text. {error}")
 
 
 def prepare_local(folder: Path, quant: str, progress: Progress, check: Check) -> Path:

@@ -120,7 +120,7 @@ class Projector(ABC):
         if model.architecture not in self.decoders or width != self.text_width:
             raise ArgumentError(
                 f"{self.file.path} is for a {' or '.join(self.decoders)} model of width {self.text_width}, "
-                f"but {model.path} is a {model.architecture} of width {width}. Give the model's own projector."
+                f"but {model.path} is a {model.architecture} of width {width}. Give its own projector."
             )
 
     @abstractmethod

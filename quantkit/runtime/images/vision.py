@@ -33,7 +33,8 @@ class Vision:
         least, asked = projector.least_tokens(), settings.image_max_tokens
         if asked is not None and asked < least:
             raise ArgumentError(
-                f"An image takes at least {least} tokens with {projector.file.path}. Raise --image-max-tokens."
+                f"An image takes at least {least} tokens with {projector.file.path}. "
+                "Raise --image-max-tokens."
             )
         self._most_tokens = max(
             min(asked, context) if asked else min(projector.usual_tokens, context // 2), least

@@ -12,7 +12,7 @@ from quantkit.graph import Node
 from quantkit.graph.derived import source_of
 from quantkit.quantizer.algebra import Workers
 from quantkit.quantizer.calibrated.hessian import Sums, per_norm
-from quantkit.quantizer.calibrated.layers import Layer, Watched
+from quantkit.quantizer.calibrated.layers import Layer, Tokens, Watched
 from quantkit.runtime.devices.device import Floats
 from quantkit.runtime.devices.reference.experts import route
 
@@ -156,11 +156,18 @@ def inputs_of(layer: Layer, wanted: Collection[str], workers: Workers) -> list[I
 
 
 def gather(
-    layer: Layer, hidden: Floats, inputs: Sequence[Input], goal: Floats | None = None, advance: bool = False
+    layer: Layer,
+    hidden: Floats,
+    inputs: Sequence[Input],
+    goal: Floats | None = None,
+    advance: bool = False,
+    tokens: Tokens | None = None,
 ) -> None:
     """Run as much of the layer as the inputs need. To `advance` is to replace `hidden` with its output."""
     count, length = hidden.shape[:2]
-    seen = layer.watch(hidden, [key for one in inputs for key in one.watched] + [layer.output] * advance)
+    seen = layer.watch(
+        hidden, [key for one in inputs for key in one.watched] + [layer.output] * advance, tokens
+    )
     for first in range(0, count, step := -(-_BATCH_TOKENS // length)):
         batch, own = list(islice(seen, step)), slice(first, first + step)
         rows = map(np.concatenate, zip(*batch, strict=True))

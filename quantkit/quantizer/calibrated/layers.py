@@ -25,6 +25,7 @@ from quantkit.runtime.engine import Engine
 from quantkit.runtime.options.settings import Settings
 
 Q8_0 = type_named("Q8_0")
+Tokens = NDArray[np.int32]
 Watched = Node | str
 """A node's result, or the input of the weight of that name."""
 
@@ -36,13 +37,14 @@ def _keep(kept: list[Floats], rows: Floats) -> None:
 class Trial:
     """A model and the tokens to run it on. Construction loads no weight."""
 
-    def __init__(
-        self, file: GGUFFile, settings: Settings, chunks: NDArray[np.int32], openings: int = 0
-    ) -> None:
+    def __init__(self, file: GGUFFile, settings: Settings, chunks: Tokens, openings: int = 0) -> None:
         """In the first `openings` chunks, each token is a sequence of its own."""
         self.file, self.settings, self.engine = file, settings, Engine(file, settings)
         self.chunks, self.openings = chunks, openings
-        self.layer_count = self.engine.architecture.layer_count
+        whole = self.engine.architecture
+        self._architecture = whole.layer_by_layer() if hasattr(whole, "layer_by_layer") else whole
+        """One whose layers share more than the hidden state has a form that carries that along."""
+        self.layer_count = whole.layer_count
         self.matrices = places(file, has_importance=True)
         self.embedding = next(n.weight for n in self.engine.recording.nodes if isinstance(n, graph.Embedding))
         self.threads = settings.threads or usable_cores()
@@ -53,9 +55,9 @@ class Trial:
 
     def recording(self, layer: int) -> Recording:
         """Layer -1 is the embedding, and `layer_count` the head."""
-        engine, is_head = self.engine, layer == self.layer_count
+        is_head = layer == self.layer_count
         layers = range(0) if layer < 0 or is_head else range(layer, layer + 1)
-        return Recording(engine.architecture, engine.ops, layers, embed=layer < 0, head=is_head)
+        return Recording(self._architecture, self.engine.ops, layers, embed=layer < 0, head=is_head)
 
 
 class Layer:
@@ -81,34 +83,39 @@ class Layer:
     def vector(self, name: str) -> Floats:
         return self._device.weight(name).decoded()
 
-    def embed(self, tokens: NDArray[np.int32]) -> Floats:
-        return np.stack([rows for (rows,) in self.watch(tokens, [self.output])])
+    def embed(self, tokens: Tokens) -> Floats:
+        return np.stack([rows for (rows,) in self.watch(tokens, [self.output], tokens)])
 
-    def advance(self, hidden: Floats) -> None:
+    def advance(self, hidden: Floats, tokens: Tokens | None = None) -> None:
         """Replace hidden states with the layer's output."""
-        for index, (rows,) in enumerate(self.watch(hidden, [self.output])):
+        for index, (rows,) in enumerate(self.watch(hidden, [self.output], tokens)):
             hidden[index] = rows
 
-    def after_first_tokens(self, rows: Floats | NDArray[np.int32]) -> Floats:
+    def after_first_tokens(self, rows: Floats | Tokens, tokens: Tokens) -> Floats:
         """The layer's output for tokens, or their hidden states, that each start a sequence."""
-        return next(self.watch(rows[None], [self.output], openings=1))[0]
+        return next(self.watch(rows[None], [self.output], tokens[None], openings=1))[0]
 
     def watch(
         self,
-        sequences: Floats | NDArray[np.int32] | Sequence[Floats],
+        sequences: Floats | Tokens | Sequence[Floats],
         watched: Sequence[Watched],
+        tokens: Tokens | None = None,
         openings: int = 0,
     ) -> Iterator[list[Floats]]:
-        """For each sequence, all rows of what is `watched`. Nothing is computed that they do not need."""
+        """For each sequence, all rows of what is `watched`. Nothing is computed that they do not need.
+
+        The sequences come from `tokens`, or else from the trial's chunks. Some layers read those too.
+        """
+        tokens = self._trial.chunks if tokens is None else tokens
         found: dict[Watched, list[Floats]] = {key: [] for key in watched}
         hidden, names = self.recording.hidden, [key for key in found if isinstance(key, str)]
         outputs = tuple(node for node in self.recording.nodes if node in found)
         ends = [*outputs, *(node for node in self.recording.nodes if set(names) & set(node.weights))]
         needed = {node for end in ends for node in graph.in_order(end)}
         nodes = [node for node in self.recording.nodes if node in needed]
-        segment = Segment(
-            (hidden,) if hidden else (), tuple(nodes), outputs, frozenset(graph.logit_nodes(nodes))
-        )
+        made = [node for node in self.recording.inputs if node in needed or node in found]
+        inputs = tuple(node for node in (hidden, *made) if node and (node is hidden or node in needed))
+        segment = Segment(inputs, tuple(nodes), outputs, frozenset(graph.logit_nodes(nodes)))
         taps: Taps = {name: partial(_keep, found[name]) for name in names}
         program = self._device.load([segment], taps)
         pages, rows_in_step = pages_for(self._trial.engine.context), self._device.capacity.rows
@@ -118,9 +125,13 @@ class Layer:
             most = min(pages, rows_in_step) if are_apart else rows_in_step
             for first in range(0, len(sequence), most):
                 part = sequence[first : first + most]
-                tokens = [0] * len(part) if hidden else part.tolist()
-                program.begin(first_step(tokens) if are_apart else steps.step(tokens, first, slice(None)))
-                program.run(0, [np.asarray(part, np.float32)] if hidden else [])
+                ids = [0] * len(part) if self.is_head else tokens[index, first : first + len(part)].tolist()
+                step = first_step(ids) if are_apart else steps.step(ids, first, slice(None))
+                given: dict[Node, Floats] = {node: node.make(step, self._device.weights) for node in made}
+                for node in given.keys() & found.keys():
+                    found[node].append(given[node])
+                program.begin(step)
+                program.run(0, [np.asarray(part, np.float32) if x is hidden else given[x] for x in inputs])
                 for node, rows in zip(outputs, program.fetch(0), strict=True):
                     found[node].append(rows)
             joined = {key: self._finite(np.concatenate(parts)) for key, parts in found.items()}

@@ -13,6 +13,7 @@ Compensation guards the attention sink. Without it, moving a first token in the 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from quantkit.graph.weights import Weight
 from quantkit.quantizer.algebra import started_workers
 from quantkit.quantizer.calibrated.hessian import Sums, output_error, per_norm
 from quantkit.quantizer.calibrated.inputs import gather, inputs_of
-from quantkit.quantizer.calibrated.layers import Q8_0, Layer, Trial
+from quantkit.quantizer.calibrated.layers import Q8_0, Layer, Tokens, Trial
 from quantkit.quantizer.calibrated.matrices import bands_of
 from quantkit.quantizer.calibrated.openings import openings_of
 from quantkit.quantizer.calibrated.resume import Records
@@ -116,6 +117,9 @@ class Survey:
         self._trial, self._source, self._options, self._compensated = trial, source, options, compensated
         self._state: dict[str, NDArray[Any]] = {}
         """Hidden states, and what has been measured."""
+        chunks = trial.chunks
+        self._moment_tokens = chunks[_spaced(len(chunks), _MOMENT_TOKENS // chunks.shape[1])]
+        self._probe_tokens = chunks[_spaced(len(chunks), _PROBE_SEQUENCES), :_PROBE_TOKENS]
 
     def run(self, records: Records, progress: Callable[[int, int], None]) -> Mapping[str, Costs]:
         """A cost for each option. Matrices that play no part in the output are left out."""
@@ -141,14 +145,16 @@ class Survey:
         records.drop_snapshot()
         return costs
 
-    def _embed(self, layer: Layer) -> None:
+    @cached_property
+    def _first_tokens(self) -> Tokens:
         chunks = self._trial.chunks
-        self._state["hidden"] = layer.embed(chunks[_spaced(len(chunks), _MOMENT_TOKENS // chunks.shape[1])])
-        tokens = chunks[_spaced(len(chunks), _PROBE_SEQUENCES), :_PROBE_TOKENS]
-        self._state["clean"] = layer.embed(tokens)
+        return np.concatenate([*openings_of(self._trial.file, chunks), chunks[:, 0]])[:_FIRST_TOKENS]
+
+    def _embed(self, layer: Layer) -> None:
+        self._state["hidden"] = layer.embed(self._moment_tokens)
+        self._state["clean"] = layer.embed(tokens := self._probe_tokens)
         if not self._compensated:
-            first = np.concatenate([*openings_of(self._trial.file, chunks), chunks[:, 0]])
-            self._state[_FIRST] = layer.after_first_tokens(first[:_FIRST_TOKENS])
+            self._state[_FIRST] = layer.after_first_tokens(self._first_tokens, self._first_tokens)
         for name in layer.weights:
             with _probing(layer, name):
                 self._state[_PROBED + _EMBEDDING] = layer.embed(tokens)
@@ -160,24 +166,25 @@ class Survey:
         if _FIRST in self._state and index < SINK_BLOCKS:
             self._pass_first_tokens(layer)
         state, before = self._state, self._state["clean"].copy()
-        layer.advance(state["clean"])
+        advance = partial(layer.advance, tokens=self._probe_tokens)
+        advance(state["clean"])
         groups = {name: self._group(name, index) for name in layer.weights}
         for key in state.keys() - {_PROBED + group for group in groups.values()}:
             if key.startswith(_PROBED):
-                layer.advance(state[key])
+                advance(state[key])
         for name, group in groups.items():
             alone, clean = before[:_MOVED_SEQUENCES].copy(), state["clean"][:_MOVED_SEQUENCES]
             with _probing(layer, name):
-                layer.advance(state.setdefault(_PROBED + group, before.copy()))
-                layer.advance(alone)
+                advance(state.setdefault(_PROBED + group, before.copy()))
+                advance(alone)
             state[f"{_MOVED}{group} {name}"] = np.array(movement(alone, clean))
 
     def _pass_first_tokens(self, layer: Layer) -> None:
-        before = self._state[_FIRST]
-        clean = self._state[_FIRST] = layer.after_first_tokens(before)
+        before, tokens = self._state[_FIRST], self._first_tokens
+        clean = self._state[_FIRST] = layer.after_first_tokens(before, tokens)
         for name in layer.weights:
             with _probing(layer, name):
-                changes = (layer.after_first_tokens(before) - clean) * per_norm(clean)
+                changes = (layer.after_first_tokens(before, tokens) - clean) * per_norm(clean)
             self._state[_SINK + name] = np.array(np.square(changes, dtype=np.float64).sum() / len(clean))
 
     def _group(self, name: str, layer: int) -> str:
@@ -186,7 +193,7 @@ class Survey:
     def _measure_types(self, layer: Layer) -> None:
         """Also advances the hidden states, unless this is the head."""
         inputs = inputs_of(layer, self._options, self._workers)
-        gather(layer, self._state["hidden"], inputs, advance=not layer.is_head)
+        gather(layer, self._state["hidden"], inputs, advance=not layer.is_head, tokens=self._moment_tokens)
         jobs = [(one, member) for one in inputs for member in _typical(one.uses(), _SAMPLE_MEMBERS)]
         found = self._workers.map(lambda job: self._errors(job[0].names, job[1], job[0].sums(job[1])), jobs)
         for name in layer.weights:

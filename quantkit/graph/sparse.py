@@ -101,11 +101,11 @@ class StoreCells(Node):
 class Indexer(Node):
     """The numbers of the row's `width` best blocks in rising order, and -1 for each that it lacks.
 
-    A block's score is the sum over the heads of `weights * relu(q . key)`. Ties go to the earlier block.
+    A block's score is the sum over the heads of `factors * relu(q . key)`. Ties go to the earlier block.
     """
 
     q: Node
-    weights: Node | None
+    factors: Node | None
     keys: StoreCells
 
     @property

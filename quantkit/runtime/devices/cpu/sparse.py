@@ -58,9 +58,9 @@ def _add_indexer(lowering: "Lowering", node: Indexer) -> None:
     floats, (ranks,), rows = lowering.floats, lowering.scratch[node], lowering.counts[node].rows
     (layout,) = cells_in(node.keys.cache, lowering.device.capacity, node.keys.ratio)
     positions, sequences = lowering.step.places()
-    inputs = floats[node.q], floats[node.weights or node.q], lowering.device.cache(node.keys.cache)[0]
+    inputs = floats[node.q], floats[node.factors or node.q], lowering.device.cache(node.keys.cache)[0]
     places = positions, sequences, _tables(lowering, node.keys), rows
-    options = {"cells": layout, "heads": node.heads, "weighted": node.weights is not None}
+    options = {"cells": layout, "heads": node.heads, "weighted": node.factors is not None}
     lowering.stages.add(indexer.score(ranks, *inputs, *places, node.width, **options), INDEX_PARTS, rows)
     lowering.stages.add(indexer.choose(floats[node], ranks, positions, layout.ratio, node.width), times=rows)
     lowering.finish(node)

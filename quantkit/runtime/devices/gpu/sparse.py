@@ -89,7 +89,7 @@ def indexer(lowering: "Lowering", node: Indexer) -> None:
     for first in range(0, lowering.rows[node], sparse.INDEXED_ROWS):
         rows = min(lowering.rows[node] - first, sparse.INDEXED_ROWS)
         parts = min(blocks_for(places.reach, keys.ratio * scores.threads), blocks_for(_INDEX_BLOCKS, rows))
-        rest = *_rows(lowering, node.weights), first, parts, node.heads, *sizes
+        rest = *_rows(lowering, node.factors), first, parts, node.heads, *sizes
         lowering.add(
             Launch(scores, rows * parts, *ranks, *inputs, *rest),
             Launch(choice, rows, *_rows(lowering, node), *ranks, places.bounds, first, *sizes),

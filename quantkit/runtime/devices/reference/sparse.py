@@ -74,7 +74,7 @@ def _read(
 
 def _indexer(run: "Interpreter", node: Indexer) -> Floats:
     q = heads_of(run.rows(node.q), node.heads)
-    weights = run.rows(node.weights) if node.weights else np.ones(q.shape[:2], np.float32)
+    weights = run.rows(node.factors) if node.factors else np.ones(q.shape[:2], np.float32)
     out = np.full((len(q), node.width), -1, np.float32)
     for row, blocks in enumerate((run.step.positions + 1) // node.keys.ratio):
         if blocks:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from quantkit.graph import Sight
 from quantkit.kernels.backends import Choice
 from quantkit.kernels.cuda import attention
 from quantkit.kernels.cuda.attention import Layer
@@ -21,8 +22,13 @@ from quantkit.runtime.devices.device import Capacity
 from quantkit.runtime.devices.gpu.device import GpuDevice
 from quantkit.runtime.devices.gpu.step import StepBuffer
 from quantkit.runtime.devices.views import View
+from quantkit.runtime.plan import Plan
 from tests.gpu import ON_HARDWARE
+from tests.kernels.harness import nmse
 from tests.runtime import attention_cases as cases
+from tests.runtime.common import some_tokens
+from tests.runtime.test_steps import engine_of
+from tests.tiny_models import write_llama
 
 MAGNITUDE, EPSILON = 1.1, 1e-3
 # Halves have 11 bits. A q8_0 code that lies on a tie may round the other way, which moves a value by 1 / 127.
@@ -190,6 +196,36 @@ def test_an_option_agrees_with_the_reference(use_gpu, name, capability):
 def test_heads_of_gemma_4_and_of_vision_encoders(use_gpu, name, size, capability):
     use_gpu("cuda", capability, processors=12, reverse=True)
     cases.check(name, on_gpu, HALF_NMSE, size)
+
+
+def test_a_step_of_hundreds_of_sequences(use_gpu):
+    use_gpu("cuda", 90)
+    node = replace(cases.plain(), sight=Sight.SEQUENCE)
+    cases.compare(on_gpu, None, node, [dict(enumerate([3] * 299 + [200]))], HALF_NMSE)
+
+
+def test_a_model_with_a_shared_cache_and_host_inputs(use_gpu, tmp_path):
+    use_gpu("cuda", 90)
+    shape = {"width": 64, "ffn": 96, "heads": 2, "kv_heads": 1, "key_length": 32, "vocab": 300}
+    engine = engine_of(write_llama(tmp_path / "m.gguf", **shape, layers=4, context_length=128), "reference")
+    model, tokens = cases.SharingModel(engine.architecture), some_tokens(20, vocabulary=300)
+
+    def logits(*placement):
+        plan, pages = Plan(model, engine.ops, placement), PageTable(2)
+        steps = (
+            ({"a": tokens}, []),
+            ({"a": tokens, "b": [5]}, [20, 3, 4]),
+            ({"a": tokens}, [19]),
+            ({"b": [7]}, [0]),
+        )
+        return np.vstack([plan.run(pages.extend(*step)) for step in steps])
+
+    want, gpu = logits((engine.new_device(), range(4))), Choice("cuda", 0)
+    assert nmse(logits((engine.new_device(gpu), range(4))), want) < 4 * HALF_NMSE
+    assert (
+        nmse(logits((engine.new_device(gpu), range(3)), (engine.new_device(), range(3, 4))), want)
+        < 4 * HALF_NMSE
+    )
 
 
 def test_pages_and_states_move_between_devices(use_gpu):

@@ -34,13 +34,16 @@ from quantkit.runtime.devices.gpu.program import GpuProgram
 from quantkit.runtime.devices.gpu.samples import sample_trials
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.options.settings import Settings
+from quantkit.runtime.plan import Plan
 from tests.commands import run_cli
 from tests.gpu import ON_HARDWARE
 from tests.gpu.emulator import EmulatorMissingError, emulated_driver
 from tests.gpu.emulator.faults import Fault, planted
 from tests.kernels.harness import nmse
 from tests.large_models import write_ling_mini
+from tests.runtime.attention_cases import SharingModel
 from tests.runtime.common import INT8_MODEL_NMSE, some_tokens
+from tests.tiny_decoders import DECODERS
 from tests.tiny_models import CASES, MIXED_TYPES, write_llama
 
 GPU, Q4_0 = Choice("cuda", 0), type_named("Q4_0")
@@ -105,9 +108,9 @@ def assert_right(path, **options):
         assert nmse(engine.next_logits(tokens[:length]), want[length - 1]) < INT8_MODEL_NMSE
 
 
-def sample_of(kind):
+def sample_of(kind, **parts):
     found = (trial for trial in sample_trials([Q4_0]) if isinstance(trial, gpu_trials.NodeTrial))
-    return next(trial for trial in found if trial.sketch.kind is kind)
+    return next(t for t in found if t.sketch.kind is kind and parts.items() <= dict(t.sketch.parts).items())
 
 
 def test_a_sound_card_is_checked_once(faulty, model, caplog):
@@ -187,6 +190,34 @@ def test_a_miscompiled_recurrent_kernel_is_found(faulty, tmp_path, kind, file, r
     faulty(sources=sources)
     with pytest.raises(proof.UnfitGpuError, match=f"its {name} gave wrong values"):
         proof.prove(GPU, [sample_of(kind)])
+
+
+@pytest.mark.parametrize(
+    ("sight", "file", "right", "wrong"),
+    [
+        (graph.Sight.THROUGH_SPAN, "kv_cache.cuh", "total = sinks && counts", "total = 0"),
+        (graph.Sight.THROUGH_SPAN, "kv_cache.cuh", "return cap * LOG2_E", "return score + 0"),
+        (graph.Sight.SEQUENCE, "heads.cuh", "AXES && rotates(i)", "false"),
+    ],
+    ids=["sinks", "cap", "axes"],
+)
+def test_an_option_of_attention_that_is_ignored_is_found(faulty, tmp_path, sight, file, right, wrong):
+    trial, rng = sample_of(graph.Attention, sight=sight), np.random.default_rng(0)
+    faulty(capability=70)
+    assert not trial.run(GPU.open_gpu(), rng)
+    sources = shutil.copytree(SOURCES, tmp_path / "src")
+    (sources / file).write_text((SOURCES / file).read_text("utf-8").replace(right, wrong), "utf-8")
+    faulty(capability=70, sources=sources)
+    assert "wrong values" in trial.run(GPU.open_gpu(), rng)
+
+
+def test_a_model_with_a_shared_cache_and_host_inputs_passes(faulty, tmp_path, caplog):
+    shape = {"width": 64, "ffn": 96, "heads": 2, "kv_heads": 2, "key_length": 32, "vocab": 300}
+    engine = Engine(open_gguf(write_llama(tmp_path / "m.gguf", **shape, layers=4, types="Q4_0")), Settings())
+    emulation, capacity = faulty(), Capacity(2, 33, window_page_count=2)
+    Plan(SharingModel(engine.architecture), engine.ops, [(engine.new_device(GPU, capacity), range(4))])
+    assert {"attend_token", "attend_prompt", "pick"} <= {launch.entry for launch in emulation.launches}
+    assert not caplog.text
 
 
 def test_a_hybrid_model_leaves_a_card_that_gets_its_state_wrong(faulty, tmp_path):
@@ -343,7 +374,7 @@ def test_one_wrong_value_or_row_is_enough():
     ("name", "capability", "backend"),
     [
         *((name, 90, "cuda") for name in ("gemma3", "qwen2", "granitemoe", "deepseek2", "ling-mini")),
-        *((name, 90, "cuda") for name in ("qwen35moe", "lfm2", "nemotron_h_moe")),
+        *((name, 90, "cuda") for name in ("qwen35moe", "lfm2", "nemotron_h_moe", "gemma4", "gpt-oss")),
         ("bailingmoe2", 70, "cuda"),
         ("qwen3moe", 90, "triton"),
     ],
@@ -352,10 +383,8 @@ def test_the_trials_run_every_kernel_that_a_model_can(monkeypatch, tmp_path, nam
     """Nothing is compiled or computed: launches are only listed, for a card of an H100's size."""
     if backend == "triton":
         pytest.importorskip("triton")
-    is_large = name == "ling-mini"
-    path = (
-        write_ling_mini(tmp_path) if is_large else CASES[name].write(tmp_path / "m.gguf", types=MIXED_TYPES)
-    )
+    tiny = (CASES | DECODERS).get(name)
+    path = tiny.write(tmp_path / "m.gguf", types=MIXED_TYPES) if tiny else write_ling_mini(tmp_path)
     engine, capacity, seen = Engine(open_gguf(path), Settings()), Capacity(80, 1024), set()
     layers = engine.architecture.layer_count
     homes = {stage: stage in (0, 1, layers) for stage in range(layers + 1)}

@@ -152,7 +152,7 @@ def check_export(make_device):
 
 
 class SharingModel:
-    """A Llama of four layers whose last two read the cache of layer 1. They add the embedding again."""
+    """A Llama of four layers whose last two read the cache of layer 1. They also have host inputs."""
 
     def __init__(self, llama):
         self.llama, self.embed, self.head = llama, llama.embed, llama.head
@@ -165,4 +165,5 @@ class SharingModel:
         q = ops.linear(ops.rms_norm(x, name + "attn_norm", 1e-5), name + "attn_q", llama.heads[index] * size)
         source = graph.CacheShape(1, llama.kv_heads[1], size, size)
         h = ops.shared_attention(q, source, rope=llama.rope, scale=llama.score_scale)
-        return x + ops.linear(h, name + "attn_output", self.width) + self.embed(ops)
+        factor = graph.Input(1, lambda step, _: np.cos(step.positions[:, None], dtype=np.float32))
+        return x + ops.linear(h, name + "attn_output", self.width) + self.embed(ops) * factor

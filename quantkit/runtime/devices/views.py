@@ -9,6 +9,8 @@ from quantkit.graph import Attention, Sight
 from quantkit.runtime.cache.step import PAGE, Step
 from quantkit.runtime.devices.device import Capacity
 
+_SPAN = Sight.SPAN  # an enum's members are slow to look up
+
 
 class View(NamedTuple):
     sight: Sight = Sight.CAUSAL
@@ -29,7 +31,7 @@ class View(NamedTuple):
 
     def bounds_of_one(self, step: Step, position: int) -> tuple[int, int]:
         """The same for a step of one row, in a tenth of the time."""
-        if self.sight is Sight.SPAN:
+        if self.sight is _SPAN:
             return step.visible(self.sight, self.window)[0].item(), position + 1
         return max(position + 1 - self.window, 0) if self.window else 0, position + 1
 

@@ -38,6 +38,10 @@ def sample_trials(types: Sequence[GGMLType]) -> list[Trial]:
     latent = graph.Attention(
         1024, graph.Hidden(1152), graph.Hidden(576), None, 0, 1, replace(rope, last=True), 1.0
     )
+    softmax = graph.Sight.THROUGH_SPAN, graph.Vector(8, "sinks"), 50.0
+    sharing = graph.Attention(_WIDTH, x, None, None, 0, 2, rope, 1.0, 1024, *softmax, attention.cache)
+    patches, planar = graph.Hidden(144), replace(rope, neox=True, axes=(1, 2) * 16)
+    vision = graph.Attention(144, patches, patches, patches, 0, 2, planar, 1.0, None, graph.Sight.SEQUENCE)
     router = graph.Router(8, 2, normalise=True)
     experts = graph.Experts(_WIDTH, x, graph.Hidden(8), None, router, "gate", "up", "down", _WIDTH, x)
     grouped = replace(router, sigmoid=True, groups=4, groups_used=2)
@@ -56,6 +60,8 @@ def sample_trials(types: Sequence[GGMLType]) -> list[Trial]:
         *product(graph.Elementwise(_WIDTH, (x, x), formulas.SILU_GATED)),
         *product(attention),
         latent,
+        sharing,
+        vision,
         replace(experts, router=grouped, bias=graph.Vector(8, "bias")),
         graph.HeadMatmul(_WIDTH, x, "weight", 4, 256),
         graph.Elementwise(_WIDTH, (x, x), formulas.GELU_GATED),

@@ -21,6 +21,7 @@ from quantkit.runtime.devices.gpu.recurrent import Recurrent
 VOCABULARY = 96
 LONG_CONTEXT = SHORT_CONTEXT + 30
 
+_SOFT_CAP = 3.0  # low enough to bend random scores
 _SCALES = ("gate_scale", "up_scale", "down_scale")
 # By an input's role. A large addend would hide errors, and so would a state that fades at once.
 # Mamba-2's `a` is positive here, as all Vectors are, so `dt` has the minus sign.
@@ -113,7 +114,9 @@ class Sketcher:
                 )
             case graph.Attention():
                 window = node.window and min(node.window, LONG_CONTEXT - 20)
-                return self._sketch(node, width, layer=0, scale=node.key_size**-0.5, window=window)
+                source = node.source and replace(node.source, layer=0, window=window)
+                scores = {"scale": node.key_size**-0.5, "soft_cap": node.soft_cap and _SOFT_CAP}
+                return self._sketch(node, width, layer=0, window=window, source=source, **scores)
             case graph.CausalConv():
                 width = _small_columns(width)
                 return self._sketch(node, width, kernel=self._input(node.kernel, node.taps * width), layer=0)

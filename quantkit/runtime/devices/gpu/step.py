@@ -1,6 +1,7 @@
 """A step in GPU memory, sent in one copy to the addresses that recorded launches read."""
 
 from collections.abc import Hashable, Iterable
+from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -51,6 +52,17 @@ def reach_of(length: int) -> int:
     while reach < length:
         reach *= 4
     return reach
+
+
+def _width(reach: int, page_count: int) -> int:
+    """Of a sequence's table of pages."""
+    return min(reach // PAGE, page_count)
+
+
+@lru_cache
+def _one_row_shape(kept: int, page: int, page_count: int) -> tuple[StepShape, int]:
+    reach = reach_of((page + 1) * PAGE)
+    return StepShape(1, kept, 1, 1, reach), _width(reach, page_count)
 
 
 class _Words:
@@ -107,14 +119,10 @@ class StepBuffer:
         self._one_coordinates = [at["coordinates", kept] for kept in words.row_sets]
         self._one_bounds = [(view.bounds_of_one, at[view]) for view in words.views]
         self._one_cells = [(windowed, at["cells", windowed]) for windowed in words.pagings]
-        self._one_shape = StepShape(1, 1, 1, 1, SHORT_CONTEXT)
-
-    def _width(self, reach: int) -> int:
-        return min(reach // PAGE, self._page_count)
 
     def parts(self, shape: StepShape) -> StepParts:
         starts, pagings = self._words.starts(shape.rows, shape.chain_count), self._words.pagings
-        width = self._width(shape.reach)
+        width = _width(shape.reach, self._page_count)
 
         def part(name: Hashable, offset: int = 0) -> Buffer:
             return self._buffer.part(4 * (starts[name] + offset))
@@ -149,7 +157,7 @@ class StepBuffer:
                 own.positions.repeat(4) if own.coordinates is None else own.coordinates
             )
         tables.update({view: np.array(view.bounds(step)).T for view in self._words.views})
-        width = self._width(shape.reach)
+        width = _width(shape.reach, self._page_count)
         pages = tables["pages"] = np.zeros((len(step.pages), len(self._words.pagings), width), np.int32)
         for index, windowed in enumerate(self._words.pagings):
             table = page_table(step, windowed)[:, :width]
@@ -163,9 +171,9 @@ class StepBuffer:
 
     def _send_one(self, step: Step) -> StepShape:
         """The same words in a tenth of the time, all of which the GPU spends idle."""
-        words, shape, position = self._one_view, self._one_shape, step.positions.item()
-        if (shape.kept, shape.reach) != (key := (len(step.logit_rows), reach_of(position + 1))):
-            shape = self._one_shape = StepShape(1, key[0], 1, 1, key[1])
+        words, position = self._one_view, step.positions.item()
+        page = position // PAGE
+        shape, width = _one_row_shape(len(step.logit_rows), page, self._page_count)
         words[0] = step.tokens.item()
         if self._has_state:
             words[self._one_runs + 2] = step.state_runs.item(3)
@@ -179,9 +187,9 @@ class StepBuffer:
             words[at], words[at + 1] = bounds_of_one(step, position)
         start = stop = self._one_pages
         for windowed, at in self._one_cells:
-            stop = start + position // PAGE + 1
+            stop = start + page + 1
             self._one_row[start:stop] = page_table(step, windowed)[step.sequences.item(), : stop - start]
             words[at] = words[stop - 1] * PAGE + position % PAGE
-            start += self._width(shape.reach)
+            start += width
         self._gpu.upload(self._one_row[:stop], self._buffer)
         return shape

@@ -16,6 +16,7 @@ import numpy as np
 from quantkit import graph
 from quantkit.graph import Node
 from quantkit.graph.recording import Segment
+from quantkit.graph.rope import NO_ROPE
 from quantkit.graph.weights import Form, Weight, Weights
 from quantkit.kernels.cuda.arrays import GpuBackend
 from quantkit.kernels.cuda.attention import SHORT_CONTEXT
@@ -36,6 +37,7 @@ from quantkit.runtime.devices.gpu.sketches import LONG_CONTEXT, VOCABULARY, Sket
 from quantkit.runtime.devices.reference.device import ReferenceDevice
 
 _FEW_ROWS = 13
+_SPAN = 21
 # (sequence, first position, rows). A new cache holds zeros on every device, so positions may be skipped.
 _CACHE_STEPS = (
     [(0, 0, 37)],
@@ -104,7 +106,8 @@ def trials_of(
 def _capacity_for(sketch: Sketch, capacity: Capacity) -> Capacity:
     """Only products change their kernels with the count of rows."""
     if any(part.kind is graph.Attention for part in sketch.walk()):
-        return replace(capacity, page_count=pages_for(LONG_CONTEXT) + 1, rows=PAGE)
+        pages = pages_for(LONG_CONTEXT) + 1
+        return replace(capacity, page_count=pages, rows=PAGE, state_slots=1, window_page_count=pages + 1)
     if issubclass(sketch.kind, Recurrent):
         return Capacity(1, PAGE, state_slots=len(_STATE_STEPS[-1]))
     if sketch.matrices and sketch.kind is not graph.Embedding:
@@ -118,8 +121,9 @@ class _Miniature(Weights):
     def __init__(self, sketch: Sketch, rng: np.random.Generator) -> None:
         self._rng = rng
         self._weights: dict[str, Weight] = {}
+        self._writers: list[Node] = []
         output = self._made(sketch)
-        everything = graph.in_order(output)
+        everything = [node for end in (*self._writers, output) for node in graph.in_order(end)]
         inputs = tuple(node for node in everything if isinstance(node, graph.Hidden))
         nodes = [node for node in everything if node not in inputs]
         self.segment = Segment(inputs, tuple(nodes), (output,), frozenset(graph.logit_nodes(nodes)))
@@ -129,6 +133,8 @@ class _Miniature(Weights):
 
     def _made(self, sketch: Sketch) -> Any:
         parts = {}
+        if sketch.kind is graph.Attention and (source := dict(sketch.parts)["source"]):
+            self._writers.append(_writer_of(source))
         for name, part in sketch.parts:
             if isinstance(part, Sketch):
                 part = self._made(part)
@@ -162,6 +168,11 @@ class _Miniature(Weights):
         ]
 
 
+def _writer_of(cache: graph.CacheShape) -> Node:
+    q, k, v = (graph.Hidden(cache.kv_heads * n) for n in (cache.key_size, cache.key_size, cache.value_size))
+    return graph.Attention(v.width, q, k, v, cache.layer, cache.kv_heads, NO_ROPE, 1.0, cache.window)
+
+
 def _offsets(node: Node) -> dict[Node, Floats]:
     """What to add to its random inputs. Rates of decay and of learning must keep their sign."""
     match node:
@@ -192,7 +203,19 @@ def _steps(capacity: Capacity, has_cache: bool, rng: np.random.Generator) -> Ite
         places = np.array([(owner, first + row) for owner, first, rows in runs for row in range(rows)])
         sequences, positions = places.T if has_cache else (places[:, 0], places[:, 1] % PAGE)
         tokens, kept = rng.integers(0, VOCABULARY, len(places)), rng.permutation(len(places))
-        yield Step(tokens, positions, sequences, pages[: sequences.max() + 1], kept)
+        step = Step(tokens, positions, sequences, pages[: sequences.max() + 1], kept)
+        yield _with_images(replace(step, window_pages=step.pages + 1), runs, rng) if has_cache else step
+
+
+def _with_images(step: Step, runs: list[tuple[int, int, int]], rng: np.random.Generator) -> Step:
+    """Each run is cut into spans, and a row's later coordinates are not its position."""
+    spans = [
+        (first + start, first + min(start + _SPAN, rows))
+        for _, first, rows in runs
+        for start in np.arange(rows) // _SPAN * _SPAN
+    ]
+    coordinates = np.column_stack([step.positions, rng.integers(0, LONG_CONTEXT, (len(spans), 3))])
+    return replace(step, spans=np.array(spans), coordinates=coordinates)
 
 
 def _state_steps() -> Iterable[Step]:

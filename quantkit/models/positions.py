@@ -15,7 +15,7 @@ _UNSCALED = Scaling("none", 1.0, 1)
 
 @dataclass(frozen=True)
 class Windows:
-    """Local blocks see only the last `size` positions, and have a RoPE of their own. With 0, none is local."""
+    """Local blocks see only the last `size` positions, and have their own RoPE. With 0, none is local."""
 
     size: int
     is_local: Sequence[bool]

@@ -7,7 +7,7 @@ from quantkit.models.config import Config
 from quantkit.models.decoder import Decoder
 from quantkit.models.positions import PATTERN, WINDOW, Windows, scaled_rope
 
-_LAYERS_OF_27B = 46  # whose scores have another scale, though no key says so
+LAYERS_OF_27B = 46  # whose scores have another scale, though no key says so
 
 
 class Gemma2(Decoder):
@@ -17,7 +17,7 @@ class Gemma2(Decoder):
 
     def __init__(self, config: Config, ops: Ops) -> None:
         super().__init__(config, ops)
-        if self.layer_count == _LAYERS_OF_27B and not config.number("attention.scale", 0.0):
+        if self.layer_count == LAYERS_OF_27B and not config.number("attention.scale", 0.0):
             self.score_scale = math.sqrt(config.count("attention.head_count") / self.width)
         self.windows = Windows(
             config.count(WINDOW, 4096),

@@ -44,7 +44,7 @@ class Gemma4(Decoder):
         self.per_layer = PerLayerEmbeddings(self, size) if size else None
         if config.any_layer_has("ffn_gate_inp.weight"):
             self.mixture = Mixture.plain(config, config.count("expert_feed_forward_length"))
-        self._scales_output = config.any_layer_has("layer_output_scale.weight")
+        self.scales_output = config.any_layer_has("layer_output_scale.weight")
 
     def layer_by_layer(self) -> Architecture:
         """The same model for callers that run each layer alone."""
@@ -73,7 +73,7 @@ class Gemma4(Decoder):
             gate = ops.linear(x, name + "inp_gate", self.per_layer.size)
             h = ops.gated(gate, self.per_layer.of_block(ops, entering, index), gelu=True)
             x += norm(ops.linear(h, name + "proj", self.width), "post_norm")
-        if self._scales_output:
+        if self.scales_output:
             x *= ops.vector(name + "layer_output_scale.weight", 1)
         if self.per_layer:
             self.per_layer.pass_on(entering, x)

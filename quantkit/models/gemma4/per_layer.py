@@ -20,7 +20,7 @@ def _rows_of_tokens(name: str, step: StepRows, weights: Weights) -> NDArray[np.f
 
 
 class PerLayerEmbeddings:
-    """The table is nearly half of a model, and a step needs a few rows, so the host reads them from the file."""
+    """The table is nearly half of a model and a step needs few rows, so the host reads them in the file."""
 
     def __init__(self, model: Decoder, size: int) -> None:
         self._model, self.size = model, size

@@ -9,7 +9,7 @@ from quantkit.reference.formulas import Read, maximum, minimum, sigmoid
 
 LIMIT, SLOPE = 7.0, 1.702
 _GATE, _UP = minimum(Read(0), LIMIT), maximum(minimum(Read(1), LIMIT), -LIMIT)
-_CLAMPED_GATED = _GATE * sigmoid(SLOPE * _GATE) * (_UP + 1)
+CLAMPED_GATED = _GATE * sigmoid(SLOPE * _GATE) * (_UP + 1)
 
 
 class GptOss(Decoder):
@@ -35,9 +35,7 @@ class GptOss(Decoder):
     def feed_forward(self, ops: Ops, h: Node, index: int) -> list[Node]:
         name, router, width = f"blk.{index}.ffn_", self.mixture.router, self.mixture.width
         logits = ops.linear(h, name + "gate_inp", router.experts, needs_bias=True)
-        return [
-            ops.experts(h, logits, None, router, name + "{}_exps", width, _CLAMPED_GATED, needs_bias=True)
-        ]
+        return [ops.experts(h, logits, None, router, name + "{}_exps", width, CLAMPED_GATED, needs_bias=True)]
 
 
 GRAPH = GptOss

@@ -1,13 +1,14 @@
 """What all the architectures share: their sizes, attention and dense feed-forward layers."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from gguf import MODEL_TENSOR, GGUFWriter
 
 from quantkit.models.config import MAX_LAYERS
+from quantkit.models.mapping.rope import GLOBAL, LOCAL
 from quantkit.models.mapping.settings import Settings
 from quantkit.models.mapping.slots import Presence, Slot, Slots
 
@@ -49,14 +50,25 @@ class Decoder:
     is_tied: bool | None
     """None if config.json does not say."""
 
-    def add_to(self, writer: GGUFWriter, attends: Sequence[bool] = (), feeds: Sequence[bool] = ()) -> None:
-        """If given, the flags say which blocks have attention, and which have a feed-forward part."""
+    def add_to(
+        self,
+        writer: GGUFWriter,
+        attends: Sequence[bool] = (),
+        feeds: Sequence[bool] = (),
+        models: Sequence["Decoder"] = (),
+    ) -> None:
+        """The flags say which blocks have attention and a feed-forward part, and `models` their sizes."""
+
+        def by_block(size: str, flags: Sequence[bool] = ()) -> Any:
+            usual, sizes = getattr(self, size), [getattr(model, size) for model in models]
+            return [usual * flag for flag in flags] or (sizes if set(sizes) - {usual} else usual)
+
         writer.add_block_count(self.blocks)
         writer.add_context_length(self.context)
         writer.add_embedding_length(self.width)
-        writer.add_feed_forward_length([self.hidden * flag for flag in feeds] or self.hidden)
-        writer.add_head_count(self.heads)
-        writer.add_head_count_kv([self.kv_heads * flag for flag in attends] or self.kv_heads)
+        writer.add_feed_forward_length(by_block("hidden", feeds))
+        writer.add_head_count(by_block("heads"))
+        writer.add_head_count_kv(by_block("kv_heads", attends))
         writer.add_key_length(self.key_size)
         writer.add_value_length(self.value_size)
         writer.add_layer_norm_rms_eps(self.epsilon)
@@ -80,6 +92,21 @@ class Decoder:
             MODEL_TENSOR.ATTN_NORM: self.norm("input_layernorm"),
             MODEL_TENSOR.FFN_NORM: self.norm("post_attention_layernorm"),
         }
+
+    def four_norms(self) -> Slots:
+        """Before and after each branch, under Gemma's names."""
+        return {
+            MODEL_TENSOR.ATTN_NORM: self.norm("input_layernorm"),
+            MODEL_TENSOR.ATTN_POST_NORM: self.norm("post_attention_layernorm"),
+            MODEL_TENSOR.FFN_NORM: self.norm("pre_feedforward_layernorm"),
+            MODEL_TENSOR.FFN_POST_NORM: self.norm("post_feedforward_layernorm"),
+        }
+
+    def norms_around_attention(self) -> Slots:
+        """The usual two, in an architecture that names the second for what it follows."""
+        return dict(
+            zip((MODEL_TENSOR.ATTN_NORM, MODEL_TENSOR.ATTN_POST_NORM), self.norms().values(), strict=True)
+        )
 
     def attention(
         self,
@@ -113,6 +140,20 @@ class Decoder:
             MODEL_TENSOR.FFN_GATE: Slot(inward, "mlp.gate_proj.weight", bias=bias),
             MODEL_TENSOR.FFN_UP: Slot(inward, "mlp.up_proj.weight", bias=bias),
             MODEL_TENSOR.FFN_DOWN: Slot(inward[::-1], "mlp.down_proj.weight", bias=bias),
+        }
+
+    def fused_feed_forward(self) -> Slots:
+        return {
+            MODEL_TENSOR.FFN_UP: Slot((2 * self.hidden, self.width), "mlp.gate_up_proj.weight"),
+            MODEL_TENSOR.FFN_DOWN: Slot((self.width, self.hidden), "mlp.down_proj.weight"),
+        }
+
+    def fused_qkv(self, name: str) -> Slots:
+        rows = (self.heads + 2 * self.kv_heads) * self.key_size
+        output = self.attention()[MODEL_TENSOR.ATTN_OUT]
+        return {
+            MODEL_TENSOR.ATTN_QKV: Slot((rows, self.width), f"{name}.weight"),
+            MODEL_TENSOR.ATTN_OUT: output,
         }
 
 
@@ -149,6 +190,21 @@ def layer_kinds(config: Settings, names: Sequence[object], kinds: Mapping[str, _
         if not isinstance(name, str) or name not in kinds:
             raise config.unsupported(f"a layer of type {name!r:.40}")
     return [kinds[str(name)] for name in names]
+
+
+def local_layers(config: Settings, usual: Callable[[int], bool]) -> list[bool]:
+    """Which blocks see only a window. `usual` says so for a configuration that lists none."""
+    if (names := config.get("layer_types", list, None)) is None:
+        return [usual(index) for index in range(block_count(config))]
+    return layer_kinds(config, names, {LOCAL: True, GLOBAL: False})
+
+
+def add_alternating_windows(config: Settings, writer: GGUFWriter) -> None:
+    """For the architectures that older readers window in every other block, whatever the file says."""
+    flags = local_layers(config, lambda index: index % 2 == 0)
+    if any(flag == index % 2 for index, flag in enumerate(flags)):
+        raise config.unsupported("layer_types in which windowed and full attention do not take turns")
+    writer.add_sliding_window(config.get("sliding_window", int))
 
 
 def block_count(config: Settings) -> int:

@@ -31,6 +31,10 @@ class Part:
     """Of the whole tensor."""
     first_row: int
     transposed: bool = False
+    step: int = 1
+    """2 where two weights take turns."""
+    of_columns: bool = False
+    """`first_row` and `step` count columns, as in a matrix that the checkpoint holds transposed."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,14 @@ class Slot:
     """If given, the order in which to take the values of each row."""
     module: str = ""
     """What stands between the block's prefix and `source`."""
+    stored: str = "F32"
+    """The quantized type in which the checkpoint has it, if that is to be kept."""
+    beside: Mapping[str, "Slot"] = field(default_factory=dict)
+    """Tensors with the same name but for these suffixes."""
+
+    @property
+    def sources(self) -> tuple[str | Part, ...]:
+        return self.source if isinstance(self.source, tuple) else (self.source,)
 
 
 Slots = dict[MODEL_TENSOR, Slot]
@@ -69,7 +81,7 @@ class TensorMap:
     outer: Slots
     block: Callable[[int], Slots]
     computed: Mapping[MODEL_TENSOR, NDArray[np.float32]] = field(default_factory=dict)
-    """Tensors that come from the configuration, not from the weights."""
+    """Tensors that come from the configuration, not from the weights. Every block gets a block's."""
     unused: tuple[str, ...] = ()
     """How the names of tensors start that take no part in generating text."""
     prefixes: Mapping[int, str] = field(default_factory=dict)
@@ -84,6 +96,8 @@ class TensorMap:
             for kind, slot in slots.items():
                 stem = TENSOR_NAMES[kind].format(bid=block)
                 yield f"{stem}.{slot.suffix}" if slot.suffix else stem, prefix + slot.module, slot
+                for suffix, other in slot.beside.items():
+                    yield f"{stem}.{suffix}", prefix + slot.module, other
                 if slot.bias:
                     source = str(slot.source).removesuffix("weight") + "bias"
                     bias = replace(slot, shape=slot.shape[:1], source_shape=None, source=source)

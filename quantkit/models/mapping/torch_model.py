@@ -11,6 +11,7 @@ from quantkit.errors import UnsupportedError
 from quantkit.format import GGUFFile
 from quantkit.graph.rope import Rope
 from quantkit.models.decoder import Decoder
+from quantkit.reference.formulas import Formula
 
 Floats = NDArray[np.float32]
 
@@ -26,6 +27,8 @@ class Fill:
     columns: Sequence[range] = ()
     adjust: Callable[[Floats], Floats] | None = None
     zero_if_absent: bool = False
+    activation: Formula | None = None
+    """Of experts, if it is not the usual one."""
 
 
 Fills = dict[str, Fill]
@@ -44,6 +47,8 @@ class TorchModel:
         default_factory=lambda: {"embed_tokens": Fill("token_embd"), "norm": Fill("output_norm")}
     )
     embedding_scale: float = 1.0
+    other_embedding_scales: Mapping[str, float] = field(default_factory=dict)
+    """By their paths in `body`."""
 
     def but(self, arguments: Mapping[str, Any], layer: Fills | None = None) -> "TorchModel":
         return replace(self, arguments={**self.arguments, **arguments}, layer=self.layer | (layer or {}))
@@ -58,11 +63,18 @@ class TorchModel:
 
 
 def usual_model(
-    file: GGUFFile, model: Decoder, model_type: str, *, any_heads: bool = False, one_part_each: bool = False
+    file: GGUFFile,
+    model: Decoder,
+    model_type: str,
+    *,
+    any_heads: bool = False,
+    one_part_each: bool = False,
+    any_sizes: bool = False,
 ) -> TorchModel:
     """`any_heads` is for a model type that can rotate part of a head.
 
-    `one_part_each` is for one whose layers have either a mixer or a feed-forward part.
+    `one_part_each` is for one whose layers have either a mixer or a feed-forward part. With
+    `any_sizes`, the caller states the sizes that differ by layer.
     """
     is_whole = not model.has_rope or 2 * len(model.rope.frequencies) == model.key_size
     if not any_heads and not (is_whole and model.key_size == model.value_size):
@@ -74,7 +86,8 @@ def usual_model(
     sizes += [{model.ffn_widths[index] for index in dense}]
     is_idle = any(not model.kv_heads[index] and index not in model.recurrent_layers for index in layers)
     is_bare = any(index not in dense and not model.mixture_of(index) for index in layers)
-    if any(len(found) > 1 for found in sizes) or ((is_idle or is_bare) and not one_part_each):
+    is_uneven = not any_sizes and any(len(found) > 1 for found in sizes)
+    if is_uneven or ((is_idle or is_bare) and not one_part_each):
         raise unsupported(file, "layers of different sizes")
     heads, kv_heads, hidden = (max(found, default=1) for found in sizes)
     arguments = {
@@ -105,6 +118,39 @@ def usual_model(
 
 
 GATED_EXPERTS = Fill("ffn_gate_exps ffn_up_exps ffn_down_exps")
+
+FOUR_NORMS = {
+    "input_layernorm": Fill("attn_norm"),
+    "post_attention_layernorm": Fill("post_attention_norm"),
+    "pre_feedforward_layernorm": Fill("ffn_norm"),
+    "post_feedforward_layernorm": Fill("post_ffw_norm"),
+}
+
+
+def with_windows(built: TorchModel, model: Decoder, *, one_rope: bool = False) -> TorchModel:
+    """For a model type with windowed layers. Unless it has `one_rope`, each kind of layer has its own."""
+    blocks = [model.rope_and_window(index) for index in range(model.layer_count)]
+    kinds = ["sliding_attention" if window else "full_attention" for _, window in blocks]
+    size = max(window or 0 for _, window in blocks) or built.arguments["max_position_embeddings"]
+    built = built.but({"layer_types": kinds, "sliding_window": size})
+    if one_rope:
+        return built
+    return replace(built, rotations={f"{kind}_": rope for kind, (rope, _) in zip(kinds, blocks, strict=True)})
+
+
+def require_one_rope(file: GGUFFile, model: Decoder) -> None:
+    if model.windows and not np.array_equal(model.windows.rope.frequencies, model.rope.frequencies):
+        raise unsupported(file, "another RoPE in its windowed layers")
+
+
+def deepseek_routing(file: GGUFFile, model: Decoder) -> tuple[dict[str, Any], Fills]:
+    """The arguments and the further tensors of a model type that routes as DeepSeek V3 does."""
+    mixture = model.mixture
+    if not mixture or not mixture.router.sigmoid or not mixture.shared_width:
+        raise unsupported(file, "a kind of expert layer")
+    arguments = {"num_experts_per_tok": mixture.router.used, "moe_intermediate_size": mixture.width}
+    bias = {"mlp.gate.e_score_correction_bias": Fill("exp_probs_b.bias")}
+    return arguments, bias | mlp_fills("mlp.shared_experts", "_shexp")
 
 
 def _pairs(model: Decoder, heads: int) -> list[range]:

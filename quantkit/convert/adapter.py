@@ -6,9 +6,11 @@ from pathlib import Path
 
 import regex
 
-from quantkit.convert.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from quantkit.errors import UnsupportedError
+from quantkit.convert.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, file_names
+from quantkit.convert.weights import adapter_file
+from quantkit.errors import StorageError, UnsupportedError
 from quantkit.models.mapping.settings import read_settings
+from quantkit.runtime.options.adapters import ScaledAdapter
 
 # The others, such as PiSSA and OLoRA, change the base's weights before training, and do not save them.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
@@ -29,8 +31,9 @@ _PATTERN_SECONDS = 1
 class Adapter:
     """Reads no weights. A `module` is named as in the model that PEFT wrapped."""
 
-    def __init__(self, folder: Path) -> None:
-        self.path = folder / ADAPTER_WEIGHTS
+    def __init__(self, folder: Path, strength: float = 1.0) -> None:
+        """`strength` multiplies the low-rank terms. Tensors that were saved whole count in full."""
+        self.path, self._strength = folder / ADAPTER_WEIGHTS, strength
         self._config = config = read_settings(folder / ADAPTER_CONFIG)
         if (kind := config.get("peft_type", str)).upper() != "LORA":
             raise self.unsupported(f"peft_type = {kind[:40]!r}")
@@ -54,6 +57,10 @@ class Adapter:
         """Whether it will make a tied embedding and head differ, judged without its tensors."""
         return not self.keeps_tie and any(self.replaces(name) or self._selects(name) for name in _TABLES)
 
+    def weights_file(self) -> Path:
+        folder = self.path.parent
+        return folder / adapter_file(file_names(folder), str(folder))
+
     def replaces(self, module: str) -> bool:
         return module.endswith(self._names("modules_to_save"))
 
@@ -75,6 +82,7 @@ class Adapter:
                 f"it gives {module[:100]} rank {stated:g}, but its tensors have {rank}"
             )
         alpha = self._number("alpha_pattern", "lora_alpha", module)
+        alpha *= self._strength
         return alpha / (math.sqrt(rank) if self._config.get("use_rslora", bool, False) else rank)
 
     def trained_tokens(self, module: str, count: int, vocabulary: int) -> list[int]:
@@ -133,3 +141,20 @@ def is_named(name: str, endings: tuple[str, ...]) -> bool:
 
 def adapter_in(folder: Path) -> Adapter | None:
     return Adapter(folder) if os.path.lexists(folder / ADAPTER_CONFIG) else None
+
+
+def peft_of(adapter: ScaledAdapter) -> Adapter | None:
+    """None if it is a GGUF file, or a folder with one. Either of PEFT's files stands for their folder."""
+    path = adapter.path
+    folder = path.parent if path.name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS) else path
+    if os.path.lexists(folder / ADAPTER_CONFIG):
+        return Adapter(folder, adapter.scale)
+    names = file_names(folder) if folder.is_dir() else [path.name]
+    if not any(name.lower().endswith(".gguf") for name in names) and (
+        folder.is_dir() or path.suffix.lower() == ".safetensors"
+    ):
+        raise StorageError(
+            f"{path} is not an adapter. Give a GGUF file, or a folder with PEFT's {ADAPTER_CONFIG} and "
+            f"{ADAPTER_WEIGHTS}."
+        )
+    return None

@@ -3,14 +3,15 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 from gguf import TENSOR_NAMES, GGUFType, GGUFWriter
 from numpy.typing import NDArray
 
-from quantkit.convert.adapter import adapter_in
+from quantkit.convert.adapter import adapter_in, peft_of
+from quantkit.convert.applying import merged_header, merged_source
 from quantkit.convert.folder import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -22,32 +23,33 @@ from quantkit.convert.folder import (
     file_names,
     is_checkpoint_file,
 )
-from quantkit.convert.fp8 import read_block_size, with_scales
 from quantkit.convert.generation import add_generation
 from quantkit.convert.lora import merged
 from quantkit.convert.matching import Match, expected_tensors, match_weights, plain_name
 from quantkit.convert.pooling import Modules
+from quantkit.convert.schemes import read_scheme
 from quantkit.convert.special_tokens import add_chat_template, add_special_tokens
 from quantkit.convert.tensors import computed_pieces, matched_pieces
 from quantkit.convert.vocabulary import add_vocabulary
 from quantkit.convert.weights import (
     SINGLE_FILE,
     Weight,
-    adapter_file,
     find_weights,
     listed_names,
     only_an_adapter,
 )
-from quantkit.errors import StorageError
+from quantkit.errors import ArgumentError, StorageError
 from quantkit.format import GGUFFile, TensorSource
 from quantkit.format.headers_only import header_of
 from quantkit.format.output import Output
+from quantkit.models.mapping.decoder import OUTPUT
 from quantkit.models.mapping.settings import Settings, read_settings
 from quantkit.quantizer.quantization import Quantization
 from quantkit.quantizer.recipes import Recipe, plain_recipe_named
 from quantkit.quantizer.selection import Selection
 from quantkit.quantizer.source import Piece, Source
 from quantkit.reference.types import type_named
+from quantkit.runtime.options.adapters import ScaledAdapter
 
 _log = logging.getLogger("quantkit")
 
@@ -61,12 +63,14 @@ class Checkpoint:
         self.adapter = adapter_in(folder)
         if self.adapter and not os.path.lexists(folder / CONFIG):
             raise only_an_adapter(str(folder))
+        self._peft = [self.adapter] if self.adapter else []
+        self._gguf_adapters: list[ScaledAdapter] = []
         stated = _read_required(folder, CONFIG)
         self.modules = Modules(folder, name, stated)
         self._architecture, self._family, config = self.modules.family_of(stated)
         storage = _read_required(base, CONFIG) if base else stated
         storage.require_neutral({"transformers_weights": (SINGLE_FILE, INDEX)})
-        self._fp8_block = read_block_size(storage)
+        self._scheme = read_scheme(storage)
         self._describe(config)
 
         self._text_keys = writer = GGUFWriter(None, self._architecture)
@@ -79,6 +83,16 @@ class Checkpoint:
         add_special_tokens(tokenizer, tokenizer_config, config, generation, writer, ids)
         add_generation(generation, writer, range(self._layout.vocab_size))
         add_chat_template(tokenizer_config, writer)
+
+    def merge(self, adapters: Sequence[ScaledAdapter]) -> None:
+        """Those too, after its own. PEFT's go into the checkpoint's tensors, which allows every variant."""
+        for adapter in adapters:
+            if (peft := peft_of(adapter)) is None:
+                self._gguf_adapters.append(adapter)
+            elif self.adapter and os.path.samefile(peft.path.parent, self.folder):
+                raise ArgumentError(f"The adapter in {self.folder} is merged anyway. Leave --lora out.")
+            else:
+                self._peft.append(peft)
 
     def _describe(self, config: Settings) -> None:
         # The writer only collects metadata, under gguf's key names and types.
@@ -99,8 +113,9 @@ class Checkpoint:
         """What `source` will have, judged without the weights."""
         if (names := listed_names(self.weights_folder)) is not None:
             self._follow(names)
-        also = ("output.weight",) if self.adapter and self.adapter.unties else ()
-        return self._header(expected_tensors(self._layout, self._config, also))
+        also = ("output.weight",) if any(adapter.unties for adapter in self._peft) else ()
+        header = self._header(expected_tensors(self._layout, self._config, also))
+        return merged_header(header, self._gguf_adapters)
 
     def exact_type(self) -> str:
         """The unquantized type that holds the weights best, at no more than their own size or F16's."""
@@ -108,7 +123,7 @@ class Checkpoint:
         for weight in find_weights(self.weights_folder).values():
             sizes[weight.dtype] += weight.stop - weight.start
         usual = max(sizes, key=sizes.__getitem__, default="")
-        # Products with FP8's scales and sums with an adapter need more digits than BF16 has.
+        # Products with scales and sums with an adapter need more digits than BF16 has.
         return usual if usual == "F32" or (usual == "BF16" and not self.adapter) else "F16"
 
     def source(self) -> Source:
@@ -124,11 +139,11 @@ class Checkpoint:
                 return computed_pieces(computed[name], f"{self._config.path}, {name}")
             return matched_pieces(matches[name])
 
-        folders = dict.fromkeys((self.folder, self.weights_folder))
+        folders = dict.fromkeys((self.folder, self.weights_folder, *(one.path.parent for one in self._peft)))
         files = (
             folder / name for folder in folders for name in file_names(folder) if is_checkpoint_file(name)
         )
-        return Source(self._header(matches), pieces, tuple(files))
+        return merged_source(Source(self._header(matches), pieces, tuple(files)), self._gguf_adapters)
 
     def convert(
         self, target: Path, recipe: Recipe, progress: Callable[[int, int], None] | None = None
@@ -136,15 +151,13 @@ class Checkpoint:
         Quantization(Selection(recipe), Output(target)).run(self.source(), progress=progress)
 
     def _weights(self) -> dict[str, Weight]:
-        weights = find_weights(self.weights_folder)
-        if self._fp8_block:
-            weights = with_scales(weights, self._fp8_block)
-        if not self.adapter:
-            return weights
-        adapter_file(file_names(self.folder), str(self.folder))
-        return merged(
-            weights, self.adapter, self._config.get("tie_word_embeddings", bool, None), self._layout.unused
-        )
+        weights = self._scheme(find_weights(self.weights_folder))
+        is_tied = self._config.get("tie_word_embeddings", bool, None)
+        for adapter in self._peft:
+            count, weights = len(weights), merged(weights, adapter, is_tied, self._layout.unused)
+            if len(weights) > count and OUTPUT in map(plain_name, weights):  # it has undone the tie
+                is_tied = False
+        return weights
 
     def _computed(self) -> dict[str, NDArray[np.float32]]:
         return {f"{TENSOR_NAMES[kind]}.weight": values for kind, values in self._layout.computed.items()}

@@ -21,6 +21,7 @@ MODULES = "modules.json"  # this and the next two are sentence-transformers'
 SENTENCE_CONFIG = "sentence_bert_config.json"
 SENTENCE_OPTIONS = "config_sentence_transformers.json"
 QUANT_CONFIG = "hf_quant_config.json"  # only ever a reason to refuse
+HADAMARD_MANIFEST = "hadamard_packing.json"  # so is this
 PROCESSOR_FILES = PREPROCESSOR_CONFIG, PROCESSOR_CONFIG = "preprocessor_config.json", "processor_config.json"
 """Only a projector is made from these."""
 # All that a conversion is made from, other than weights. A cached one is named after these files.
@@ -37,6 +38,7 @@ SMALL_FILES = (
     MODULES,
     SENTENCE_CONFIG,
     SENTENCE_OPTIONS,
+    HADAMARD_MANIFEST,
 )
 _MODULE_FOLDER = re.compile(r"[0-9]+_\w+")
 

@@ -4,27 +4,31 @@ A matrix W becomes W + scale * B @ A. DoRA then gives each output's weights the 
 adapter may also bring whole tensors (`modules_to_save`, biases) and single rows of the embedding.
 """
 
+import logging
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from quantkit.convert.adapter import Adapter, is_named
 from quantkit.convert.matching import plain_name
+from quantkit.convert.merged_weights import (
+    Change,
+    ColumnScaling,
+    ExpertUpdate,
+    Floats,
+    LowRank,
+    MergedWeight,
+    all_rows,
+)
 from quantkit.convert.weights import Weight, read_weights
 from quantkit.errors import FormatError
 from quantkit.models.mapping.decoder import EMBEDDING, OUTPUT
 from quantkit.quantizer.source import row_ranges
-from quantkit.reference.types import GGMLType, type_named
-
-Floats = NDArray[np.float32]
-Change = Callable[[Floats, range], None]
-"""Alters the given rows of a weight in place."""
 
 _KEY = re.compile(
     r"(?:base_model\.model\.)?(?P<module>.+?)(?P<nesting>(?:\.base_layer)*)\."
@@ -45,28 +49,6 @@ _RENAMINGS = (
 _FACTORS_KEPT = 16
 
 
-@dataclass(frozen=True)
-class MergedWeight(Weight):
-    base: Weight | None
-    """None for a bias that only the adapter has."""
-    change: Change
-
-    def check(self, shape: tuple[int, ...], also: str | None = None) -> None:
-        if self.base:
-            self.base.check(shape, also)
-        else:
-            super().check(shape, also)
-
-    def read(self, start: int, stop: int) -> Floats:
-        values = np.array(self.base.read(start, stop)) if self.base else np.zeros(stop - start, np.float32)
-        with np.errstate(all="ignore"):  # the encoder reports what is not finite
-            self.change(values, range(start, stop))
-        return values
-
-    def read_stored(self, start: int, stop: int) -> tuple[NDArray[np.uint8], GGMLType]:
-        return self.read(start, stop).view(np.uint8), type_named("F32")
-
-
 def merged(
     weights: dict[str, Weight], adapter: Adapter, is_tied: bool | None, unused: tuple[str, ...]
 ) -> dict[str, Weight]:
@@ -79,7 +61,7 @@ class _Merger:
         self._adapter = adapter
         self._weights = dict(weights)
         self._names = {_usual_name(name): name for name in weights}
-        self._whole = lru_cache(_FACTORS_KEPT)(_whole)  # every piece of a matrix needs the same factors
+        self._whole = lru_cache(_FACTORS_KEPT)(all_rows)  # every piece of a matrix needs the same factors
         tables = [name for name in (EMBEDDING, OUTPUT) if name in self._names]
         self._is_tied = bool(tables) and (OUTPUT not in tables if is_tied is None else is_tied)
         self._is_one_table = self._is_tied and len(tables) == 1
@@ -88,14 +70,16 @@ class _Merger:
 
     def run(self, unused: tuple[str, ...]) -> dict[str, Weight]:
         groups: dict[tuple[str, str], dict[str, Weight]] = defaultdict(dict)
-        tensors = read_weights(self._adapter.path)
+        tensors = read_weights(self._adapter.weights_file())
         if not tensors:
             raise FormatError(f"{self._adapter.path} holds no tensors. Save the adapter again.")
+        skipped: list[str] = []
         # A module that was saved whole has left its tie, so what it shared must not overwrite it.
         for tensor in sorted(tensors, key=lambda one: self._adapter.replaces(one.name.rpartition(".")[0])):
             if not (key := _KEY.fullmatch(tensor.name)):
                 raise self._misfit(tensor, "has no place in the model")
             if plain_name(key["module"] + ".").startswith(unused):
+                skipped.append(tensor.name)
                 continue
             tensor.check(tensor.shape)
             module = key["module"].removesuffix(".token_adapter")
@@ -108,6 +92,11 @@ class _Merger:
             self._apply(module, parts)
             if parts:
                 raise self._adapter.unsupported(f"the tensor {next(iter(parts.values())).name[:150]!r}")
+        if skipped:
+            logging.getLogger("quantkit").warning(
+                f"{self._adapter.path} has {len(skipped):,} tensor(s) outside the language model, such as "
+                f"{skipped[0][:150]!r}. They are left out."
+            )
         if self._is_one_table:
             self._join_tables()
         return self._weights
@@ -184,12 +173,13 @@ class _Merger:
         scale = self._factors(module, a, b, *base.shape)
         magnitudes = self._magnitudes(module, parts, base.shape[0])
 
-        def add(values: Floats, rows: range) -> None:
-            values += scale * b.read(rows.start, rows.stop) @ self._whole(a)
-            if magnitudes:
-                values *= (magnitudes.read(rows.start, rows.stop) / np.linalg.norm(values, axis=1))[:, None]
+        def set_lengths(values: Floats, rows: range) -> None:
+            assert magnitudes
+            values *= (magnitudes.read(rows.start, rows.stop) / np.linalg.norm(values, axis=1))[:, None]
 
-        self._change(name, base, base, add)
+        self._change(name, base, base, LowRank(self._whole, a, b, scale))
+        if magnitudes:
+            self._change(name, self._find(name, a), base, set_lengths)
         if self._adapter.has_biases:
             self._add_to_bias(
                 name, self._require(self._take(parts, module, "lora_B.bias"), base.shape[:1]), scale
@@ -208,14 +198,10 @@ class _Merger:
         a, b = self._take(parts, module, "lora_embedding_A"), self._take(parts, module, "lora_embedding_B")
         base = self._matrix(name, a)
         scale = self._factors(module, a, b, *base.shape[::-1])
-
-        def add(values: Floats, rows: range) -> None:
-            values += scale * self._whole(a)[:, rows.start : rows.stop].T @ self._whole(b).T
-
-        self._change(name, base, base, add)
+        self._change(name, base, base, LowRank(self._whole, a, b, scale, is_table=True))
         if magnitudes := self._magnitudes(module, parts, base.shape[1]):
             summed = self._find(name, a)
-            self._change(name, summed, summed, _ColumnScaling(summed, magnitudes))
+            self._change(name, summed, summed, ColumnScaling(summed, magnitudes))
 
     def _set_rows(self, name: str, module: str, rows: Weight) -> None:
         base = self._matrix(name, rows)
@@ -243,7 +229,7 @@ class _Merger:
             count, outputs = (shape[0] if len(shape) == 3 else places[-1][1] + 1), places[-1][2] + shape[-2]
             if (a.shape[1:], b.shape) == (shape[-1:], (outputs, *a.shape[:1])) and a.shape[0] % count == 0:
                 scale = self._adapter.scale(f"{module}.{stack}", a.shape[0] // count)
-                update = partial(_ExpertUpdate, self._whole, a, b, scale, count)
+                update = partial(ExpertUpdate, self._whole, a, b, scale, count)
                 updates.append([(name, update(expert, row, shape[-2])) for name, expert, row in places])
         if len(updates) != 1:
             fits = "both stacks" if updates else "neither stack"
@@ -278,45 +264,6 @@ class _Merger:
         )
 
 
-@dataclass(frozen=True)
-class _ExpertUpdate:
-    whole: Callable[[Weight], Floats]
-    a: Weight
-    b: Weight
-    scale: float
-    count: int
-    first_expert: int
-    first_row: int
-    height: int
-
-    def __call__(self, values: Floats, rows: range) -> None:
-        rank = self.a.shape[0] // self.count
-        for matrix in range(rows.start // self.height, (rows.stop - 1) // self.height + 1):
-            top, expert = matrix * self.height, self.first_expert + matrix
-            start, stop = max(rows.start, top), min(rows.stop, top + self.height)
-            b = self.whole(self.b)[
-                self.first_row + start - top : self.first_row + stop - top, expert :: self.count
-            ]
-            a = self.a.read(expert * rank, (expert + 1) * rank)
-            values[start - rows.start : stop - rows.start] += self.scale * b @ a
-
-
-@dataclass(frozen=True)
-class _ColumnScaling:
-    weight: Weight
-    magnitudes: Weight
-
-    @cached_property
-    def _factors(self) -> Floats:
-        height, width = self.weight.shape
-        pieces = (self.weight.read(rows.start, rows.stop) for rows in row_ranges(range(height), width))
-        squares = sum(np.square(piece).sum(axis=0, dtype=np.float64) for piece in pieces)
-        return np.asarray(_whole(self.magnitudes) / np.sqrt(squares), np.float32)
-
-    def __call__(self, values: Floats, rows: range) -> None:
-        values *= self._factors
-
-
 def _are_equal(first: Weight, second: Weight) -> bool:
     """But for the rounding of one product computed in two ways."""
     if replace(first, name=second.name) == second:
@@ -329,10 +276,6 @@ def _are_equal(first: Weight, second: Weight) -> bool:
         np.allclose(first.read(rows.start, rows.stop), second.read(rows.start, rows.stop), 1e-6, 1e-6)
         for rows in row_ranges(range(first.row_count), first.row_size)
     )
-
-
-def _whole(tensor: Weight) -> Floats:
-    return tensor.read(0, tensor.row_count)
 
 
 def _usual_name(name: str) -> str:

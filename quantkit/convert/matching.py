@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from quantkit.convert.weights import Weight
+from quantkit.convert.weights import NeedlessWeight, Weight
 from quantkit.errors import FormatError, UnsupportedError
 from quantkit.models.config import MAX_LAYERS
 from quantkit.models.mapping.settings import Settings
@@ -64,7 +64,7 @@ def match_weights(weights: dict[str, Weight], layout: TensorMap, config: Setting
         matches[name] = Match(slot, runs)
         placed.update(run.weight.name for run in runs)
     for weight in named.values():
-        if weight.name not in placed:
+        if weight.name not in placed and not isinstance(weight, NeedlessWeight):
             raise _left_over(weight)
     return matches
 

@@ -8,10 +8,7 @@ from numpy.typing import NDArray
 
 from quantkit.convert.matching import Match, Run
 from quantkit.models.mapping.slots import Slot
-from quantkit.quantizer.source import Piece, row_ranges
-from quantkit.reference.types import GGMLType, type_named
-
-Stored = tuple[NDArray[np.uint8], GGMLType]
+from quantkit.quantizer.source import Piece, Stored, as_stored, row_ranges
 
 
 def matched_pieces(match: Match) -> Iterator[Piece]:
@@ -27,14 +24,14 @@ def matched_pieces(match: Match) -> Iterator[Piece]:
 
 
 def computed_pieces(values: NDArray[np.float32], origin: str) -> Iterator[Piece]:
-    yield Piece(range(1), partial(_as_stored, values.reshape(1, -1)), origin)
+    yield Piece(range(1), partial(as_stored, values.reshape(1, -1)), origin)
 
 
 def _read(slot: Slot, run: Run, rows: range, count: int) -> Stored:
     if run.transposed or slot.adjust:
         values = run.weight.read(rows.start, rows.stop)
         values = values.T if run.transposed else values
-        data, stored = _as_stored(slot.adjust(values) if slot.adjust else values)
+        data, stored = as_stored(slot.adjust(values) if slot.adjust else values)
     else:
         data, stored = run.weight.read_stored(rows.start, rows.stop)
     if slot.columns:
@@ -43,7 +40,3 @@ def _read(slot: Slot, run: Run, rows: range, count: int) -> Stored:
     if head_size := slot.rotary_head_size:
         data = data.reshape(len(rows) // head_size, 2, head_size // 2, -1).swapaxes(1, 2)
     return np.ascontiguousarray(data).reshape(count, -1), stored
-
-
-def _as_stored(values: NDArray[np.float32]) -> Stored:
-    return np.ascontiguousarray(values, np.float32).view(np.uint8), type_named("F32")

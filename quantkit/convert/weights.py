@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,17 +32,11 @@ _SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{1,5})-of-(?P<count>\d{1,5}
 _PLAIN_NAME = re.compile(r"[^/\\:\x00]+\.safetensors", re.I)
 
 
-def _byte_values() -> dict[str, NDArray[np.float32]]:
-    """What each byte stands for in the 8-bit types. Neither has an infinity."""
-    exponent, mantissa = np.divmod(np.arange(127), 8)
-    positive = np.append(np.ldexp(mantissa / 8 + (exponent > 0), np.maximum(exponent, 1) - 7), np.nan)
-    return {
-        FP8: np.concatenate([positive, -positive]).astype(np.float32),
-        FP8_EXPONENT: np.append(np.ldexp(1.0, np.arange(255) - 127), np.nan).astype(np.float32),
-    }
-
-
-_BYTE_VALUES = _byte_values()
+_BYTE_VALUES = {
+    FP8_EXPONENT: np.append(np.ldexp(1.0, np.arange(255) - 127), np.nan).astype(np.float32),
+    "U8": np.arange(256, dtype=np.float32),
+}
+"""What each byte stands for in the types that GGUF lacks."""
 
 
 @dataclass(frozen=True)
@@ -71,40 +66,57 @@ class Weight:
         return values if self.dtype in _BYTE_VALUES else type_named(self.dtype).row_bytes(values)
 
     def check(self, shape: tuple[int, ...], also: str | None = None) -> None:
-        """`also` is an 8-bit type that the caller knows how to scale."""
+        """`also` is another type, which the caller knows how to scale."""
         if self.dtype not in (*_FLOAT_TYPES, also):
             raise UnsupportedError(
                 f"{self.path}: tensor {self.name!r} has type {self.dtype[:20]!r}. "
                 f"Use the unquantized checkpoint, in one of: {', '.join(_FLOAT_TYPES)}."
             )
+        self.check_shape(shape)
+        if self.stop - self.start != self._bytes(math.prod(shape)):
+            raise damaged(self.path, f"the size of tensor {self.name!r} does not match its shape")
+
+    def check_shape(self, shape: tuple[int, ...]) -> None:
         if self.shape != shape:
             raise FormatError(
                 f"{self.path}: tensor {self.name!r} has shape {list(self.shape)}, but config.json implies "
                 f"{list(shape)}. Check that both come from the same model."
             )
-        if self.stop - self.start != self._bytes(math.prod(shape)):
-            raise _damaged(self.path, f"the size of tensor {self.name!r} does not match its shape")
+
+    def check_integers(self, shape: tuple[int, ...], also: str | None = None) -> None:
+        if self.dtype not in ("I32", also):
+            raise damaged(self.path, f"tensor {self.name!r} has type {self.dtype[:20]!r}, not I32")
+        self.check(shape, self.dtype)
+
+    def integers(self, shape: tuple[int, ...], also: str | None = None) -> NDArray[Any]:
+        """The whole tensor, once it is checked."""
+        self.check_integers(shape, also)
+        return self.read_bytes(0, self.row_count).view(type_named(self.dtype).layout).reshape(shape)
 
     def read(self, start: int, stop: int) -> NDArray[np.float32]:
         """Those rows."""
-        piece, table = self._read_bytes(start, stop), _BYTE_VALUES.get(self.dtype)
+        piece, table = self.read_bytes(start, stop), _BYTE_VALUES.get(self.dtype)
         values = decode(piece, type_named(self.dtype)) if table is None else table.take(piece)
         return values.reshape(-1, *self.shape[1:][-1:])
 
     def read_stored(self, start: int, stop: int) -> tuple[NDArray[np.uint8], GGMLType]:
         """Those rows' bytes and their type: the file's own, if GGUF has it."""
         if self.dtype in _FLOAT_TYPES:
-            return self._read_bytes(start, stop), type_named(self.dtype)
+            return self.read_bytes(start, stop), type_named(self.dtype)
         return self.read(start, stop).view(np.uint8), type_named("F32")
 
-    def _read_bytes(self, start: int, stop: int) -> NDArray[np.uint8]:
+    def read_bytes(self, start: int, stop: int) -> NDArray[np.uint8]:
         piece = np.empty(self._bytes((stop - start) * self.row_size), np.uint8)
         try:
             if self.file.read_into(piece.data, self.start + self._bytes(start * self.row_size)) != piece.size:
-                raise _damaged(self.path, "it was cut short while being read")
+                raise damaged(self.path, "it was cut short while being read")
         except OSError as error:
             raise _unreadable(self.path, error) from error
         return piece
+
+
+class NeedlessWeight(Weight):
+    """It changes nothing, so the model need have no place for it."""
 
 
 def find_weights(folder: Path) -> dict[str, Weight]:
@@ -191,23 +203,23 @@ def read_weights(path: Path) -> list[Weight]:
         file = WatchedFile(path)
         size, length = file.size, int.from_bytes(file.read(0, 8), "little")
         if length > _MAX_HEADER_BYTES:
-            raise _damaged(path, "it does not start like a safetensors file")
+            raise damaged(path, "it does not start like a safetensors file")
         if 8 + length > size:
             raise _incomplete(path, f"its header needs {8 + length:,}", size)
         entries = json.loads(file.read(8, length))
     except OSError as error:
         raise _unreadable(path, error) from error
     except (ValueError, RecursionError) as error:
-        raise _damaged(path, "its header is not JSON") from error
+        raise damaged(path, "its header is not JSON") from error
     if not isinstance(entries, dict):
-        raise _damaged(path, "its header lists no tensors")
+        raise damaged(path, "its header lists no tensors")
     entries.pop("__metadata__", None)
 
     weights = [_weight(file, name, entry, 8 + length) for name, entry in entries.items()]
     weights.sort(key=lambda weight: (weight.start, weight.stop))
     for first, second in pairwise(weights):
         if first.stop > second.start:
-            raise _damaged(path, f"tensors {first.name!r} and {second.name!r} overlap")
+            raise damaged(path, f"tensors {first.name!r} and {second.name!r} overlap")
     if weights and weights[-1].stop > size:
         raise _incomplete(path, f"its tensors need {weights[-1].stop:,}", size)
     return weights
@@ -218,10 +230,10 @@ def _weight(file: WatchedFile, name: str, entry: object, data_start: int) -> Wei
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(start), int(stop)]}:
             if 0 <= start <= stop < 2**63 and all(type(size) is int for size in shape):
                 return Weight(file, name, dtype, tuple(shape), data_start + start, data_start + stop)
-    raise _damaged(file.path, f"the entry of tensor {name[:100]!r} is malformed")
+    raise damaged(file.path, f"the entry of tensor {name[:100]!r} is malformed")
 
 
-def _damaged(path: Path, finding: str) -> FormatError:
+def damaged(path: Path, finding: str) -> FormatError:
     return FormatError(f"{path} is damaged: {finding}. Download it again.")
 
 

@@ -21,7 +21,7 @@ YARN = {"rope_type": "yarn", "factor": 4}
             "'GPT2LMHeadModel'; quantkit converts BailingMoeV2ForCausalLM, ",
         ),
         ({"architectures": None, "model_type": "bert"}, "'bert'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "already quantized"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "already quantized"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -20,11 +20,13 @@ _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cach
 
 @dataclass(frozen=True)
 class Run:
-    """Consecutive rows of a weight, within one matrix: each expert has its own importance."""
+    """Evenly spaced rows of a weight, within one matrix: each expert has its own importance."""
 
     weight: Weight
     rows: range
     transposed: bool = False
+    columns: slice | None = None
+    """Those to take, before any transposing."""
 
 
 @dataclass(frozen=True)
@@ -48,14 +50,13 @@ def match_weights(weights: dict[str, Weight], layout: TensorMap, config: Setting
     matches: dict[str, Match] = {}
     placed: set[str] = set()
     for name, prefix, slot in layout.slots():
-        sources = slot.source if isinstance(slot.source, tuple) else (slot.source,)
-        source = next((one for one in sources if prefix + _first_name(one) in named), None)
+        source = _source_of(slot, named, prefix)
         # A tied output that has served as the embedding is not stored again.
         is_absent = source is None or named[prefix + _first_name(source)].name in placed
         if is_absent and slot.presence is not Presence.REQUIRED:
             continue
         try:
-            runs = list(_runs(named, prefix, source or sources[0], slot))
+            runs = list(_runs(named, prefix, source or slot.sources[0], slot))
         except KeyError as error:
             raise FormatError(
                 f"{config.path.parent} lacks the tensor for {name} ({error.args[0]}), which its config.json "
@@ -85,6 +86,17 @@ def plain_name(name: str) -> str:
     return _WRAPPERS.sub("", name, count=1)
 
 
+def _source_of(slot: Slot, named: dict[str, Weight], prefix: str) -> str | Part | None:
+    """The first that the checkpoint has. Where several have one name, the shape tells."""
+    present = [(one, named[name]) for one in slot.sources if (name := prefix + _first_name(one)) in named]
+    fitting = (
+        one
+        for one, weight in present
+        if weight is present[0][1] and weight.shape == (one.shape if isinstance(one, Part) else slot.shape)
+    )
+    return next(fitting, present[0][0]) if present else None
+
+
 def _first_name(source: str | Part) -> str:
     return source.name if isinstance(source, Part) else source.replace(EXPERT, "0")
 
@@ -95,9 +107,12 @@ def _runs(named: dict[str, Weight], prefix: str, source: str | Part, slot: Slot)
         weight = named[prefix + source.name]
         weight.check(source.shape)
         stride = weight.row_count // math.prod(shape[:-2])
-        count = shape[-1] if source.transposed else shape[-2]
-        for start in range(source.first_row, weight.row_count, stride):
-            yield Run(weight, range(start, start + count), source.transposed)
+        count = shape[-1] if source.transposed != source.of_columns else shape[-2]
+        taken = slice(source.first_row, source.first_row + count * source.step, source.step)
+        for start in range(0, weight.row_count, stride):
+            matrix = range(start, start + stride)
+            rows, columns = (matrix, taken) if source.of_columns else (matrix[taken], None)
+            yield Run(weight, rows, source.transposed, columns)
         return
     is_stack = EXPERT in source
     for expert in range(shape[0] if is_stack else 1):

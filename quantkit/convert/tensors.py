@@ -15,10 +15,11 @@ def matched_pieces(match: Match) -> Iterator[Piece]:
     slot, done = match.slot, 0
     for run in match.runs:
         origin = f"{run.weight.path}, tensor {run.weight.name!r}"
-        is_whole = run.transposed or len(run.weight.shape) == 1
+        is_whole = run.transposed or run.columns or len(run.weight.shape) == 1
         parts = [run.rows] if is_whole else row_ranges(run.rows, slot.shape[-1], slot.rotary_head_size or 1)
         for rows in parts:
-            count = len(rows) * run.weight.row_size // slot.shape[-1]
+            row_size = len(range(run.weight.row_size)[run.columns or slice(None)])
+            count = len(rows) * row_size // slot.shape[-1]
             yield Piece(range(done, done + count), partial(_read, slot, run, rows, count), origin)
             done += count
 
@@ -28,12 +29,13 @@ def computed_pieces(values: NDArray[np.float32], origin: str) -> Iterator[Piece]
 
 
 def _read(slot: Slot, run: Run, rows: range, count: int) -> Stored:
-    if run.transposed or slot.adjust:
-        values = run.weight.read(rows.start, rows.stop)
+    if run.transposed or run.columns or slot.adjust:
+        values = run.weight.read(rows.start, rows[-1] + 1)[:: rows.step][..., run.columns or slice(None)]
         values = values.T if run.transposed else values
         data, stored = as_stored(slot.adjust(values) if slot.adjust else values)
     else:
-        data, stored = run.weight.read_stored(rows.start, rows.stop)
+        data, stored = run.weight.read_stored(rows.start, rows[-1] + 1)
+        data = data.reshape(rows[-1] + 1 - rows.start, -1)[:: rows.step]
     if slot.columns:
         columns = data.reshape(count, slot.shape[-1], -1)
         data = np.concatenate([columns[:, part.start : part.stop] for part in slot.columns], axis=1)

@@ -18,6 +18,9 @@ _STAGES = ("normalizer", "piece_normalizer", "pre_tokenizer")
 _BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 # Publishers forget to mark these as special; llama.cpp's converter makes up for it too.
 _LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>", re.S)
+_GEMMA4_MARKER = re.compile(
+    r'<\|(channel|tool_call|tool_response|"\|)>|<(channel|tool_call|tool_response)\|>'
+)
 _MATCHING_FLAGS = ("lstrip", "rstrip", "single_word")
 _OWN_KEYS = "quantkit.tokenizer."  # for what llama.cpp has no key
 
@@ -58,8 +61,11 @@ def add_vocabulary(
     elif model.get("byte_fallback", bool, False) and not is_byte_level:
         if not ids.keys() >= _BYTE_TOKENS:
             raise tokenizer.unsupported("byte fallback without all 256 byte tokens")
-        writer.add_tokenizer_model("llama")
-        writer.add_tokenizer_pre("default")
+        if "gemma4" in families:
+            _add_gemma4(writer, merges, kinds, ids)
+        else:
+            writer.add_tokenizer_model("llama")
+            writer.add_tokenizer_pre("default")
         prefixes = _prefixes_a_space(tokenizer, steps, tokens)
         writer.add_add_space_prefix(config.get("add_prefix_space", bool, prefixes))
         writer.add_token_scores(_scores(tokens, merges))
@@ -89,6 +95,16 @@ def add_vocabulary(
     # Unless told, llama.cpp decides by the pre-tokenizer's name whether to drop spaces before punctuation.
     writer.add_bool("tokenizer.ggml.clean_spaces", config.get("clean_up_tokenization_spaces", bool, False))
     return ids
+
+
+def _add_gemma4(
+    writer: GGUFWriter, merges: list[tuple[str, str]], kinds: list[TokenType], ids: dict[str, int]
+) -> None:
+    """It ranks pairs by the list of merges. The markers of its thoughts and calls must show in a reply."""
+    writer.add_tokenizer_model("gemma4")
+    writer.add_token_merges([" ".join(pair) for pair in merges])
+    for text in filter(_GEMMA4_MARKER.fullmatch, ids):
+        kinds[ids[text]] = TokenType.USER_DEFINED
 
 
 def _scheme_of(model: Settings) -> str:

@@ -23,8 +23,10 @@ class Filler:
         body = model.model
         self._put_all(body, described.body, "")
         embedding = model.get_input_embeddings()
-        embedding.scale.fill_(described.embedding_scale)
-        embedding.to(self._dtype)
+        others = {getattr(body, path): scale for path, scale in described.other_embedding_scales.items()}
+        for table, scale in {embedding: described.embedding_scale, **others}.items():
+            table.scale.fill_(scale)
+            table.to(self._dtype)
         if "output.weight" in self._tensors:
             model.lm_head = self._linear(["output"])
         else:
@@ -57,14 +59,18 @@ class Filler:
         if isinstance(module, nn.Linear):
             return self._linear(names, fill.rows, fill.columns)
         if len(names) > 1:
-            *gate, up, down = (Stack(*self._packed(name)) for name in names)
-            return Experts(gate[0] if gate else None, up, down)
+            *gate, up, down = map(self._stack, names)
+            return Experts(gate[0] if gate else None, up, down, fill.activation)
         self._put_values(module, "weight", f"{names[0]}.weight", fill)
         if isinstance(module, nn.Conv1d) and f"{names[0]}.bias" in self._tensors:
             module.bias = nn.Parameter(self._bias(names[0], fill.rows))
         if hasattr(module, "variance_epsilon"):
             module.variance_epsilon = self._decoder.epsilon
         return module
+
+    def _stack(self, name: str) -> Stack:
+        (data, type_name), bias = self._packed(name), self._bias(name, ())
+        return Stack(data, type_name, None if bias is None else bias.reshape(len(data), -1))
 
     def _put_values(self, module: Any, leaf: str, name: str, fill: Fill) -> None:
         empty = getattr(module, leaf)

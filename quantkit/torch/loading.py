@@ -8,7 +8,7 @@ import torch
 
 from quantkit.errors import ArgumentError, DeviceError, UnsupportedError
 from quantkit.format import GGUFFile, open_gguf
-from quantkit.graph.derived import tensor_of
+from quantkit.graph.derived import source_of, tensor_of
 from quantkit.graph.hadamard import is_rotated
 from quantkit.kernels.backends import Choice, asked_choice
 from quantkit.kernels.proof import proven_for
@@ -55,7 +55,8 @@ def load(
     with file.reading():
         Filler(tensors, decoder, device, dtype).fill(built, described)
     blocks = tuple(f"blk.{index}." for index in range(decoder.layer_count))
-    if left := [name for name in file.tensors if name.startswith(blocks) and name not in tensors.used]:
+    running = {source_of(name) for node in engine.recording.nodes for name in node.weights}
+    if left := sorted(name for name in running - tensors.used if name.startswith(blocks)):
         raise unsupported(file, f"the tensor {left[0]}")
     if empty := [
         name for name, tensor in (*built.named_parameters(), *built.named_buffers()) if tensor.is_meta
@@ -78,9 +79,11 @@ def _described(file: GGUFFile) -> tuple[Engine, Decoder, TorchModel]:
         raise unsupported(file, f"the architecture {file.architecture}")
     if is_rotated(file):
         raise unsupported(file, "rotated weights (prism.hadamard.version)")
-    if scale := next((name for name in file.tensors if name.endswith(".scale")), None):
+    described = part_of(file.architecture, "torch_config").describe(file, decoder)
+    placed = tuple(f".{fill.tensors}" for fill in described.layer.values())
+    if scale := next((n for n in file.tensors if n.endswith(".scale") and not n.endswith(placed)), None):
         raise unsupported(file, f"scales beside its matrices ({scale})")
-    return engine, decoder, part_of(file.architecture, "torch_config").describe(file, decoder)
+    return engine, decoder, described
 
 
 def _precheck(headers: GGUFFile) -> None:

@@ -1,5 +1,7 @@
 """Modules whose `weight` is a frozen uint8 parameter, with the bytes that a GGUF file holds."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,8 +11,20 @@ from torch import Tensor, nn
 from quantkit.errors import ArgumentError
 from quantkit.format.mapping import reading_arrays
 from quantkit.kernels.backends import named_choice
+from quantkit.reference.formulas import Formula, Read, evaluate
 from quantkit.reference.types import type_named
 from quantkit.torch.operators import dequantize, linear
+
+_PRIMITIVES: dict[str, Callable[..., Tensor]] = {
+    **{name: getattr(torch, name) for name in ("add", "subtract", "multiply", "divide", "negative")},
+    "constant": torch.tensor,
+    "exp": lambda x: x.clamp(
+        max=math.log(torch.finfo(x.dtype).max) - 1
+    ).exp(),  # infinity would spoil gradients
+    "minimum": torch.minimum,
+    "maximum": torch.maximum,
+    "multiply_add": lambda a, b, c: a * b + c,
+}
 
 
 def _packed(data: Any, ndim: int) -> nn.Parameter:
@@ -91,29 +105,34 @@ class Embedding(_Packed, nn.Embedding):
 class Stack(_Packed):
     """One matrix for each expert."""
 
-    def __init__(self, data: Any, type_name: str) -> None:
+    def __init__(self, data: Any, type_name: str, bias: Tensor | None = None) -> None:
         self._hold(data, type_name, "auto", ndim=3)
+        self.register_parameter("bias", None if bias is None else nn.Parameter(bias))
 
     def forward(self, x: Tensor, experts: Tensor) -> Tensor:
-        return linear(x, self.weight, self.type_name, self.backend, experts)
+        product = linear(x, self.weight, self.type_name, self.backend, experts)
+        return product if self.bias is None else product + self.bias[experts].to(x.dtype)
 
 
 class Experts(nn.Module):
     """In the place of transformers' own, which hold gate and up in one tensor and so in one type.
 
-    Those without a gate square their ReLU.
+    Those without a gate square their ReLU. `activation` is of gate and up, if it is not the usual.
     """
 
-    def __init__(self, gate: Stack | None, up: Stack, down: Stack) -> None:
+    def __init__(self, gate: Stack | None, up: Stack, down: Stack, activation: Formula | None = None) -> None:
         super().__init__()
-        self.gate, self.up, self.down = gate, up, down
+        self.gate, self.up, self.down, self.activation = gate, up, down, activation
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         x = hidden_states[:, None].expand(-1, top_k_index.shape[1], -1)
         up = self.up(x, top_k_index)
-        inner = (
-            up.relu().square() if self.gate is None else nn.functional.silu(self.gate(x, top_k_index)) * up
-        )
+        if self.gate is None:
+            inner = up.relu().square()
+        elif self.activation is None:
+            inner = nn.functional.silu(self.gate(x, top_k_index)) * up
+        else:
+            inner = evaluate(self.activation, {Read(0): self.gate(x, top_k_index), Read(1): up}, _PRIMITIVES)
         return (self.down(inner, top_k_index) * top_k_weights[..., None]).sum(1).to(x.dtype)
 
 

@@ -4,6 +4,7 @@ from quantkit.graph import Ops
 from quantkit.models.config import Config
 from quantkit.models.decoder import Decoder
 from quantkit.models.mixers import DeltaNet
+from quantkit.models.positions import with_axes
 
 
 class Qwen35(Decoder):
@@ -15,6 +16,7 @@ class Qwen35(Decoder):
 
     def __init__(self, config: Config, ops: Ops) -> None:
         super().__init__(config, ops)
+        self.rope = with_axes(config, self.rope, interleaved=True)
         self.mixer = self.delta_net(config, self.epsilon)
         blocks, interval = len(self.heads), config.count("full_attention_interval", 4)
         usual = [(index + 1) % interval > 0 for index in range(blocks)]

@@ -19,7 +19,15 @@ from quantkit.models.config import Config
 from quantkit.models.keys import refuse_other_kinds, refuse_unread
 
 # A package's name can have no hyphen, so these have an underscore there.
-_HYPHENATED = ("gemma-embedding", "glm5-next", "gpt-oss", "muse-glimmer", "nomic-bert", "nomic-bert-moe")
+_HYPHENATED = (
+    "gemma-embedding",
+    "glm-dsa",
+    "glm5-next",
+    "gpt-oss",
+    "muse-glimmer",
+    "nomic-bert",
+    "nomic-bert-moe",
+)
 
 
 def architectures(part: str = "graph") -> list[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from quantkit.convert.checkpoint import Checkpoint, outlined
-from quantkit.convert.folder import is_checkpoint
+from quantkit.convert.folder import CONFIG, is_checkpoint
 from quantkit.convert.target import output_at
 from quantkit.errors import ArgumentError, FormatError, NumericError, StorageError, UnsupportedError
 from quantkit.format import GGUFFile, open_gguf
@@ -17,7 +17,7 @@ from quantkit.quantizer.recipes import PLAIN_RECIPES, Recipe, find_recipe, is_pl
 from quantkit.sources import cache
 from quantkit.sources.gguf_choice import GGUFChoice
 from quantkit.sources.projector_names import name_for
-from quantkit.sources.spec import DEFAULT_QUANT, ONLY_MODEL, parse_spec
+from quantkit.sources.spec import DEFAULT_QUANT, ONLY_MODEL, default_quant, parse_spec
 
 if TYPE_CHECKING:
     from quantkit.sources.hub import Repository
@@ -56,7 +56,9 @@ def _convert_projector(checkpoint: Checkpoint, target: Path, recipe: Recipe, pro
             conversion.convert(target, progress)
             logging.getLogger("quantkit").info(f"Its projector, for images, is {target}")
     except (FormatError, NumericError, UnsupportedError) as error:
-        logging.getLogger("quantkit").warning(f"No projector was written, so the model takes only text. {error}")
+        logging.getLogger("quantkit").warning(
+            f"No projector was written, so the model takes only text. {error}"
+        )
 
 
 def prepare_local(folder: Path, quant: str, progress: Progress, check: Check) -> Path:
@@ -76,6 +78,8 @@ def prepare_from_hub(repo: str, quant: str | None, progress: Progress, check: Ch
     wanted = quant or DEFAULT_QUANT
     entry = cache.hub_entry(repo, wanted)
     found = look_up(repo)
+    if not quant and (wanted := _default_of(found)) != DEFAULT_QUANT:
+        entry = cache.hub_entry(repo, ONLY_MODEL)
     if isinstance(found, Checkpoint):
         offline, recipe = found, plain_recipe_named(wanted)
         source = f"{repo}@{offline.folder.name}"
@@ -103,6 +107,14 @@ def prepare_from_hub(repo: str, quant: str | None, progress: Progress, check: Ch
     if check and (headers := _remote_headers(repository, names)):
         check(headers)
     return cache.fill(entry, source, lambda: download_into(entry, repository, names))
+
+
+def _default_of(found: "Repository | Checkpoint") -> str:
+    if isinstance(found, Checkpoint):
+        return default_quant(found.folder)
+    if not found.has_checkpoint or GGUFChoice(found.id, found.sizes).models:
+        return DEFAULT_QUANT
+    return default_quant(found.download([CONFIG])[0].parent)
 
 
 def _checked(checkpoint: Checkpoint, recipe: Recipe, check: Check) -> Checkpoint:

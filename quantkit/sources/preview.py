@@ -12,7 +12,7 @@ from quantkit.sources.cache import cached_model, local_entry
 from quantkit.sources.gguf_choice import GGUFChoice
 from quantkit.sources.hub_cache import cached_from_hub
 from quantkit.sources.resolve import resolve_model
-from quantkit.sources.spec import DEFAULT_QUANT, ONLY_MODEL, parse_spec
+from quantkit.sources.spec import DEFAULT_QUANT, ONLY_MODEL, default_quant, parse_spec
 
 if TYPE_CHECKING:
     from quantkit.sources.hub import Repository
@@ -24,9 +24,9 @@ Progress = Callable[[int, int], None]
 def preview(spec: str, progress: Progress) -> GGUFFile | dict[str, GGUFFile | Error]:
     """A repository of GGUF files with no QUANT gives each of its models, or why that cannot be read."""
     model = parse_spec(spec)
-    location, quant = model.location, model.quant or DEFAULT_QUANT
-    if isinstance(location, str):
+    if isinstance(location := model.location, str):
         return _from_hub(location, model.quant, progress)
+    quant = model.quant or default_quant(location)
     if os.path.isdir(location) and is_checkpoint(location) and not cached_model(local_entry(location, quant)):
         from quantkit.convert.checkpoint import Checkpoint, outlined
 
@@ -51,6 +51,8 @@ def _from_hub(repo: str, quant: str | None, progress: Progress) -> GGUFFile | di
         if not quant and (cached := cached or cached_from_hub(repo, ONLY_MODEL)):
             return open_gguf(cached)
         raise
+    if not quant and (wanted := prepare._default_of(found)) != DEFAULT_QUANT:
+        cached = cached_from_hub(repo, ONLY_MODEL)
     if isinstance(found, Checkpoint):
         return open_gguf(cached) if cached else outlined(found, wanted)
     choice = GGUFChoice(repo, found.sizes)

@@ -9,7 +9,7 @@ from quantkit.convert.folder import is_checkpoint
 from quantkit.errors import ArgumentError
 from quantkit.sources.cache import cached_model, local_entry
 from quantkit.sources.hub_cache import cached_from_hub
-from quantkit.sources.spec import DEFAULT_QUANT, ONLY_MODEL, parse_spec
+from quantkit.sources.spec import DEFAULT_QUANT, ONLY_MODEL, default_quant, parse_spec
 
 if TYPE_CHECKING:
     from quantkit.format import GGUFFile
@@ -30,7 +30,7 @@ def resolve_model(
     model = parse_spec(spec)
     location, quant = model.location, model.quant or DEFAULT_QUANT
     if isinstance(location, str):
-        for name in (quant,) if model.quant else (quant, ONLY_MODEL):
+        for name in (quant,) if model.quant else (ONLY_MODEL, quant):
             if path := cached_from_hub(location, name, repairs):
                 return path
         from quantkit.sources.prepare import prepare_from_hub
@@ -39,6 +39,7 @@ def resolve_model(
 
     is_folder = os.path.isdir(location)
     if is_folder and is_checkpoint(location):
+        quant = model.quant or default_quant(location)
         if path := cached_model(local_entry(location, quant), repairs=repairs):
             return path
         from quantkit.sources.prepare import prepare_local

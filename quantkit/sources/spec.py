@@ -1,15 +1,20 @@
 """Tells the forms of MODEL apart, without touching the network."""
 
+import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantkit.errors import ArgumentError, StorageError
+from quantkit.convert.folder import CONFIG
+from quantkit.errors import ArgumentError, Error, StorageError
+from quantkit.files import read_text
 
 DEFAULT_QUANT = "Q8_0"
-# Stands for the QUANT of a GGUF repository's one model, when none was asked for.
+# Stands for the QUANT, when none was asked for, of a GGUF repository's one model or of an encoder.
 ONLY_MODEL = "+only"
+_ENCODERS = ("bert", "roberta", "xlm-roberta", "camembert", "nomic_bert")
 
 _NAME = r"\w(?:(?!--|\.\.)[\w.-]){0,95}"
 _REPO = re.compile(f"{_NAME}/{_NAME}", re.ASCII)
@@ -25,6 +30,16 @@ class ModelSpec:
 
 def is_repository_name(text: str) -> bool:
     return bool(_REPO.fullmatch(text))
+
+
+def default_quant(checkpoint: Path) -> str:
+    """BERT's kind is small, and its outliers make rounding show in vectors and scores."""
+    with suppress(Error, OSError, ValueError, LookupError, TypeError, RecursionError):  # conversion says why
+        if (checkpoint / CONFIG).is_file() and json.loads(read_text(checkpoint / CONFIG))[
+            "model_type"
+        ] in _ENCODERS:
+            return "F16"
+    return DEFAULT_QUANT
 
 
 def parse_spec(spec: str | os.PathLike[str]) -> ModelSpec:

@@ -29,7 +29,7 @@ class Corpus:
     def chunks(
         self, tokenizer: Tokenizer, size: int, limit: int | None = None, *, parse_special: bool = False
     ) -> NDArray[np.int32]:
-        """[chunks, size], at most `limit`. If the model wants BOS, it replaces each chunk's first token."""
+        """[chunks, size], at most `limit`. BOS and EOS, if the model wants them, replace a chunk's ends."""
         length = len(self._text) if limit is None else 5 * (limit * size + _SPARE_TOKENS)
         while True:
             tokens = tokenizer.encode(self._text[:length], parse_special=parse_special)
@@ -46,4 +46,6 @@ class Corpus:
         chunks = np.array(tokens[: min(count, limit or count) * size], np.int32).reshape(-1, size)
         if tokenizer.adds_bos and tokenizer.bos_id is not None:
             chunks[:, 0] = tokenizer.bos_id
+        if tokenizer.adds_eos and tokenizer.eos_id is not None:  # an encoder attends to it most of all
+            chunks[:, -1] = tokenizer.eos_id
         return chunks

@@ -73,6 +73,8 @@ def load(
 
 def _described(file: GGUFFile) -> tuple[Engine, Decoder, TorchModel]:
     engine = Engine(file, Settings(device="cpu"))  # which checks every tensor
+    if engine.pooling:
+        raise unsupported(file, "no logits, only vectors or scores")
     decoder = engine.architecture
     assert isinstance(decoder, Decoder)
     if file.architecture not in architectures("torch_config"):

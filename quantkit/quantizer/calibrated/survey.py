@@ -158,7 +158,8 @@ class Survey:
         for name in layer.weights:
             with _probing(layer, name):
                 self._state[_PROBED + _EMBEDDING] = layer.embed(tokens)
-            if "output.weight" in self._trial.file.tensors:  # or else it is rounded as the head
+            # Without an output matrix, a model that gives logits has it rounded as the head.
+            if "output.weight" in self._trial.file.tensors or self._trial.engine.pooling:
                 self._note_ratios(name, _EMBEDDING, self._errors([name], 0, None)[name])
 
     def _pass(self, layer: Layer, index: int) -> None:
@@ -245,6 +246,11 @@ class Survey:
         totals = dict.fromkeys([*probed, *head.weights], 0.0)
         for index, clean in enumerate(halves["clean"]):
             rows = head.watch([clean, *(rows[index] for rows in probed.values())], [head.output])
+            if self._trial.engine.pooling:  # with no logits, what counts is how far the final states move
+                (final,) = next(rows)
+                for key, (moved,) in zip(probed, rows, strict=True):
+                    totals[key] += float(np.square((moved - final) * per_norm(final)).sum(axis=1).mean())
+                continue
             base = _log_probabilities(next(rows)[0])
             for key, (logits,) in zip(probed, rows, strict=True):
                 totals[key] += _divergence(base, logits)

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from quantkit.checks import MAX_SLOTS
+from quantkit.cli.images import projector_options
 from quantkit.cli.options import (
     cache_options,
     context_options,
@@ -69,6 +70,7 @@ def _hosts(context: click.Context, parameter: click.Parameter, texts: tuple[str,
     help="The same for each GPU.  [default: measured; 500GB with --vram]",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@projector_options
 @context_options
 @cache_options
 @snapshot_options
@@ -104,9 +106,13 @@ def command(
     from quantkit.evaluate.forecast import Forecaster
     from quantkit.runtime.options.settings import Settings
     from quantkit.sources.preview import preview
+    from quantkit.sources.projectors import projector_for
 
-    forecaster = Forecaster(Settings(**options), ram_bandwidth, vram_bandwidth, hosts)
+    forecaster = Forecaster(settings := Settings(**options), ram_bandwidth, vram_bandwidth, hosts)
     with progress_bar("Reading headers") as advance:
         found = preview(model, advance)
+    files = found.values() if isinstance(found, dict) else [found]
+    if first := next((file for file in files if not isinstance(file, Exception)), None):
+        forecaster.projector = projector_for(model, first, settings.mmproj, headers_only=True)
     report = forecaster.compare(model, found) if isinstance(found, dict) else forecaster.report(model, found)
     click.echo(json.dumps(report) if as_json else "\n".join(map(printable, lines_of(report))))

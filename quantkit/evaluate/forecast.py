@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from quantkit.errors import ArgumentError, Error
 from quantkit.format import GGUFFile
@@ -18,6 +18,9 @@ from quantkit.runtime.placement.layout import Placement
 from quantkit.runtime.placement.placer import Placer
 from quantkit.runtime.placement.traffic import decode_seconds
 from quantkit.runtime.placement.wording import contents_text, expert_layers_on, layers_on
+
+if TYPE_CHECKING:
+    from quantkit.vision.projector import Projector
 
 _USUAL_RAM_BANDWIDTH, _USUAL_VRAM_BANDWIDTH = 60e9, 500e9
 
@@ -41,6 +44,7 @@ class Forecaster:
         """`hosts` has the RAM, and then each GPU's memory, of every machine in a pipeline."""
         machines = [replace(settings, ram=ram, vram=vram) for ram, *vram in hosts] or [settings]
         self._settings = settings
+        self.projector: Projector | str = ""
         self._hosts = [Host(host_memory(each.ram), list(gpus_for(each))) for each in machines]
         self._gpus = [gpu for host in self._hosts for gpu in host.gpus]
         if vram_bandwidth and not self._gpus:
@@ -68,7 +72,7 @@ class Forecaster:
         return [_Part(placer, placer.place(engine.context)) for placer in placers]
 
     def report(self, name: str, file: GGUFFile) -> dict[str, Any]:
-        engine = Engine(file, self._settings)
+        engine = Engine(file, self._settings, self.projector)
         parts = self._parts(engine)
         capacity, verdict = parts[0].layout.capacity, self._verdict(engine, parts)
         devices = [
@@ -76,6 +80,7 @@ class Forecaster:
             for number, part in enumerate(parts)
             for device in part.layout.shares
         ]
+        home, size = engine.vision.home_in(parts[0].layout) if engine.vision else ("", 0)
         on_gpus = (part.placer.largest_context(gpus_only=True) for part in parts)
         return {
             "model": name,
@@ -93,6 +98,7 @@ class Forecaster:
             "cache_type_k": capacity.key_type,
             "cache_type_v": capacity.value_type if _keeps_values(engine) else capacity.key_type,
             "estimated_decode_tokens_per_s_when_full": self._speed(engine, parts, engine.context),
+            "image_encoder": {"device": home, "bytes": size} if home else None,
             "devices": devices,
         }
 
@@ -104,7 +110,7 @@ class Forecaster:
                 try:
                     if isinstance(file, Error):
                         raise file
-                    engine = Engine(file, self._settings)
+                    engine = Engine(file, self._settings, self.projector)
                     quants.append({"name": label, **self._verdict(engine, self._parts(engine))})
                 except Error as error:
                     errors.append({"name": label, "fits": False, "error": str(error)})

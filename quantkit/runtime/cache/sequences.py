@@ -70,7 +70,7 @@ def within_windows(
 ) -> Iterator[dict[Hashable, Sequence[int]]]:
     """The rows in order, in steps for which there are window pages. Each must run before the next is made.
 
-    A draft stays whole, and so does a run of negative tokens: those are an image's, and see each other.
+    A draft stays whole. So does a run of negative tokens, which is an image, if its rows see each other.
     """
     rest = deque(additions.items())
     while rest:
@@ -81,7 +81,7 @@ def within_windows(
             assert view
             if (cut := (view.stop + room) * PAGE - start) < len(tokens):
                 cut = min(cut, len(tokens) - drafted - 1)
-                while cut > 0 and tokens[cut - 1] < 0 and tokens[cut] < 0:
+                while windows.sizes.keeps_images_whole and cut > 0 and max(tokens[cut - 1 : cut + 1]) < 0:
                     cut -= 1
                 part |= {name: tokens[:cut]} if cut > 0 else {}
                 rest.appendleft((name, tokens[max(cut, 0) :]))

@@ -24,6 +24,7 @@ class WindowSizes:
     page_count: int
     """`reach + 1` for each sequence, and enough more for one of them to take a step."""
     host_page_count: int
+    keeps_images_whole: bool = False
 
 
 @dataclass

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import click
 
 from bench.common import COUNT, FILE, QUANTKIT, median_and_spread, output_of, print_table, threads_option
-from bench.standard_models import hybrid_models, standard_models
+from bench.standard_models import hybrid_models, standard_models, windowed_models
 
 HEADINGS = ["Model", "Depth", "Phase", "quantkit", "llama.cpp", "Its `-fa`, `--repack`", "Ratio"]
 _CLOSE_TO_BEST = 0.95
@@ -106,6 +106,7 @@ class Race:
 @click.command(context_settings={"show_default": True})
 @click.argument("models", nargs=-1, type=FILE)
 @click.option("--hybrids", is_flag=True, help="Time the synthetic Qwen3.5 models, beside any MODELS.")
+@click.option("--windowed", is_flag=True, help="Time the synthetic Gemma 4 and gpt-oss models, likewise.")
 @llama_bench_option
 @click.option("-p", "prompt", type=COUNT, default=512, help="Tokens in the prompt.")
 @click.option("-n", "decode", type=COUNT, default=128, help="Tokens to decode.")
@@ -123,6 +124,7 @@ class Race:
 def main(
     models: Sequence[Path],
     hybrids: bool,
+    windowed: bool,
     program: str,
     prompt: int,
     decode: int,
@@ -136,7 +138,7 @@ def main(
     llama.cpp is given its fastest settings, for each model and phase.
     """
     options = ("-p", prompt, "-n", decode, "-t", threads, "-r", repetitions)
-    models = [*models, *(hybrid_models() if hybrids else [])]
+    models = [*models, *(hybrid_models() if hybrids else []), *(windowed_models() if windowed else [])]
     races = [Race(program, model, options, rounds) for model in models or standard_models()]
     rows = [row for race in races for row in race.rows(depths)]
     click.echo(

@@ -2,9 +2,11 @@
 
 import tempfile
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import click
 import gguf
@@ -17,7 +19,9 @@ from quantkit.format import GGUFFile, Tensor, TensorSource, open_gguf, write_ggu
 from quantkit.quantizer.recipes import RECIPES, recipe_named
 from quantkit.quantizer.selection import Selection
 from quantkit.reference.types import GGMLType
+from tests.tiny_decoders import DECODERS
 from tests.tiny_models import CASES, YARN, Tiny, write_llama
+from tests.tiny_parts import Block, Shapes, Uniform
 
 
 @dataclass(frozen=True)
@@ -44,25 +48,29 @@ TOY = Llama("toy", "Q4_0", 2, width=64, ffn=96, heads=2, kv_heads=2, vocab=300)
 
 
 @dataclass(frozen=True)
-class Hybrid:
+class Shaped:
+    """Some layers of a real model."""
+
     name: str
     recipe: str
     model: Tiny
     tied_output: bool
     vocab: int = 248320
+    listed: Callable[[int], dict[str, Any]] = lambda layers: {}
+    """The keys that depend on the count of layers."""
 
     @property
     def file_name(self) -> str:
         return f"synthetic-{self.name}-{self.model.keys['block_count']}-layers-{self.recipe}.gguf"
 
-    def with_layers(self, layers: int) -> "Hybrid":
-        return replace(self, model=self.model.but({"block_count": layers}))
+    def with_layers(self, layers: int) -> "Shaped":
+        return replace(self, model=self.model.but({"block_count": layers, **self.listed(layers)}))
 
-    def narrow(self) -> "Hybrid":
+    def narrow(self) -> "Shaped":
         """Small, but a recipe gives it the same types."""
-        keys = {
-            key: min(size, self.model.keys[key]) for key, size in _NARROW.items() if self.model.keys.get(key)
-        }
+        own = self.model.keys
+        keys: dict[str, Any] = {key: min(size, own[key]) for key, size in _NARROW.items() if own.get(key)}
+        keys |= {key: (int(np.min(own[key])) - 1) % 256 + 1 for key in _ROW_LENGTHS if own.get(key)}
         return replace(self, model=self.model.but(keys), vocab=TOY.vocab)
 
     def write(self, path: Path, types: dict[str, str]) -> Path:
@@ -104,37 +112,112 @@ _MIXTURE = {
     "expert_shared_feed_forward_length": 512,
 }
 _SAMPLE_BLOCKS = 4096
+_ROW_LENGTHS = ("embedding_length", "feed_forward_length", "expert_feed_forward_length")
 _NARROW = {
-    "embedding_length": 256,
-    "feed_forward_length": 256,
-    "expert_feed_forward_length": 256,
     "expert_count": 9,  # recipes have rules for exactly 8
     "attention.key_length": 64,
     "attention.value_length": 64,
+    "rope.dimension_count": 64,
     "ssm.state_size": 8,
     "ssm.inner_size": 256,
 }
-QWEN35_4B = Hybrid("Qwen3.5-4B", "Q4_K_M", CASES["qwen35"].but(_QWEN35 | _DENSE), tied_output=True)
+QWEN35_4B = Shaped("Qwen3.5-4B", "Q4_K_M", CASES["qwen35"].but(_QWEN35 | _DENSE), tied_output=True)
 """With 8 of its 32 layers."""
-QWEN35_35B = Hybrid(
+QWEN35_35B = Shaped(
     "Qwen3.5-35B-A3B", "Q4_K_M", CASES["qwen35moe"].but(_QWEN35 | _MIXTURE), tied_output=False
 )
 """With 4 of its 40."""
-HYBRIDS = {hybrid.name: hybrid for hybrid in (QWEN35_4B, QWEN35_35B)}
+HYBRIDS = {shaped.name: shaped for shaped in (QWEN35_4B, QWEN35_35B)}
+
+_GEMMA4 = {
+    "context_length": 131072,
+    "attention.key_length": 512,
+    "attention.value_length": 512,
+    "attention.key_length_swa": 256,
+    "attention.value_length_swa": 256,
+    "attention.layer_norm_rms_epsilon": 1e-6,
+    "rope.freq_base": 1e6,
+    "rope.freq_base_swa": 1e4,
+    "rope.dimension_count_swa": 256,
+    "final_logit_softcapping": 30.0,
+}
+_E2B = {"embedding_length": 1536, "attention.head_count_kv": 1, "attention.sliding_window": 512}
+_A4B = {
+    "embedding_length": 2816,
+    "feed_forward_length": 2112,
+    "attention.head_count": 16,
+    "attention.sliding_window": 1024,
+    "expert_count": 128,
+    "expert_used_count": 8,
+    "expert_feed_forward_length": 704,
+}
+_GPT_OSS = {
+    "context_length": 131072,
+    "embedding_length": 2880,
+    "feed_forward_length": 2880,
+    "attention.head_count": 64,
+    "attention.head_count_kv": 8,
+    "attention.sliding_window": 128,
+    "rope.freq_base": 150000.0,
+    "rope.scaling.factor": 32.0,
+    "rope.scaling.original_context_length": 4096,
+    "expert_count": 32,
+    "expert_used_count": 4,
+    "expert_feed_forward_length": 2880,
+}
 
 
-def write_synthetic(path: Path, model: Llama | Hybrid) -> None:
+def _e2b_layers(count: int) -> dict[str, Any]:
+    """As in the real one, up to 4 in 7 share a cache, in whole periods."""
+    shared = min(count * 4 // 7 // 5 * 5, max(0, count - 5))
+    return {
+        "attention.shared_kv_layers": shared,
+        "attention.sliding_window_pattern": [(count - 1 - index) % 5 > 0 for index in range(count)],
+        "feed_forward_length": [6144] * (count - shared) + [12288] * shared,
+    }
+
+
+def _a4b_layers(count: int) -> dict[str, Any]:
+    is_local = [(count - 1 - index) % 6 > 0 for index in range(count)]
+    kv_heads = [8 if flag else 2 for flag in is_local]
+    return {"attention.sliding_window_pattern": is_local, "attention.head_count_kv": kv_heads}
+
+
+def _mild_biases(block: Block) -> Shapes:
+    """Large ones would send every token to the same experts."""
+    shape = block["expert_count"], block.width
+    return {f"ffn_{role}_exps.bias": Uniform(shape, -0.01, 0.01) for role in ("gate", "up", "down")}
+
+
+_GPT_OSS_MODEL = replace(DECODERS["gpt-oss"], block=(*DECODERS["gpt-oss"].block, _mild_biases)).but(_GPT_OSS)
+_E2B_MODEL, _A4B_MODEL = (
+    DECODERS["gemma4"].but(_GEMMA4 | _E2B),
+    DECODERS["gemma4-experts"].but(_GEMMA4 | _A4B),
+)
+WINDOWED = {
+    shaped.name: shaped
+    for shaped in (
+        Shaped("Gemma-4-E2B", "Q4_K_M", _E2B_MODEL, True, 262144, _e2b_layers).with_layers(10),
+        Shaped("Gemma-4-26B-A4B", "Q4_K_M", _A4B_MODEL, True, 262144, _a4b_layers).with_layers(6),
+        Shaped("gpt-oss-20b", "MXFP4_MOE", _GPT_OSS_MODEL, False, 201088).with_layers(4),
+    )
+}
+"""The real ones have 35, 30 and 24 layers."""
+
+
+def write_synthetic(path: Path, model: Llama | Shaped) -> None:
     if isinstance(model, Llama):
         _write_llama(path, model)
     else:
-        _write_hybrid(path, model)
+        _write_shaped(path, model)
 
 
-def _write_hybrid(path: Path, hybrid: Hybrid) -> None:
+def _write_shaped(path: Path, shaped: Shaped) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        types = _chosen(hybrid.narrow().write(Path(folder, "narrow.gguf"), {"*": "F16"}), hybrid.recipe)
+        types = _chosen(shaped.narrow().write(Path(folder, "narrow.gguf"), {"*": "F16"}), shaped.recipe)
         types = {"output.weight": types["token_embd.weight"]} | types  # a tied model's is drawn, and dropped
-        with open_gguf(hybrid.write(Path(folder, "wide.gguf"), types)) as file:
+        types["per_layer_model_proj.weight"] = "F16"  # which recipes leave as it is
+        with open_gguf(shaped.write(Path(folder, "wide.gguf"), types)) as file:
             write_gguf(path, file.typed_metadata(), map(_redrawn, file.tensors.values()))
 
 
@@ -225,13 +308,13 @@ def _copy(tensor: Tensor, prefix: str) -> TensorSource:
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--shape", type=click.Choice(["Llama-2-7B", *HYBRIDS]), default="Llama-2-7B")
-@click.option("--layers", type=COUNT, help="By default all of the llama's, 8 of the 4B's and 4 of the 35B's.")
+@click.option("--shape", type=click.Choice(["Llama-2-7B", *HYBRIDS, *WINDOWED]), default="Llama-2-7B")
+@click.option("--layers", type=COUNT, help="By default all of the llama's, and a few of the others'.")
 @click.option("--type", "recipe", type=click.Choice(list(RECIPES), case_sensitive=False), default="Q4_0")
 @click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path))
 def main(shape: str, layers: int | None, recipe: str, output: Path | None) -> None:
     """Write a model with random weights, and print its path."""
-    model: Llama | Hybrid = replace(HYBRIDS.get(shape, LLAMA_2_7B), recipe=recipe)
+    model: Llama | Shaped = replace((HYBRIDS | WINDOWED).get(shape, LLAMA_2_7B), recipe=recipe)
     if layers:
         model = model.with_layers(layers)
     output = output or MODEL_FOLDER / model.file_name

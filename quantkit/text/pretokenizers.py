@@ -203,7 +203,7 @@ PRE_TOKENIZERS: Mapping[str, PreTokenizer] = {
 
 _UNICODE_CASES = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _PUBLISHED_SCRIPTS = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
-_PUNCTUATION = "Punctuation"
+_PUNCTUATION, _JOINED_TO_NEXT = "Punctuation", "MergedWithNext"
 # Where a family's tokenizer.json spells its rule otherwise than the table does.
 _PUBLISHED = {
     "gpt-4o": (
@@ -214,6 +214,7 @@ _PUBLISHED = {
         r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|"
         + _BLANKS,
     ),
+    "laguna": (_JOINED_TO_NEXT, r"(?:\r?\n)+(?!\r?\n)", _QWEN2),
     "falcon": (_PUNCTUATION, _GPT2, _NUMBER, "[0-9][0-9][0-9]"),
     "deepseek-coder": (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _PUBLISHED_SCRIPTS, _DIGIT),
     "deepseek-llm": (
@@ -280,6 +281,8 @@ def _splits_of(step: dict[str, Any]) -> list[str]:
             keeps_matches = step.get("behavior") == "Removed" and step.get("invert")
             if step.get("behavior") == "Isolated" or (keeps_matches and pattern.endswith(_SPACES)):
                 return [pattern]
+            if step.get("behavior") == _JOINED_TO_NEXT and not step.get("invert"):
+                return [_JOINED_TO_NEXT, pattern]
     return ["(unknown step)"]
 
 

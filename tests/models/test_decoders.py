@@ -9,6 +9,7 @@ import quantkit
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.options.settings import Settings
 from tests.models.test_against_llama_cpp import BACKENDS, ask_llama_cpp
+from tests.placement.test_segments import REFERENCE, logits_in_steps, plan_of, scattered
 from tests.tiny_decoders import DECODERS
 from tests.tiny_parts import Uniform
 
@@ -133,3 +134,10 @@ def test_gemma4_has_no_cache_for_its_readers_and_loads_no_per_layer_table(tmp_pa
 def test_what_cannot_be_honoured_is_refused(tmp_path, name, keys, message):
     with pytest.raises(quantkit.Error, match=message):
         engine_of(DECODERS[name].but(keys), tmp_path)
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4-experts", "gpt-oss", "mistral3"])
+def test_any_cut_between_devices_leaves_it_exact(tmp_path, name):
+    engine = engine_of(DECODERS[name], tmp_path)
+    want = logits_in_steps(plan_of(engine, engine.new_device(REFERENCE)))
+    np.testing.assert_array_equal(logits_in_steps(scattered(engine, [REFERENCE] * 3, seed=0)), want)

@@ -13,7 +13,7 @@ from quantkit.runtime.options.settings import Settings
 from tests.kernels.harness import nmse
 from tests.models.test_decoders import require
 from tests.quantizer.commands import quantize
-from tests.quantizer.test_calibrated import divergence, out, text, types_of  # noqa: F401
+from tests.quantizer.test_calibrated import out, text  # noqa: F401
 from tests.quantizer.test_recipes import compare
 from tests.runtime.common import some_tokens
 from tests.tiny_decoders import DECODERS
@@ -40,14 +40,27 @@ def test_layer_by_layer_gives_the_models_logits(name, tmp_path):
         assert nmse(got, model.logits(tokens.tolist())) < 1e-8
 
 
-@pytest.mark.parametrize("name", ["gemma4"])
-def test_compensation_beats_importance_alone(name, text, out, tmp_path):  # noqa: F811
-    model, plain = DECODERS[name].write(tmp_path / "m.gguf", types="F16"), tmp_path / "plain.gguf"
-    options = ("--type", "Q4_K_S", "--calibration", text, "-c", 64, "--chunks", 12, "--backend", "reference")
-    quantize(model, out, *options)
-    quantize(model, plain, *options, "--no-compensation")
-    assert types_of(out) == types_of(plain)
-    assert divergence(out, model, text) < 0.9 * divergence(plain, model, text)
+def test_gemma4_meets_a_target_with_compensation(text, out, tmp_path):  # noqa: F811
+    sizes = ("embedding_length", "feed_forward_length", "embedding_length_per_layer_input")
+    model = DECODERS["gemma4"].but(dict.fromkeys(sizes, 64)).write(tmp_path / "m.gguf", types="F16")
+    quantize(
+        model,
+        out,
+        "--target-bpw",
+        7.5,
+        "--calibration",
+        text,
+        "-c",
+        16,
+        "--chunks",
+        4,
+        "--backend",
+        "reference",
+    )
+    tensors = open_gguf(out).tensors.values()
+    assert 0.99 * 7.5 <= 8 * sum(one.nbytes for one in tensors) / sum(one.size for one in tensors) <= 7.5
+    got, want = (quantkit.load(path, backend="reference").logits(some_tokens(20)) for path in (out, model))
+    assert nmse(got, want) < 0.02
 
 
 def test_no_recipe_rounds_the_experts_of_gpt_oss_again(tmp_path):

@@ -82,16 +82,21 @@ def load(
     ctx_checkpoints: int | None = None,
     cache_ram: int | None = None,
     pooling: str = "auto",
+    swa_full: bool = False,
+    prompt_cache: str | os.PathLike[str] | None = None,
+    cache_disk: int | None = None,
     mmproj: str | os.PathLike[str] | bool | None = None,
     image_max_tokens: int | None = None,
 ) -> Model:
     """Load any form of MODEL for inference.
 
-    `context` is in tokens: by default 4096, or the trained context if that is less; 0 asks for the trained
-    one. `threads` defaults to the usable physical cores. The RoPE arguments override the file's.
+    `context` is in tokens: by default the trained one, as far as memory allows; 0 asks for all of
+    it. `threads` defaults to the usable physical cores. The RoPE arguments override the file's.
     The KV cache's types are f16, the default, or q8_0. Placement is automatic but for the six arguments that
     mean what `quantkit run`'s -ngl, --cpu-moe, --n-cpu-moe, -ts, -ot and --placement do.
-    `ctx_checkpoints` and `cache_ram` (MiB) limit the number and the memory of snapshots of recurrent state.
+    `ctx_checkpoints` and `cache_ram` (MiB) limit the number and the memory of snapshots of state and windows.
+    With `swa_full`, layers that see only a window keep their whole cache. `prompt_cache` is a folder in which
+    prefixes are kept, up to `cache_disk` MiB.
     `mmproj` is the projector that lets the model see images: by default its own, if one is found; False for
     none. `image_max_tokens` sets how finely an image is read.
     `pooling` is mean, cls, last or rank for `embed` and `rerank`, or none to generate; auto is the file's.
@@ -124,6 +129,9 @@ def load(
         ctx_checkpoints=ctx_checkpoints,
         cache_ram=cache_ram,
         pooling=pooling,
+        swa_full=swa_full,
+        prompt_cache=prompt_cache,
+        cache_disk=cache_disk,
         mmproj=True if mmproj is None else mmproj,
         image_max_tokens=image_max_tokens,
     )

@@ -3,12 +3,14 @@
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 from quantkit.errors import ArgumentError
 from quantkit.format import GGUFFile, open_gguf
 from quantkit.notices import no_notices
 from quantkit.runtime.engine import Engine
+from quantkit.runtime.fitting import announce_context, fitted
 from quantkit.runtime.options.settings import Settings
 from quantkit.runtime.precheck import precheck
 from quantkit.sources.projectors import projector_for
@@ -31,7 +33,9 @@ def open_engine(
     with progress or nullcontext() as advance:
         file = open_gguf(resolve_model(model, advance, check))
         projector = projector_for(model, file, settings.mmproj, advance)
-    return Engine(file, settings, projector)
+    engine = fitted(partial(Engine, file, projector=projector), settings)
+    announce_context(engine, settings)
+    return engine
 
 
 def open_pipeline(
@@ -53,9 +57,7 @@ def open_pipeline(
         with progress or nullcontext() as advance:
             file = open_gguf(resolve_model(model, advance, check))
             projector = projector_for(model, file, settings.mmproj, advance)
-        with no_notices() if ranks.rank else nullcontext():
-            engine = Engine(file, settings, projector)
-        join(engine, settings, ranks)
+        engine = join(partial(Engine, file, projector=projector), settings, ranks)
     if on_failure:
         ranks.failure.add_done_callback(lambda failure: on_failure(failure.result()))
     return engine

@@ -89,6 +89,15 @@ class LlamaCpp:
             settings["rope_freq_scale"] = 1 / rope_scale
         if yarn_orig_ctx is not None:
             settings["yarn_orig_ctx"] = yarn_orig_ctx
+        return self._decode(path, ids, settings, lora)[0]
+
+    def context_log(self, path: Path, **settings: float) -> str:
+        """What it prints on making a context with those fields of llama_context_params."""
+        return self._decode(path, [0], settings, None)[1]
+
+    def _decode(
+        self, path: Path, ids: list[int], settings: dict[str, float], lora: dict[Path, float] | None
+    ) -> tuple[NDArray[np.float32], str]:
         # Another process, because llama.cpp aborts on a model it dislikes and brings its own OpenMP.
         with tempfile.TemporaryDirectory() as folder:
             request, output = Path(folder, "request.json"), Path(folder, "logits.f32")
@@ -102,8 +111,8 @@ class LlamaCpp:
                 "output": str(output),
             }
             request.write_text(json.dumps(arguments), encoding="utf-8")
-            _run([sys.executable, "-I", Path(__file__).with_name("libllama.py"), request])
-            return np.fromfile(output, np.float32).reshape(len(ids), -1)
+            done = _run([sys.executable, "-I", Path(__file__).with_name("libllama.py"), request])
+            return np.fromfile(output, np.float32).reshape(len(ids), -1), done.stderr
 
 
 def _run(command: Sequence[object], check: bool = True) -> subprocess.CompletedProcess[str]:

@@ -29,7 +29,6 @@ _FACTS = (
         "-kvo --kv-offload", "a layer's KV cache is always on its device", opposites="-nkvo --no-kv-offload"
     ),
     _Fact("--no-context-shift", "a reply always ends when the context is full", opposites="--context-shift"),
-    _Fact("--swa-full", "layers with a window always keep a whole KV cache"),
     _Fact("--metrics", "/metrics is always served"),
     _Fact("--no-slots", "there is no /slots"),
     _Fact("--mmap", "the file is always mapped", opposites="--no-mmap"),

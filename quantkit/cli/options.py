@@ -123,7 +123,7 @@ context_options = _together(
         "--ctx-size",
         "context",
         type=click.IntRange(0, MAX_CONTEXT),
-        help="Context in tokens; 0 for the trained one.  [default: 4096 at most]",
+        help="Context in tokens; 0 for the trained one.  [default: as much of that as fits]",
     ),
     rope_options,
 )
@@ -242,7 +242,7 @@ snapshot_options = _together(
         "--swa-checkpoints",
         type=click.IntRange(0, MAX_SNAPSHOTS),
         metavar="N",
-        help="Snapshots of recurrent state to keep, for each slot.  [default: 8, or fewer above 1 GiB]",
+        help="Snapshots of state and windows to keep, for each slot.  [default: 8, or fewer above 1 GiB]",
     ),
     click.option(
         "-cram",
@@ -250,6 +250,24 @@ snapshot_options = _together(
         type=click.IntRange(min=-1),
         metavar="MiB",
         help="The most memory for those snapshots; -1 for no limit.",
+    ),
+    click.option(
+        "--swa-full", is_flag=True, help="Keep the whole KV cache of layers that see only a window."
+    ),
+)
+
+prefix_options = _together(
+    click.option(
+        "--prompt-cache",
+        "--slot-save-path",
+        metavar="FOLDER",
+        help="Keep the prefixes of prompts there, for later runs too.",
+    ),
+    click.option(
+        "--cache-disk",
+        type=click.IntRange(min=-1),
+        metavar="MiB",
+        help="The most space for those; -1 for no limit.  [default: 8192]",
     ),
 )
 

@@ -25,7 +25,12 @@ def lines_of(report: _Report) -> Iterator[str]:
     types = "/".join(dict.fromkeys([report["cache_type_k"], report["cache_type_v"]]))
     size, cells = size_text(report["kv_cache_bytes"]), report["kv_cache_cells"]
     yield f"KV cache:        {size}, {cells:,} cells of {types}"
-    if report["state_bytes"]:
+    if report["window_cells"]:
+        snapshots = f"room for {report['window_snapshots']:,} snapshot(s) in RAM, counted as state"
+        yield f"Windowed layers: {report['window_cells']:,} cells, and {snapshots}"
+    if report["lookup_bytes"] >> 20:
+        yield f"Left on disk:    {size_text(report['lookup_bytes'])}, of which only the rows in use are read"
+    if report["state_sequences"]:
         copies = f"{report['state_sequences']:,} sequence(s) and {report['state_snapshots']:,} snapshot(s)"
         yield f"State:           {size_text(report['state_bytes'])}, for {copies}, whatever the context"
     if encoder := report["image_encoder"]:

@@ -14,6 +14,7 @@ from quantkit.cli.options import (
     context_options,
     device_options,
     placement_options,
+    prefix_options,
     rank_split_option,
     sampling_options,
     snapshot_options,
@@ -64,6 +65,7 @@ _BYTES_IN_A_TOKEN = 256  # at most; it only bounds endless input
 @context_options
 @cache_options
 @snapshot_options
+@prefix_options
 @threads_option
 @device_options
 @placement_options

@@ -19,6 +19,7 @@ from quantkit.cli.options import (
     device_options,
     parse_size,
     placement_options,
+    prefix_options,
     rank_split_option,
     sampling_options,
     snapshot_options,
@@ -136,6 +137,7 @@ def _variables(context: click.Context, parameter: click.Parameter, value: str) -
 @click.option("--rope-freq-scale", type=FiniteFloat(1e-6, 1000), help="1 / --rope-scale.")
 @cache_options
 @snapshot_options
+@prefix_options
 @threads_option
 @click.option("-tb", "--threads-batch", type=click.IntRange(1, MAX_THREADS), help="The same.")
 @device_options

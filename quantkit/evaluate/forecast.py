@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING, Any
 from quantkit.errors import ArgumentError, Error
 from quantkit.format import GGUFFile
 from quantkit.graph.weights import Weights
-from quantkit.notices import each_notice_once
+from quantkit.notices import each_notice_once, no_notices
 from quantkit.runtime.cache.step import PAGE
 from quantkit.runtime.distributed.hosts import Host, deal_layers
 from quantkit.runtime.engine import Engine
+from quantkit.runtime.fitting import default_context
 from quantkit.runtime.options.rules import CPU
 from quantkit.runtime.options.settings import Settings
 from quantkit.runtime.placement.hardware import gpus_for, host_memory, measured_bandwidth
 from quantkit.runtime.placement.layout import Placement
+from quantkit.runtime.placement.pins import host_tensors
 from quantkit.runtime.placement.placer import Placer
 from quantkit.runtime.placement.traffic import decode_seconds
 from quantkit.runtime.placement.wording import contents_text, expert_layers_on, layers_on
@@ -61,19 +63,28 @@ class Forecaster:
             if bandwidth := given or usual:
                 self._bandwidths[device] = bandwidth, "given" if given else "assumed"
 
-    def _parts(self, engine: Engine) -> list[_Part]:
+    def _placers(self, engine: Engine, least: Engine) -> list[Placer]:
+        """Layers are dealt before the default context has grown, as in a pipeline."""
         runs: Sequence[range | None] = [None]
         if len(self._hosts) > 1:
-            runs = deal_layers(engine, self._settings, [host.capacities for host in self._hosts])
+            runs = deal_layers(least, self._settings, [host.capacities for host in self._hosts])
         with each_notice_once():
-            placers = [
+            return [
                 engine.placer(host.gpus, host.ram, run) for host, run in zip(self._hosts, runs, strict=True)
             ]
-        return [_Part(placer, placer.place(engine.context)) for placer in placers]
+
+    def _parts(self, engine: Engine, least: Engine | None = None) -> list[_Part]:
+        return [_Part(each, each.place(engine.context)) for each in self._placers(engine, least or engine)]
 
     def report(self, name: str, file: GGUFFile) -> dict[str, Any]:
-        engine = Engine(file, self._settings, self.projector)
-        parts = self._parts(engine)
+        settings, least = self._settings, None
+        if settings.context is None:
+            with no_notices():
+                least = Engine(file, settings, self.projector)
+                contexts = [default_context(least, settings, each) for each in self._placers(least, least)]
+            settings = replace(settings, context=min(contexts))
+        engine = Engine(file, settings, self.projector)
+        parts = self._parts(engine, least)
         capacity, verdict = parts[0].layout.capacity, self._verdict(engine, parts)
         devices = [
             self._device(part, device, verdict["fits"]) | ({"host": number} if len(parts) > 1 else {})
@@ -92,6 +103,9 @@ class Forecaster:
             "max_gpu_context": min(on_gpus) if all(host.gpus for host in self._hosts) else 0,
             "kv_cache_bytes": sum(device["kv_cache_bytes"] for device in devices),
             "kv_cache_cells": capacity.page_count * PAGE,
+            "window_cells": capacity.window_page_count * PAGE,
+            "window_snapshots": engine.caches.snapshots if capacity.window_page_count else 0,
+            "lookup_bytes": sum(file.tensors[name].nbytes for name in host_tensors(engine.recording, file)),
             "state_bytes": sum(device["state_bytes"] for device in devices),
             "state_sequences": self._settings.parallel if engine.state_slots else 0,
             "state_snapshots": max(engine.state_slots - self._settings.parallel, 0),

@@ -60,6 +60,8 @@ class Config:
         self._settings = settings
         self._trained_context = self.count("context_length")
         self.context = settings.context_for(self._trained_context)
+        self.reach = min(self._trained_context, MAX_CONTEXT)
+        """The longest context that the model runs well, which the default one never passes."""
         if self.context > MAX_CONTEXT:
             raise ArgumentError(
                 f"{file.path} states a context of {self.context:,} tokens. Give a smaller one (-c)."
@@ -276,6 +278,7 @@ class Config:
             remedy = "leave the RoPE options out"
             unscaled = stored_original or self._trained_context / stored_factor
             reach = round(max(unscaled, self._settings.yarn_orig_ctx or 0) * scaling.factor)
+        self.reach = min(self.reach, reach)
         if self.context > reach:
             _LOG.warning(
                 "The context of %s tokens is beyond the %s that the model handles, so late tokens will be "

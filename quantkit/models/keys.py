@@ -68,6 +68,7 @@ def refuse_unread(config: Config) -> None:
         window = file.metadata.get(prefix + "attention.sliding_window")
         if type(window) is int and not 0 < window < config.context:
             harmless.append("attention.sliding_window")
+            config.reach = min(config.reach, window) if window > 0 else config.reach
     unread = [
         key
         for key in file.metadata

@@ -27,18 +27,21 @@ from quantkit.models import architecture_of
 from quantkit.models.config import Config
 from quantkit.models.pooling import pooled
 from quantkit.reference.types import type_named
-from quantkit.runtime.cache.manager import CacheManager, Runner
+from quantkit.runtime.cache.manager import CacheManager
 from quantkit.runtime.cache.pages import common_length
+from quantkit.runtime.cache.runner import Runner
 from quantkit.runtime.cache.step import CPU_ROWS, GPU_ROWS, pages_for
 from quantkit.runtime.devices.device import Capacity, Device, Floats
 from quantkit.runtime.images.tokens import ImageToken, outside_images
 from quantkit.runtime.loading import announce, check_room, new_device, unfit_gpu
 from quantkit.runtime.options.rules import CPU
 from quantkit.runtime.options.settings import Settings
+from quantkit.runtime.placement.caches import CacheSizes
 from quantkit.runtime.placement.hardware import Memory, gpus_for, host_memory
 from quantkit.runtime.placement.layout import Placement
-from quantkit.runtime.placement.placer import Placer, state_bytes
+from quantkit.runtime.placement.placer import Placer
 from quantkit.runtime.plan import Plan
+from quantkit.runtime.prefixes import open_archive
 
 if TYPE_CHECKING:
     from quantkit.vision.projector import Projector
@@ -62,6 +65,9 @@ class Engine:
         self.architecture, self.pooling = pooled(build(config, self.ops), config, self.ops, settings.pooling)
         """With a pooling, a step gives final hidden states in place of logits, for an `Embedder`."""
         self.context = config.context  # which an encoder's positions may have lowered
+        self.reach = (
+            config.reach if self.context == settings.context_for(self.trained_context) else self.context
+        )
         self.vision, self.why_no_images = None, "Give its projector with --mmproj FILE."
         if isinstance(projector, str):
             self.why_no_images = projector or self.why_no_images
@@ -80,9 +86,9 @@ class Engine:
         self._check_cache_types()
         self.taps: dict[str | tuple[str, int], Callable[[Floats], None]] = {}
         """See `Plan`. Add them before loading."""
-        self.state_bytes = sum(map(state_bytes, self.recording.nodes))
-        """Of the recurrent state that a sequence or a snapshot has."""
-        self.state_slots = settings.capacity(1, self.state_bytes).state_slots if self.state_bytes else 0
+        self._least_rows = self.vision.least_rows if self.vision else 0
+        self.caches = CacheSizes(self.recording.nodes, settings, self._least_rows)
+        self.state_bytes, self.state_slots = self.caches.state_bytes, self.caches.state_slots
         self._growing: list[int] | None = None
         self._compared = 0
         """So many tokens of `_growing` are known to be those of the engine's sequence."""
@@ -123,7 +129,7 @@ class Engine:
             part = Recording(self.architecture, self.ops, layers, embed=layers.start == 0, head=is_last)
         if self.vision and not (layers and layers.start):
             host = replace(host, overhead=host.overhead + self.vision.host_bytes)
-        return Placer(self.file, self.recording, self._settings, host, gpus, part)
+        return Placer(self.file, self.recording, self._settings, host, gpus, part, self._least_rows)
 
     def new_device(
         self, choice: Choice | None = None, capacity: Capacity | None = None, mapped: Collection[str] = ()
@@ -132,9 +138,12 @@ class Engine:
         choice = choice or self._settings.choice or best_choice(self._prove_whole)
         rows = CPU_ROWS if choice.ordinal is None else GPU_ROWS
         pages = pages_for(self.context)
-        capacity = capacity or replace(
-            self._settings.capacity(pages), rows=rows, state_slots=min(pages, rows)
+        whole = (
+            self.caches.capacity(pages)
+            if self.caches.sees_all
+            else replace(self._settings.capacity(pages), rows=rows)
         )
+        capacity = capacity or replace(whole, state_slots=min(pages, rows))
         return new_device(choice, Weights(self.file), capacity, self._settings.threads, mapped)
 
     def _prove_whole(self, choice: Choice) -> None:
@@ -202,7 +211,11 @@ class Engine:
     def new_cache(self, *, one_user: bool = False) -> CacheManager:
         """It takes over the devices' pages and slots, so nothing else may compute through the engine."""
         runner = self.vision.around(self._plan) if self.vision else self._plan
-        return CacheManager(runner, pages_for(self.context), self.state_slots, one_user=one_user)
+        files = [self.file, self.vision.projector.file] if self.vision else [self.file]
+        archive = open_archive(files, self.recording, self._settings, runner)
+        page_count = self.caches.capacity(pages := pages_for(self.context)).page_count
+        windows = self.caches.windows(pages)
+        return CacheManager(runner, page_count, self.state_slots, windows, archive, one_user=one_user)
 
     @cached_property
     def _cache(self) -> CacheManager:

@@ -11,6 +11,7 @@ from quantkit.graph.recording import Architecture, Recording, Segment
 from quantkit.graph.weights import Weight
 from quantkit.runtime.cache.step import Step
 from quantkit.runtime.devices.device import Device, Floats, Taps
+from quantkit.runtime.stores import Stores
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +32,7 @@ class Transfer:
     nodes: tuple[Node, ...]
 
 
-class Plan:
+class Plan(Stores):
     """Runs consecutive ranges of layers, each on its device, and the tensors named in `elsewhere` on theirs.
 
     The embedding goes with the first layer, and the head with the last range, which may be empty. Without
@@ -88,6 +89,7 @@ class Plan:
             if any(node.state for segment in own for node in segment.nodes)
         )
         self._state_slots = min(slots, default=None)
+        super().__init__(self._segments)
         self._load()
 
     def _load(self) -> None:
@@ -102,10 +104,6 @@ class Plan:
         """`Device.replace_weight`, wherever the tensor is."""
         for device in self._programs:
             device.replace_weight(name, weight)
-
-    def copy_page(self, source: int, target: int) -> None:
-        for device in self._programs:
-            device.copy_page(source, target)
 
     def run(self, step: Step, hidden: Floats | None = None) -> Floats:
         rows, first = len(step.tokens), self._recording.hidden

@@ -9,7 +9,7 @@ from functools import cache
 from itertools import chain
 from pathlib import Path
 
-import quantkit
+from quantkit import checks
 from quantkit.format import GGUFFile
 from quantkit.graph.recording import Recording
 from quantkit.graph.rope import Rope
@@ -17,25 +17,27 @@ from quantkit.kernels import names
 from quantkit.reference import formulas
 from quantkit.runtime.cache.disk import Archive
 from quantkit.runtime.cache.folder import Folder
+from quantkit.runtime.cache.runner import Runner
 from quantkit.runtime.options.settings import Settings
 
 _DEFAULT_MIB = 8192
 _SAMPLED_BYTES = 256
 # Any other setting is in the digest. What these change shows in the graph, or in the runner's layout.
-_NEUTRAL = frozenset(
-    "device context threads gpu_layers cpu_moe n_cpu_moe tensor_split override_tensor placement rank_split "
-    "ctx_checkpoints cache_ram parallel swa_full prompt_cache cache_disk cache_type_k cache_type_v".split()
-)
+_NEUTRAL = {
+    *("device", "threads", "gpu_layers", "cpu_moe", "n_cpu_moe", "tensor_split", "override_tensor"),
+    *("placement", "rank_split", "context", "parallel", "cache_type_k", "cache_type_v", "swa_full"),
+    *("ctx_checkpoints", "cache_ram", "prompt_cache", "cache_disk", "pooling", "mmproj"),
+}
 
 
 def open_archive(
-    files: Sequence[GGUFFile], recording: Recording, settings: Settings, layout: str
+    files: Sequence[GGUFFile], recording: Recording, settings: Settings, runner: Runner
 ) -> Archive | None:
     """`files` are the model's and its projector's."""
     if settings.prefix_folder is None:
         return None
     digest = hashlib.sha256(_code_digest())
-    for part in (layout, *chain(*map(_weights, files)), *_graph(recording), *_options(settings)):
+    for part in (runner.layout, *chain(*map(_weights, files)), *_graph(recording), *_options(settings)):
         digest.update(ascii(part).encode() + b"\n")
     limit = _DEFAULT_MIB if settings.cache_disk is None else settings.cache_disk
     return Archive(Folder(settings.prefix_folder, math.inf if limit < 0 else limit << 20), digest.digest())
@@ -45,7 +47,8 @@ def open_archive(
 def _code_digest() -> bytes:
     """In place of the version, which stays the same from commit to commit."""
     digest = hashlib.sha256()
-    for folder in (Path(module.__file__ or "").parent for module in (quantkit, names, formulas)):
+    # A module of each top folder: `kernels` and `reference` lie beside the package in a checkout.
+    for folder in (Path(module.__file__ or "").parent for module in (checks, names, formulas)):
         for path in sorted(folder.rglob("*")):
             if path.suffix in (".py", ".cu", ".cuh"):
                 digest.update(path.read_bytes())

@@ -86,7 +86,8 @@ class Service:
             variables["tools"] = [tool.model_dump(exclude={"function": {"strict"}}) for tool in body.tools]
         encode = partial(template.encode, variables=variables, adapt=support.adapt if support else dict)
         prompt = self._checked(encode(messages), "messages")
-        marks = chat_marks(prompt, messages, encode) if self._engine.state_bytes and rules.tenant else ()
+        is_marked = self._engine.caches.takes_snapshots and rules.tenant
+        marks = chat_marks(prompt, messages, encode) if is_marked else ()
         form = Form(
             self._reasoning(prompt, template),
             _answer(body.response_format),

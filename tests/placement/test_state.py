@@ -53,10 +53,7 @@ def test_the_plan_counts_every_slot(path):
     ],
 )
 def test_the_budget(mebibytes, settings, snapshots):
-    assert (
-        Settings(**settings).capacity(1, mebibytes * MIB).state_slots
-        == settings.get("parallel", 1) + snapshots
-    )
+    assert Settings(**settings).snapshots(mebibytes * MIB) == snapshots
 
 
 @pytest.mark.parametrize("bad", [{"ctx_checkpoints": -1}, {"ctx_checkpoints": 1.5}, {"cache_ram": "1GiB"}])

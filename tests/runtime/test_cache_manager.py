@@ -3,80 +3,13 @@
 import itertools
 import random
 import sys
-from functools import reduce
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
 from quantkit.errors import DeviceError
-from quantkit.format import open_gguf
-from quantkit.runtime.cache.manager import CacheManager
-from quantkit.runtime.cache.step import NO_SLOT, PAGE, pages_for
-from quantkit.runtime.engine import Engine
-from quantkit.runtime.generate.batch import Batch
-from quantkit.runtime.options.settings import Settings
 from tests.runtime.common import Recital, finish, some_tokens
+from tests.runtime.hashing import Hasher, batch_with, engine_with, mixed, truth, windows_for
 from tests.tiny_models import CASES
-
-
-def mixed(state, token):
-    return (state * 1009 + token + 1) % 16_777_213  # float32 holds it
-
-
-def truth(tokens):
-    return reduce(mixed, tokens, 0)
-
-
-class Hasher:
-    """It checks each step against what `Step` promises the devices."""
-
-    rows = 100
-
-    def __init__(self, page_count, slots):
-        self.cells, self.states = np.full((page_count, PAGE), -1), [-1] * slots
-        self.computed, self.failure = 0, None
-
-    def copy_page(self, source, target):
-        self.cells[target] = self.cells[source]
-
-    def run(self, step):
-        self.cells.reshape(-1)[step.cells] = step.tokens
-        self.computed += len(step.tokens)
-        after = self._scan(step) if self.states else None
-        if failure := self.failure:
-            self.failure = None
-            raise failure
-        logits = [
-            truth(self.cells[step.pages[step.sequences[row]]].ravel()[: step.positions[row] + 1].tolist())
-            for row in step.logit_rows
-        ]
-        assert after is None or [after[row] for row in step.logit_rows] == logits
-        return np.array(logits, np.float32).reshape(-1, 1)
-
-    def _scan(self, step):
-        after, targets = [], step.state_runs[:, 3].tolist()
-        assert len(set(targets)) == len(targets)
-        for index, (first, rows, source, target) in enumerate(step.state_runs.tolist()):
-            assert first == len(after)
-            (sequence,) = set(step.sequences[first : first + rows])
-            if first and sequence == step.sequences[first - 1]:
-                assert source == targets[index - 1]
-            else:
-                assert source == target or source not in targets
-                assert (source == NO_SLOT) == (step.positions[first] == 0)
-            state = 0 if source == NO_SLOT else self.states[source]
-            after += [state := mixed(state, token) for token in step.tokens[first : first + rows].tolist()]
-            self.states[target] = state
-        assert len(after) == len(step.tokens)
-        return after
-
-
-def batch_with(state_slots, context=1280):
-    model = Hasher(pages_for(context), state_slots)
-    cache = CacheManager(model, pages_for(context), state_slots)
-    engine = SimpleNamespace(loaded_plan=lambda: model, new_cache=lambda: cache, check_logits=len)
-    return Batch(engine, 4), model
 
 
 @pytest.fixture(scope="module")
@@ -84,15 +17,13 @@ def hybrid(tmp_path_factory):
     return CASES["lfm2"].but({"context_length": 4096}).write(tmp_path_factory.mktemp("lfm2") / "m.gguf")
 
 
-def engine_with(path, context=4096, **settings):
-    engine = Engine(open_gguf(path), Settings(context=context, **settings))
-    engine.run_through(model := Hasher(pages_for(context), engine.state_slots))
-    return engine, model
-
-
-@pytest.mark.parametrize("state_slots", [0, 2, 4, 5, 20])
-def test_random_traffic_gets_its_own_state_and_gives_all_back(state_slots):
-    rng, (batch, model), jobs = random.Random(state_slots), batch_with(state_slots), []
+@pytest.mark.parametrize(
+    ("state_slots", "window_snapshots"),
+    [*((slots, None) for slots in (0, 2, 4, 5, 20)), (0, 0), (0, 2), (9, 3)],
+)
+def test_random_traffic_gets_its_own_state_and_gives_all_back(state_slots, window_snapshots):
+    windows = None if window_snapshots is None else windows_for(3, window_snapshots)
+    rng, (batch, model), jobs = random.Random(state_slots), batch_with(state_slots, windows=windows), []
     for seed in range(250):
         earlier = rng.choice(jobs[-6:]).text if jobs else []
         text = earlier[: rng.choice([rng.randrange(1100), 1100, 1100])] + some_tokens(
@@ -110,6 +41,8 @@ def test_random_traffic_gets_its_own_state_and_gives_all_back(state_slots):
             rng.choice(jobs[-3:]).is_over = True
     finish(batch)
     assert batch.cache._slots.available == state_slots
+    assert not windows or batch.cache._windows.available == windows.page_count
+    assert bool(model.saved) == bool(window_snapshots)
     assert batch.counts.reused
     assert sum(bool(job.logits) for job in jobs) > 150
     for job in jobs:

@@ -142,7 +142,7 @@ def test_context_defaults(tmp_path, tiny, caplog):
     long = write_llama(tmp_path / "long.gguf", layers=1, context_length=9000)
     assert [quantkit.load(p, context=c).context for p, c in [(tiny, None), (long, None), (long, 0)]] == [
         512,
-        4096,
+        9000,
         9000,
     ]
     assert "beyond" not in caplog.text

@@ -1,7 +1,8 @@
-"""Keeps the pages, recurrent state and snapshots of sequences, and knows from where tokens can resume.
+"""Keeps the pages, windows, recurrent state and snapshots of sequences, and knows from where tokens resume.
 
 Keys and values can be cut back to any position. Recurrent state cannot, so a model that has some resumes only
 from a snapshot. Taking one copies nothing: the step leaves the state in its slot, and goes on in another.
+Windows have snapshots at the same marks: see `windows.py`.
 
 A client can see how much of its prompt was reused. If any common prefix counted, it could guess another's
 prompt a token at a time. So tenants share nothing, and one tenant's sequences share only whole pages, or all
@@ -9,61 +10,23 @@ of an earlier prompt, or all of that and its reply. Snapshots are taken nowhere 
 """
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.errors import ContextFullError
-from quantkit.runtime.cache.pages import Page, PageTree, common_length
+from quantkit.runtime.cache.disk import Archive, Disk
+from quantkit.runtime.cache.matching import Match, common_pages, latest_snapshot
+from quantkit.runtime.cache.pages import Page, PageTree
+from quantkit.runtime.cache.runner import Runner
+from quantkit.runtime.cache.sequences import Running, within_windows
 from quantkit.runtime.cache.snapshots import Snapshot, StateSlots
-from quantkit.runtime.cache.step import NO_SLOT, PAGE, Span, Step, pages_for, step_of
+from quantkit.runtime.cache.step import NO_SLOT, PAGE, Span, pages_for, step_of
+from quantkit.runtime.cache.windows import WindowPool, WindowSizes
 
-_SPARE_INTERVAL = 16 * PAGE
+_SPARE_PAGES = 16
 """Snapshots so far apart bound the loss from an interrupt, or from a change that nobody foresaw."""
-
-
-class Runner(Protocol):
-    """Gives a step's logits: a plan, or a pipeline of them."""
-
-    rows: int
-
-    def run(self, step: Step) -> NDArray[np.float32]: ...
-
-    def copy_page(self, source: int, target: int) -> None: ...
-
-
-class Match(NamedTuple):
-    """What the cache has of some tokens."""
-
-    length: int
-    """They can resume from here."""
-    pages: list[Page]
-    """Those that hold the tokens before, the last perhaps among others."""
-    snapshot: Snapshot | None = None
-    branch: int = 0
-    """Up to here an earlier sequence had the same pages, whether or not it left a snapshot."""
-
-
-@dataclass(eq=False)
-class _Sequence:
-    root: Page | None
-    """None if it shares nothing."""
-    prompt_length: int
-    tokens: list[int]
-    """Those computed."""
-    path: list[Page]
-    """Its first pages, which are in the tree."""
-    table: NDArray[np.int64]
-    page_count: int
-    slot: int = NO_SLOT
-    """Where its next step leaves the state."""
-    source: int = NO_SLOT
-    """Where the state is now: there, or in a snapshot."""
-    marks: set[int] = field(default_factory=set)
-    """The positions at which it is to leave snapshots."""
-    held: list[Snapshot] = field(default_factory=list)
+_SPARE_WINDOWS = 4
+"""Or so far, since each copies a window."""
 
 
 class CacheManager:
@@ -73,16 +36,29 @@ class CacheManager:
     from, and any common prefix counts.
     """
 
-    def __init__(self, runner: Runner, page_count: int, state_slots: int, *, one_user: bool = False) -> None:
-        self.page_count, self._slot_count = page_count, state_slots
-        self._runner, self._one_user = runner, one_user
+    def __init__(
+        self,
+        runner: Runner,
+        page_count: int,
+        state_slots: int,
+        windows: WindowSizes | None = None,
+        archive: Archive | None = None,
+        *,
+        one_user: bool = False,
+    ) -> None:
+        self.page_count, self._slot_count, self._window_sizes = page_count, state_slots, windows
+        self._runner, self._archive, self._one_user = runner, archive, one_user
+        self._interval = PAGE * max(_SPARE_PAGES, _SPARE_WINDOWS * windows.reach if windows else 0)
         self.clear()
 
     def clear(self) -> None:
         self._is_changing = True
         self._slots = StateSlots(self._slot_count)
-        self._tree = PageTree(self.page_count, self._slots.evict)
-        self._sequences: dict[Hashable, _Sequence] = {}
+        self._windows = self._window_sizes and WindowPool(self._runner, self._window_sizes)
+        self._tree = PageTree(self.page_count, self._slots.evict, self._windows and self._windows.evict)
+        books = self._tree, self._slots if self._slot_count else None, self._windows
+        self._disk = Disk(self._archive, self._runner, *books) if self._archive else None
+        self._sequences: dict[Hashable, Running] = {}
         self._is_changing = False
 
     def recover(self) -> None:
@@ -99,7 +75,9 @@ class CacheManager:
 
     @property
     def has_slot(self) -> bool:
-        """For the state of one more sequence."""
+        """For the state and the window of one more sequence."""
+        if self._window_sizes and len(self._sequences) >= self._window_sizes.sequences:
+            return False
         return not self._slot_count or self._slots.available > 0
 
     def tokens(self, name: Hashable) -> list[int]:
@@ -111,22 +89,13 @@ class CacheManager:
         return max(pages_for(length) - self._sequences[name].page_count, 0)
 
     def match(self, tenant: Hashable, tokens: Sequence[int], most: int) -> Match:
-        """From which position, up to `most`, can these tokens resume?"""
+        """From which position, up to `most`, can these tokens resume? The disk is not asked."""
         if tenant is None:
             return Match(0, [])
-        root = self._tree.root(tenant)
-        path = root.path(tokens)
+        path = [root := self._tree.root(tenant), *root.path(tokens)]
         if self._slot_count:
-            return _latest_snapshot([root, *path], tokens, most)
-        start, count = len(path) * PAGE, 0
-        rest, best = tuple(tokens[start : start + PAGE]), root
-        for page in (path[-1] if path else root).children.values():
-            common = common_length(page.tokens, rest)
-            usable = common if self._one_user else max((e for e in page.ends if e <= common), default=0)
-            if usable > count:
-                count, best = usable, page
-        length = min(start + count, most)
-        return Match(length, [*path, best][: pages_for(length)])
+            return latest_snapshot(path, tokens, most, self._windows)
+        return common_pages(path, tokens, most, self._windows, anywhere=self._one_user)
 
     def begin(
         self,
@@ -142,17 +111,22 @@ class CacheManager:
         `marks` are the positions at which later prompts are likely to part from this one.
         """
         self._is_changing = True
+        root, trail = None if tenant is None else self._tree.root(tenant), None
+        if self._disk and root and prompt_length:
+            trail = self._disk.recall(root, tenant, tokens, most, self.match(tenant, tokens, most).length)
         length, pages, snapshot, branch = self.match(tenant, tokens, most)
-        root, path = None if tenant is None else self._tree.root(tenant), pages[: length // PAGE]
-        table = np.zeros(self.page_count, np.int64)
+        path, table = pages[: length // PAGE], np.zeros(self.page_count, np.int64)
         table[: len(path)] = [page.number for page in path]
-        sequence = _Sequence(root, prompt_length, list(tokens[:length]), path, table, len(pages))
+        view = self._windows and self._windows.open(pages, length, self.page_count)
+        sequence = Running(root, prompt_length, list(tokens[:length]), path, table, len(pages), view, trail)
         self._sequences[name] = sequence
         for page in path:
             self._tree.hold(page)
+        if self._disk and trail is not None:
+            self._disk.keep_pages(trail, path, tokens, 0)
+        self.mark(name, (*marks, prompt_length - 1, branch))
         if self._slot_count:
-            self.mark(name, (*marks, prompt_length - 1, branch))
-            self._start_state(sequence, snapshot)
+            sequence.start_state(self._slots, snapshot)
         if length % PAGE:  # it will write the rest of that page, so it needs a copy
             table[len(path)] = copy = self._tree.take()
             if copy != pages[-1].number:
@@ -162,23 +136,22 @@ class CacheManager:
 
     def mark(self, name: Hashable, positions: Iterable[int]) -> None:
         """Asks for a snapshot at the start of each one's page. If that is past, renews the nearest before."""
-        sequence = self._sequences[name]
-        if not (self._slot_count and sequence.root):
+        sequence, windows = self._sequences[name], self._windows
+        if not (sequence.root and (self._slot_count or windows)):
             return
-        path, tokens = [sequence.root, *sequence.path], sequence.tokens
-        for position in sorted(positions):
-            if (start := position - position % PAGE) > len(tokens):
-                sequence.marks.add(start)
-            elif snapshot := _latest_snapshot(path, tokens, min(position, len(tokens))).snapshot:
-                self._slots.touch(snapshot)
-
-    def _start_state(self, sequence: _Sequence, snapshot: Snapshot | None) -> None:
-        if snapshot:
-            snapshot.users += 1
-            self._slots.touch(snapshot)
-            sequence.source, sequence.held = snapshot.slot, [snapshot]
-        slot = self._slots.take()
-        sequence.slot = self._slots.claim(sequence.held.pop()) if slot is None else slot
+        path, tokens = sequence.path, sequence.tokens
+        for position in sorted(position for position in positions if position > 0):
+            sequence.marks.add(start := position - position % PAGE)
+            if start > len(tokens):
+                continue
+            self._keep_on_disk(sequence, min(start // PAGE, len(path)))
+            if self._slot_count:
+                found = latest_snapshot([sequence.root, *path], tokens, min(position, len(tokens)), windows)
+                if found.snapshot:
+                    self._slots.touch(found.snapshot)
+                self._keep_window(found.pages, found.length)
+            elif windows:
+                self._keep_window(path, windows.latest(path, min(position, len(path) * PAGE)))
 
     def run(
         self, additions: Mapping[Hashable, Sequence[int]], logit_rows: Sequence[int], drafted: int = 0
@@ -187,52 +160,57 @@ class CacheManager:
 
         If the step fails or is interrupted, its sequences are ended: their state may be half written.
         """
-        self._is_changing = True
-        spans = [self._span(self._sequences[name], tokens, drafted) for name, tokens in additions.items()]
+        if not self._windows:
+            return self._run(additions, additions, logit_rows, drafted)
+        results, first, rows = [], 0, sum(map(len, additions.values()))
+        for part in within_windows(additions, self._sequences, self._windows, drafted):
+            stop = first + sum(map(len, part.values()))
+            if stop - first == rows:
+                return self._run(additions, additions, logit_rows, drafted)
+            own = [row - first for row in sorted(logit_rows) if first <= row < stop]
+            results.append(self._run(additions, part, own, drafted if stop == rows else 0))
+            first = stop
+        return np.concatenate(results)[np.argsort(np.argsort(logit_rows))]
+
+    def _run(
+        self,
+        names: Iterable[Hashable],
+        additions: Mapping[Hashable, Sequence[int]],
+        logit_rows: Sequence[int],
+        drafted: int,
+    ) -> NDArray[np.float32]:
+        self._is_changing, step = True, None
         try:
-            logits = self._runner.run(step_of(spans, logit_rows))
-        except BaseException:
-            for name in additions:
-                self._release(self._sequences.pop(name))
-            self._is_changing = False
+            spans = [self._span(self._sequences[name], tokens, drafted) for name, tokens in additions.items()]
+            logits = self._runner.run(step := step_of(spans, logit_rows))
+        except BaseException as error:
+            if step or isinstance(error, Exception):  # an interrupt may have left the books half written
+                for name in names:
+                    self._release(self._sequences.pop(name))
+                self._is_changing = False
             raise
+        has_failed = self._disk and not np.isfinite(logits[:, :1]).all()
         for name, tokens in additions.items():
             sequence = self._sequences[name]
             sequence.tokens += tokens
+            if has_failed and self._disk and sequence.trail is not None:  # or it would outlast a restart
+                self._disk.forget(sequence.trail)
+                sequence.trail = None
             self._publish(sequence, len(sequence.tokens) - drafted)
         self._is_changing = False
         return logits
 
-    def _span(self, sequence: _Sequence, tokens: Sequence[int], drafted: int) -> Span:
+    def _span(self, sequence: Running, tokens: Sequence[int], drafted: int) -> Span:
         start = len(sequence.tokens)
         stop = start + len(tokens)
         while sequence.page_count * PAGE < stop:
-            if not self._tree.available:
-                raise ContextFullError("The KV cache is full. End a sequence, or load with a larger context.")
             sequence.table[sequence.page_count] = self._tree.take()
             sequence.page_count += 1
-        runs = self._runs(sequence, start, stop, drafted) if self._slot_count else ()
-        return Span(tokens, start, sequence.table[: pages_for(stop)], runs, sequence.tokens)
+        window = self._windows.grow(sequence.view, stop) if self._windows and sequence.view else None
+        runs = sequence.runs(self._slots, stop, drafted, self._interval) if self._slot_count else ()
+        return Span(tokens, start, sequence.table[: pages_for(stop)], runs, sequence.tokens, window)
 
-    def _runs(self, sequence: _Sequence, start: int, stop: int, drafted: int) -> list[tuple[int, int, int]]:
-        """Cuts the rows wherever a snapshot is wanted, and a slot can be had to go on in."""
-        cuts = [
-            position
-            for position in range(start - start % PAGE + PAGE, stop - drafted + 1, PAGE)
-            if sequence.root and (position in sequence.marks or not position % _SPARE_INTERVAL)
-        ]
-        runs = []
-        for cut in [*cuts, stop - drafted] if drafted else cuts:
-            if cut > start and (slot := self._slots.take()) is not None:
-                runs.append((cut - start, sequence.source, sequence.slot))
-                sequence.held.append(Snapshot(sequence.slot, cut, is_spare=cut not in sequence.marks))
-                start, sequence.source, sequence.slot = cut, sequence.slot, slot
-        if start < stop:
-            runs.append((stop - start, sequence.source, sequence.slot))
-            sequence.source = sequence.slot
-        return runs
-
-    def _publish(self, sequence: _Sequence, length: int) -> None:
+    def _publish(self, sequence: Running, length: int) -> None:
         """Offer others the whole pages before `length`, and their snapshots."""
         while sequence.root and (start := len(sequence.path) * PAGE) + PAGE <= length:
             self._add(sequence, sequence.tokens[start : start + PAGE])
@@ -243,12 +221,20 @@ class CacheManager:
                     self._keep(sequence, snapshot)
                 if snapshot.position < length:
                     self._slots.release(snapshot)
+        if self._windows and sequence.view:
+            self._windows.slide(sequence.view, sequence.path, length // PAGE - self._windows.reach)
 
     def rewind(self, name: Hashable, length: int) -> bool:
         """Take a draft back to `length`, or with recurrent state all of it. Gives whether that could be."""
         sequence = self._sequences[name]
         snapshot = sequence.held[-1] if sequence.held else None
         if length < len(sequence.path) * PAGE:
+            return False
+        if (
+            self._windows
+            and (view := sequence.view)
+            and max(length // PAGE - self._windows.reach, 0) < view.first
+        ):
             return False
         if self._slot_count and not (snapshot and snapshot.position <= length and snapshot.users == 1):
             return False
@@ -261,7 +247,7 @@ class CacheManager:
         return True
 
     def end(self, name: Hashable) -> None:
-        """What it computed stays while there is room. Its state becomes a snapshot."""
+        """What it computed stays while there is room. Its state and its window become snapshots."""
         self._is_changing = True
         sequence = self._sequences.pop(name)
         if sequence.root and (length := len(sequence.tokens)) >= sequence.prompt_length:
@@ -273,10 +259,12 @@ class CacheManager:
                 sequence.slot = NO_SLOT
             for snapshot in sequence.held:
                 self._keep(sequence, snapshot)
+        if not self._slot_count:
+            self._keep_on_disk(sequence, min(len(sequence.tokens) // PAGE, len(sequence.path)))
         self._release(sequence)
         self._is_changing = False
 
-    def _add(self, sequence: _Sequence, tokens: Sequence[int]) -> Page:
+    def _add(self, sequence: Running, tokens: Sequence[int]) -> Page:
         index, parent = len(sequence.path), sequence.path[-1] if sequence.path else sequence.root
         assert parent
         page = self._tree.add(parent, sequence.table.item(index), tokens)
@@ -284,35 +272,40 @@ class CacheManager:
         sequence.path.append(page)
         if index == sequence.prompt_length // PAGE:
             page.ends.add(sequence.prompt_length % PAGE)
+        if self._disk and sequence.trail is not None and len(tokens) == PAGE:
+            self._disk.keep_pages(sequence.trail, sequence.path, sequence.tokens, index)
+        if self._windows and sequence.view:
+            self._windows.share(sequence.view, index, page)
+        if self._windows and not self._slot_count:  # with state, a window is of use only beside its snapshot
+            if (start := index * PAGE) in sequence.marks or (start and not start % self._interval):
+                self._windows.keep(sequence.path, index, is_spare=start not in sequence.marks)
+            if start + len(tokens) in sequence.marks:
+                self._keep_on_disk(sequence, index + 1)
         return page
 
-    def _keep(self, sequence: _Sequence, snapshot: Snapshot) -> None:
+    def _keep(self, sequence: Running, snapshot: Snapshot) -> None:
         if snapshot.home is None:
             self._slots.keep(snapshot, sequence.path[(snapshot.position - 1) // PAGE].snapshots)
+            self._keep_window(sequence.path, snapshot.position, is_spare=snapshot.is_spare)
+            if not (snapshot.is_spare or snapshot.position % PAGE):
+                self._keep_on_disk(sequence, snapshot.position // PAGE, snapshot.slot)
 
-    def _release(self, sequence: _Sequence) -> None:
+    def _keep_window(self, path: Sequence[Page], position: int, *, is_spare: bool = False) -> None:
+        if self._windows and position:
+            self._windows.keep(path, (position - 1) // PAGE, is_spare=is_spare)
+
+    def _keep_on_disk(self, sequence: Running, count: int, slot: int | None = None) -> None:
+        if self._disk and sequence.trail is not None:
+            self._disk.keep_mark(sequence.trail, sequence.path, count, slot)
+
+    def _release(self, sequence: Running) -> None:
+        if self._windows and sequence.view:
+            if not self._slot_count:  # even after a failed step, which wrote only later positions
+                self._keep_window(sequence.path, len(sequence.path) * PAGE)
+            self._windows.slide(sequence.view, sequence.path, sequence.view.stop)
         self._tree.give_back(sequence.table[len(sequence.path) : sequence.page_count].tolist())
         self._tree.release(sequence.path)
         for snapshot in sequence.held:
             self._slots.release(snapshot)
         if sequence.slot != NO_SLOT:
             self._slots.give_back(sequence.slot)
-
-
-def _latest_snapshot(path: list[Page], tokens: Sequence[int], most: int) -> Match:
-    """`path` starts with the root. A snapshot may be in a page that leaves it, if it comes early enough."""
-    branch = min((len(path) - 1) * PAGE, len(tokens) - 1)
-    for depth in reversed(range(min(len(path), pages_for(most)))):
-        start = depth * PAGE
-        own = tuple(tokens[start : min(start + PAGE, most)])
-        found = {
-            position: page
-            for page in path[depth].children.values()
-            for position in page.snapshots
-            if page.tokens[: position - start] == own[: position - start]
-        }
-        if length := max(found, default=0):
-            return Match(
-                length, [*path[1 : depth + 1], found[length]], found[length].snapshots[length], branch
-            )
-    return Match(0, [], None, branch)

@@ -100,7 +100,7 @@ class Model:
         """
         encode = partial(self._template.encode, variables={"enable_thinking": enable_thinking})
         prompt = encode(messages := with_images(messages, self._engine, paths=True))
-        marks = chat_marks(prompt, messages, encode) if self._engine.state_bytes else ()
+        marks = chat_marks(prompt, messages, encode) if self._engine.caches.takes_snapshots else ()
         return self._reply(prompt, marks, max_tokens, draft_max, sampling, continuing=False)
 
     def complete(

@@ -10,7 +10,7 @@ from quantkit.graph import Node, Ops
 from quantkit.graph.recording import Architecture
 from quantkit.reference import formulas
 from quantkit.reference.formulas import Formula
-from quantkit.runtime.cache.manager import Runner
+from quantkit.runtime.cache.runner import Runner
 from quantkit.runtime.cache.step import Step
 from quantkit.runtime.devices.device import Floats
 from quantkit.runtime.images.tokens import ImageToken, Tile

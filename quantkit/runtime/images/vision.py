@@ -11,7 +11,7 @@ from PIL import Image
 from quantkit.errors import ArgumentError, DeviceError, UnsupportedError
 from quantkit.graph.recording import Architecture
 from quantkit.kernels.backends import Choice
-from quantkit.runtime.cache.manager import Runner
+from quantkit.runtime.cache.runner import Runner
 from quantkit.runtime.cache.step import PAGE, pages_for
 from quantkit.runtime.devices.device import Floats
 from quantkit.runtime.images.encoder import Encoder, encoder_bytes

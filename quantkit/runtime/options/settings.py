@@ -21,7 +21,7 @@ from quantkit.kernels.backends import Choice, named_choice
 from quantkit.runtime.devices.device import Capacity
 from quantkit.runtime.options import rules
 
-DEFAULT_CONTEXT = 4096
+_LEAST_CONTEXT = 4096  # without -c. `fitting.py` grows it
 _SNAPSHOTS_EACH = 8
 _MOST_SNAPSHOTS_EACH = 32  # llama.cpp's default, for when only their memory is given
 _SNAPSHOT_BYTES = 1 << 30
@@ -51,6 +51,10 @@ class Settings:
     """With either, they describe a machine to plan for, which has only the GPUs of `vram`."""
     ctx_checkpoints: int | None = None
     cache_ram: int | None = None
+    """In MiB; -1 for no limit."""
+    swa_full: bool = False
+    prompt_cache: str | os.PathLike[str] | None = None
+    cache_disk: int | None = None
     """In MiB; -1 for no limit."""
     parallel: int = 1
     """How many sequences are computed at once."""
@@ -83,6 +87,7 @@ class Settings:
                 "The most tokens of an image", self.image_max_tokens, 1, MAX_IMAGE_TOKENS, whole=True
             )
         self._check_rope()
+        _ = self.prefix_folder
         _ = self.rank_shares
         for name in (self.cache_type_k, self.cache_type_v):
             if name is not None and str(name).lower() not in CACHE_TYPES:
@@ -171,14 +176,28 @@ class Settings:
             rules.parse_overrides(() if overrides is None else overrides) + stored.rules,
         )
 
-    def capacity(self, page_count: int, state_bytes: int = 0) -> Capacity:
-        """`state_bytes` are those of one sequence, in the whole model."""
-        key, value = ((name or CACHE_TYPES[0]).lower() for name in (self.cache_type_k, self.cache_type_v))
-        # A draft needs a second slot, even with no snapshots.
-        slots = max(self.parallel + self._snapshots(state_bytes), 2) if state_bytes else 1
-        return Capacity(page_count, key_type=key, value_type=value, state_slots=slots)
+    @cached_property
+    def prefix_folder(self) -> Path | None:
+        if self.cache_disk is not None:
+            check_number("The disk space for prefixes, in MiB,", self.cache_disk, -1, whole=True)
+        if self.prompt_cache is None and self.cache_disk:
+            raise ArgumentError(
+                "--cache-disk limits the prefixes on disk. Give their folder with --prompt-cache."
+            )
+        if self.prompt_cache is None or self.cache_disk == 0:
+            return None
+        if not isinstance(self.prompt_cache, str | os.PathLike) or not str(self.prompt_cache):
+            raise ArgumentError(f"The folder for prefixes is {self.prompt_cache!r}. Give a path.")
+        from quantkit.runtime.cache.folder import private_folder
 
-    def _snapshots(self, size: int) -> int:
+        return private_folder(Path(self.prompt_cache).expanduser().absolute())
+
+    def capacity(self, page_count: int) -> Capacity:
+        key, value = ((name or CACHE_TYPES[0]).lower() for name in (self.cache_type_k, self.cache_type_v))
+        return Capacity(page_count, key_type=key, value_type=value)
+
+    def snapshots(self, size: int) -> int:
+        """How many are kept, of so many bytes each."""
         each = self.ctx_checkpoints
         if self.cache_ram is not None and self.cache_ram >= 0:
             each = _MOST_SNAPSHOTS_EACH if each is None else each
@@ -189,4 +208,4 @@ class Settings:
         return min(_SNAPSHOTS_EACH * self.parallel, max(_SNAPSHOT_BYTES // size, needed))
 
     def context_for(self, trained: int) -> int:
-        return min(DEFAULT_CONTEXT, trained) if self.context is None else int(self.context) or trained
+        return min(_LEAST_CONTEXT, trained) if self.context is None else int(self.context) or trained

@@ -57,9 +57,11 @@ class Placement:
         weights: Weights,
         memories: Sequence[Memory],
         capacity: Capacity,
+        snapshot_bytes: int,
         homes: Sequence[str],
         elsewhere: Mapping[str, str],
     ) -> "Placement":
+        """`snapshot_bytes` are those of windows, which are in RAM wherever their layers are."""
         segments = defaultdict(list)
         for device, segment in recording.cut(dict(enumerate(homes, recording.layers.start)), elsewhere):
             segments[device].append(segment)
@@ -75,6 +77,7 @@ class Placement:
                 extra += memory.overhead + _PYTHON_BYTES
                 extra += 0 if recording.hidden else _BYTES_PER_TOKEN * recording.vocabulary
                 extra += _TORCH_BYTES if recording.hidden or not recording.has_head else 0
+                footprint = replace(footprint, state_bytes=footprint.state_bytes + snapshot_bytes)
             footprint = replace(footprint, work_bytes=footprint.work_bytes + extra)
             shares[memory.device] = Share(memory, own, footprint)
         return cls(capacity, recording.layers, homes, elsewhere, shares)

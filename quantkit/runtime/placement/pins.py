@@ -6,6 +6,7 @@ from collections.abc import Collection
 from quantkit import graph
 from quantkit.errors import ArgumentError
 from quantkit.format import GGUFFile
+from quantkit.graph.derived import source_of
 from quantkit.graph.recording import Recording
 from quantkit.runtime.options.rules import ALL_LAYERS, CPU, PlacementOptions, Rule
 
@@ -20,6 +21,8 @@ def pinned_tensors(
     movable = {*recording.tensors.values(), *(name for node in experts for name in node.weights)}
     pins: dict[str, str] = {}
     for rule in placement_options.rules:
+        if rule.device == CPU and _stays_in_file(rule, recording, file):
+            continue
         fresh = [name for name in _matches(rule, movable, file) if name not in pins]
         if not fresh:
             _LOG.warning("%s has no effect: earlier rules take all that it matches.", rule.origin)
@@ -52,6 +55,17 @@ def pinned_tensors(
             pins[parted[0].down],
         )
     return pins
+
+
+def host_tensors(recording: Recording, file: GGUFFile) -> set[str]:
+    """Those that no device loads, where `Input` nodes may look rows up in them."""
+    loaded = {source_of(name) for node in recording.nodes for name in node.weights}
+    return file.tensors.keys() - loaded if recording.inputs else set()
+
+
+def _stays_in_file(rule: Rule, recording: Recording, file: GGUFFile) -> bool:
+    found = set(filter(rule.pattern.search, file.tensors))
+    return bool(found) and found <= host_tensors(recording, file)
 
 
 def _matches(rule: Rule, movable: Collection[str], file: GGUFFile) -> list[str]:

@@ -7,7 +7,7 @@ missed is set aside for the next.
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate, islice
 from typing import TypeAlias
 
@@ -18,11 +18,10 @@ from quantkit.format import GGUFFile
 from quantkit.graph.derived import source_of
 from quantkit.graph.recording import Recording
 from quantkit.graph.weights import Weights
-from quantkit.reference.types import type_named
 from quantkit.runtime.cache.step import CPU_ROWS, GPU_ROWS, PAGE, pages_for
-from quantkit.runtime.devices.device import Capacity
 from quantkit.runtime.options.rules import CPU
 from quantkit.runtime.options.settings import Settings
+from quantkit.runtime.placement.caches import CacheSizes, caches_of, page_bytes, state_bytes
 from quantkit.runtime.placement.hardware import Memory
 from quantkit.runtime.placement.layout import Placement
 from quantkit.runtime.placement.pins import pinned_tensors
@@ -37,6 +36,7 @@ class _Stage:
     shared: int = 0
     """With the slots of recurrent state."""
     page: int = 0
+    window_page: int = 0
     experts: int = 0
     expert_tensors: tuple[str, ...] = ()
 
@@ -66,11 +66,16 @@ class Placer:
         host: Memory,
         gpus: Iterable[Memory],
         part: Recording | None = None,
+        least_rows: int = 0,
     ) -> None:
         """Places `part`, or else the whole. `gpus` is read beyond its first only if that is too small."""
         self.recording, self._settings, self._options = part or whole, settings, settings.placement_options
         self._weights, self._host = Weights(file), host
-        self._capacity = settings.capacity(1, sum(map(state_bytes, whole.nodes)))
+        self.caches = CacheSizes(whole.nodes, settings, least_rows)
+        self._caches = caches_of(self.recording.nodes)
+        self._longest = (
+            file.get(f"{file.architecture}.context_length", int) if self.caches.sees_all else MAX_CONTEXT
+        )
         own = {source_of(name) for node in self.recording.nodes for name in node.weights}
         self._pins = {
             name: to for name, to in pinned_tensors(self._options, whole, file).items() if name in own
@@ -83,6 +88,7 @@ class Placer:
 
     def _add_up(self) -> None:
         counted: set[str] = set()
+        capacity = self.caches.capacity(1)
         for node, index in self.recording.stages.items():
             stage = self._stages[index - self.recording.layers.start]
             size = sum(self._weights.form(name).nbytes for name in node.weights if name not in counted)
@@ -94,8 +100,15 @@ class Placer:
                 stage.expert_tensors += node.weights
             else:
                 stage.shared += size
-            stage.shared += self._capacity.state_slots * state_bytes(node)
-            stage.page += PAGE * cell_bytes(node, self._capacity)
+            stage.shared += capacity.state_slots * state_bytes(node)
+            if (cache := node.cache) and self._caches[cache] is node:
+                stage.page += 0 if cache.window else page_bytes(cache, capacity)
+                stage.window_page += page_bytes(cache, capacity) if cache.window else 0
+
+    def _needs(self, pages: int) -> list[int]:
+        """Of each stage, less its experts."""
+        window_pages = self.caches.capacity(pages).window_page_count or pages
+        return [each.shared + pages * each.page + window_pages * each.window_page for each in self._stages]
 
     def all_gpus(self) -> list[Memory]:
         self._gpus += self._unseen
@@ -133,7 +146,7 @@ class Placer:
                 for device, load in guess.loads.items()
             )
 
-        limit = pages_for(MAX_CONTEXT)
+        limit = pages_for(self._longest)
         for _ in range(3):
             if not (pages := bisect_left(range(1, limit + 1), True, key=too_many)):
                 return 0
@@ -146,7 +159,7 @@ class Placer:
         while pages > 0:
             layout = self.place(pages * PAGE)
             if layout.fits and not (gpus_only and CPU in layout.homes):
-                return pages * PAGE
+                return min(pages * PAGE, self._longest)
             pages, stride = pages - stride, 2 * stride
         return 0
 
@@ -165,7 +178,7 @@ class Placer:
                 )
 
     def _on_one_gpu(self, pages: int, gpu: Memory) -> Placement | None:
-        if sum(stage.shared + stage.experts + pages * stage.page for stage in self._stages) > gpu.capacity:
+        if sum(self._needs(pages)) + sum(stage.experts for stage in self._stages) > gpu.capacity:
             return None
         layout = self._judged(pages, _Guess([gpu.device] * len(self._stages), (), {}))
         return None if layout.overfull_gpus else layout
@@ -174,9 +187,9 @@ class Placer:
         elsewhere = dict.fromkeys(guess.cpu_experts, CPU) | self._pins
 
         def layout(rows: int) -> Placement:
-            capacity = replace(self._capacity, page_count=pages, rows=min(rows, pages * PAGE))
+            sizes = self.caches.capacity(pages, rows), self.caches.host_bytes(self._caches, pages)
             memories = [self._host, *self._gpus]
-            return Placement.of(self.recording, self._weights, memories, capacity, guess.homes, elsewhere)
+            return Placement.of(self.recording, self._weights, memories, *sizes, guess.homes, elsewhere)
 
         # Longer steps are quicker on GPUs, but not worth moving anything to the CPU for.
         on_gpus = CPU not in guess.homes and CPU not in elsewhere.values() and pages * PAGE > CPU_ROWS
@@ -186,7 +199,7 @@ class Placer:
 
     def _guess(self, pages: int, reserves: _Reserves) -> _Guess:
         """Attention and shared weights take the GPUs first. Experts fill the rest, from the last layer."""
-        needs = [stage.shared + pages * stage.page for stage in self._stages]
+        needs = self._needs(pages)
         free, less = {}, {}  # the second, if it also runs experts
         for gpu in self._gpus:
             left = gpu.capacity - self._pinned[gpu.device]
@@ -196,6 +209,7 @@ class Placer:
             self._split_as_told(needs, free) if self._options.tensor_split else self._split(needs, free, less)
         )
         loads = self._pinned.copy()
+        loads[CPU] += self.caches.host_bytes(self._caches, pages)
         for home, need in zip(homes, needs, strict=True):
             loads[home] += need
         cpu_experts: list[str] = []
@@ -258,16 +272,3 @@ class Placer:
         if count and CPU in homes[first:]:  # they must be there, so the first GPU is overfilled
             homes[first:] = [self._gpus[0].device if home == CPU else home for home in homes[first:]]
         return homes
-
-
-def state_bytes(node: graph.Node) -> int:
-    """What the node keeps in one slot."""
-    return 4 * node.state.values if node.state else 0
-
-
-def cell_bytes(node: graph.Node, capacity: Capacity) -> int:
-    """What the node keeps of one position."""
-    if not (cache := node.cache):
-        return 0
-    key, value = type_named(capacity.key_type), type_named(capacity.value_type)
-    return cache.kv_heads * (key.row_bytes(cache.key_size) + value.row_bytes(cache.value_size))

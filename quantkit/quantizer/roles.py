@@ -38,10 +38,11 @@ _ROLE_NAMES = {
     Role.OTHER: "",
 }
 
-# Matrices that are tiny, that steer a discrete choice, that follow pooling, or that ggml reads only as floats.
+# Matrices that are tiny, steer a discrete choice or follow pooling, or that ggml reads only as floats.
 _KEPT = re.compile(
     r"""(_norm | ffn_gate_inp | ffn_gate_tid2eid | engram_gate | attn_rel_b | indexer\.[kq]_proj)\.weight
-    | ^(position_embd | token_types | cls | cls\.output | dense_[23])\.weight | altup | laurel | per_layer_model_proj
+    | ^(position_embd | token_types | cls | cls\.output | dense_[23])\.weight
+    | altup | laurel | per_layer_model_proj
     | ssm_conv1d | shortconv\.conv\.weight | conv2d_spatial\.weight | conv_dw
     | time_mix_(first | [wva][012] | g[12] | decay_w[12] | lerp_fused)\.weight
     | \.(position_embd | rel_pos | patch_embd | patch_merger) | sam\.(pos_embd | neck\. | net_)

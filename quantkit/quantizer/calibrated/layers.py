@@ -128,10 +128,11 @@ class Layer:
                 ids = [0] * len(part) if self.is_head else tokens[index, first : first + len(part)].tolist()
                 step = first_step(ids) if are_apart else steps.step(ids, first, slice(None))
                 given: dict[Node, Floats] = {node: node.make(step, self._device.weights) for node in made}
-                for node in given.keys() & found.keys():
+                given |= {hidden: np.array(part, np.float32)} if hidden else {}
+                for node in given.keys() & found.keys():  # BERT's matrices read `hidden` itself
                     found[node].append(given[node])
                 program.begin(step)
-                program.run(0, [np.asarray(part, np.float32) if x is hidden else given[x] for x in inputs])
+                program.run(0, [given[x] for x in inputs])
                 for node, rows in zip(outputs, program.fetch(0), strict=True):
                     found[node].append(rows)
             joined = {key: self._finite(np.concatenate(parts)) for key, parts in found.items()}

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from quantkit.notices import no_notices
 from quantkit.runtime.engine import Engine
+from quantkit.runtime.options.rules import CPU
 from quantkit.runtime.options.settings import Settings
 from quantkit.runtime.placement.growth import grown_context
 from quantkit.runtime.placement.placer import Placer
@@ -18,7 +19,11 @@ def default_context(engine: Engine, settings: Settings, placer: Placer | None = 
     if engine.reach <= engine.context:
         return engine.context
     needs_gpu = settings.insists_on_gpu or settings.placement_options.needs_gpu
-    return grown_context(placer or engine.placer(), engine.context, engine.reach, may_lose_gpus=not needs_gpu)
+    placer = placer or engine.placer()
+    base = placer.place(engine.context)
+    home, size = engine.vision.home_in(base) if engine.vision else (CPU, 0)
+    reserved = {} if home == CPU else {home: size}  # the CPU's share counts the image encoder already
+    return grown_context(placer, base, engine.context, engine.reach, reserved, may_lose_gpus=not needs_gpu)
 
 
 def fitted(make: Callable[[Settings], Engine], settings: Settings) -> Engine:

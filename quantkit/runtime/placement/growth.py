@@ -1,6 +1,7 @@
 """How far the context can grow in the memory that a layout leaves spare."""
 
 from bisect import bisect_left
+from collections.abc import Mapping
 
 from quantkit.runtime.cache.step import pages_for
 from quantkit.runtime.options.rules import CPU
@@ -12,11 +13,17 @@ _STRIDE = 1024  # so that a little more or less free memory changes nothing
 _MOST_LEFT_ON_GPU = 1 << 30
 
 
-def grown_context(placer: Placer, least: int, most: int, *, may_lose_gpus: bool) -> int:
-    """The longest, within those, that moves no weights from where they are with `least`."""
-    if most <= least:
-        return least
-    base, sizes = placer.place(least), placer.caches
+def grown_context(
+    placer: Placer,
+    base: Placement,
+    least: int,
+    most: int,
+    reserved: Mapping[str, int],
+    *,
+    may_lose_gpus: bool,
+) -> int:
+    """The longest, within those, that moves no weights from where `base` has them with `least`."""
+    sizes = placer.caches
     caches = {device: list(caches_of(share.nodes)) for device, share in base.shares.items()}
     every = list(caches_of(placer.recording.nodes))
 
@@ -28,7 +35,7 @@ def grown_context(placer: Placer, least: int, most: int, *, may_lose_gpus: bool)
         }
         return loads | {CPU: loads[CPU] + sizes.host_bytes(every, pages)}
 
-    limits = {device: need + _usable(base.shares[device]) for device, need in needs(least).items()}
+    limits = {device: need + _usable(base.shares[device], reserved) for device, need in needs(least).items()}
 
     def is_too_long(context: int) -> bool:
         loads = needs(context)
@@ -43,9 +50,9 @@ def grown_context(placer: Placer, least: int, most: int, *, may_lose_gpus: bool)
     return longer[count - 1] if count else least
 
 
-def _usable(share: Share) -> int:
+def _usable(share: Share, reserved: Mapping[str, int]) -> int:
     """A quarter of what is spare is left to other programs."""
-    left = (spare := max(-share.excess, 0)) // 4
+    left = (spare := max(-share.excess - reserved.get(share.memory.device, 0), 0)) // 4
     return spare - (left if share.memory.device == CPU else min(left, _MOST_LEFT_ON_GPU))
 
 

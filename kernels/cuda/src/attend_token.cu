@@ -116,7 +116,8 @@ attend_token(float* out, i64 out_stride, float* partial, int* arrivals, HEAD_PAR
   __shared__ __align__(16) u8 own_key[Keys::CELL_BYTES];
   __shared__ __align__(16) u8 own_value[Values::CELL_BYTES];
   __shared__ float factors[QUERIES];
-  __shared__ Share kept_share;  // the loop has no registers to spare for it
+  __shared__ Share kept_share;  // the loop has no registers to spare for these
+  __shared__ u32 kept_length;
   const int lane = lane_id(), warp = warp_id(), g = lane / 4, t = lane % 4;
   Share share = {blockIdx.x / splits, blockIdx.x % splits, 0};
   const int split = share.split, head = share.head(), row = share.row(), count = share.count(), step = 16 * WARPS * splits;
@@ -125,7 +126,7 @@ attend_token(float* out, i64 out_stride, float* partial, int* arrivals, HEAD_PAR
   const int lowest = bounds[2 * row], position = bounds[2 * row + 1] - 1;
   const int rounds = (position - lowest / 16 * 16) / (16 * WARPS) + 1;
   share.used = min(rounds, splits);
-  if (threadIdx.x == 0) kept_share = share;
+  if (threadIdx.x == 0) kept_share = share, kept_length = position + 1 - lowest;
   const bool has_own = !SHARED && (rounds - 1) % splits == split;
   int start = (lowest / 16 + split * WARPS + warp) * 16;
   const auto slab_of = [&](int at) { return pages[(u32)min(at, position) / PAGE] * KV_HEADS + head; };
@@ -191,9 +192,9 @@ attend_token(float* out, i64 out_stride, float* partial, int* arrivals, HEAD_PAR
     float weights[4], best = largest;
 #pragma unroll
     for (int n = 0; n < 4; n++) {
-      const int at = start + n / 2 * 8 + 2 * t + n % 2;
+      const bool is_seen = (u32)(position - (start + n / 2 * 8 + 2 * t + n % 2)) < kept_length;
       const float score = scores[n / 2][n % 2] * factors[own_query];
-      weights[n] = at < lowest || at > position ? minus_infinity() : CAPPED ? capped(score, cap) : score;
+      weights[n] = !is_seen ? minus_infinity() : CAPPED ? capped(score, cap) : score;
       best = fmaxf(best, weights[n]);
     }
     best = row_max(best);

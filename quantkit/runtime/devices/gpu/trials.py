@@ -212,7 +212,7 @@ def _with_images(step: Step, runs: list[tuple[int, int, int]], rng: np.random.Ge
     spans = [
         (first + start, first + min(start + _SPAN, rows))
         for _, first, rows in runs
-        for start in np.arange(rows) // _SPAN * _SPAN
+        for start in (row - row % _SPAN for row in range(rows))
     ]
     coordinates = np.column_stack([step.positions, rng.integers(0, LONG_CONTEXT, (len(spans), 3))])
     return replace(step, spans=np.array(spans), coordinates=coordinates)

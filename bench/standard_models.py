@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from bench.common import MODEL_FOLDER, QUANTKIT, output_of
-from bench.synthetic import HYBRIDS, LLAMA_2_7B, Hybrid, Llama, write_synthetic
+from bench.synthetic import HYBRIDS, LLAMA_2_7B, WINDOWED, Llama, Shaped, write_synthetic
 from quantkit.files import atomic_path
 from tests.llama_cpp import find_llama_cpp
 
@@ -48,7 +48,7 @@ def granite_models() -> list[Path]:
     return [granite(recipe) for recipe in ("Q8_0", "Q4_K_M")]
 
 
-def synthetic(recipe: str, shape: Llama | Hybrid = LLAMA_2_7B) -> Path:
+def synthetic(recipe: str, shape: Llama | Shaped = LLAMA_2_7B) -> Path:
     model = replace(shape, recipe=recipe)
     if _must_make(path := MODEL_FOLDER / model.file_name):
         write_synthetic(path, model)
@@ -57,6 +57,10 @@ def synthetic(recipe: str, shape: Llama | Hybrid = LLAMA_2_7B) -> Path:
 
 def hybrid_models() -> list[Path]:
     return [synthetic("Q4_K_M", shape) for shape in HYBRIDS.values()]
+
+
+def windowed_models() -> list[Path]:
+    return [synthetic(shape.recipe, shape) for shape in WINDOWED.values()]
 
 
 def standard_models() -> list[Path]:

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from bench.synthetic import HYBRIDS, QWEN35_35B, Llama, write_synthetic
+from bench.synthetic import HYBRIDS, QWEN35_35B, WINDOWED, Llama, write_synthetic
 from quantkit.format import open_gguf
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.options.settings import Settings
@@ -22,11 +22,12 @@ def test_types_are_those_that_llama_quantize_gives_q4_k_m(llama_cpp, tmp_path):
     assert tensor_types(tmp_path / "ours.gguf") == tensor_types(theirs)
 
 
-@pytest.mark.parametrize("hybrid", HYBRIDS.values(), ids=HYBRIDS)
-def test_hybrids_have_llama_quantizes_types_too(llama_cpp, tmp_path, hybrid):
-    source = hybrid.narrow().write(tmp_path / "source.gguf", {"*": "F16"})
-    theirs = llama_cpp.quantize(source, tmp_path / "theirs.gguf", "Q4_K_M")
-    write_synthetic(tmp_path / "ours.gguf", hybrid.narrow())
+@pytest.mark.parametrize("name", HYBRIDS | WINDOWED)
+def test_other_shapes_have_llama_quantizes_types_too(llama_cpp, tmp_path, name):
+    shaped = (HYBRIDS | WINDOWED)[name]
+    source = shaped.narrow().write(tmp_path / "source.gguf", {"*": "F16"})
+    theirs = llama_cpp.quantize(source, tmp_path / "theirs.gguf", shaped.recipe)
+    write_synthetic(tmp_path / "ours.gguf", shaped.narrow())
     assert tensor_types(tmp_path / "ours.gguf") == tensor_types(theirs)
 
 

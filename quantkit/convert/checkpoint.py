@@ -42,6 +42,7 @@ from quantkit.errors import ArgumentError, StorageError
 from quantkit.format import GGUFFile, TensorSource
 from quantkit.format.headers_only import header_of
 from quantkit.format.output import Output
+from quantkit.models.config import MAX_LAYERS
 from quantkit.models.mapping.decoder import OUTPUT
 from quantkit.models.mapping.settings import Settings, read_settings
 from quantkit.quantizer.quantization import Quantization
@@ -160,12 +161,17 @@ class Checkpoint:
         return weights
 
     def _computed(self) -> dict[str, NDArray[np.float32]]:
-        return {f"{TENSOR_NAMES[kind]}.weight": values for kind, values in self._layout.computed.items()}
+        return {
+            f"{TENSOR_NAMES[kind].format(bid=block)}.weight": values
+            for kind, values in self._layout.computed.items()
+            for block in range(min(self._layout.block_count, MAX_LAYERS))
+        }
 
     def _header(self, matches: dict[str, Match]) -> GGUFFile:
         shapes = {name: values.shape for name, values in self._computed().items()}
         shapes |= {name: match.slot.shape for name, match in matches.items()}
-        tensors = [TensorSource(name, type_named("F32"), shape, tuple) for name, shape in shapes.items()]
+        types = dict.fromkeys(shapes, "F32") | {name: match.slot.stored for name, match in matches.items()}
+        tensors = [TensorSource(name, type_named(types[name]), shapes[name], tuple) for name in shapes]
         (file,) = Output(Path(self.name)).lay_out(
             self._model_keys.kv_data[0] | self._text_keys.kv_data[0], tensors
         )

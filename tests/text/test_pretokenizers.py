@@ -29,6 +29,9 @@ def split(pattern, behavior="Isolated", invert=False):
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": invert}
 
 
+LINE_BREAKS = split(r"(?:\r?\n)+(?!\r?\n)", "MergedWithNext")
+
+
 def tokenizer_json(*steps, normalizer=None, **model):
     rule = {"type": "Sequence", "pretokenizers": list(steps)}
     return {"normalizer": normalizer, "pre_tokenizer": rule, "model": {"type": "BPE", **model}}
@@ -44,6 +47,7 @@ def tokenizer_json(*steps, normalizer=None, **model):
         (tokenizer_json(split(LLAMA3.replace("{1,3}", "")), BYTES, normalizer={"type": "NFC"}), "qwen2"),
         (tokenizer_json(split(LING), BYTES, normalizer={"type": "NFC"}), "bailingmoe"),
         (tokenizer_json(*map(split, DEEPSEEK_V3), BYTES), "deepseek-v3"),
+        (tokenizer_json(LINE_BREAKS, split(LLAMA3.replace("{1,3}", "")), BYTES), "laguna"),
     ],
 )
 def test_published_rules_are_named(published, name):

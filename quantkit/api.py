@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
     from quantkit.format import GGUFFile
     from quantkit.runtime.generate.model import Model
+    from quantkit.runtime.options.adapters import Lora
 
 
 def open(model: str | os.PathLike[str]) -> GGUFFile:
@@ -87,6 +88,7 @@ def load(
     cache_disk: int | None = None,
     mmproj: str | os.PathLike[str] | bool | None = None,
     image_max_tokens: int | None = None,
+    lora: Lora = None,
 ) -> Model:
     """Load any form of MODEL for inference.
 
@@ -94,6 +96,7 @@ def load(
     it. `threads` defaults to the usable physical cores. The RoPE arguments override the file's.
     The KV cache's types are f16, the default, or q8_0. Placement is automatic but for the six arguments that
     mean what `quantkit run`'s -ngl, --cpu-moe, --n-cpu-moe, -ts, -ot and --placement do.
+    `lora` is a LoRA adapter's GGUF file or PEFT folder, or a list of such paths and (path, scale) pairs.
     `ctx_checkpoints` and `cache_ram` (MiB) limit the number and the memory of snapshots of state and windows.
     With `swa_full`, layers that see only a window keep their whole cache. `prompt_cache` is a folder in which
     prefixes are kept, up to `cache_disk` MiB.
@@ -128,6 +131,7 @@ def load(
         rank_split,
         ctx_checkpoints=ctx_checkpoints,
         cache_ram=cache_ram,
+        lora=lora,
         pooling=pooling,
         swa_full=swa_full,
         prompt_cache=prompt_cache,

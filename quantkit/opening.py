@@ -17,6 +17,14 @@ from quantkit.sources.projectors import projector_for
 from quantkit.sources.resolve import resolve_model
 
 
+def adapted(file: GGUFFile, settings: Settings) -> GGUFFile:
+    if not settings.adapters:
+        return file
+    from quantkit.convert.applying import with_adapters
+
+    return with_adapters(file, settings.adapters)
+
+
 def open_engine(
     model: str | os.PathLike[str], settings: Settings, progress: AbstractContextManager[Any] | None = None
 ) -> Engine:
@@ -26,14 +34,14 @@ def open_engine(
         )
 
     def check(headers: GGUFFile) -> None:
-        precheck(settings, headers)
+        precheck(settings, adapted(headers, settings))
         if not isinstance(settings.mmproj, bool):
             projector_for(model, headers, settings.mmproj)
 
     with progress or nullcontext() as advance:
         file = open_gguf(resolve_model(model, advance, check))
         projector = projector_for(model, file, settings.mmproj, advance)
-    engine = fitted(partial(Engine, file, projector=projector), settings)
+    engine = fitted(partial(Engine, adapted(file, settings), projector=projector), settings)
     announce_context(engine, settings)
     return engine
 
@@ -50,14 +58,14 @@ def open_pipeline(
 
     def check(headers: GGUFFile) -> None:
         with no_notices():
-            Engine(headers, settings)
+            Engine(adapted(headers, settings), settings)
 
     ranks = Ranks()
     with telling_the_others(ranks):
         with progress or nullcontext() as advance:
             file = open_gguf(resolve_model(model, advance, check))
             projector = projector_for(model, file, settings.mmproj, advance)
-        engine = join(partial(Engine, file, projector=projector), settings, ranks)
+        engine = join(partial(Engine, adapted(file, settings), projector=projector), settings, ranks)
     if on_failure:
         ranks.failure.add_done_callback(lambda failure: on_failure(failure.result()))
     return engine

@@ -6,14 +6,17 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from quantkit.convert.target import output_at
 from quantkit.errors import ArgumentError
 from quantkit.format import GGUFFile, open_gguf
+from quantkit.notices import no_notices
 from quantkit.quantizer.mix import Mix
 from quantkit.quantizer.quantization import ProgressBars, Quantization, Result
-from quantkit.quantizer.selection import warn_of_losses
+from quantkit.quantizer.recipes import RECIPES
+from quantkit.quantizer.selection import Selection, warn_of_losses
 from quantkit.quantizer.source import Source
 from quantkit.sources.origin import Origin
 from quantkit.sources.resolve import resolve_model
@@ -77,6 +80,12 @@ class Job:
 
     def _runnable(self, source: Source, cleanup: ExitStack) -> GGUFFile:
         """A checkpoint runs as its cached Q8_0 conversion. A file's name may by now be another model's."""
+        if self.origin.adapters:  # no file holds those weights
+            beside = self.quantization.output.path.parent
+            path = Path(cleanup.enter_context(TemporaryDirectory(".partial", ".", beside)), "merged.gguf")
+            with self.progress_bar("Merging") as advance, no_notices():
+                Quantization(Selection(RECIPES["Q8_0"]), output_at(path)).run(source, progress=advance)
+            return cleanup.enter_context(open_gguf(path))
         if not self.origin.is_checkpoint:
             return source.header
         with self.progress_bar("Preparing") as advance:

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from quantkit.checks import MAX_CONTEXT
+from quantkit.cli.adapters import adapter_options
 from quantkit.cli.options import (
     cache_options,
     device_options,
@@ -48,6 +49,7 @@ from quantkit.cli.options import (
 @rope_options
 @cache_options
 @threads_option
+@adapter_options()
 @device_options
 @placement_options
 @rank_split_option

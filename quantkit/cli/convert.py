@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from quantkit.cli.adapters import adapter_options
 from quantkit.cli.progress import progress_bar
 
 
@@ -19,12 +20,14 @@ from quantkit.cli.progress import progress_bar
     help="F16 (the default), BF16, F32, Q8_0, Q4_K_M, Q4_0, or any other recipe of `quantkit quantize` that "
     "needs no importance.",
 )
-def command(model: str, output: Path, type_name: str | None) -> None:
+@adapter_options("Merge")
+def command(model: str, output: Path, type_name: str | None, lora: tuple[tuple[str, float], ...]) -> None:
     """Convert a safetensors checkpoint to GGUF.
 
     MODEL is a checkpoint folder, or owner/repo on the Hugging Face hub.
     """
+    from quantkit.runtime.options.adapters import parse_adapters
     from quantkit.sources.prepare import convert_model
 
     with progress_bar("Converting") as advance:
-        convert_model(model, output.expanduser(), type_name, advance)
+        convert_model(model, output.expanduser(), type_name, advance, parse_adapters(lora))

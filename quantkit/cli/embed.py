@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from quantkit.cli.adapters import adapter_options
 from quantkit.cli.options import (
     cache_options,
     context_options,
@@ -56,6 +57,7 @@ if TYPE_CHECKING:
 @context_options
 @cache_options
 @threads_option
+@adapter_options()
 @device_options
 @placement_options
 @rank_split_option

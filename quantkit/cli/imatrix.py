@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from quantkit.cli.adapters import adapter_options
 from quantkit.cli.options import (
     cache_options,
     chunk_options,
@@ -36,6 +37,7 @@ _LOG = logging.getLogger("quantkit")
 @rope_options
 @cache_options
 @threads_option
+@adapter_options()
 @device_options
 @placement_options
 def command(
@@ -49,6 +51,7 @@ def command(
 ) -> None:
     """Measure importance on a text, for `quantize --imatrix` or llama-quantize."""
     from quantkit.format import open_gguf
+    from quantkit.opening import adapted
     from quantkit.quantizer.calibration import Calibration
     from quantkit.quantizer.importance_files import write_importance
     from quantkit.runtime.options.settings import Settings
@@ -61,9 +64,14 @@ def command(
     _try_writing(output, 1)
     with progress_bar("Preparing") as advance:
         file = open_gguf(resolve_model(model, advance, lambda headers: precheck(settings, headers)))
-    _refuse_inputs(output, file.shards)
+    _refuse_inputs(output, [*file.shards, *(adapter.path for adapter in settings.adapters)])
     calibration = Calibration(
-        file, settings, corpus, chunks, parse_special=parse_special, with_head=process_output
+        adapted(file, settings),
+        settings,
+        corpus,
+        chunks,
+        parse_special=parse_special,
+        with_head=process_output,
     )
     _try_writing(output, sum(entry.sums.nbytes for entry in calibration.entries.values()))
     if output.suffix.lower() == ".dat":

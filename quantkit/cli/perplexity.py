@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from quantkit.cli.adapters import adapter_options
 from quantkit.cli.options import (
     cache_options,
     chunk_options,
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 @rope_options
 @cache_options
 @threads_option
+@adapter_options()
 @device_options
 @placement_options
 def command(
@@ -43,6 +45,7 @@ def command(
     from quantkit.evaluate.perplexity import check_vocabulary, score
     from quantkit.format import open_gguf
     from quantkit.notices import each_notice_once
+    from quantkit.opening import adapted
     from quantkit.runtime.engine import Engine
     from quantkit.runtime.options.settings import Settings
     from quantkit.runtime.precheck import precheck
@@ -55,14 +58,14 @@ def command(
     with each_notice_once():
         with progress_bar("Preparing") as advance:
             file = open_gguf(resolve_model(model, advance, partial(precheck, settings)))
-        engine, base_engine = Engine(file, settings), None
+        engine, base_engine = Engine(adapted(file, settings), settings), None
         tokenizer = Tokenizer(engine.file)
         tokens = corpus.chunks(tokenizer, engine.context, chunks)
         if base is not None:
             settings = replace(settings, context=engine.context)
             with progress_bar("Preparing") as advance:
                 base_file = open_base(base, advance, partial(precheck, settings))
-            base_engine = Engine(base_file, settings)
+            base_engine = Engine(adapted(base_file, settings), settings)
             check_vocabulary(engine, tokenizer, base_engine)
         with progress_bar("Scoring") as advance:
             result = score(engine, tokens, base_engine, advance)

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from quantkit.checks import MAX_SLOTS
+from quantkit.cli.adapters import adapter_options
 from quantkit.cli.images import projector_options
 from quantkit.cli.options import (
     cache_options,
@@ -81,6 +82,7 @@ def _hosts(context: click.Context, parameter: click.Parameter, texts: tuple[str,
     default=1,
     help="Plan for a server with so many slots, each with recurrent state of its own.  [default: 1]",
 )
+@adapter_options()
 @device_options
 @placement_options
 @rank_split_option

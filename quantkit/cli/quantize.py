@@ -8,6 +8,7 @@ import click
 from click.core import ParameterSource
 
 from quantkit.checks import CHUNK_SIZE, MAX_CONTEXT
+from quantkit.cli.adapters import adapter_options
 from quantkit.cli.options import FiniteFloat, device_options, parse_size, shard_size_option, threads_option
 from quantkit.cli.progress import progress_bar
 from quantkit.cli.terminal import printable
@@ -81,6 +82,7 @@ def _size(context: click.Context, parameter: click.Parameter, value: str | None)
     type=click.IntRange(min=1),
     help="Use only its first so many.  [default: 65,536 tokens; with --no-compensation, all]",
 )
+@adapter_options("Merge")
 @device_options
 @shard_size_option
 @click.option("--dry-run", is_flag=True, help="Show each tensor's type and size, and write nothing.")
@@ -97,6 +99,7 @@ def command(
     overrides: tuple[str, ...],
     imatrix: Path | None,
     calibration: Path | None,
+    lora: tuple[tuple[str, float], ...],
     shard_size: int | None,
     dry_run: bool,
     threads: int | None,
@@ -109,6 +112,7 @@ def command(
     from quantkit.quantizer.mix import MIXED, read_mix
     from quantkit.quantizer.quantization import Quantization
     from quantkit.quantizing import Job
+    from quantkit.runtime.options.adapters import parse_adapters
     from quantkit.sources.origin import Origin
 
     if output is None and not dry_run:
@@ -141,6 +145,7 @@ def command(
             calibration, target_size, target_bpw, progress_bar=progress_bar, threads=threads, **measuring
         )
     origin = Origin(model)
+    origin.merge(parse_adapters(lora))
     if origin.is_checkpoint and selection.recipe.name == "COPY":
         raise ArgumentError(f"COPY keeps a GGUF file's types, and {model} is a checkpoint. Use BF16 or F16.")
     job = Job(quantization, origin, measurement, save_mix, progress_bar)

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from quantkit.cli.adapters import adapter_options
 from quantkit.cli.images import projector_options
 from quantkit.cli.options import (
     cache_options,
@@ -67,6 +68,7 @@ _BYTES_IN_A_TOKEN = 256  # at most; it only bounds endless input
 @snapshot_options
 @prefix_options
 @threads_option
+@adapter_options()
 @device_options
 @placement_options
 @rank_split_option

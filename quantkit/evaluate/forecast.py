@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from quantkit.convert.applying import with_adapters
 from quantkit.errors import ArgumentError, Error
 from quantkit.format import GGUFFile
 from quantkit.graph.weights import Weights
@@ -78,6 +79,7 @@ class Forecaster:
 
     def report(self, name: str, file: GGUFFile) -> dict[str, Any]:
         settings, least = self._settings, None
+        file = with_adapters(file, settings.adapters)
         if settings.context is None:
             with no_notices():
                 least = Engine(file, settings, self.projector)
@@ -124,7 +126,8 @@ class Forecaster:
                 try:
                     if isinstance(file, Error):
                         raise file
-                    engine = Engine(file, self._settings, self.projector)
+                    adapted = with_adapters(file, self._settings.adapters)
+                    engine = Engine(adapted, self._settings, self.projector)
                     quants.append({"name": label, **self._verdict(engine, self._parts(engine))})
                 except Error as error:
                     errors.append({"name": label, "fits": False, "error": str(error)})

@@ -49,7 +49,7 @@ class Calibration:
 
     def _watch(self, node: graph.Node) -> None:
         match node:
-            case graph.Matmul():
+            case graph.Matmul() if ".lora_" not in node.weight:
                 if (node.x, None) not in self._siblings:
                     self._siblings[node.x, None] = self._tapped(node.weight, node.x.width)
                 self.entries[node.weight] = self._siblings[node.x, None]

@@ -1,14 +1,16 @@
 """Finds the most exact weights that a MODEL has, to quantize from or to compare with."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from quantkit.convert.applying import merged_header, merged_source
 from quantkit.convert.folder import is_checkpoint
 from quantkit.errors import ArgumentError, Error
 from quantkit.format import GGUFFile, open_gguf
 from quantkit.notices import no_notices
 from quantkit.quantizer.source import Source, gguf_source
+from quantkit.runtime.options.adapters import ScaledAdapter
 from quantkit.sources.gguf_choice import GGUFChoice
 from quantkit.sources.hub_cache import cached_from_hub
 from quantkit.sources.resolve import resolve_model
@@ -30,6 +32,7 @@ class Origin:
         """What to give `resolve_model` for a file that can run."""
         self._checkpoint: Checkpoint | None = None
         self._repository: Repository | None = None
+        self.adapters: Sequence[ScaledAdapter] = ()
         model = parse_spec(spec)
         if model.quant:
             return
@@ -39,6 +42,12 @@ class Origin:
             from quantkit.sources.prepare import local_checkpoint
 
             self._checkpoint = local_checkpoint(model.location)
+
+    def merge(self, adapters: Sequence[ScaledAdapter]) -> None:
+        """Into what `header` and `open` give."""
+        self.adapters = adapters
+        if self._checkpoint:
+            self._checkpoint.merge(adapters)
 
     def _look_on_hub(self, repo: str) -> None:
         from quantkit.sources import hub, prepare
@@ -61,10 +70,13 @@ class Origin:
 
     def header(self, progress: Progress) -> GGUFFile:
         """Without downloading or converting any weights."""
-        from quantkit.sources.preview import preview
-
         if self._checkpoint:
             return self._checkpoint.header()
+        return merged_header(self._stored_header(progress), self.adapters)
+
+    def _stored_header(self, progress: Progress) -> GGUFFile:
+        from quantkit.sources.preview import preview
+
         found = preview(self.spec, progress)
         if not isinstance(found, dict):
             return found
@@ -78,7 +90,8 @@ class Origin:
     def open(self, progress: Progress, check: Callable[[GGUFFile], object]) -> Source:
         """`check` is given the headers before any weight is downloaded or converted, and may raise."""
         if self._checkpoint is None:
-            return gguf_source(open_gguf(resolve_model(self.spec, progress, check)))
+            path = resolve_model(self.spec, progress, lambda file: check(merged_header(file, self.adapters)))
+            return merged_source(gguf_source(open_gguf(path)), self.adapters)
         check(self._checkpoint.header())
         if self._repository:
             self._repository.download_weights(self._checkpoint)

@@ -3,7 +3,7 @@
 import logging
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,7 @@ from quantkit.errors import ArgumentError, FormatError, NumericError, StorageErr
 from quantkit.format import GGUFFile, open_gguf
 from quantkit.notices import no_notices
 from quantkit.quantizer.recipes import PLAIN_RECIPES, Recipe, find_recipe, is_plain_recipe, plain_recipe_named
+from quantkit.runtime.options.adapters import ScaledAdapter
 from quantkit.sources import cache
 from quantkit.sources.gguf_choice import GGUFChoice
 from quantkit.sources.projector_names import name_for
@@ -26,7 +27,13 @@ Progress = Callable[[int, int], None] | None
 Check = Callable[[GGUFFile], object] | None
 
 
-def convert_model(spec: str, target: Path, type_name: str | None = None, progress: Progress = None) -> None:
+def convert_model(
+    spec: str,
+    target: Path,
+    type_name: str | None = None,
+    progress: Progress = None,
+    adapters: Sequence[ScaledAdapter] = (),
+) -> None:
     """Convert a checkpoint folder or repository to `target`: as `type_name`, its own :QUANT, or F16."""
     model = parse_spec(spec)
     recipe = plain_recipe_named(type_name or model.quant or "F16")
@@ -44,6 +51,7 @@ def convert_model(spec: str, target: Path, type_name: str | None = None, progres
             f"{model.location} is not a checkpoint folder. Give the folder that holds config.json and the "
             ".safetensors files; `quantkit quantize` and `quantkit dequant` take GGUF files."
         )
+    checkpoint.merge(adapters)
     checkpoint.convert(target, recipe, progress)
     _convert_projector(checkpoint, target.with_name(name_for(target.name)), recipe, progress)
 

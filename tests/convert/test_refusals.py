@@ -20,7 +20,7 @@ YARN = {"rope_type": "yarn", "factor": 4}
             {"architectures": ["GPT2LMHeadModel"]},
             "'GPT2LMHeadModel'; quantkit converts BailingMoeV2ForCausalLM, ",
         ),
-        ({"architectures": None, "model_type": "bert"}, "'bert'"),
+        ({"architectures": None, "model_type": "gpt2"}, "'gpt2'"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "already quantized"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),

@@ -20,6 +20,7 @@ from quantkit.graph.rope import SCALINGS
 from quantkit.kernels.backends import Choice, named_choice
 from quantkit.runtime.devices.device import Capacity
 from quantkit.runtime.options import rules
+from quantkit.runtime.options.adapters import Lora, ScaledAdapter, parse_adapters
 
 _LEAST_CONTEXT = 4096  # without -c. `fitting.py` grows it
 _SNAPSHOTS_EACH = 8
@@ -63,6 +64,8 @@ class Settings:
     image_max_tokens: int | None = None
     pooling: str | None = None
     """One of POOLINGS, or auto for the file's. With None, a decoder generates text if it can."""
+    lora: Lora = None
+    """An engine does not apply these: its file must come from `with_adapters`."""
 
     def __post_init__(self) -> None:
         choice = self.choice
@@ -88,7 +91,7 @@ class Settings:
             )
         self._check_rope()
         _ = self.prefix_folder
-        _ = self.rank_shares
+        _ = self.rank_shares, self.adapters
         for name in (self.cache_type_k, self.cache_type_v):
             if name is not None and str(name).lower() not in CACHE_TYPES:
                 raise ArgumentError(f"There is no KV cache type {name!r}. Use {' or '.join(CACHE_TYPES)}.")
@@ -133,6 +136,10 @@ class Settings:
     def choice(self) -> Choice | None:
         """None if it is left to us."""
         return named_choice(self.device, self.backend)
+
+    @cached_property
+    def adapters(self) -> tuple[ScaledAdapter, ...]:
+        return parse_adapters(self.lora)
 
     def choice_for(self, device: str) -> Choice:
         """The kernels for `cpu` or `cuda:N`."""

@@ -26,6 +26,7 @@ from quantkit.convert.folder import (
 from quantkit.convert.generation import add_generation
 from quantkit.convert.lora import merged
 from quantkit.convert.matching import Match, expected_tensors, match_weights, plain_name
+from quantkit.convert.mixtures import take_constants, with_usual_scales
 from quantkit.convert.pooling import Modules
 from quantkit.convert.schemes import read_scheme
 from quantkit.convert.special_tokens import add_chat_template, add_special_tokens
@@ -129,6 +130,8 @@ class Checkpoint:
 
     def source(self) -> Source:
         self._follow(weights := self._weights() | self.modules.weights())
+        if constants := take_constants(weights, self._family.constants):
+            self._describe(self._config.changed(constants))
         matches, computed = match_weights(weights, self._layout, self._config), self._computed()
         if self.adapter:
             _log.info(f"Merging the adapter of {self.name} into its weights")
@@ -152,7 +155,7 @@ class Checkpoint:
         Quantization(Selection(recipe), Output(target)).run(self.source(), progress=progress)
 
     def _weights(self) -> dict[str, Weight]:
-        weights = self._scheme(find_weights(self.weights_folder))
+        weights = self._scheme(with_usual_scales(find_weights(self.weights_folder)))
         is_tied = self._config.get("tie_word_embeddings", bool, None)
         for adapter in self._peft:
             count, weights = len(weights), merged(weights, adapter, is_tied, self._layout.unused)

@@ -1,15 +1,17 @@
 """Finds each tensor of an architecture's layout among a checkpoint's weights."""
 
+import itertools
 import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from quantkit.convert.mixtures import IntegerTable
 from quantkit.convert.weights import NeedlessWeight, Weight
 from quantkit.errors import FormatError, UnsupportedError
 from quantkit.models.config import MAX_LAYERS
 from quantkit.models.mapping.settings import Settings
-from quantkit.models.mapping.slots import EXPERT, Part, Presence, Slot, TensorMap
+from quantkit.models.mapping.slots import EXPERT, SHARD, Part, Presence, Slot, TensorMap
 
 # The modules around the language model, which differ with the class that saved it.
 _WRAPPERS = re.compile(r"(?:model\.|language_model\.|text_model\.|backbone\.|bert\.|roberta\.)*")
@@ -98,7 +100,7 @@ def _source_of(slot: Slot, named: dict[str, Weight], prefix: str) -> str | Part 
 
 
 def _first_name(source: str | Part) -> str:
-    return source.name if isinstance(source, Part) else source.replace(EXPERT, "0")
+    return source.name if isinstance(source, Part) else source.replace(EXPERT, "0").replace(SHARD, "0")
 
 
 def _runs(named: dict[str, Weight], prefix: str, source: str | Part, slot: Slot) -> Iterator[Run]:
@@ -114,13 +116,26 @@ def _runs(named: dict[str, Weight], prefix: str, source: str | Part, slot: Slot)
             rows, columns = (matrix, taken) if source.of_columns else (matrix[taken], None)
             yield Run(weight, rows, source.transposed, columns)
         return
+    if SHARD in source:
+        yield from _shards(named, prefix + source, *shape)
+        return
     is_stack = EXPERT in source
     for expert in range(shape[0] if is_stack else 1):
         weight = named[prefix + source.replace(EXPERT, str(expert))]
+        weight = IntegerTable(**vars(weight)) if slot.stored == "I32" else weight
         weight.check(shape[1:] if is_stack else shape)
         height = slot.shape[-2] if len(slot.shape) > 2 else weight.row_count
         for rows in slot.rows or [range(top, top + height) for top in range(0, weight.row_count, height)]:
             yield Run(weight, rows)
+
+
+def _shards(named: dict[str, Weight], source: str, rows: int, columns: int) -> Iterator[Run]:
+    for number in itertools.count():
+        weight = named[source.replace(SHARD, str(number))]
+        weight.check((min(max(1, weight.row_count), rows), columns))
+        yield Run(weight, range(weight.row_count))
+        if not (rows := rows - weight.row_count):
+            return
 
 
 def _left_over(weight: Weight) -> UnsupportedError:

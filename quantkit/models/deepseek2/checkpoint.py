@@ -25,7 +25,7 @@ def _describe_v2(config: Settings, writer: GGUFWriter) -> TensorMap:
     return _describe(config, writer)
 
 
-def _describe_v3(config: Settings, writer: GGUFWriter) -> TensorMap:
+def describe_v3(config: Settings, writer: GGUFWriter) -> TensorMap:
     config.require_neutral({"topk_method": ("noaux_tc",)})
     return _describe(config, writer)
 
@@ -98,5 +98,5 @@ _V3_DEFAULTS = {
 }
 FAMILIES = [
     Family(("DeepseekV2ForCausalLM",), ("deepseek_v2",), _describe_v2, _V2_DEFAULTS, ships_code=True),
-    Family(("DeepseekV3ForCausalLM",), ("deepseek_v3",), _describe_v3, _V3_DEFAULTS, ships_code=True),
+    Family(("DeepseekV3ForCausalLM",), ("deepseek_v3",), describe_v3, _V3_DEFAULTS, ships_code=True),
 ]

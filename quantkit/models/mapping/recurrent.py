@@ -21,7 +21,7 @@ def convolution(name: str, channels: int, taps: int, bias: Presence | None = Non
     return Slot((channels, taps), f"{name}.weight", bias=bias, source_shape=(channels, 1, taps))
 
 
-def _decay_rate(logarithm: NDArray[np.float32]) -> NDArray[np.float32]:
+def decay_rate(logarithm: NDArray[np.float32]) -> NDArray[np.float32]:
     """Through float64, so that every machine rounds it alike."""
     with np.errstate(over="ignore"):  # the encoder reports what is not finite
         return np.asarray(-np.exp(logarithm, dtype=np.float64), np.float32)
@@ -79,7 +79,7 @@ class DeltaSizes:
         each = (self.heads,)
         return {
             MODEL_TENSOR.SSM_DT: Slot(each, "linear_attn.dt_bias", "bias", columns=heads),
-            MODEL_TENSOR.SSM_A: Slot(each, "linear_attn.A_log", "", adjust=_decay_rate, columns=heads),
+            MODEL_TENSOR.SSM_A: Slot(each, "linear_attn.A_log", "", adjust=decay_rate, columns=heads),
             MODEL_TENSOR.SSM_NORM: Slot((self.size,), "linear_attn.norm.weight"),
             MODEL_TENSOR.SSM_OUT: Slot((width, self.values), "linear_attn.out_proj.weight", columns=values),
         }
@@ -105,7 +105,7 @@ def add_mamba2(
         MODEL_TENSOR.SSM_IN: Slot((inner + channels + heads, width), f"{module}.in_proj.weight"),
         MODEL_TENSOR.SSM_CONV1D: convolution(f"{module}.conv1d", channels, taps, Presence.REQUIRED),
         MODEL_TENSOR.SSM_DT: Slot(each, f"{module}.dt_bias", "bias"),
-        MODEL_TENSOR.SSM_A: Slot((heads, 1), f"{module}.A_log", "", adjust=_decay_rate, source_shape=each),
+        MODEL_TENSOR.SSM_A: Slot((heads, 1), f"{module}.A_log", "", adjust=decay_rate, source_shape=each),
         MODEL_TENSOR.SSM_D: Slot((heads, 1), f"{module}.D", "", source_shape=each),
         MODEL_TENSOR.SSM_NORM: Slot(
             (groups, inner // groups), f"{module}.norm.weight", source_shape=(inner,)

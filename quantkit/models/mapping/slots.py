@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from quantkit.models.mapping.settings import Settings
 
-EXPERT = "{expert}"
+EXPERT, SHARD = "{expert}", "{shard}"
 
 
 class Presence(Enum):
@@ -45,7 +45,8 @@ class Slot:
     source: str | Part | tuple[str | Part, ...]
     """A name, without `model.` or `layers.N.`; or several, of which a checkpoint uses one.
 
-    A name with EXPERT in it stands for one tensor for each expert, to be stacked.
+    A name with EXPERT in it stands for one tensor for each expert, to be stacked. One with SHARD stands
+    for as many as there are, each with the next rows.
     """
     suffix: str = "weight"
     presence: Presence = Presence.REQUIRED
@@ -71,7 +72,8 @@ class Slot:
         return self.source if isinstance(self.source, tuple) else (self.source,)
 
 
-Slots = dict[MODEL_TENSOR, Slot]
+Slots = dict[MODEL_TENSOR | str, Slot]
+"""A tensor that the gguf package does not know has a name like those of its TENSOR_NAMES."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ class TensorMap:
             if block is not None:
                 prefix, slots = self.prefixes.get(block, f"layers.{block}."), self.block(block)
             for kind, slot in slots.items():
-                stem = TENSOR_NAMES[kind].format(bid=block)
+                stem = (kind if isinstance(kind, str) else TENSOR_NAMES[kind]).format(bid=block)
                 yield f"{stem}.{slot.suffix}" if slot.suffix else stem, prefix + slot.module, slot
                 for suffix, other in slot.beside.items():
                     yield f"{stem}.{suffix}", prefix + slot.module, other
@@ -124,3 +126,5 @@ class Family:
     """For a class whose settings decide among several architectures."""
     shown_by: Callable[[Collection[str]], Mapping[str, object]] = lambda names: {}
     """Settings in which the names of the checkpoint's tensors outrank config.json."""
+    constants: tuple[str, ...] = ()
+    """The last parts of the names of tensors that are lists of integers, which become settings."""

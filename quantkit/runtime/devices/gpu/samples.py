@@ -8,6 +8,8 @@ import numpy as np
 from quantkit import graph
 from quantkit.graph import Node
 from quantkit.graph.rope import Rope
+from quantkit.graph.sparse import Indexer, Pool, Rotate, SparseAttention, StoreCells
+from quantkit.graph.streams import StreamWeights
 from quantkit.graph.weights import Form
 from quantkit.kernels.trials import DequantizeTrial, MatmulTrial, Trial
 from quantkit.reference import formulas
@@ -55,6 +57,7 @@ def sample_trials(types: Sequence[GGMLType]) -> list[Trial]:
         graph.Mamba2(_WIDTH, x, kv, kv, rates, each, each, 2, 0),
         graph.RmsNorm(_WIDTH, x, graph.Vector(_WIDTH, "gain"), 1e-5, groups=8),
         graph.elementwise(formulas.softplus, x),
+        *_sparse_nodes(kv),
         ungated,
         *product(normed(x, _WIDTH)),
         *product(graph.Elementwise(_WIDTH, (x, x), formulas.SILU_GATED)),
@@ -76,3 +79,16 @@ def sample_trials(types: Sequence[GGMLType]) -> list[Trial]:
         trials += derived(kind, [graph.Embedding(_WIDTH, "weight"), experts])
     trials += derived(types[0], shared)
     return trials + derived(types[0], [attention], replace(capacity, key_type="q8_0", value_type="q8_0"))
+
+
+def _sparse_nodes(x: Node) -> list[Node]:
+    half = graph.Hidden(x.width // 2)
+    near, far = StoreCells(1, half, None, 0, window=128), StoreCells(1, half, None, 0, ratio=4)
+    matrix, scale, base = (graph.Vector(width, "mixing") for width in (24 * x.width, 3, 24))
+    return [
+        StreamWeights(24, x, matrix, scale, base, 4, 20, 1e-6, 1e-6),
+        Rotate(x.width, x, half, 2, 64, 1),
+        Pool(half.width, x, x, graph.Vector(4 * x.width, "bias"), 4, 0, False),
+        Indexer(8, x, None, far),
+        SparseAttention(x.width, x, near, far, graph.Hidden(8), 4, 0.1, graph.Vector(2, "sinks")),
+    ]

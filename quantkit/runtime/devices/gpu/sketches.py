@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from quantkit import graph
 from quantkit.graph import Node
 from quantkit.graph.rope import Rope
+from quantkit.graph.sparse import Indexer, Pool, SparseAttention, StoreCells
+from quantkit.graph.streams import StreamWeights
 from quantkit.graph.weights import Form
 from quantkit.kernels.cuda.attention import SHORT_CONTEXT
 from quantkit.kernels.gpu.matrix import TILE_ROWS
@@ -21,11 +23,16 @@ from quantkit.runtime.devices.gpu.recurrent import Recurrent
 VOCABULARY = 96
 LONG_CONTEXT = SHORT_CONTEXT + 30
 
+_CHOSEN, _HEADS, _STREAM_COLUMNS = (
+    5,
+    5,
+    72,
+)  # few enough to choose among a trial's blocks, and not to saturate
 _SOFT_CAP = 3.0  # low enough to bend random scores
 _SCALES = ("gate_scale", "up_scale", "down_scale")
 # By an input's role. A large addend would hide errors, and so would a state that fades at once.
 # Mamba-2's `a` is positive here, as all Vectors are, so `dt` has the minus sign.
-_FACTORS = {"addend": 0.25, "beta": 0.125, "log_decay": -0.02, "dt": -0.02}
+_FACTORS = {"addend": 0.25, "beta": 0.125, "log_decay": -0.02, "dt": -0.02, "chosen": 8.0}
 
 
 class Sketch(NamedTuple):
@@ -118,18 +125,34 @@ class Sketcher:
                 scores = {"scale": node.key_size**-0.5, "soft_cap": node.soft_cap and _SOFT_CAP}
                 return self._sketch(node, width, layer=0, window=window, source=source, **scores)
             case graph.CausalConv():
-                width = _small_columns(width)
-                return self._sketch(node, width, kernel=self._input(node.kernel, node.taps * width), layer=0)
+                width, taps = _small_columns(width), node.kernel.width // node.width
+                return self._sketch(node, width, kernel=self._input(node.kernel, taps * width), layer=0)
             case graph.DeltaRule():
                 groups, heads = _few_heads(node.key_heads, node.heads)
                 width, keys = heads * node.value_size, groups * node.key_size
-                inputs = self._inputs(node, q=keys, k=keys, v=width, log_decay=heads, beta=heads)
+                decays = heads * node.log_decay.width // node.heads
+                inputs = self._inputs(node, q=keys, k=keys, v=width, log_decay=decays, beta=heads)
                 return self._sketch(node, width, **inputs, key_heads=groups, layer=0)
             case graph.Mamba2():
                 groups, heads = _few_heads(node.groups, node.heads)
                 width, keys = heads * node.head_size, groups * node.state_size
                 inputs = self._inputs(node, x=width, b=keys, c=keys, dt=heads, a=heads, d=heads)
                 return self._sketch(node, width, **inputs, groups=groups, layer=0)
+            case StreamWeights():
+                inputs = self._inputs(node, x=_STREAM_COLUMNS, matrix=width * _STREAM_COLUMNS)
+                return self._sketch(node, width, **inputs)
+            case Pool():
+                return self._sketch(node, width, layer=0)
+            case Indexer():
+                inputs = self._inputs(
+                    node, q=node.q.width, **({"factors": node.heads} if node.factors else {})
+                )
+                return self._sketch(node, _CHOSEN, **inputs)
+            case SparseAttention():
+                heads = min(node.heads, _HEADS * node.stored.kv_heads)
+                widths = {"q": heads * node.stored.key_size, "chosen": _CHOSEN, "sinks": heads}
+                inputs = self._inputs(node, **{role: n for role, n in widths.items() if getattr(node, role)})
+                return self._sketch(node, heads * width // node.heads, **inputs)
         return self._sketch(node, width)
 
     def _sketch(self, node: Node, width: int, **changed: Any) -> Sketch:
@@ -157,6 +180,8 @@ class Sketcher:
         """A kernel writes it, so that the next one can start early."""
         if isinstance(node, graph.Vector):
             return Sketch.of(graph.Vector, width=width, weight=Form(TYPES_BY_NAME["F32"], 1, width))
+        if isinstance(node, StoreCells):
+            return self._sketch(node, node.width, layer=0)
         if node in self._head_norms:
             return self._sketch(node, width)
         x, factor = Sketch.of(graph.Hidden, width=width), _FACTORS.get(role, 1.25)

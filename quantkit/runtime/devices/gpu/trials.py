@@ -17,6 +17,7 @@ from quantkit import graph
 from quantkit.graph import Node
 from quantkit.graph.recording import Segment
 from quantkit.graph.rope import NO_ROPE
+from quantkit.graph.sparse import Pool, StoreCells
 from quantkit.graph.weights import Form, Weight, Weights
 from quantkit.kernels.cuda.arrays import GpuBackend
 from quantkit.kernels.cuda.attention import SHORT_CONTEXT
@@ -98,18 +99,18 @@ def trials_of(
     """`head_norms` are those that attention applies itself."""
     sketcher, found = Sketcher(set(nodes), head_norms, cache(form)), dict[Sketch, None]()
     for node in nodes:
-        if not isinstance(node, graph.Vector | graph.Columns) and node not in head_norms:
+        if not isinstance(node, graph.Vector | graph.Columns | StoreCells) and node not in head_norms:
             found |= dict.fromkeys(sketcher.sketches(node))
     return [NodeTrial(sketch, _capacity_for(sketch, capacity)) for sketch in found]
 
 
 def _capacity_for(sketch: Sketch, capacity: Capacity) -> Capacity:
     """Only products change their kernels with the count of rows."""
-    if any(part.kind is graph.Attention for part in sketch.walk()):
+    if any(part.kind in (graph.Attention, StoreCells) for part in sketch.walk()):
         pages = pages_for(LONG_CONTEXT) + 1
         return replace(capacity, page_count=pages, rows=PAGE, state_slots=1, window_page_count=pages + 1)
-    if issubclass(sketch.kind, Recurrent):
-        return Capacity(1, PAGE, state_slots=len(_STATE_STEPS[-1]))
+    if issubclass(sketch.kind, Recurrent | Pool):
+        return Capacity(len(_STATE_STEPS[-1]), PAGE, state_slots=len(_STATE_STEPS[-1]))
     if sketch.matrices and sketch.kind is not graph.Embedding:
         return Capacity(1, CPU_ROWS if capacity.rows <= CPU_ROWS else GPU_ROWS)
     return Capacity(1, _FEW_ROWS)
@@ -219,9 +220,9 @@ def _with_images(step: Step, runs: list[tuple[int, int, int]], rng: np.random.Ge
 
 
 def _state_steps() -> Iterable[Step]:
-    for sequences in _STATE_STEPS:
+    for number, sequences in enumerate(_STATE_STEPS):  # as a position, for the nodes that pool
         spans = [
-            Span([0] * sum(run[0] for run in runs), 0, np.zeros(1, np.int64), runs) for runs in sequences
+            Span([0] * sum(run[0] for run in runs), number, np.zeros(1, np.int64), runs) for runs in sequences
         ]
         yield step_of(spans, [])
 

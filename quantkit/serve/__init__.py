@@ -1,1 +1,1 @@
-"""The OpenAI-compatible server. Only `config` can be imported without the `serve` extra."""
+"""The server: its models, and the one conversation model. Only `config` needs no `serve` extra."""

@@ -1,208 +1,233 @@
-"""The bodies of requests. A field that is not here is refused by name, and a null counts as absent."""
+"""What a client can ask for. Every dialect is translated to one of these bodies.
 
-import codecs
-from typing import Annotated, Any, Literal, TypeVar
+Their fields are those of OpenAI's completions, with llama-server's additions.
+"""
 
-from pydantic import (
-    AliasChoices,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    model_validator,
-)
-from pydantic_core import from_json
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
-from quantkit.serve.refusals import RequestError
+from pydantic import AliasChoices, BeforeValidator, Field
 
-_Body = TypeVar("_Body", bound=BaseModel)
+from quantkit.serve.messages import Message, Tool, Tools, listed
+from quantkit.serve.reading import Json, Lenient
+
+_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "": 1}
+_AMOUNT = r"(\d{1,20}(?:\.\d{1,20})?)"
+_UNIT = r"([nuµm]?s|m|h)"
+_TEXT_ONLY = "replies are text"
+_NO_BUDGET = "reasoning has no limit of its own, but reasoning_effort none turns it off"
+_FORMATS = "grammar and json_schema are the ways to constrain a reply"
 
 
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+def _seconds(value: Any) -> Any:
+    """From a duration as Go writes it, such as 1h30m."""
+    if not isinstance(value, str):
+        return value
+    if not re.fullmatch(rf"-?(?:{_AMOUNT}|(?:{_AMOUNT}{_UNIT}){{1,6}})", value):
+        raise ValueError("give seconds, or a duration such as 5m")
+    total = sum(float(amount) * _SECONDS[unit] for amount, unit in re.findall(f"{_AMOUNT}{_UNIT}?", value))
+    return -total if value.startswith("-") else total
+
+
+def _stops(value: Any) -> Any:
+    return (
+        [one for one in value if one not in ("", None)] if isinstance(value := listed(value), list) else value
+    )
+
+
+def _biases(value: Any) -> Any:
+    if isinstance(value, dict):
+        return [(int(k) if re.fullmatch("-?[0-9]{1,9}", k) else k, bias) for k, bias in value.items()]
+    return (
+        [tuple(one) if isinstance(one, list) else one for one in value] if isinstance(value, list) else value
+    )
 
 
 def _prompts(value: Any) -> Any:
-    is_one = not isinstance(value, list) or (value and isinstance(value[0], int))
-    return [value] if is_one else value
+    """Each is a list of texts and token ids."""
+    is_one = not isinstance(value, list) or any(isinstance(part, int) for part in value)
+    return [listed(one) for one in ([value] if is_one else value)]
 
 
-def _object(value: Any) -> Any:
-    return _decoded(value.encode() or b"{}") if isinstance(value, str) else value
+def either(*names: str, default: Any = None, **limits: Any) -> Any:
+    """A field with several spellings. The first that is given counts."""
+    return Field(default, validation_alias=AliasChoices(*names), **limits)
 
 
-def _decoded(data: bytes) -> Any:
-    try:
-        return from_json(data, allow_inf_nan=False)
-    except ValueError as error:
-        limit = "it is nested more than 200 levels deep"  # the parser's own limit
-        raise ValueError(str(error).replace("recursion limit exceeded", limit)) from None
-
-
-class _Strict(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
-        return {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else given
-
-
-class _Open(_Strict):
-    """Clients send our replies back with fields of their own, and templates may read any."""
-
-    model_config = ConfigDict(extra="allow")
-
-
-class CalledFunction(_Open):
-    name: str
-    arguments: Annotated[dict[str, Any], BeforeValidator(_object)] = {}
-
-
-class Call(_Open):
-    type: Literal["function"] = "function"
-    function: CalledFunction
-
-
-class Message(_Open):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    tool_calls: list[Call] = []
-
-
-class Function(_Strict):
-    name: str = Field(pattern=r"^[\w.:-]{1,128}$")
-    description: str = ""
-    parameters: dict[str, Any] = {"type": "object", "properties": {}}
-    strict: bool = False
-
-
-class Tool(_Strict):
-    type: Literal["function"]
-    function: Function
-
-
-class JsonSchema(_Strict):
+class JsonSchema(Lenient):
     name: str = ""
     description: str = ""
-    body: dict[str, Any] = Field(alias="schema")
+    body: Json = Field(alias="schema")
     strict: bool = True
 
 
-class ResponseFormat(_Strict):
-    type: Literal["text", "json_object", "json_schema"]
+class ResponseFormat(Lenient):
+    type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: JsonSchema | None = None
-    body: dict[str, Any] | None = Field(None, alias="schema")  # llama-server's shorter form
+    body: Json | None = Field(None, alias="schema")  # llama-server's shorter form
 
 
-class StreamOptions(_Strict):
+class StreamOptions(Lenient):
     include_usage: bool = False
-    include_obfuscation: Literal[False] = False
 
 
-class Completing(_Strict):
-    """Sampling sets the ranges of its fields, and their defaults."""
-
+class Body(Lenient):
     model: str = ""
-    user: str = ""
-    n: int = Field(1, ge=1)
+    keep_alive: Annotated[float | None, BeforeValidator(_seconds)] = None
+    """How long the model stays loaded afterwards. Below 0, for good."""
+
+    @property
+    def images(self) -> list[bytes]:
+        return []
+
+
+class Completing(Body):
+    """`Sampling` sets the ranges of its fields, and their defaults."""
+
+    REFUSED: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        "audio": (_TEXT_ONLY,),
+        "modalities": (_TEXT_ONLY, ["text"], []),
+        "web_search_options": ("this server reaches no other",),
+        "best_of": ("n gives several replies to choose from", 0, 1),
+        "lora": ("--lora sets the adapter of all requests", []),
+        "image_data": ("images go in the messages of a chat", []),
+        "min_keep": ("a sampler always leaves one token, and no more", 0, 1),
+        "min_tokens": ("only ignore_eos keeps a reply from ending", 0),
+        "post_sampling_probs": ("probabilities are the model's own", False),
+        "grammar_lazy": ("a grammar holds from the first token", False),
+        "include_stop_str_in_output": ("a reply ends before its stop string", False),
+        **dict.fromkeys(("reasoning_budget_tokens", "thinking_budget_tokens"), (_NO_BUDGET, -1)),
+        **dict.fromkeys(("guided_regex", "guided_choice", "structured_outputs"), (_FORMATS, "", [], {})),
+    }
+
+    n: int = either("n", "n_cmpl", default=1, ge=1)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    max_tokens: int = Field(-1, ge=-1, validation_alias=AliasChoices("max_tokens", "n_predict"))
-    stop: Annotated[
-        list[Annotated[str, Field(min_length=1, max_length=256)]],
-        BeforeValidator(_listed),
-        Field(max_length=32),
-    ] = []
+    sse_ping_interval: float | None = None
+    max_tokens: int = either(
+        "n_predict",
+        "max_completion_tokens",
+        "max_tokens",
+        "max_output_tokens",
+        "num_predict",
+        default=-1,
+        ge=-1,
+    )
+    stop: Annotated[list[Annotated[str, Field(max_length=256)]], BeforeValidator(_stops)] = either(
+        "stop", "stop_sequences", default=[], max_length=128
+    )
+    stop_token_ids: list[int] = []
+    n_indent: int = 0
+    t_max_predict_ms: float = 0
     seed: int = -1
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
-    repeat_penalty: float | None = Field(
-        None, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty")
-    )
+    typical_p: float | None = None
+    top_n_sigma: float | None = None
+    dynatemp_range: float | None = None
+    dynatemp_exponent: float | None = None
+    repeat_penalty: float | None = either("repeat_penalty", "repetition_penalty")
     repeat_last_n: int | None = None
+    dry_multiplier: float | None = None
+    dry_base: float | None = None
+    dry_allowed_length: int | None = None
+    dry_penalty_last_n: int | None = None
+    dry_sequence_breakers: list[str] | None = None
     xtc_probability: float | None = None
     xtc_threshold: float | None = None
     mirostat: int | None = None
     mirostat_tau: float | None = None
     mirostat_eta: float | None = None
-    presence_penalty: float = Field(0.0, ge=-2, le=2)
-    frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    logit_bias: dict[
-        Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
-    ] = {}
+    adaptive_target: float = -1
+    samplers: str | list[str] | None = None
+    presence_penalty: float = Field(0.0, ge=-1000, le=1000)
+    frequency_penalty: float = Field(0.0, ge=-1000, le=1000)
+    logit_bias: Annotated[list[tuple[int | str, bool | float]], BeforeValidator(_biases)] = []
+    """A text stands for each of its tokens. False forbids one."""
     ignore_eos: bool = False
     cache_prompt: bool = True
     cache_salt: str = ""
-    response_format: ResponseFormat = ResponseFormat(type="text", schema=None)
+    response_format: ResponseFormat = ResponseFormat(schema=None)
+    json_schema: Json | None = either("json_schema", "guided_json")
+    grammar: str = either("grammar", "guided_grammar", default="")
+
+    @classmethod
+    def spelled_out(cls, given: Json) -> Json:
+        given = {name: value for name, value in given.items() if value is not None}
+        if isinstance(given.get("options"), dict):  # Ollama's
+            options = given.pop("options")
+            given = options | given
+        for name, odd, usual in (("top_k", -1, 0), ("n_predict", -2, -1), ("num_predict", -2, -1)):
+            if given.get(name) == odd:
+                given[name] = usual
+        return given
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many of the likeliest tokens to report beside each; None for no log-probabilities at all."""
+        return None
+
+    def as_text(self, **fields: Any) -> "TextBody":
+        """With the same sampling and limits. The `fields` are not checked."""
+        shared = {
+            name: getattr(self, name) for name in self.model_fields_set & Completing.model_fields.keys()
+        }
+        return TextBody.model_construct(**shared, **fields)
 
 
 class TextBody(Completing):
-    prompt: Annotated[list[str | list[int]], BeforeValidator(_prompts), Field(min_length=1)]
+    prompt: Annotated[list[list[str | int]], BeforeValidator(_prompts), Field(min_length=1)]
+    suffix: str = ""
     echo: bool = False
-    logprobs: int | None = Field(None, ge=0, le=20)
-    best_of: Literal[1] = 1
-    suffix: Literal[""] = ""
+    logprobs: int | None = Field(None, ge=0, le=100)
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.logprobs
 
 
 class ChatBody(Completing):
     messages: list[Message] = Field(min_length=1)
-    max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=20)
-    tools: list[Tool] = Field([], max_length=128)
+    top_logprobs: int = Field(0, ge=0, le=100)
+    tools: Tools = []
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
-    chat_template_kwargs: dict[str, Any] = {}
-    store: Literal[False] = False
-    modalities: list[Literal["text"]] = ["text"]
-    # Like `user`, these only label a request.
-    metadata: dict[str, str] = {}
-    safety_identifier: str = ""
-    prompt_cache_key: str = ""
+    enable_thinking: bool | None = None
+    reasoning_format: Literal["auto", "deepseek", "deepseek-legacy", "parsed", "none", "raw"] | None = None
+    chat_template_kwargs: Json = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool | Literal["content", "reasoning_content"] | None = None
+
+    @classmethod
+    def spelled_out(cls, given: Json) -> Json:
+        given = super().spelled_out(given)
+        if given.get("tool_choice") == "any":
+            given["tool_choice"] = "required"
+        for name in ("reasoning", "thinking", "think"):
+            given = _thinking(given.pop(name, None)) | given
+        for name in ("reasoning_budget_tokens", "thinking_budget_tokens"):
+            if given.get(name) == 0:
+                given |= {name: -1, "enable_thinking": False}
+        return given
+
+    @property
+    def images(self) -> list[bytes]:
+        return [part for one in self.messages for part in one.content or () if isinstance(part, bytes)]
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
 
 
-class TokenizeBody(_Strict):
-    model: str = ""
-    content: str = Field(validation_alias=AliasChoices("content", "prompt"))
-    add_special: bool = False
-    parse_special: bool = True
-    with_pieces: bool = False
-
-
-class DetokenizeBody(_Strict):
-    model: str = ""
-    tokens: list[int]
-
-
-def parse(kind: type[_Body], data: bytes) -> _Body:
-    try:
-        given = _decoded(data.removeprefix(codecs.BOM_UTF8))
-    except ValueError as error:
-        raise RequestError(f"The body is not JSON: {error}. Send a JSON object in UTF-8.") from None
-    if not isinstance(given, dict):
-        raise RequestError("The body is not a JSON object. Send one, with the request's fields.")
-    try:
-        return kind.model_validate(given)
-    except ValidationError as error:
-        fault = error.errors()[0]
-    where = _path(fault["loc"], given, fault["type"] == "missing")
-    if fault["type"] == "extra_forbidden":
-        raise RequestError(
-            f"The field {where} is not supported. Leave it out.", where, code="unknown_parameter"
-        )
-    raise RequestError(f"{where}: {fault['msg']}.", where, code="invalid_value")
-
-
-def _path(steps: tuple[int | str, ...], value: Any, is_missing: bool) -> str:
-    """Such as `messages[0].role`, without the names that pydantic gives the branches of a union."""
-    path = ""
-    for number, step in enumerate(steps, 1):
-        if isinstance(value, list) and isinstance(step, int):
-            path, value = f"{path}[{step}]", value[step]
-        elif isinstance(value, dict) and (step in value or (is_missing and number == len(steps))):
-            path, value = f"{path}.{str(step)[:80]}", value.get(step)
-    return path.removeprefix(".")
+def _thinking(asked: Any) -> Json:
+    """From Ollama's boolean or level, OpenAI's and OpenRouter's object, or Anthropic's."""
+    if not isinstance(asked, dict):
+        asked = {"effort" if isinstance(asked, str) else "enabled": asked}
+    is_on = asked["type"] != "disabled" if "type" in asked else asked.get("enabled")
+    meanings = {"reasoning_effort": asked.get("effort"), "enable_thinking": is_on}
+    return {name: value for name, value in meanings.items() if value is not None}

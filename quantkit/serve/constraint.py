@@ -9,6 +9,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from quantkit.runtime.devices.device import Floats
+from quantkit.serve.gbnf import lark_of_gbnf
 from quantkit.serve.refusals import RequestError
 from quantkit.serve.schemas import unenforceable
 from quantkit.text.tokenizer import Tokenizer
@@ -29,13 +30,29 @@ _STACK_BYTES = 255 << 20
 
 
 class Constraint:
-    def __init__(self, matcher: LLMatcher, shown: frozenset[int]) -> None:
-        self._matcher = matcher
+    def __init__(
+        self, matcher: LLMatcher, vocabulary: LLTokenizer, shown: frozenset[int], is_slow: bool = False
+    ) -> None:
+        self._matcher, self._vocabulary, self._ends = matcher, vocabulary, frozenset(vocabulary.eos_tokens)
+        self.is_slow = is_slow
+        """Whether to try a token first, and to mask only if it is refused, as llama.cpp does."""
         self.shown = shown
         """The control tokens that the grammar takes as text."""
 
     def copy(self) -> "Constraint":
-        return Constraint(self._matcher.deep_copy(), self.shown)
+        return Constraint(self._matcher.deep_copy(), self._vocabulary, self.shown, self.is_slow)
+
+    def begin_with(self, text: str) -> None:
+        if not self._matcher.consume_tokens(self._vocabulary.greedy_tokenize(text)):
+            raise RequestError(
+                "The last message does not begin a reply of the format that is asked for. Change or drop it.",
+                "messages",
+            )
+
+    def allows(self, token: int) -> bool:
+        if token in self._ends:
+            return self._matcher.is_accepting()
+        return self._matcher.validate_tokens([token]) == 1
 
     def masked(self, logits: Floats) -> Floats:
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[
@@ -64,6 +81,14 @@ class Constraints:
         ids = tokenizer.vocabulary.ids
         self._shown = frozenset(ids[marker] for marker in markers if marker in ids) - tokenizer.stop_ids
 
+    def of_gbnf(self, source: str) -> Constraint:
+        try:
+            constraint = self.of(lark_of_gbnf(source, self._tokenizer.vocabulary.ids))
+        except RequestError as error:
+            raise RequestError(error.message.replace("The JSON schema", "The grammar"), "grammar") from None
+        constraint.is_slow = True
+        return constraint
+
     def of(self, lark: str) -> Constraint:
         with ThreadPoolExecutor(1) as thread:
             with self._lock:
@@ -74,7 +99,7 @@ class Constraints:
                     )
                 finally:
                     threading.stack_size(usual)
-            constraint = Constraint(matcher.result(), self._shown)
+            constraint = Constraint(matcher.result(), vocabulary, self._shown)
         constraint.check()
         return constraint
 

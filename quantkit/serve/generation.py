@@ -1,10 +1,9 @@
-"""One reply as a job of the batch: chooses its tokens, and turns them into pieces of text."""
+"""One reply as a job of the batch: chooses its tokens, and turns them into pieces."""
 
 import time
 from collections import Counter, deque
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +13,8 @@ from quantkit.runtime.generate.sampler import Sampler
 from quantkit.runtime.generate.sampling import Sampling
 from quantkit.serve.constraint import Constraint
 from quantkit.serve.parsing import ReplyParser
-from quantkit.serve.stops import Stops
+from quantkit.serve.parts import Part, Piece, Score, parts_of
+from quantkit.serve.stops import LineLimits, Stops
 from quantkit.text.tokenizer import Tokenizer
 
 
@@ -23,7 +23,11 @@ class Rules:
     sampling: Sampling
     max_tokens: int
     """No more than the context has room for."""
+    stop_ids: Collection[int]
     stop: Sequence[str] = ()
+    indent: int = 0
+    seconds: float = 0
+    """See `LineLimits` for both."""
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
@@ -33,22 +37,6 @@ class Rules:
     tenant: Hashable = None
     """See `Job`."""
     continuing: bool = False
-
-
-class Score(NamedTuple):
-    token: int
-    offset: int
-    """Where its text starts."""
-    logprob: float | None
-    """None for the first of a prompt."""
-    likeliest: Sequence[tuple[int, float]] = ()
-
-
-class Piece(NamedTuple):
-    text: str = ""
-    scores: Sequence[Score] = ()
-    finish: str | None = None
-    error: Exception | None = None
 
 
 class Generation(Job):
@@ -61,27 +49,37 @@ class Generation(Job):
         parser: ReplyParser | None = None,
         marks: Sequence[int] = (),
     ) -> None:
-        """`parser` is for `Stops`."""
+        """Without a `parser`, all that it writes is text."""
         self._scores_prompt = rules.echo and rules.alternatives is not None
         wanted = 0 if self._scores_prompt else len(prompt) - 1
         super().__init__(list(prompt), wanted, tenant=rules.tenant, marks=marks)
         self.pieces: deque[Piece] = deque()
         """For another thread to take. The last has `finish` or `error`."""
-        self.chosen = 0
+        self.chosen = self.reasoned = 0
+        """The reply's tokens, and those up to the end of its reasoning."""
+        self.ending: list[int] = []
+        """The token that ended it, which is not among `tokens`."""
         self.started_at = self.first_at = self.last_at = 0.0
-        self._tokenizer, self._rules, self._constraint = tokenizer, rules, constraint
-        self._sampler, self._uses = Sampler(rules.sampling), Counter[int]()
+        self._tokenizer, self.rules, self._constraint, self._parser = tokenizer, rules, constraint, parser
+        self._sampler, self._uses = Sampler(rules.sampling, tokenizer), Counter[int]()
         self._biased = np.fromiter(rules.logit_bias, np.intp)
         self._biases = np.fromiter(rules.logit_bias.values(), np.float32)
-        shown = constraint.shown if constraint else ()
-        self._decoder = tokenizer.stream_decoder(rules.continuing and not rules.echo, shown)
-        self._released, self._stops = 0, Stops(rules.stop, parser)
+        shown = constraint.shown if constraint else frozenset()
+        named = {
+            token: text for token, text in _named_in(rules.stop, tokenizer).items() if token not in shown
+        }
+        self._decoder = tokenizer.stream_decoder(rules.continuing and not rules.echo, shown.union(named))
+        self.stops = Stops(rules.stop, list(named.values()))
+        self._lines = (
+            LineLimits(rules.indent, rules.seconds) if rules.indent > 0 or rules.seconds > 0 else None
+        )
+        self._written, self._has_called = 0, False
         self._held_scores: deque[Score] = deque()
 
     def start(self, reused: int) -> None:
         super().start(reused)
         self.started_at = time.perf_counter()
-        if self._rules.echo:
+        if self.rules.echo:
             self._echo(self.tokens[:1] if self._scores_prompt else self.tokens, None)
 
     def take(self, logits: Floats) -> None:
@@ -91,12 +89,13 @@ class Generation(Job):
             return
         self.last_at = time.perf_counter()
         self.first_at = self.first_at or self.last_at
-        if not self._rules.max_tokens:
-            self._release("", "length")
+        if not self.rules.max_tokens:
+            self._release([], "length")
             return
-        token = self._sampler.choose(self._adjusted(logits), self.tokens)
+        token = self._choice(self._adjusted(logits))
         self.chosen += 1
-        if token in self._tokenizer.stop_ids:
+        if token in self.rules.stop_ids:
+            self.ending = [token]
             self._write("", "stop")
         else:
             self._add(token, logits)
@@ -108,19 +107,27 @@ class Generation(Job):
     def _echo(self, tokens: list[int], logits: Floats | None) -> None:
         if self._scores_prompt:
             self._held_scores.append(self._score(tokens[0], logits))
-        self._release("".join(map(self._decoder.push, tokens)))
+        self._written += len(text := "".join(map(self._decoder.push, tokens)))
+        self._release([Part("text", text)] if text else [])
 
     def _adjusted(self, logits: Floats) -> Floats:
-        rules = self._rules
+        rules = self.rules
         if self._uses or rules.logit_bias:
             logits = logits.copy()
             logits[self._biased] += self._biases
             uses = np.fromiter(self._uses.values(), np.float32)
             logits[list(self._uses)] -= rules.presence_penalty + rules.frequency_penalty * uses
-        return self._constraint.masked(logits) if self._constraint else logits
+        return logits
+
+    def _choice(self, logits: Floats) -> int:
+        if constraint := self._constraint:
+            if constraint.is_slow and constraint.allows(token := self._sampler.choose(logits, self.tokens)):
+                return token
+            logits = constraint.masked(logits)
+        return self._sampler.choose(logits, self.tokens)
 
     def _add(self, token: int, logits: Floats) -> None:
-        rules = self._rules
+        rules = self.rules
         self.tokens.append(token)
         if rules.presence_penalty or rules.frequency_penalty:
             self._uses[token] += 1
@@ -128,30 +135,54 @@ class Generation(Job):
             self._held_scores.append(self._score(token, logits))
         is_complete = self._constraint is not None and self._constraint.accept(token)
         finish = "stop" if is_complete else "length" if self.chosen == rules.max_tokens else None
-        self._write(self._decoder.push(token), finish)
+        text = self._decoder.push(token)
+        if self._lines and (ending := self._lines.ending(text)) is not None:
+            text, finish = ending, "length"
+        self._write(text, finish)
 
     def _write(self, text: str, finish: str | None) -> None:
-        text, has_stopped = self._stops.push(text, is_last=bool(finish))
-        self._release(text, "stop" if has_stopped else finish, whole=not has_stopped)
+        self._written += len(text)
+        if self._parser:
+            parts = list(parts_of(self._parser.feed(text, is_last=bool(finish))))
+        else:
+            parts = [Part("text", text)] if text else []
+        if self.rules.stop:
+            parts = self.stops.passed(parts, is_last=bool(finish))
+        for part in parts:
+            self._has_called |= part.kind == "call"
+            self.reasoned = self.chosen if part.kind == "reasoning" else self.reasoned
+        finish = "stop" if self.stops.found else finish
+        self._release(parts, "tool_calls" if finish == "stop" and self._has_called else finish)
 
     def _score(self, token: int, logits: Floats | None) -> Score:
         """By the model's own distribution, before any sampling rule."""
-        offset = self._released + len(self._stops.held)
         if logits is None:
-            return Score(token, offset, None)
+            return Score(token, self._written, None)
         gaps = logits - logits.max()
-        logprobs, count = gaps - np.log(np.exp(gaps).sum(dtype=np.float64)), self._rules.alternatives
+        logprobs = gaps - np.log(np.exp(gaps).sum(dtype=np.float64))
+        count = min(self.rules.alternatives or 0, len(logits))
         best = np.argpartition(-logprobs, count - 1)[:count].tolist() if count else []
         likeliest = sorted(((other, float(logprobs[other])) for other in best), key=lambda pair: -pair[1])
-        return Score(token, offset, float(logprobs[token]), likeliest)
+        return Score(token, self._written, float(logprobs[token]), likeliest)
 
-    def _release(self, text: str, finish: str | None = None, *, whole: bool = True) -> None:
+    def _release(self, parts: list[Part], finish: str | None = None) -> None:
         """A token's score goes with the start of its text, so those of a stop string are never sent."""
-        self._released += len(text)
-        scores, everything = [], finish and whole
-        while self._held_scores and (everything or self._held_scores[0].offset < self._released):
+        scores, everything = [], finish and not self.stops.found
+        sent = self._written - len(self.stops.unsent)
+        while self._held_scores and (everything or self._held_scores[0].offset < sent):
             scores.append(self._held_scores.popleft())
-        if text or finish:
-            self.pieces.append(Piece(text, scores, finish))
+        if parts or scores or finish:
+            self.pieces.append(Piece(parts, scores, finish))
         if finish:
             self.is_over = True
+
+
+def _named_in(stops: Sequence[str], tokenizer: Tokenizer) -> dict[int, str]:
+    """The control tokens that stop strings spell, or begin to. Replies leave those out."""
+    vocabulary = tokenizer.vocabulary
+    return {
+        vocabulary.ids[marker]: marker
+        for stop in stops
+        for marker in tokenizer.special.markers
+        if (marker in stop or marker.startswith(stop)) and vocabulary.is_hidden(vocabulary.ids[marker])
+    }

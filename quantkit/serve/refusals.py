@@ -1,15 +1,18 @@
-"""Failures, in OpenAI's shape."""
+"""The failures of requests. Each dialect has its own shape for them."""
 
 import logging
 from collections.abc import Mapping
-from typing import Any
 
-from starlette.responses import JSONResponse
-
-from quantkit.errors import ArgumentError, Error, FileChangedError, TemplateError
+from quantkit.errors import (
+    ArgumentError,
+    ContextFullError,
+    Error,
+    FileChangedError,
+    TemplateError,
+    UnsupportedError,
+)
 
 _LOG = logging.getLogger("quantkit")
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 class RequestError(Error):
@@ -23,14 +26,17 @@ class RequestError(Error):
         headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(message)
-        self.status, self._param, self._code, self._headers = status, param, code, headers
+        self.message = message.encode(errors="backslashreplace").decode()  # a path may hold lone surrogates
+        self.status, self.param, self.code, self.headers = status, param, code, headers
 
     @classmethod
     def of(cls, error: Exception) -> "RequestError":
         if isinstance(error, RequestError):
             return error
-        if isinstance(error, ArgumentError | TemplateError):
+        if isinstance(error, ArgumentError | TemplateError | UnsupportedError):
             return cls(str(error))
+        if isinstance(error, ContextFullError):
+            return cls(str(error), code="context_length_exceeded")
         if isinstance(error, FileChangedError):  # the worker logs the details, once
             message = "The model's file changed while it was in use. Restart the server."
             return cls(message, status=503, code="model_file_changed")
@@ -39,15 +45,6 @@ class RequestError(Error):
             return cls(str(error), status=500)
         _LOG.warning("A request failed with %r.", error)
         return cls(f"The server failed with {type(error).__name__}. See its log.", status=500)
-
-    @property
-    def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
-        message = str(self).encode(errors="backslashreplace").decode()  # a path may hold lone surrogates
-        return {"error": {"message": message, "type": kind, "param": self._param, "code": self._code}}
-
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body, self.status, self._headers)
 
 
 class ClientGoneError(Exception):

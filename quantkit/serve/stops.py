@@ -1,31 +1,58 @@
-"""Ends a reply's text at a stop string."""
+"""Ends a reply's text early. Reasoning and tool calls are never cut."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Iterable, Sequence
 
-from quantkit.serve.parsing import ReplyParser
+from quantkit.serve.parts import Part
 from quantkit.serve.scanning import cut
 
 
 class Stops:
-    """With a `parser` of its own, none that starts inside a tool call counts: half a call is of no use."""
+    """At a stop string. `hidden` are control tokens that were spelled out only so that one could match."""
 
-    def __init__(self, strings: Sequence[str], parser: ReplyParser | None) -> None:
-        self._strings, self._parser = strings, parser if strings else None
-        self.held = ""
-        """The end of the text, which may yet turn out to be a stop string."""
+    def __init__(self, strings: Sequence[str], hidden: Sequence[str] = ()) -> None:
+        self._strings, self._hidden = strings, hidden
+        self.unsent = ""
+        """The end of the text, which may yet turn out to be a stop string, or has."""
+        self.found: str | None = None
 
-    def push(self, text: str, *, is_last: bool) -> tuple[str, bool]:
-        """Give the text that is now certain, and whether a stop string follows it."""
-        pending = self.held + text
-        plain, is_calling = len(pending), False
-        if self._parser:
-            self._parser.feed(text)
-            is_calling = self._parser.is_calling
-            if is_calling or not is_last:
-                plain = max(plain - self._parser.call_length, 0)
-        before, stop, _ = cut(pending, self._strings)
-        if stop is not None and len(before) < plain:
-            return before, True
-        end = len(pending) if is_last or (is_calling and len(before) >= plain) else len(before)
-        self.held = pending[end:]
-        return pending[:end], False
+    def passed(self, parts: Iterable[Part], *, is_last: bool) -> list[Part]:
+        passed: list[Part] = []
+        for part in parts:
+            if part.kind != "text":
+                passed += [*self._release(len(self.unsent)), part]
+                continue
+            self.unsent += part.text
+            before, self.found, _ = cut(self.unsent, self._strings)
+            passed += self._release(len(before))
+            if self.found:
+                return passed
+        return passed + self._release(len(self.unsent)) if is_last else passed
+
+    def _release(self, length: int) -> list[Part]:
+        text, self.unsent = self.unsent[:length], self.unsent[length:]
+        for spelling in self._hidden:
+            text = text.replace(spelling, "")
+        return [Part("text", text)] if text else []
+
+
+class LineLimits:
+    """For code completion: at a line that is indented too little, or at a line's end once time is up."""
+
+    def __init__(self, indent: int, seconds: float) -> None:
+        self._indent, self._seconds, self._started_at = indent, seconds, 0.0
+        self._blanks: int | None = None
+        """At the start of this line. None on the first line, and past a line's indentation."""
+
+    def ending(self, text: str) -> str | None:
+        """What is left of the text, if the reply ends in it."""
+        self._started_at = self._started_at or time.perf_counter()
+        for index, character in enumerate(text):
+            if self._blanks is not None and character in " \t":
+                self._blanks += 1
+            elif self._blanks is not None and self._blanks < self._indent:
+                return text[:index]
+            else:
+                self._blanks = 0 if character == "\n" else None
+        is_late = "\n" in text and 0 < self._seconds < time.perf_counter() - self._started_at
+        return text if is_late else None

@@ -6,12 +6,12 @@ from urllib.parse import urlsplit
 import pytest
 
 from bench.server import Client
-from quantkit.format import open_gguf
-from quantkit.runtime.engine import Engine
+from quantkit.opening import open_engine
 from quantkit.runtime.options.settings import Settings
+from quantkit.serve.catalog import Card
 from quantkit.serve.config import Config
 from quantkit.serve.generation import Generation
-from quantkit.serve.server import Server
+from quantkit.serve.http.server import Server
 from tests.tiny_models import write_llama
 
 
@@ -25,12 +25,12 @@ def start(tiny):
     """`start(**config)` gives a client of a server in this process, which ends with the test."""
     with ExitStack() as stack:
 
-        def start(path=tiny, context=512, **config):
-            engine = Engine(
-                open_gguf(path),
-                Settings(context=context, threads=1, parallel=config.get("slots", Config.slots)),
-            )
-            server = Server(engine, Config(("tiny",), port=0, **config))
+        def start(path=tiny, context=512, cards=None, settings=None, **config):
+            if not cards:
+                slots = config.get("slots", Config.slots)
+                own = Settings(context=context, threads=1, parallel=slots, **settings or {})
+                cards = [Card.of(("tiny",), open_engine(path, own))]
+            server = Server(cards, Config(port=0, **config))
             thread = threading.Thread(target=lambda: asyncio.run(server.until_stopped()), daemon=True)
             thread.start()
             stack.callback(thread.join, 60)

@@ -11,7 +11,7 @@ import pytest
 
 from bench.common import QUANTKIT
 from bench.server import Client, chunks_of
-from quantkit.serve import server
+from quantkit.serve.http import server
 from tests.commands import run_cli
 from tests.gpu.conftest import use_gpu  # noqa: F401
 from tests.serve.common import CHAT, ENDLESS, LONG, wait_for
@@ -20,40 +20,41 @@ from tests.tiny_models import write_llama
 
 @pytest.fixture
 def launch(monkeypatch, tiny):
-    """`launch(flags)` gives the command's result, and the engine and configuration that it would serve."""
-    served = []
-    monkeypatch.setattr(server, "serve", lambda *given: served.extend(given))
-    return lambda flags, model=tiny: (
-        run_cli("serve", "--port", 0, "-m", model, *flags.split()),
-        *served[-2:],
-    )
+    """`launch(flags)` gives the command's result, and the cards and configuration that it would serve."""
+
+    def launch(flags, model=tiny):
+        served = []
+        monkeypatch.setattr(server, "serve", lambda cards, config: served.extend([*cards, config]))
+        return run_cli("serve", "--port", 0, *["-m", model] * bool(model), *flags.split()), *served
+
+    return launch
 
 
 def test_a_llama_server_command_line(launch, tmp_path):
     flags = "-c 133072 -fa 1 -a NAME --jinja --rope-scaling yarn --yarn-orig-ctx 32768 -ngl 99"
-    result, engine, config = launch(flags, write_llama(tmp_path / "m.gguf", context_length=32768))
+    result, card, config = launch(flags, write_llama(tmp_path / "m.gguf", context_length=32768))
     assert "yarn, 4.06104 x 32,768" in result.stderr
     assert "-ngl 99 has no GPU" in result.stderr
-    assert (engine.context, config.names, config.host, config.origins) == (133072, ("NAME",), "127.0.0.1", ())
+    assert (card.context, card.names, config.host, config.origins) == (133072, ("NAME",), "127.0.0.1", ())
 
 
 def test_ngl_stands_where_there_is_a_gpu(launch, use_gpu):  # noqa: F811
     use_gpu(emulated=True)
-    _, engine, _ = launch("-ngl 99 -c 64")
-    assert engine.placer().place(64).used == ["cuda:0"]
+    _, card, _ = launch("-ngl 99 -c 64")
+    assert card.open().placer().place(64).used == ["cuda:0"]
 
 
 def test_other_flags(launch, tmp_path, monkeypatch):
     (tmp_path / "keys").write_bytes(b"\xef\xbb\xbf# for the team\r\nc \r\n\r\n")
     monkeypatch.chdir(tmp_path)
-    _, _, config = launch(
+    _, card, config = launch(
         "-fa --metrics -sm layer --flash-attn=on -np 2 -b 2048 -ub 64 --api-key a,b --api-key-file keys "
         "-t2 -tb 2 "
         "--top_k 5 -n 7 -s -1 --no-webui --reasoning off --cors-origins https://A.example/ --max-body 1k "
         "--no-cache-prompt"
     )
     assert (config.slots, config.step_rows, config.api_keys, config.page) == (2, 64, ("a", "b", "c"), False)
-    assert (config.origins, config.max_body, config.names) == (("https://a.example",), 1000, ("tiny.gguf",))
+    assert (config.origins, config.max_body, card.names) == (("https://a.example",), 1000, ("tiny.gguf",))
     assert (config.defaults["top_k"], config.defaults["max_tokens"]) == (5, 7)
     assert (config.template_variables, config.cache_prompt) == ({"enable_thinking": False}, False)
 
@@ -61,13 +62,12 @@ def test_other_flags(launch, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("-fa off", "-fa off is not supported"),
-        ("-sm row", "-sm row is not supported"),
-        ("--no-jinja", "--no-jinja is not supported: in quantkit, the Jinja"),
-        ("--lora x.gguf", "--lora is not supported"),
-        ("-md draft.gguf", "-md is not supported"),
-        ("other.gguf", "Give one model"),
-        ("-t 1 -tb 2", "-t and -tb"),
+        ("--context-shift", "--context-shift is not supported: in quantkit, a reply always ends"),
+        ("--yarn-beta-fast 16", "--yarn-beta-fast 16 is not supported"),
+        ("--reasoning-budget 100", "--reasoning-budget 100 is not supported"),
+        ("--chat-template llama3", "no built-in template llama3"),
+        ("--mlokc", "no flag --mlokc"),
+        ("other.gguf -a one", "--alias is for one model"),
         ("-np 0", "-np is 0"),
         ("--api-key ,", "key is empty"),
         ("--cors-origins example.org", "not an origin"),
@@ -85,7 +85,7 @@ def test_failures_come_before_the_model_is_read(launch, monkeypatch):
         result = run_cli("serve", "absent.gguf", "--port", taken.getsockname()[1])
     assert (result.exit_code, "another --host or --port" in result.stderr) == (1, True)
     assert "Cannot use the certificate" in launch("--ssl-cert-file absent.pem", "absent.gguf")[0].stderr
-    monkeypatch.delitem(sys.modules, "quantkit.serve.server")
+    monkeypatch.delitem(sys.modules, "quantkit.serve.http.server")
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert "needs uvicorn. Install the `serve` extra" in launch("")[0].stderr
 

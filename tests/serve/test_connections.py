@@ -12,7 +12,7 @@ import pytest
 
 from bench.server import chunks_of
 from bench.soak import Soak
-from quantkit.serve import connections
+from quantkit.serve.http import connections
 from quantkit.text import merging
 from tests.runtime.common import ask
 from tests.serve.common import CHAT, ENDLESS, HELLO, LONG, TEXT, official, wait_for

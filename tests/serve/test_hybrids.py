@@ -51,7 +51,7 @@ def test_ten_turns_of_two_chats_reread_nothing_before_the_previous_question(star
 
 def test_the_last_question_outlasts_many_steps_of_an_agent(start, path, template):
     """The next question drops the reasoning of them all."""
-    client, messages = start(path, context=4096, slots=1), [SYSTEM, question(0)]
+    client, messages = start(path, context=4096, slots=1, prefill=False), [SYSTEM, question(0)]
     least = after_last_question(template, messages) - PAGE
     for step in range(12):
         chat(client, messages)

@@ -14,7 +14,6 @@ from tests.tiny_models import write_llama
 
 TOOL = {"type": "function", "function": {"name": "f"}}
 IMAGE = [{"type": "image_url", "image_url": {"url": "data:,"}}]
-OLD_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
 
 
 def text_of(client, **fields):
@@ -30,19 +29,23 @@ def test_wrong_requests_are_refused_by_name(start):
         ({"messages": []}, "messages: List should have at least 1"),
         ({"messages": [{"role": "robot", "content": ""}]}, "messages[0].role"),
         ({"messages": [{"role": "user"}]}, 'messages[0] needs a "content"'),
-        ({"messages": ask(IMAGE)}, "that is text"),
-        ({"messages": [OLD_CALL]}, "messages[0].tool_calls[0].function.arguments"),
-        ({"colour": 2}, "colour is not supported"),
+        ({"messages": ask(IMAGE)}, "tiny cannot take images"),
+        ({"messages": ask([{"type": "input_audio"}])}, "messages[0].content[0]: a part of the type"),
+        ({"modalities": ["audio"]}, "modalities is not supported"),
+        ({"adaptive_target": 0.5}, "adaptive_target is not supported"),
+        ({"samplers": ["magic"]}, "no sampler 'magic'"),
+        ({"keep_alive": "soon"}, "keep_alive: give seconds"),
+        ({"tool_choice": {"function": {}}}, "tool_choice.function.name"),
+        ({"grammar": "root ::= more"}, "lacks the rule more"),
+        ({"grammar": 'root ::= "a"', "tools": [TOOL]}, "grammar is not supported"),
         ({"temperature": "0.5"}, "temperature"),
         ({"temperature": -1}, "temperature is -1"),
         ({"max_tokens": True}, "max_tokens"),
         ({"max_tokens": -2}, "max_tokens"),
-        ({"stop": ""}, "stop"),
+        ({"stop": [1]}, "stop[0]"),
         ({"n": 69}, "68 at most"),
         ({"logit_bias": {"512": 1}}, "logit_bias has the token 512"),
         ({"top_logprobs": 2}, "needs logprobs"),
-        ({"store": True}, "store"),
-        ({"reasoning_effort": "high"}, "no reasoning_effort"),
         ({"chat_template_kwargs": {"messages": []}}, "cannot set messages"),
         ({"tool_choice": "required"}, "no tools"),
         ({"tool_choice": TOOL}, "not among the tools"),
@@ -58,9 +61,9 @@ def test_wrong_requests_are_refused_by_name(start):
         assert cause in reply["error"]["message"]
     for body in (b"", b"{", b"\xff", b"[]", b'{"prompt": NaN}', b'{"prompt": "\\ud800"}', b"[" * 100_000):
         assert "JSON" in client.ask(TEXT, body)[1]["error"]["message"]
-    for prompt in ("", [], [[]], [512], [-1], [1, "a"], 5, {}):
+    for prompt in ("", [], [[]], [512], [-1], [1, None], 5, {}):
         assert client.ask(TEXT, {"prompt": prompt})[1]["error"]["param"].startswith("prompt")
-    assert [client.ask(path)[0] for path in (CHAT, "/v1/embeddings", "/../pyproject.toml")] == [405, 404, 404]
+    assert [client.ask(path)[0] for path in (CHAT, "/v1/files", "/../pyproject.toml")] == [405, 404, 404]
 
 
 def test_sampling_is_the_librarys(start, tiny):

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from quantkit.runtime.devices.device import Floats
 from quantkit.runtime.generate.dry import Repeats
+from quantkit.runtime.generate.gaps import MOST_CANDIDATES, confident
 from quantkit.runtime.generate.sampling import Sampling
 from quantkit.text.tokenizer import Tokenizer
 
@@ -78,16 +79,15 @@ class Sampler:
         }
         self._options, stages = sampling, " ".join(one for one in sampling.stages if is_on.get(one, True))
         self._stages = (stages.replace("top_p min_p", _BOTH_TAILS) if sampling.top_p < 1 else stages).split()
-        self._is_greedy = not (sampling.temperature or sampling.dynatemp_range)
+        self._tokenizer = tokenizer
+        self._is_greedy = not (sampling.temperature or sampling.dynatemp_range or "infill" in self._stages)
         if self._is_greedy:
             self._stages = [stage for stage in self._stages if stage in ("penalties", "dry")]
         self._repeats = Repeats(
             sampling.dry_allowed_length,
             sampling.dry_penalty_last_n,
             sampling.dry_sequence_breakers,
-            lambda token: (
-                tokenizer.token_bytes(token, True) if tokenizer and token < tokenizer.vocab_size else b""
-            ),
+            self._spelled,
         )
         self._random = np.random.default_rng(sampling.seed)
         self._suppressed = np.array(sampling.suppressed, np.intp)
@@ -110,9 +110,31 @@ class Sampler:
                 scores = self._without_repeats(ids, scores, history)
             elif stage == "temperature":
                 scores = scores.astype(np.float64) / max(self._temperature(scores), _LEAST_TEMPERATURE)
+            elif stage == "infill":
+                ids, scores = self._confident(ids, scores, logits)
             elif (kept := self._kept(stage, scores)) is not None:
                 ids, scores = ids[kept], scores[kept]
         return ids, scores
+
+    def _spelled(self, token: int, special: bool = True) -> bytes:
+        """An image's places, whose ids are negative, count as line breaks."""
+        if self._tokenizer and 0 <= token < self._tokenizer.vocab_size:
+            return self._tokenizer.token_bytes(token, special)
+        return b"\n" if token < 0 else b""
+
+    def _confident(self, ids: _Ids, scores: _Scores, logits: Floats) -> tuple[_Ids, _Scores]:
+        ends = (
+            sorted(token for token in self._tokenizer.stop_ids if token < len(logits))
+            if self._tokenizer
+            else []
+        )
+        best = _likeliest_first(scores, _best(scores, min(MOST_CANDIDATES, len(scores))))[:MOST_CANDIDATES]
+        shares = dict(zip(ids[best].tolist(), _probabilities(scores)[best].tolist(), strict=True))
+        if kept := confident(shares, len(ids), ends, lambda token: self._spelled(token, special=False)):
+            places = np.searchsorted(ids, sorted(kept))
+            return ids[places], scores[places]
+        may_end = ends and logits[ends].max() > -np.inf
+        return (np.array(ends), logits[ends]) if may_end else (ids, scores)
 
     def _temperature(self, scores: _Scores) -> float:
         usual, reach = self._options.temperature, self._options.dynatemp_range

@@ -47,9 +47,10 @@ _STAGES = {
 _SPELLINGS = {stage.replace("_", ""): stage for stage in _STAGES} | {
     "nucleus": "top_p",
     "temp": "temperature",
+    "infill": "infill",
     **dict.fromkeys(("typ", "typical", "typicalp"), "typ_p"),
 }
-_LETTERS = dict(zip("edskypmxt", _STAGES, strict=True))
+_LETTERS = dict(zip("edskypmxt", _STAGES, strict=True)) | {"i": "infill", "a": ""}
 _IDLE_STAGES = ("", "adaptivep", "tfs", "tfsz")  # nothing can turn these on
 _MOST_STAGES = _MOST_BREAKERS = 64
 
@@ -90,7 +91,7 @@ class Sampling:
     suppressed: tuple[int, ...] = ()
     """Tokens that are never chosen."""
     given: frozenset[str] = frozenset()
-    """The options that a user set. They take effect even if the file's sequence or Mirostat leaves them out."""
+    """The options that a user set. They act even if the file's sequence or Mirostat leaves them out."""
 
     @classmethod
     def of_file(cls, file: GGUFFile) -> "Sampling":
@@ -162,7 +163,9 @@ def _sequence(names: str | Sequence[str]) -> tuple[str, ...]:
         word for word in re.split("[;,]", re.sub(r"[\s_-]", "", text.lower())) if word not in _IDLE_STAGES
     ]
     if strays := [word for word in words if word not in _SPELLINGS]:
-        raise ArgumentError(f"There is no sampler {strays[0][:40]!r}. Give any of {', '.join(_STAGES)}.")
+        raise ArgumentError(
+            f"There is no sampler {strays[0][:40]!r}. Give any of {', '.join(_STAGES)}, infill."
+        )
     check_number("The number of samplers", len(words), 0, _MOST_STAGES, whole=True)
     return tuple(_SPELLINGS[word] for word in words)
 

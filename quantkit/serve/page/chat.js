@@ -28,7 +28,8 @@ async function* chunksOf(response) {
     if (done) throw new Error("The connection closed before the reply ended.");
     const events = (rest + value).split("\n\n");
     rest = events.pop();
-    for (const data of events.map((event) => event.slice("data: ".length))) {
+    for (const event of events.filter((event) => !event.startsWith(":"))) {
+      const data = event.slice("data: ".length);
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
       if (chunk.error) throw new Error(chunk.error.message);
@@ -39,7 +40,7 @@ async function* chunksOf(response) {
 
 async function stream(messages, view, signal) {
   const temperature = $("temperature").value === "" ? null : Number($("temperature").value);
-  const body = JSON.stringify({ messages, temperature, stream: true });
+  const body = JSON.stringify({ model: $("choice").value, messages, temperature, stream: true });
   let count = 0;
   let start = 0;
   for await (const chunk of chunksOf(await ask("v1/chat/completions", { method: "POST", body, signal }))) {
@@ -89,7 +90,11 @@ async function send(text) {
 
 async function showModel() {
   try {
-    document.title = $("model").textContent = (await (await ask("v1/models")).json()).data[0].id;
+    const models = (await (await ask("v1/models")).json()).data;
+    const names = models.filter((model) => model.architecture.output_modalities.includes("text")).map(({ id }) => id);
+    $("choice").replaceChildren(...names.map((name) => new Option(name, name)));
+    $("choice").hidden = names.length < 2;
+    document.title = $("model").textContent = names.length === 1 ? names[0] : "quantkit";
     $("problem").textContent = "";
   } catch (error) {
     $("problem").textContent = error.message;

@@ -11,11 +11,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from quantkit.serve.config import Config
-from quantkit.serve.metrics import Metrics
-from quantkit.serve.preparation import LARGE_BYTES
+from quantkit.serve.http.exchange import refusal
+from quantkit.serve.http.metrics import Metrics
+from quantkit.serve.http.preparation import LARGE_BYTES
 from quantkit.serve.refusals import RequestError, full
 
 _LINGER_SECONDS = 2
+_MOST_HELD_BYTES = 512 << 20
 
 
 def is_loopback(host: str) -> bool:
@@ -43,8 +45,8 @@ class Guard:
             self._check_origin(request.headers)
             key = "" if scope["path"] in self._public else self._key(request.headers)
             body = await self._read_in_time(request)
-        except RequestError as refusal:
-            await _refuse(refusal, request, counting)
+        except RequestError as error:
+            await _refuse(error, request, counting)
         except ClientDisconnect:
             pass
         else:
@@ -76,19 +78,19 @@ class Guard:
             )
 
     def _key(self, headers: Headers) -> str:
+        if not (keys := self._config.api_keys):
+            return ""
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        given = (bearer.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")).encode(
-            "latin-1"
+        # Anthropic's clients may send both, of which one is a stand-in.
+        for given in (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            if any(secrets.compare_digest(given.encode("latin-1"), key.encode()) for key in keys):
+                return given
+        raise RequestError(
+            "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`.",
+            status=401,
+            code="invalid_api_key",
+            headers={"WWW-Authenticate": "Bearer"},
         )
-        keys = self._config.api_keys
-        if keys and not any(secrets.compare_digest(given, key.encode()) for key in keys):
-            raise RequestError(
-                "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.",
-                status=401,
-                code="invalid_api_key",
-                headers={"WWW-Authenticate": "Bearer"},
-            )
-        return given.decode() if keys else ""
 
     async def _read_in_time(self, request: Request) -> bytes:
         try:
@@ -109,7 +111,8 @@ class Guard:
 
     def _hold(self, request: Request, size: int) -> None:
         config, self._large_bodies[id(request)] = self._config, size
-        if sum(self._large_bodies.values()) > (config.slots + config.max_queue) * config.max_body:
+        most = min(config.places * config.max_body, max(_MOST_HELD_BYTES, config.max_body))
+        if sum(self._large_bodies.values()) > most:
             del self._large_bodies[id(request)]
             raise full("it holds too many large requests")
 
@@ -130,17 +133,17 @@ def _is_local_name(host: str) -> bool:
     return False
 
 
-async def _refuse(refusal: RequestError, request: Request, send: Send) -> None:
+async def _refuse(error: RequestError, request: Request, send: Send) -> None:
     """Closing on unread data resets the connection, so a client that is still sending would see no reply."""
 
     async def discard() -> None:
         while (await request.receive()).get("more_body"):
             pass
 
-    response = refusal.response()
-    await send({"type": "http.response.start", "status": refusal.status, "headers": response.raw_headers})
+    response = refusal(error, request.scope)
+    await send({"type": "http.response.start", "status": error.status, "headers": response.raw_headers})
     await send({"type": "http.response.body", "body": response.body, "more_body": True})
-    if int(request.headers.get("content-length", 0)) and refusal.status != 408:
+    if int(request.headers.get("content-length", 0)) and error.status != 408:
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(discard(), _LINGER_SECONDS)
     await send({"type": "http.response.body"})

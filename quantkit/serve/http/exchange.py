@@ -1,7 +1,6 @@
 """Sends one order's reply, and withdraws the order as soon as its client is gone."""
 
 import asyncio
-import json
 import logging
 from collections.abc import AsyncIterator, Iterable
 
@@ -9,46 +8,47 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from quantkit.serve.config import Config
-from quantkit.serve.generation import Piece
-from quantkit.serve.metrics import Metrics
+from quantkit.serve.dialects.dialect import Shape
+from quantkit.serve.dialects.table import dialect_of
+from quantkit.serve.http.metrics import Metrics
+from quantkit.serve.parts import Piece, whole
+from quantkit.serve.reading import Json
 from quantkit.serve.refusals import ClientGoneError, RequestError
-from quantkit.serve.shapes import Json, Shape
 from quantkit.serve.worker import Worker
 
 _LOG = logging.getLogger("quantkit")
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # for nginx
-]
-# Clients that split lines by Unicode's rules would break an event at these, so JSON is sent as ASCII.
-_JSON = json.JSONEncoder(ensure_ascii=True, separators=(",", ":"))
+_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]  # the second for nginx
+_LEAST_PING_SECONDS = 0.05
 
 
-class Exchange(Response):
+def refusal(error: RequestError, scope: Scope) -> Response:
+    return JSONResponse(dialect_of(scope["path"]).error(error), error.status, error.headers)
+
+
+class Exchange:
     def __init__(self, shape: Shape, worker: Worker, metrics: Metrics, config: Config) -> None:
         self._shape, self._worker, self._metrics, self._config = shape, worker, metrics, config
         self._generations, self._alarm = shape.order.generations, asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+        self._has_written = self._owes_ping = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_in_time(message: Message) -> None:
             await asyncio.wait_for(send(message), self._config.timeout)
 
-        try:
-            self._worker.submit(self._generations, self._alarm)
-        except RequestError as refusal:
-            await refusal.response()(scope, receive, send)
-            return
+        self._worker.submit(self._generations, self._alarm)
         self._watcher = asyncio.ensure_future(self._watch(receive))
         try:
             if self._shape.order.body.stream:
-                await self._stream(send_in_time)
+                await self._stream(scope, send_in_time)
             else:
                 await (await self._whole())(scope, receive, send_in_time)
         except (ClientGoneError, asyncio.TimeoutError, OSError):  # apart before Python 3.11
             self._metrics.disconnects.inc()
         finally:
             self._watcher.cancel()
+            if self._timer:
+                self._timer.cancel()
             self._worker.withdraw(self._generations)
             self._report()
 
@@ -56,6 +56,14 @@ class Exchange(Response):
         while (await receive())["type"] != "http.disconnect":
             pass
         self._alarm.set()
+
+    def _tick(self, seconds: float) -> None:
+        """Twice in an interval, so that no silence is longer than one, and tokens need no timer."""
+        if not self._has_written:
+            self._owes_ping = True
+            self._alarm.set()
+        self._has_written = False
+        self._timer = asyncio.get_running_loop().call_later(seconds / 2, self._tick, seconds)
 
     async def _news(self) -> AsyncIterator[list[tuple[int, Piece]]]:
         """The pieces that are ready, each with the number of its choice."""
@@ -78,42 +86,43 @@ class Exchange(Response):
 
     async def _whole(self) -> Response:
         pieces: list[list[Piece]] = [[] for _ in self._generations]
-        try:
-            async for news in self._news():
-                for index, piece in news:
-                    pieces[index].append(piece)
-        except RequestError as failure:
-            return failure.response()
-        return JSONResponse(self._shape.whole(pieces))
+        async for news in self._news():
+            for index, piece in news:
+                pieces[index].append(piece)
+        return JSONResponse(self._shape.whole(list(map(whole, pieces))))
 
-    async def _stream(self, send: Send) -> None:
+    async def _stream(self, scope: Scope, send: Send) -> None:
+        shape = self._shape
+
         async def write(chunks: Iterable[Json]) -> None:
-            if events := "".join(f"data: {_JSON.encode(chunk)}\n\n" for chunk in chunks):
+            if events := "".join(map(shape.frame, chunks)) or (self._owes_ping and shape.ping()):
+                self._has_written, self._owes_ping = True, False
                 await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
 
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        await write(self._shape.opening())
+        headers = [(b"content-type", shape.MEDIA_TYPE.encode()), *_STREAM_HEADERS]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await write(shape.opening())
+        asked = shape.order.body.sse_ping_interval
+        if (seconds := self._config.ping_seconds if asked is None else asked) > 0:
+            self._has_written = True
+            self._tick(max(seconds, _LEAST_PING_SECONDS))
         try:
             async for news in self._news():
-                await write(chunk for index, piece in news for chunk in self._shape.chunks(index, piece))
+                await write(chunk for index, piece in news for chunk in shape.chunks(index, piece))
         except RequestError as failure:
-            await write([failure.body])
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+            await write([shape.failure(dialect_of(scope["path"]).error(failure))])
+        await send({"type": "http.response.body", "body": shape.END.encode()})
 
     def _report(self) -> None:
-        usage = self._shape.usage()
-        prompt, chosen = usage["prompt_tokens"], usage["completion_tokens"]
+        prompt, cached, reply = self._shape.usage
         self._metrics.prompt_tokens.inc(prompt)
-        self._metrics.completion_tokens.inc(chosen)
+        self._metrics.completion_tokens.inc(reply)
         if self._config.verbose:
-            cached, speed = (
-                usage["prompt_tokens_details"]["cached_tokens"],
-                self._shape.timings()["predicted_per_second"],
-            )
+            speed = self._shape.timings()["predicted_per_second"]
             _LOG.info(
                 "Prompt: %d tokens, %d of them cached. Reply: %d tokens, %.1f/s.",
                 prompt,
                 cached,
-                chosen,
+                reply,
                 speed,
             )

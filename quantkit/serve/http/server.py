@@ -1,4 +1,4 @@
-"""Loads a model and serves it until a signal comes."""
+"""Serves models until a signal comes."""
 
 import asyncio
 import logging
@@ -7,25 +7,25 @@ import signal
 import socket
 import ssl
 import sys
+from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
 import uvicorn
 
 from quantkit.errors import ArgumentError
-from quantkit.runtime.engine import Engine
-from quantkit.runtime.generate.batch import Batch
-from quantkit.serve.app import new_app
+from quantkit.serve.catalog import Card
 from quantkit.serve.config import Config
-from quantkit.serve.connections import Connections, connection_limit, tracked
-from quantkit.serve.guard import is_loopback
-from quantkit.serve.service import Service
-from quantkit.serve.worker import Worker
+from quantkit.serve.http.app import new_app
+from quantkit.serve.http.connections import Connections, connection_limit, tracked
+from quantkit.serve.http.guard import is_loopback
+from quantkit.serve.pool import Pool
 
 _LOG = logging.getLogger("quantkit")
 # Each step must win the interpreter back, which by default takes 5 ms while a long prompt is tokenized.
 _SWITCH_SECONDS = 0.0005
 _BACKLOG = 2048
+_TICKS_BETWEEN_LOOKS = 20  # at the free memory: two seconds
 
 
 def check_address(config: Config) -> None:
@@ -57,21 +57,12 @@ def _listen(config: Config) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, engine: Engine, config: Config) -> None:
-        service = Service(engine, config)
-        if isinstance(service.template, str):
-            _LOG.warning("Chat is off. %s", service.template)
-        elif unread := [name for name in config.template_variables if name not in service.template.source]:
-            _LOG.warning("The chat template never reads %s, so setting it has no effect.", ", ".join(unread))
-        batch = Batch(engine, config.slots, config.step_rows)
-        if config.warm_up:
-            batch.warm_up()
-        places = config.slots + config.max_queue
-        self._worker = Worker(batch, engine.file, places)
-        self._connections = Connections(connection_limit(places), config.timeout)
+    def __init__(self, cards: Sequence[Card], config: Config) -> None:
+        self._pool = Pool(cards, config)
+        self._connections = Connections(connection_limit(config.places), config.timeout)
         super().__init__(
             uvicorn.Config(
-                tracked(new_app(service, self._worker, config)),
+                tracked(new_app(self._pool)),
                 lifespan="off",
                 ws="none",
                 log_level="error",
@@ -86,9 +77,11 @@ class Server(uvicorn.Server):
         self.url = f"http{'s' * bool(config.ssl_cert_file)}://{host}:{self._listener.getsockname()[1]}"
         if not (is_loopback(config.host) or config.api_keys):
             _LOG.warning("Anyone who can reach %s can use the model. Set --api-key to prevent that.", host)
-        self._notice = (
-            f"Serving {config.names[0]} at {self.url} with {config.slots} slot(s), "
-            f"which share a context of {engine.context:,} tokens."
+        names = ", ".join(card.name for card in cards)
+        self._notice = f"Serving {names} at {self.url} with {config.slots} slot(s)" + (
+            f", which share a context of {self._pool.models[0].context:,} tokens."
+            if len(cards) == 1
+            else " each. A model is loaded when it is asked for."
         )
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -105,13 +98,14 @@ class Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         self._connections.close_overdue()
+        self._pool.unload_idle(watches_memory=counter % _TICKS_BETWEEN_LOOKS == 0)
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._accepting.cancel()
         await asyncio.wait([self._accepting])
         self._listener.close()
-        if count := self._worker.open_jobs:
+        if count := sum(model.users for model in self._pool.models):
             _LOG.info("Stopping once %d open request(s) are answered. A second signal stops at once.", count)
         await super().shutdown(sockets)
 
@@ -127,16 +121,18 @@ class Server(uvicorn.Server):
         self.should_exit = True
 
     async def until_stopped(self) -> None:
-        self._worker.start()
+        for model in self._pool.loaded:
+            model.start()
         try:
             await self.serve(sockets=[])
         finally:
             self._listener.close()
-            self._worker.stop()
+            for model in self._pool.loaded:
+                model.close()
 
 
-def serve(engine: Engine, config: Config) -> None:
-    server = Server(engine, config)
+def serve(cards: Sequence[Card], config: Config) -> None:
+    server = Server(cards, config)
     sys.setswitchinterval(_SWITCH_SECONDS)
     if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
         signal.signal(signal.SIGHUP, server.handle_hangup)

@@ -1,0 +1,114 @@
+"""The messages and tools of a conversation."""
+
+import base64
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from quantkit.serve.reading import Json, Lenient, Open, arguments_of, note_ignored
+
+_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+
+
+def listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def image_data(value: Any) -> bytes:
+    """From base64, bare or in a data: URL."""
+    if isinstance(value, str):
+        encoded = value.partition(",")[2] if value[:5].lower() == "data:" else value
+        try:
+            return base64.b64decode("".join(encoded.split()), validate=True)
+        except ValueError:
+            pass
+    raise ValueError("this server fetches no URL and opens no file. Send the image's bytes in base64")
+
+
+def _part(part: Any) -> Any:
+    if not isinstance(part, dict):
+        return part
+    if isinstance(kind := part.get("type", "text"), str) and kind in _TEXT_KEYS:
+        key, content = _TEXT_KEYS[kind], part.get(_TEXT_KEYS[kind])
+    elif kind in ("image_url", "input_image"):
+        key, url = "image_url", part.get("image_url")
+        content = image_data(url.get("url") if isinstance(url, dict) else url)
+    else:
+        raise ValueError(f"a part of the type {kind!r:.40} is not supported. Send text and images")
+    for name in part.keys() - {"type", key}:
+        note_ignored(name)
+    return content
+
+
+Image = Annotated[bytes, BeforeValidator(image_data)]
+Content = Annotated[list[Annotated[str | bytes, BeforeValidator(_part)]], BeforeValidator(listed)]
+"""Texts, and images as the bytes of their files."""
+
+
+def _arguments(value: Any) -> Any:
+    return arguments_of(value) if isinstance(value, str) else value
+
+
+class CalledFunction(Open):
+    name: str
+    arguments: Annotated[Json, BeforeValidator(_arguments)] = {}
+
+
+class Call(Open):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class Message(Open):
+    """Clients send our replies back with fields of their own, and templates may read any."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content | None = None
+    reasoning_content: str = ""
+    tool_calls: list[Call] = []
+    tool_call_id: str = ""
+    name: str = ""
+
+    @classmethod
+    def spelled_out(cls, given: Json) -> Json:
+        given = dict(given)
+        for name in ("thinking", "reasoning"):
+            if isinstance(text := given.pop(name, None), str):
+                given["reasoning_content"] = given.get("reasoning_content") or text
+        if call := given.pop("function_call", None):
+            given["tool_calls"] = given.get("tool_calls") or [{"function": call}]
+        return given | {"role": "tool"} if given.get("role") == "function" else given
+
+
+class Function(Lenient):
+    name: str = Field(pattern=r"^[\w.:-]{1,128}$")
+    description: str = ""
+    parameters: Json = {"type": "object", "properties": {}}
+    strict: bool = False
+
+
+class Tool(Lenient):
+    type: Literal["function"] = "function"
+    function: Function
+
+    @property
+    def for_template(self) -> Json:
+        return {
+            "type": self.type,
+            "function": self.function.model_dump(include={"name", "description", "parameters"}),
+        }
+
+
+def _functions(tools: Any) -> Any:
+    """Coding agents always offer their vendor's hosted tools, such as web search. The model is not told."""
+    if not isinstance(tools, list):
+        return tools
+    kinds = [tool.get("type") if isinstance(tool, dict) else None for tool in tools]
+    for kind in kinds:
+        if kind not in (None, "function"):
+            note_ignored(str(kind), "tool type")
+    return [tool for tool, kind in zip(tools, kinds, strict=True) if kind in (None, "function")]
+
+
+Tools = Annotated[list[Tool], BeforeValidator(_functions), Field(max_length=1024)]

@@ -74,7 +74,7 @@ class Grid:
         if len(fitting) > 1:
             raise damaged(scales.path, f"tensor {scales.name[:100]!r} fits several sizes of group")
         self._block = fitting[0] if fitting else next(iter(shapes))
-        self.shape, self._rows = shapes[self._block], rows
+        self.shape, self.scale_type, self._rows = shapes[self._block], scales.dtype, rows
         self._scales = replace(scales, shape=self.shape) if fitting else scales
         self._scales.check(self.shape, also=FP8 if scales.dtype == FP8 else FP8_EXPONENT)
         self.groups = np.arange(columns) // self._block[1]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -28,20 +28,27 @@ _UNNEEDED = re.compile(
 _SCALES = ("_scale_inv", "_scale")  # the first's name notwithstanding, values are multiplied by either
 
 
-def with_scales(
-    weights: dict[str, Weight], blocks: Sequence[Block], bits: Collection[int] = ()
-) -> dict[str, Weight]:
-    """Join each matrix's parts into one weight. `bits` are the widths that packed integers may have."""
+@dataclass(frozen=True)
+class Scaling:
+    """What the checkpoint's matrices may have. Each one's shapes tell which."""
+
+    blocks: Sequence[Block]
+    bits: Collection[int] = ()
+    """Of packed integers."""
+    needs_zeros: bool = False
+
+
+def with_scales(weights: dict[str, Weight], scaling: Scaling) -> dict[str, Weight]:
     joined = {name: weight for name, weight in weights.items() if not _UNNEEDED.fullmatch(name)}
     for name, weight in list(joined.items()):
         if name.endswith(".weight_packed"):
             parts = Parts(joined, weight, name.removesuffix("_packed"))
-            made = _fp4(parts, blocks) if weight.dtype == "U8" else _packed_integers(parts, blocks, bits)
+            made = _fp4(parts, scaling.blocks) if weight.dtype == "U8" else _packed_integers(parts, scaling)
             joined[made.name] = made
         elif (
             weight.dtype in (FP8, "I8") and len(weight.shape) > 1 and not name.endswith((*_SCALES, "_point"))
         ):
-            joined[name] = _one_byte_each(Parts(joined, weight, name), blocks)
+            joined[name] = _one_byte_each(Parts(joined, weight, name), scaling)
     return joined
 
 
@@ -50,11 +57,11 @@ def _scales(parts: Parts) -> Weight:
     return replace(scales, dtype=FP8_EXPONENT) if scales.dtype == "U8" else scales
 
 
-def _one_byte_each(parts: Parts, blocks: Sequence[Block]) -> Weight:
+def _one_byte_each(parts: Parts, scaling: Scaling) -> Weight:
     codes = parts.codes
     codes.check(tuple(max(size, 1) for size in codes.shape), also=codes.dtype)
-    grid = _grid(parts, codes.shape, blocks)
-    zeros = _plain_zeros(found, grid) if (found := parts.find("_zero_point")) else None
+    grid = _grid(parts, codes.shape, scaling.blocks)
+    zeros = _plain_zeros(found, grid) if (found := _zero_points(parts, scaling)) else None
     return DecodedWeight.of(codes.name, codes.shape, codes, grid.reader(codes.read, zeros))
 
 
@@ -65,27 +72,31 @@ def _grid(parts: Parts, shape: tuple[int, ...], blocks: Sequence[Block]) -> Grid
     return grid
 
 
+def _zero_points(parts: Parts, scaling: Scaling) -> Weight | None:
+    return (parts.take if scaling.needs_zeros else parts.find)("_zero_point")
+
+
 def _plain_zeros(zeros: Weight, grid: Grid) -> Reader:
     zeros = replace(zeros, shape=grid.shape)
     zeros.check(grid.shape, also=FP8 if zeros.dtype == FP8 else "I8")
     return zeros.read
 
 
-def _packed_integers(parts: Parts, blocks: Sequence[Block], widths: Collection[int]) -> Weight:
+def _packed_integers(parts: Parts, scaling: Scaling) -> Weight:
     """Codes and zero points are signed, and stored with half their range added."""
     codes, (rows, words) = parts.codes, matrix_shape(parts.codes)
     codes.check_integers((rows, words))
     stated_rows, columns = parts.take("_shape").integers((2,), "I64").tolist()
-    bits = next((width for width in widths if word_count(columns, width) == words), 0)
+    bits = next((width for width in scaling.bits if word_count(columns, width) == words), 0)
     if not bits or stated_rows != rows:
         raise damaged(codes.path, f"tensor {codes.name[:100]!r} fits neither its stated shape nor num_bits")
-    grid, middle = _grid(parts, (rows, columns), blocks), np.float32(1 << bits - 1)
+    grid, middle = _grid(parts, (rows, columns), scaling.blocks), np.float32(1 << bits - 1)
 
     def read_codes(start: int, stop: int) -> Floats:
         return unpacked(codes.read_bytes(start, stop).reshape(stop - start, -1), bits, columns) - middle
 
     zeros = None
-    if points := parts.find("_zero_point"):
+    if points := _zero_points(parts, scaling):
         zeros = _packed_zeros(points, grid, bits) if points.dtype == "I32" else _plain_zeros(points, grid)
     return DecodedWeight.of(parts.stem, (rows, columns), codes, grid.reader(read_codes, zeros))
 
@@ -107,12 +118,12 @@ def _fp4(parts: Parts, blocks: Sequence[Block]) -> Weight:
     """MXFP4, or NVFP4, whose scales are divided by one of the whole tensor."""
     codes, (rows, pairs), divisor = parts.codes, matrix_shape(parts.codes), np.float32(2)  # of FP4_LEVELS
     codes.check((rows, pairs), also="U8")
-    if overall := parts.find("_global_scale"):
-        (overall := replace(overall, shape=(1,))).check((1,))
+    grid = _grid(parts, (rows, 2 * pairs), blocks)
+    if grid.scale_type != FP8_EXPONENT:
+        (overall := replace(parts.take("_global_scale"), shape=(1,))).check((1,))
         divisor *= overall.read(0, 1)[0]
 
     def read_codes(start: int, stop: int) -> Floats:
         return FP4_LEVELS[unpacked(codes.read_bytes(start, stop).reshape(-1, pairs), 4, 2 * pairs)] / divisor
 
-    grid = _grid(parts, (rows, 2 * pairs), blocks)
     return DecodedWeight.of(parts.stem, (rows, 2 * pairs), codes, grid.reader(read_codes))

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from functools import partial
 
 from quantkit.convert.folder import HADAMARD_MANIFEST, QUANT_CONFIG
+from quantkit.convert.mxfp4 import with_mxfp4
 from quantkit.convert.packed import Packing, with_packed
 from quantkit.convert.quantized import BY_CHANNEL, BY_TENSOR, Block
-from quantkit.convert.scaled import with_scales
+from quantkit.convert.scaled import Scaling, with_scales
 from quantkit.convert.weights import Weight
 from quantkit.errors import UnsupportedError
 from quantkit.models.mapping.settings import Settings, read_settings
@@ -50,8 +51,8 @@ def _quantized(config: Settings, method: str) -> UnsupportedError:
 def _fp8(scheme: Settings) -> Scheme:
     scheme.require_neutral({"fmt": ("e4m3", "float8_e4m3fn")})
     if "weight_block_size" in scheme.values:
-        return partial(with_scales, blocks=[_block(scheme, "weight_block_size")])
-    return partial(with_scales, blocks=[BY_TENSOR, BY_CHANNEL])
+        return partial(with_scales, scaling=Scaling([_block(scheme, "weight_block_size")]))
+    return partial(with_scales, scaling=Scaling([BY_TENSOR, BY_CHANNEL]))
 
 
 def _block(scheme: Settings, key: str) -> Block:
@@ -66,7 +67,7 @@ def _compressed_tensors(scheme: Settings) -> Scheme:
     scheme.require_neutral({"transform_config": ({},), "moe_sparsity_config": ({},)})
     scheme.section("sparsity_config").require_neutral({"format": ("dense",)})
     groups = scheme.section("config_groups")
-    blocks, bits = [], []
+    blocks, bits, symmetric = [], [], []
     for group in map(groups.section, groups.values):
         if not (weights := group.section("weights")).values:
             continue
@@ -75,7 +76,8 @@ def _compressed_tensors(scheme: Settings) -> Scheme:
         weights.require_neutral({"num_bits": tuple(range(1, 9)), "type": ("int", "float")})
         blocks.append(_strategy(weights))
         bits.append(weights.get("num_bits", int, 8))
-    return partial(with_scales, blocks=blocks or [BY_TENSOR], bits=bits)
+        symmetric.append(weights.get("symmetric", bool, True))
+    return partial(with_scales, scaling=Scaling(blocks or [BY_TENSOR], bits, not any(symmetric)))
 
 
 def _strategy(weights: Settings) -> Block:
@@ -133,4 +135,5 @@ _METHODS: dict[str, Callable[[Settings], Scheme]] = {
     "compressed-tensors": _compressed_tensors,
     "gptq": _gptq,
     "awq": _awq,
+    "mxfp4": lambda scheme: with_mxfp4,
 }

@@ -44,7 +44,7 @@ class ChatTemplate:
     def __init__(self, file: GGUFFile, tokenizer: Tokenizer, source: str | None = None) -> None:
         self._file, self._path, self._tokenizer = file, file.path, tokenizer
         self._tool_source = None if source else _stored(file, _TOOL_KEY)
-        self.source = source = source or _stored_for_chat(file)
+        self.source = source = _CHATML if source == "chatml" else source or _stored_for_chat(file)
         # A template made for tools loops over them unchecked. Thinking is on, as in llama.cpp.
         tools: list[Any] | None = [] if source == _stored(file, _TOOL_KEY) else None
         self._defaults = {"tools": tools, "documents": None, "enable_thinking": True}

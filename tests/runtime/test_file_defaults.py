@@ -81,7 +81,7 @@ def test_the_rarer_samplers_are_read(write):
 
 
 @pytest.mark.parametrize(
-    ("key", "value"), [("temp", float("nan")), ("top_k", "many"), ("mirostat", 3), ("sequence", "infill")]
+    ("key", "value"), [("temp", float("nan")), ("top_k", "many"), ("mirostat", 3), ("sequence", "magic")]
 )
 def test_an_unusable_default_is_refused_by_name(write, key, value):
     with pytest.raises(quantkit.Error, match=f"general.sampling.{key}"):
@@ -131,7 +131,7 @@ def served(path, defaults=None, **fields):
     from quantkit.serve.service import Service
 
     engine = Engine(quantkit.open(path), Settings(backend="reference"))
-    service = Service(engine, Config(names=("m",), defaults=defaults or {}))
+    service = Service(engine, Config(defaults=defaults or {}))
     body = ChatBody.model_validate({"messages": ask("hi"), "max_tokens": 12, "seed": 1, **fields})
     (generation,) = service.chat(body).generations
     prompt = Model(engine).tokenizer.decode(generation.tokens, special=True)

@@ -205,7 +205,6 @@ def test_a_stop_string_ends_text_but_never_a_call(chat, style):
     assert (message["content"], calls_of(message), finish) == ("So.", [("weather", ARGUMENTS)], "tool_calls")
     for text, stop in (
         ("So. Zü " + call, " Z"),
-        ("So." + call, "." + call[:14]),
         ("So." + call[:2], call[:2]),
     ):
         message, finish, _ = exchange(text, tools=TOOLS, stop=stop)

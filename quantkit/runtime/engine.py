@@ -221,6 +221,14 @@ class Engine:
     def _cache(self) -> CacheManager:
         return self.new_cache(one_user=True)
 
+    def for_generating(self) -> "Engine":
+        """Itself, or for a decoder that pools in this process, a second engine that does not."""
+        if self.pooling and self.pooling.is_optional and isinstance(self.loaded_plan(), Plan):
+            projector = self.vision.projector if self.vision else self.why_no_images
+            return Engine(self.file, replace(self._settings, pooling="none"), projector)
+        self.check_generates()
+        return self
+
     def check_generates(self) -> None:
         if self.pooling:
             raise ArgumentError(

@@ -25,20 +25,23 @@ class Model:
     """Calls take turns at one cache, and reuse the part of it that their tokens have in common."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+        self._loaded = engine
         self._turns = Turns()
+
+    @cached_property
+    def _engine(self) -> Engine:
+        return self._loaded.for_generating()
 
     @property
     def context(self) -> int:
-        return self._engine.context
+        return self._loaded.context
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._engine.file)
+        return Tokenizer(self._loaded.file)
 
     @cached_property
     def _template(self) -> ChatTemplate:
-        self._engine.check_generates()
         return ChatTemplate(self._engine.file, self.tokenizer)
 
     @cached_property
@@ -47,7 +50,7 @@ class Model:
 
     @cached_property
     def _embedder(self) -> Embedder:
-        return Embedder(self._engine, self.tokenizer)
+        return Embedder(self._loaded, self.tokenizer)
 
     def embed(
         self,
@@ -120,7 +123,6 @@ class Model:
         *,
         continuing: bool,
     ) -> Reply:
-        self._engine.check_generates()
         request = prompt, most, self._sampling.but(sampling)
         generation = Generation(
             self._engine, self.tokenizer, *request, continuing=continuing, draft_max=draft_max, marks=marks

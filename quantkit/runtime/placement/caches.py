@@ -67,7 +67,7 @@ class CacheSizes:
         return replace(
             self._types,
             page_count=page_count + _PACKED_TEXTS * self.sees_all,
-            rows=cells if self.sees_all else min(max(rows, self._least_rows), cells),
+            rows=max(rows, cells) if self.sees_all else min(max(rows, self._least_rows), cells),
             state_slots=max(self.state_slots, 1),
             window_page_count=windows.page_count if windows else 0,
         )

@@ -192,8 +192,9 @@ class Placer:
             return Placement.of(self.recording, self._weights, memories, *sizes, guess.homes, elsewhere)
 
         # Longer steps are quicker on GPUs, but not worth moving anything to the CPU for.
-        on_gpus = CPU not in guess.homes and CPU not in elsewhere.values() and pages * PAGE > CPU_ROWS
-        if on_gpus and not (roomy := layout(GPU_ROWS)).overfull_gpus:
+        on_gpus = CPU not in guess.homes and CPU not in elsewhere.values()
+        is_long = pages * PAGE > CPU_ROWS or self.caches.sees_all
+        if on_gpus and is_long and not (roomy := layout(GPU_ROWS)).overfull_gpus:
             return roomy
         return layout(CPU_ROWS)
 

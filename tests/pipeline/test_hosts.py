@@ -11,6 +11,7 @@ from quantkit.runtime.placement.hardware import Memory
 from tests.commands import run_cli
 from tests.large_models import write_deepseek_r1
 from tests.placement.common import plan, refusal, total
+from tests.tiny_decoders import DECODERS
 from tests.tiny_models import write_llama
 
 
@@ -34,6 +35,18 @@ def test_no_other_cuts_leave_the_fullest_host_emptier(sizes, shares):
         fullest([0, *cuts, len(sizes)]) for cuts in combinations(range(1, len(sizes)), len(shares) - 1)
     )
     assert fullest([0, *(run.stop for run in runs)]) == pytest.approx(best, rel=1e-5)
+
+
+def test_layers_that_share_a_cache_stay_on_one_host(tmp_path):
+    keys = {
+        "block_count": 6,
+        "feed_forward_length": 256,
+        "attention.sliding_window_pattern": [True, False] * 3,
+    }
+    path = DECODERS["gemma4"].but(keys).write(tmp_path / "m.gguf")
+    report = plan(path, "--host", "8GiB", "--host", "8GiB", "--rank-split", "5,1")
+    assert [device["layers"] for device in report["devices"]] == [[0, 1], [2, 3, 4, 5]]
+    assert "has 3 runs of layers" in refusal("plan", path, *["--host", "8GiB"] * 4)
 
 
 def test_two_machines_hold_what_neither_does(deepseek):

@@ -16,6 +16,8 @@ from quantkit.runtime.distributed.ranks import gpu_hops
 from tests.commands import run_cli
 from tests.llama_cpp import CHECKOUT
 from tests.pipeline.rank import OPTIONS, TOKENS, reply
+from tests.pipeline.resuming_rank import resumed
+from tests.tiny_mixtures import MIXTURES
 from tests.tiny_models import CASES
 
 pytestmark = pytest.mark.skipif(
@@ -36,7 +38,7 @@ def models(tmp_path_factory):
 
 
 @contextmanager
-def started(path, folder, contexts, **environment):
+def started(path, folder, contexts, program="rank", **environment):
     """With no torchrun above them, which would end the others when one dies: as on separate machines."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
@@ -44,7 +46,12 @@ def started(path, folder, contexts, **environment):
     with ExitStack() as stack:
         ranks = []
         for rank, context in enumerate(contexts):
-            command = [sys.executable, "-m", "tests.pipeline.rank", *map(str, (path, folder, rank, context))]
+            command = [
+                sys.executable,
+                "-m",
+                f"tests.pipeline.{program}",
+                *map(str, (path, folder, rank, context)),
+            ]
             env = os.environ | LOOPBACK | shared | environment | {"RANK": str(rank)}
             ranks.append(stack.enter_context(subprocess.Popen(command, env=env, cwd=CHECKOUT, **PIPES)))
             stack.callback(ranks[-1].kill)
@@ -96,6 +103,17 @@ def test_ranks_of_a_hybrid_resume_from_their_snapshots(tmp_path):
         assert results["reply"] == results["again"] == reply(model)
         assert "more from the cache" in str(results["statistics"])
         assert list(map(ending, ranks)) == [(0, "")] * 3
+
+
+def test_ranks_choose_a_context_and_keep_windows_state_and_prefixes(tmp_path):
+    path = MIXTURES["deepseek4"].but({"context_length": 5000}).write(tmp_path / "m.gguf", types="Q8_0")
+    whole = quantkit.load(path, swa_full=True, prompt_cache=tmp_path / "alone", **OPTIONS)
+    with started(path, tmp_path, [None] * 2, "resuming_rank") as ranks:
+        assert list(map(ending, ranks)) == [(0, "")] * 2
+    results, (_, logits) = np.load(tmp_path / "results.npz"), resumed(whole)
+    assert (results["context"], results["reused"].tolist()) == (5000, [0, 128, 896])
+    np.testing.assert_array_equal(results["logits"], logits)
+    np.testing.assert_array_equal(logits[0], logits[2])
 
 
 def test_three_ranks_of_experts_name_the_one_that_was_killed(models, tmp_path):

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from quantkit.errors import DeviceError
+from quantkit.runtime.cache.windows import WindowSizes
 from tests.runtime.common import Recital, finish, some_tokens
 from tests.runtime.hashing import Hasher, batch_with, engine_with, mixed, truth, windows_for
 from tests.tiny_models import CASES
@@ -69,8 +70,12 @@ def test_random_edits_drafts_and_interrupts_of_one_user(tiny, hybrid, snapshots)
             tokens += [*draft[: rng.randint(0, len(draft))], rng.randrange(512)]
 
 
-def test_an_interrupt_at_any_line_leaves_no_state_half_written(hybrid):
+@pytest.mark.parametrize("is_windowed", [False, True])
+def test_an_interrupt_at_any_line_leaves_no_state_half_written(hybrid, is_windowed):
     (engine, _), start = engine_with(hybrid, 256, ctx_checkpoints=2), some_tokens(130)
+    if is_windowed:
+        engine.run_through(Hasher(4, engine.state_slots, windows := WindowSizes(1, 1, 3, 2)))
+        engine.caches.windows = lambda _: windows
 
     def work():
         tokens = [*start[:70], *range(60)]

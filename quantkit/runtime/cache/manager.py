@@ -54,8 +54,9 @@ class CacheManager:
     def clear(self) -> None:
         self._is_changing = True
         self._slots = StateSlots(self._slot_count)
-        self._windows = self._window_sizes and WindowPool(self._runner, self._window_sizes)
-        self._tree = PageTree(self.page_count, self._slots.evict, self._windows and self._windows.evict)
+        self._windows = WindowPool(self._runner, self._window_sizes) if self._window_sizes else None
+        evict_window = self._windows.evict if self._windows else None
+        self._tree = PageTree(self.page_count, self._slots.evict, evict_window)
         books = self._tree, self._slots if self._slot_count else None, self._windows
         self._disk = Disk(self._archive, self._runner, *books) if self._archive else None
         self._sequences: dict[Hashable, Running] = {}
@@ -117,7 +118,7 @@ class CacheManager:
         length, pages, snapshot, branch = self.match(tenant, tokens, most)
         path, table = pages[: length // PAGE], np.zeros(self.page_count, np.int64)
         table[: len(path)] = [page.number for page in path]
-        view = self._windows and self._windows.open(pages, length, self.page_count)
+        view = self._windows.open(pages, length, self.page_count) if self._windows else None
         sequence = Running(root, prompt_length, list(tokens[:length]), path, table, len(pages), view, trail)
         self._sequences[name] = sequence
         for page in path:
@@ -230,11 +231,7 @@ class CacheManager:
         snapshot = sequence.held[-1] if sequence.held else None
         if length < len(sequence.path) * PAGE:
             return False
-        if (
-            self._windows
-            and (view := sequence.view)
-            and max(length // PAGE - self._windows.reach, 0) < view.first
-        ):
+        if self._windows and sequence.view and not self._windows.covers(sequence.view, length):
             return False
         if self._slot_count and not (snapshot and snapshot.position <= length and snapshot.users == 1):
             return False

@@ -74,7 +74,8 @@ def within_windows(
     """
     rest = deque(additions.items())
     while rest:
-        part, room = {}, windows.available
+        part: dict[Hashable, Sequence[int]] = {}
+        room = windows.available
         while rest:
             name, tokens = rest.popleft()
             view, start = sequences[name].view, len(sequences[name].tokens)

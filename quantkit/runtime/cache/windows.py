@@ -86,6 +86,9 @@ class WindowPool:
         self._runner.copy_page(number, copy := self._take(), True)
         return copy
 
+    def covers(self, view: View, position: int) -> bool:
+        return view.first <= max(position // PAGE - self.reach, 0)
+
     def grow(self, view: View, length: int) -> NDArray[np.int64]:
         """Gives the table for a step that ends there."""
         while view.stop * PAGE < length:

@@ -98,8 +98,10 @@ class Stage:
         arrays = {name: np.ascontiguousarray(array) for name, array in message.items()}
         rows = arrays.pop("rows", np.empty((0, 0), np.float32))
         rest = np.frombuffer(bytearray(safetensors.numpy.save(arrays)), np.uint8)
-        for array in filter(len, (np.array([len(rest), *rows.shape], np.int64), rest, rows)):
-            self._ranks.send(array, self._after)
+        self._ranks.send(np.array([len(rest), *rows.shape], np.int64), self._after)
+        self._ranks.send(rest, self._after)
+        if len(rows):
+            self._ranks.send(rows, self._after)
 
     def _receive(self) -> Message:
         receive = partial(self._ranks.receive, source=self._before)

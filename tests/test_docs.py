@@ -15,6 +15,7 @@ from quantkit.cli import cli
 from quantkit.reference.types import ALL_TYPES
 from tests.commands import run_cli
 from tests.convert.checkpoints import write_checkpoint
+from tests.embed.models import write_encoder
 from tests.gpu import ON_HARDWARE
 from tests.llama_cpp import CHECKOUT
 from tests.tiny_models import CHATML, write_llama
@@ -40,6 +41,8 @@ def stand_ins(tmp_path_factory):
     shape = {"width": 256, "ffn": 256, "heads": 4, "types": "F16"}
     write_llama(folder / "model.gguf", **shape, metadata={"general.url": "none"})
     write_checkpoint(folder / "checkpoint", hidden_size=256, intermediate_size=256)
+    write_encoder(folder / "embedder.gguf")
+    write_encoder(folder / "reranker.gguf", "bert-reranker")
     (folder / "text.txt").write_text(TEXT, "utf-8")
     (folder / "template.jinja").write_text(CHATML, "utf-8")
     assert (
@@ -63,6 +66,8 @@ def with_stand_ins(name, words):
         place = words.index("-m") + 1 if "-m" in words else 0
         if not Path(words[place]).exists():
             words[place] = "checkpoint" if name == "convert" else "model.gguf"
+    if name == "embed":
+        words = ["reranker.gguf" if "--query" in words else "embedder.gguf", *words[1:]]
     if "--target-size" in words:
         words[words.index("--target-size") + 1] = "800K"
     if "--calibration" in words:

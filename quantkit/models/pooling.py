@@ -35,6 +35,8 @@ class Pooling:
     projections: tuple[Projection, ...]
     width: int
     """Of the result."""
+    is_optional: bool
+    """Whether the model could generate text instead."""
 
 
 class _WithoutLogits:
@@ -82,7 +84,7 @@ def pooled(
     projections, width = [one for one in projections if ops.has(f"{one.name}.weight")], architecture.width
     for one in projections:
         width = _checked(config, ops, one.name, width)
-    return _WithoutLogits(architecture), Pooling(kind, rows, tuple(projections), width)
+    return _WithoutLogits(architecture), Pooling(kind, rows, tuple(projections), width, not only_pools)
 
 
 def _stated(config: Config, key: str) -> str:

@@ -4,7 +4,6 @@ from quantkit.graph import Ops, Sight
 from quantkit.graph.rope import Rope
 from quantkit.models.config import Config
 from quantkit.models.gemma3.graph import Gemma3
-from quantkit.models.pooling import DENSE
 
 
 class GemmaEmbedding(Gemma3):
@@ -13,9 +12,6 @@ class GemmaEmbedding(Gemma3):
     def __init__(self, config: Config, ops: Ops) -> None:
         super().__init__(config, ops)
         config.expect("attention.causal", False)
-        for name in DENSE:  # they only describe tensors
-            config.allow(f"{name}_feat_in")
-            config.allow(f"{name}_feat_out")
 
     def rope_and_window(self, index: int) -> tuple[Rope, int | None]:
         """The file's window is for both sides together, and leaves out the token itself."""

@@ -11,7 +11,7 @@ from quantkit.checks import check_number
 from quantkit.errors import ArgumentError, UnsupportedError
 from quantkit.forking import ForkSafeLock
 from quantkit.runtime.cache.manager import CacheManager
-from quantkit.runtime.cache.step import pages_for
+from quantkit.runtime.cache.step import GPU_ROWS, pages_for
 from quantkit.runtime.devices.device import Floats
 from quantkit.runtime.embed.head import Head
 from quantkit.runtime.embed.passages import Passages, Text
@@ -126,7 +126,8 @@ class Embedder:
     def _begin(self, passages: Sequence[list[int]], first: int) -> list[list[int]]:
         """Starts as many as one step has room for, and at least one."""
         cache, batch = self._cache, list[list[int]]()
-        rows, pages = self._engine.loaded_plan().rows, cache.available_pages
+        # An encoder's step can hold its whole context, but so many rows gain nothing and take memory.
+        rows, pages = min(self._engine.loaded_plan().rows, GPU_ROWS), cache.available_pages
         for index in range(first, len(passages)):
             tokens = passages[index]
             rows, pages = rows - len(tokens), pages - pages_for(len(tokens))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from quantkit.graph import Node, Ops
+from quantkit.graph.rope import NO_ROPE, Rope
 from quantkit.graph.sparse import Indexer, StoreCells
 from quantkit.models.config import Config
 
@@ -23,10 +24,12 @@ class Indexing:
     ratio: int
 
     @classmethod
-    def read(cls, config: Config, ratio: int, *, counts_positions: bool = True) -> "Indexing":
+    def read(
+        cls, config: Config, ratio: int, *, rope: Rope = NO_ROPE, counts_positions: bool = True
+    ) -> "Indexing":
         """The file says how many positions are chosen, or else how many blocks."""
         heads = config.count("attention.indexer.head_count", high=MAX_HEADS)
-        size = config.count("attention.indexer.key_length", high=MAX_SIZE)
+        size = config.count("attention.indexer.key_length", low=2 * len(rope.frequencies), high=MAX_SIZE)
         top, rest = divmod(config.count(TOP, high=_MOST_CHOSEN), ratio if counts_positions else 1)
         if rest:
             raise config.invalid(TOP, f"a multiple of the {ratio} positions in a block")

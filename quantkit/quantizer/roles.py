@@ -170,5 +170,7 @@ def _is_weight_matrix(tensor: Tensor, architecture: str) -> bool:
         and math.prod(tensor.shape[:-1]) > 1
         and tensor.ggml_type.layout.kind != "i"
         and not _KEPT.search(tensor.name)
+        # Ollama's files hold their image encoder too.
+        and not (architecture != "clip" and tensor.name.startswith(("v.", "mm.")))
         and not (also_kept and re.search(also_kept, tensor.name))
     )

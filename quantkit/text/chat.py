@@ -12,6 +12,7 @@ from quantkit.format import GGUFFile
 from quantkit.text.continuing import CONTINUE, left_open
 from quantkit.text.images import MARKERS, expanded, for_template, images_in
 from quantkit.text.messages import Message, normalize_messages
+from quantkit.text.ollama import GEMMA_TEMPLATE, is_ollamas_gemma
 from quantkit.text.sandbox import ConversationRefusedError, SandboxedTemplate
 from quantkit.text.special import Span
 from quantkit.text.tokenizer import Tokenizer
@@ -167,6 +168,8 @@ def _stored_for_chat(file: GGUFFile) -> str:
         )
     if source:
         return source
+    if is_ollamas_gemma(file):
+        return GEMMA_TEMPLATE
     if named := [key for key in file.metadata if key.startswith(f"{_KEY}.") and _stored(file, key)]:
         raise TemplateError(
             f"{file.path} has no chat template ({_KEY}), only one for another task ({named[0][:80]}). "

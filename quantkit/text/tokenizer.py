@@ -14,6 +14,7 @@ from quantkit.format import GGUFFile
 from quantkit.format.unused_keys import unhonoured
 from quantkit.text.keys import OWN_PREFIX, refuse_unknown
 from quantkit.text.merging import SPACE, ByteLevelBPE, CharacterBPE, Scheme, SentencePiece
+from quantkit.text.ollama import is_ollamas_gemma
 from quantkit.text.pretokenizers import PRE_TOKENIZERS, PreTokenizer
 from quantkit.text.special import Span, SpecialTokens
 from quantkit.text.subwords import Subwords, Unigram, WordPiece
@@ -67,7 +68,8 @@ class Tokenizer:
             self.adds_bos = file.get(KEY_PREFIX + "add_bos_token", bool, False)
         elif model == "llama":
             self._scheme = SentencePiece(self.vocabulary, _read_scores(file, self.vocab_size))
-            self._space_before_each_part = file.get(KEY_PREFIX + "add_space_prefix", bool, True)
+            usual = not is_ollamas_gemma(file)
+            self._space_before_each_part = file.get(KEY_PREFIX + "add_space_prefix", bool, usual)
             self.adds_bos = file.get(KEY_PREFIX + "add_bos_token", bool, True)
         else:
             rule = _read_pre_tokenizer(file, model, self.vocabulary)

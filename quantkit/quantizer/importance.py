@@ -13,7 +13,9 @@ from quantkit.errors import ArgumentError
 
 _LOG = logging.getLogger("quantkit")
 _BLOCK = re.compile(r"blk\.\d+\.")
-_MULTIPLIED = re.compile(r"blk\.\d+\.((attn|ffn|ssm)_(?!.*(norm|conv))\w+|shortconv\.\w+_proj)\.weight")
+_MULTIPLIED = re.compile(
+    r"blk\.\d+\.((attn|ffn|ssm)_(?!.*(norm|conv|_ape|tid2eid))\w+|shortconv\.\w+_proj)\.weight"
+)
 # Conversions of one model differ in these: a head tied to the embedding or not, and DeepSeek's two layouts.
 _OPTIONAL = re.compile(r"(output|token_embd|blk\.\d+\.attn_(kv|k|v)_b)\.weight")
 

@@ -24,7 +24,7 @@ from quantkit.quantizer.error_sample import RelativeError, Sample, relative_erro
 from quantkit.quantizer.estimation import Estimate, gains_from_estimate
 from quantkit.quantizer.first_tokens import first_token_rounding
 from quantkit.quantizer.selection import Choice
-from quantkit.quantizer.source import PIECE_VALUES, Piece, Source
+from quantkit.quantizer.source import PIECE_VALUES, Piece, Source, stacked_shape
 from quantkit.reference.decode import decode
 from quantkit.reference.types import GGMLType
 
@@ -87,16 +87,16 @@ class Pipeline:
     def _tasks_of(self, choice: Choice) -> Iterator[Callable[[], _Encoded]]:
         tensor, ggml_type = choice.tensor, choice.ggml_type
         measured = self._importance(tensor.name) if self._importance and choice.uses_importance else None
-        weights, rounding = measured, None
+        weights, rounding, shape = measured, None, stacked_shape(self._source.header, tensor.name)
         # The marks that the estimate reads are those of single channels, which a rotation mixes.
         if gains_from_estimate(choice) and not is_rotated(self._source.header):
             rounding = first_token_rounding(self._source, self._estimate, tensor.name, ggml_type, measured)
             weights = self._estimate.blended(tensor.name, measured)
 
         def own(rows: Floats | None, piece: Piece) -> Floats | None:
-            return None if rows is None else rows[piece.rows.start // tensor.shape[-2] % len(rows)]
+            return None if rows is None else rows[piece.rows.start // shape[-2] % len(rows)]
 
-        for piece in self._source.pieces(tensor.name):
+        for piece in self._source.stacked_pieces(tensor.name):
             if rounding:
                 encoder = partial(rounding.encode, piece.rows.start)
             else:

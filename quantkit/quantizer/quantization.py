@@ -17,7 +17,7 @@ from quantkit.quantizer.error_sample import RelativeError
 from quantkit.quantizer.importance import Importance
 from quantkit.quantizer.scales import rescaled
 from quantkit.quantizer.selection import Choice, Selection, bits_per_weight, some_names, warn_of_losses
-from quantkit.quantizer.source import Source
+from quantkit.quantizer.source import Source, stacked_shape
 
 ProgressBars = Callable[[str], AbstractContextManager[Callable[[int, int], None]]]
 """Given a label, a block in which `advance(done, total)` may be called."""
@@ -71,7 +71,7 @@ class Quantization:
                 "importance would change nothing. Leave out --imatrix and --calibration."
             )
         if self.importance:
-            self.importance.check(header.path, {name: t.shape for name, t in header.tensors.items()})
+            self.importance.check(header.path, {name: stacked_shape(header, name) for name in header.tensors})
         return planned
 
     def lack_of_importance(self, choices: Sequence[Choice]) -> str | None:

@@ -51,6 +51,8 @@ _KEPT = re.compile(
 )
 _INDEXER = r"indexer\.(attn_q_b|attn_k|proj)"
 _KEPT_BY_ARCHITECTURE = {
+    "deepseek4": "hc_|_compressor_ape",
+    "qwen4exp": "output_hc_|ple_conv1d",
     "glm5-next": rf"hc_|{_INDEXER}|indexer_compressor_(gate|ape)"
     r"|(ssm_([fg]_[ab]|beta)|attn_(kv_a_mqa|[kv]_b))\.weight",
     **dict.fromkeys(("inkling2", "inkling2_loop"), r"(_conv|_clip|_res_query|attn_rel_bias)\.weight|\.loop_"),

@@ -29,6 +29,8 @@ _STAND_INS = {
 }
 _TRAINED_IN_ITS_TYPE = ("gpt-oss", "MXFP4")
 """No other type holds those experts better, and their rows suit no smaller one."""
+_ONLY_SHRUNK = ("deepseek4", "MXFP4")
+"""A larger type would hold those experts no better."""
 _LOG = logging.getLogger("quantkit")
 
 
@@ -118,6 +120,8 @@ class Selection:
         if (place.model.architecture, tensor.type) == _TRAINED_IN_ITS_TYPE:
             stated = stated or tensor.ggml_type
         wanted = stated or (base if self.pure else self.recipe.type_at(place)) or tensor.ggml_type
+        if (place.model.architecture, tensor.type) == _ONLY_SHRUNK and not stated:
+            wanted = min(tensor.ggml_type, wanted, key=lambda kind: kind.block_bytes / kind.block_size)
         if wanted == F8 != tensor.ggml_type and not takes_scale(tensor.name):
             if stated:
                 raise ArgumentError(

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -50,6 +50,33 @@ class Source:
     """Of the tensor of that name, in order."""
     files: tuple[Path, ...]
     """All that must not be overwritten."""
+
+    def stacked_pieces(self, name: str) -> Iterator[Piece]:
+        """Each within one matrix of `stacked_shape`."""
+        if (shape := stacked_shape(self.header, name)) == self.header.tensors[name].shape:
+            yield from self.pieces(name)
+            return
+        for piece in self.pieces(name):
+            start, stop = piece.rows.start, piece.rows.stop
+            cuts = range(start - start % shape[1] + shape[1], stop, shape[1])
+            for rows in map(range, [start, *cuts], [*cuts, stop]):
+                yield replace(piece, rows=rows, read=partial(_some_rows, piece, rows))
+
+
+def _some_rows(piece: Piece, rows: range) -> Stored:
+    data, stored = piece.read()
+    return data[rows.start - piece.rows.start :][: len(rows)], stored
+
+
+def stacked_shape(file: GGUFFile, name: str) -> tuple[int, ...]:
+    """A tensor's shape. But DeepSeek V4 stores as one matrix a stack of them that each have their own input."""
+    shape, groups = (
+        file.tensors[name].shape,
+        file.metadata.get(f"{file.architecture}.attention.output_group_count"),
+    )
+    if name.endswith(".attn_output_a.weight") and len(shape) == 2 and type(groups) is int:
+        return (groups, shape[0] // groups, shape[1]) if groups > 0 and shape[0] % groups == 0 else shape
+    return shape
 
 
 def row_ranges(rows: range, columns: int, unit: int = 1) -> Iterator[range]:

@@ -140,7 +140,8 @@ class _LayerWork:
 
     def _run_exact(self, writers: list[Node]) -> dict[Node | None, Floats]:
         """Gives the exact hidden states that follow each writer."""
-        goals = {node: np.empty_like(self._exact) for node in writers} | {self._layer.output: self._exact}
+        goals = {node: np.empty((*self._exact.shape[:2], node.width), np.float32) for node in writers}
+        goals[self._layer.output] = self._exact
         for index, found in enumerate(self._layer.watch(self._exact, list(goals))):
             for goal, rows in zip(goals.values(), found, strict=True):
                 goal[index] = rows

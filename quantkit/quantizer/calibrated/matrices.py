@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantkit.quantizer.encoders import floats_of
-from quantkit.quantizer.source import Piece, Source
+from quantkit.quantizer.source import Piece, Source, stacked_shape
 from quantkit.runtime.devices.device import Floats
 
 _LEAST_ROWS = 256
@@ -29,9 +29,9 @@ class Band:
 
 def bands_of(source: Source, name: str) -> list[list[Band]]:
     """For each expert or head, or for the only matrix."""
-    height = source.header.tensors[name].shape[-2]
+    height = stacked_shape(source.header, name)[-2]
     matrices: list[list[Band]] = []
-    for piece in source.pieces(name):
+    for piece in source.stacked_pieces(name):
         if piece.rows.start % height == 0:
             matrices.append([])
         bands = matrices[-1]

@@ -26,7 +26,7 @@ _SAMPLED_BYTES = 256
 _NEUTRAL = {
     *("device", "threads", "gpu_layers", "cpu_moe", "n_cpu_moe", "tensor_split", "override_tensor"),
     *("placement", "rank_split", "context", "parallel", "cache_type_k", "cache_type_v", "swa_full"),
-    *("ctx_checkpoints", "cache_ram", "prompt_cache", "cache_disk", "pooling", "mmproj"),
+    *("ctx_checkpoints", "cache_ram", "prompt_cache", "cache_disk", "pooling", "mmproj", "lora"),
 }
 
 
@@ -74,10 +74,10 @@ def _graph(recording: Recording) -> Iterator[object]:
     """RoPE's frequencies can depend on the context."""
     for node in recording.nodes:
         yield type(node).__name__, node.weights
-        for value in vars(node).values():
+        for name, value in vars(node).items():
             if isinstance(value, Rope):
                 yield value.frequencies.tobytes(), value.magnitude
-            elif isinstance(value, int | float) and value is not node.serial:
+            elif isinstance(value, int | float) and name != "serial":
                 yield value
 
 
@@ -91,4 +91,5 @@ def _options(settings: Settings) -> Iterator[object]:
             return os.path.realpath(path), _stamps(Path(path))
         return value
 
+    yield [spelled([each.path, each.scale]) for each in settings.adapters]
     yield from (spelled(getattr(settings, f.name)) for f in fields(settings) if f.name not in _NEUTRAL)

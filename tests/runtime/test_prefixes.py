@@ -15,6 +15,7 @@ import quantkit
 from quantkit.runtime.cache.disk import Archive
 from quantkit.runtime.cache.folder import Folder, private_folder
 from quantkit.runtime.cache.step import PAGE
+from tests.adapters.test_gguf import EVERY_MATRIX, write_adapter
 from tests.commands import run_cli
 from tests.runtime.common import Recital, finish, some_tokens
 from tests.runtime.hashing import batch_with, truth, windows_for
@@ -131,6 +132,8 @@ def test_whatever_shapes_the_cache_is_in_the_key(tmp_path):
     path, tokens = write_llama(tmp_path / "m.gguf", layers=1), TEXT[:70]
     yarn = {"rope_scaling": "yarn", "yarn_orig_ctx": 256}
     others = [{}, {"backend": "reference"}, {"cache_type_k": "q8_0"}, {"rope_freq_base": 99}, yarn]
+    write_adapter(adapter := tmp_path / "adapter.gguf", path, EVERY_MATRIX)
+    others += [{"lora": adapter}, {"lora": [(adapter, 0.5)]}]
     for options in [*others, yarn | {"context": 2048}]:
         assert [reuse(path, tmp_path, tokens, **options)[0] for _ in range(2)] == [0, 64]
     before = path.stat()

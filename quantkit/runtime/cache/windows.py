@@ -29,7 +29,7 @@ class WindowSizes:
 
 @dataclass
 class View:
-    """A sequence holds the pages from `first` to `stop`: through the tree within its path, else as its own."""
+    """A sequence holds the pages from `first` to `stop`: within its path as a viewer, else as its own."""
 
     table: NDArray[np.int64]
     first: int

@@ -10,6 +10,7 @@ from tests.convert.checkpoints import CONFIG, added_token, byte_level_tokenizer,
 from tests.text.test_published import folder  # noqa: F401
 from tests.text.vocabularies import load_tokenizer, nasty_text
 
+BETWEEN = "\n__ggml_vocab_test__\n"
 GEMMA4 = {"architectures": ["Gemma4ForCausalLM"], "rope_theta": None}
 
 
@@ -30,7 +31,7 @@ def stops(tokenizer):
 def test_real_vocabularies(folder, llama_tokenize, name, ends):  # noqa: F811
     tokenizer = load_tokenizer(path := folder / f"ggml-vocab-{name}.gguf")
     texts, lines = (path.with_suffix(f".gguf.{kind}").read_bytes().decode() for kind in ("inp", "out"))
-    for text, line in zip(texts.split("\n__ggml_vocab_test__\n")[:-1], lines.splitlines(), strict=True):
+    for text, line in zip(texts.removesuffix(BETWEEN).split(BETWEEN), lines.splitlines(), strict=True):
         assert tokenizer.encode(text, add_bos=False, parse_special=False) == list(map(int, line.split()))
     text = nasty_text(seed=0, length=4000)
     assert tokenizer.encode(text) == llama_tokenize(path, text)

@@ -30,10 +30,8 @@ from quantkit.format import GGUFFile
 from quantkit.format.tensor import MadeTensor
 from quantkit.format.watching import WatchedFile
 from quantkit.models import architectures, part_of
-from quantkit.models.decoder import Decoder
 from quantkit.models.mapping.settings import Settings, read_settings
 from quantkit.models.mapping.slots import EXPERT, Part, Presence, TensorMap
-from quantkit.models.mapping.torch_model import usual_model
 from quantkit.notices import no_notices
 from quantkit.reference.decode import decode
 from quantkit.runtime.engine import Engine
@@ -76,17 +74,18 @@ def read_peft_adapter(adapter: Adapter, model: GGUFFile) -> Changes:
 
 def _add(changes: Changes, name: str, match: Match, origin: Path) -> None:
     slot, weight = match.slot, match.runs[0].weight
+    is_recast = bool(slot.adjust or match.runs[0].transposed or match.runs[0].columns)
     if len(slot.shape) > 2:
         raise needs_merging(origin, f"changes to a stack of experts or heads ({name})", checkpoint=True)
     while isinstance(weight, MergedWeight):
         change = weight.change
-        if not (weight.base and isinstance(change, LowRank)) or slot.adjust or match.runs[0].transposed:
+        if not (weight.base and isinstance(change, LowRank)) or is_recast:
             raise needs_merging(origin, f"a change to {name} that is no plain LoRA", checkpoint=True)
         changes.updates.append(_update(name, match, change, origin))
         weight = weight.base
     if not isinstance(weight, _StandIn):
         whole = Match(slot, [replace(run, weight=weight) for run in match.runs])
-        type_name = "F32" if slot.adjust or match.runs[0].transposed else weight.dtype
+        type_name = "F32" if is_recast else weight.dtype
         changes.whole.append((MadeTensor(name, slot.shape, partial(_stored, whole), type_name), origin))
 
 
@@ -116,7 +115,7 @@ def _sources(layout: TensorMap, model: GGUFFile) -> Iterator[tuple[str, tuple[in
     for name, prefix, slot in layout.slots():
         if slot.presence is not Presence.REQUIRED and name not in model.tensors:
             continue
-        source = slot.source[0] if isinstance(slot.source, tuple) else slot.source
+        source = slot.sources[0]
         shape = slot.source_shape or slot.shape
         if isinstance(source, Part):
             yield prefix + source.name, source.shape
@@ -150,14 +149,11 @@ def _configurations(adapter: Adapter, model: GGUFFile) -> Iterator[Settings]:
     folder, architecture = adapter.path.parent, model.architecture or ""
     if os.path.lexists(folder / CONFIG):
         yield read_settings(folder / CONFIG)
-    decoder = Engine(model, settings.Settings(device="cpu")).architecture
-    if not isinstance(decoder, Decoder) or architecture not in architectures("checkpoint"):
+    if architecture not in set(architectures("torch_config")) & set(architectures("checkpoint")):
         return
+    decoder = Engine(model, settings.Settings(device="cpu")).architecture
     with suppress(Error):
-        if architecture in architectures("torch_config"):
-            described = part_of(architecture, "torch_config").describe(model, decoder)
-        else:
-            described = usual_model(model, decoder, architecture, any_heads=True)
+        described = part_of(architecture, "torch_config").describe(model, decoder)
         own = (kind for family in part_of(architecture, "checkpoint").FAMILIES for kind in family.model_types)
         for model_type in dict.fromkeys((described.model_type, *own)):
             yield Settings(model.path, {**described.arguments, "model_type": model_type})

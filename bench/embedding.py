@@ -67,8 +67,9 @@ def main(model: str, text: Path, programs: Path, count: int, repetitions: int, t
         for file, size in ((one, 1), (sample, _SAMPLE), (every, count)):
             file.write_text("\n".join(passages[:size]), encoding="utf-8")
         peer = (programs / "llama-embedding", "-m", path, "-t", threads, "-ngl", 0)
+        # With -np 1 it makes room for 256 sequences, which a smaller batch cannot hold.
         tried = [
-            (*peer, "-c", size, "-b", size, "-ub", size, "-fa", flash)
+            (*peer, "-c", size, "-b", size, "-ub", size, "-fa", flash, "-np", 1 if size >= 256 else 32)
             for size, flash in itertools.product(_BATCHES, ("on", "off"))
             if size >= max(lengths)
         ]

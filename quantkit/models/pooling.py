@@ -43,7 +43,7 @@ class _WithoutLogits:
     """A model that ends with what its output matrix would multiply, if it has one."""
 
     def __init__(self, model: Architecture) -> None:
-        self._model = model
+        self._model, self.vocabulary = model, model.vocabulary  # which is asked for at every token
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)

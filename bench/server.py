@@ -44,8 +44,9 @@ class Client:
 
 
 def chunks_of(response: HTTPResponse) -> Iterator[Any]:
+    """Of server-sent events, or of Ollama's lines."""
     for line in response:
-        if line.startswith(b"data: {"):
+        if line.startswith((b"data: {", b"{")):
             yield json.loads(line.removeprefix(b"data: "))
 
 

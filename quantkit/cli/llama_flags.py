@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import click
@@ -98,6 +98,14 @@ class LlamaServerCommand(click.Command):
     """click alone would read an unknown `-sm` as `-s m`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        own, hints = self.sorted_out(ctx, args)
+        if hints:
+            names = printable(" ".join(dict.fromkeys(hints)))
+            logging.getLogger("quantkit").warning("Ignoring what bears on no reply: %s", names)
+        return super().parse_args(ctx, own)
+
+    def sorted_out(self, ctx: click.Context, args: Sequence[str]) -> tuple[list[str], list[str]]:
+        """The arguments as click is to read them, and the flags that are only hints."""
         options = [param for param in self.get_params(ctx) if isinstance(param, click.Option)]
         own = {name: option for option in options for name in (*option.opts, *option.secondary_opts)}
         kept, hints, rest = [], [], list(args)
@@ -115,10 +123,7 @@ class LlamaServerCommand(click.Command):
                 kept += _own(flag, value, takes_value)
             elif _is_hint(flag, value, ctx):
                 hints.append(flag)
-        if hints:
-            names = printable(" ".join(dict.fromkeys(hints)))
-            logging.getLogger("quantkit").warning("Ignoring what bears on no reply: %s", names)
-        return super().parse_args(ctx, kept + rest)
+        return kept + rest, hints
 
 
 def _own(flag: str, value: str | None, takes_value: bool) -> Iterator[str]:

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from quantkit.checks import MAX_THREADS
+from quantkit.cli.adapters import adapter_options
 from quantkit.cli.images import projector_options
 from quantkit.cli.llama_flags import LlamaServerCommand
 from quantkit.cli.options import (
@@ -55,6 +56,7 @@ _IDLE_SECONDS = 300  # Ollama's
 @click.option(
     "-tb", "--threads-batch", type=click.IntRange(1, MAX_THREADS), help="The same, if -t is absent."
 )
+@adapter_options()
 @device_options
 @placement_options
 @rank_split_option
@@ -116,7 +118,7 @@ def _check_several(options: dict[str, Any]) -> None:
     for flag, is_given in (
         ("--alias", options["alias"]),
         ("--mmproj", not isinstance(options["mmproj"], bool)),
-        ("--lora", options.get("lora")),
+        ("--lora", options["lora"]),
         ("--pooling", options["pooling"] != "auto"),
     ):
         if is_given:

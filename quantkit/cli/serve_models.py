@@ -20,9 +20,6 @@ from quantkit.runtime.options.settings import Settings
 from quantkit.serve.catalog import Card, plain_name
 from quantkit.sources.listing import Stored, cached_models, models_in
 
-# Among several models, these are meant for those that generate.
-_FOR_GENERATING = ("context", "rope_scaling", "rope_scale", "yarn_orig_ctx", "rope_freq_base")
-
 
 def lone_card(model: str, aliases: tuple[str, ...], settings: Settings, *, may_sleep: bool) -> Card:
     engine = engine_for(model, settings)
@@ -55,7 +52,10 @@ def _usable(found: Iterable[Stored], settings: Settings, taken: set[str]) -> Ite
 
 
 def _card(name: str, first: Callable[[Settings], Engine], settings: Settings, *, is_quiet: bool) -> Card:
-    plain = replace(settings, **dict.fromkeys(_FOR_GENERATING))
+    # Among several models, the context and its stretching are meant for those that generate.
+    plain = replace(
+        settings, context=None, rope_scaling=None, rope_scale=None, yarn_orig_ctx=None, rope_freq_base=None
+    )
     with no_notices() if is_quiet else nullcontext():
         engine = first(plain)
     with engine.file, no_notices():

@@ -13,6 +13,14 @@ HELLO = {"messages": ask("Hi"), "max_tokens": 3}
 ENDLESS = {"messages": ask("Hi"), "ignore_eos": True, "stream": True}
 """In a context of LONG, it outlasts any test."""
 LONG = 1 << 18
+AGENTIC = (
+    "{{ tools | tojson if tools }}{% for m in messages %}<|im_start|>{{ m.role }}{{ ' ' + m.name if m.name }}\n"
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content or '' }}"
+    "{% for c in m.tool_calls %}<tool_call>\n{{ c.function | tojson }}\n</tool_call>{% endfor %}<|im_end|>"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{% if not enable_thinking %}<think></think>{% endif %}{% endif %}"
+)
+"""A template with reasoning and tools."""
 
 
 def schema(body, **options):
@@ -32,14 +40,15 @@ def wait_for(client, **levels):
         time.sleep(0.01)
 
 
-def dictate(monkeypatch, path, text):
-    """Make the model all but certain of `text` as each reply, and of its end. A grammar still has its say."""
-    tokenizer, take = Tokenizer(open_gguf(path)), Generation.take
-    tokens = tokenizer.encode(text, add_bos=False)
+def dictate(monkeypatch, path, *texts):
+    """Make the model all but certain of each reply and its end; the last repeats. A grammar has its say."""
+    tokenizer, take, scripts = Tokenizer(open_gguf(path)), Generation.take, {}
 
     def dictated(generation, logits):
+        if generation not in scripts:
+            scripts[generation] = tokenizer.encode(texts[min(len(scripts), len(texts) - 1)], add_bos=False)
         logits = np.zeros_like(logits)
-        logits[[*tokens[generation.chosen :], tokenizer.eos_id][0]] = 100
+        logits[[*scripts[generation][generation.chosen :], tokenizer.eos_id][0]] = 100
         take(generation, logits)
 
     monkeypatch.setattr(Generation, "take", dictated)

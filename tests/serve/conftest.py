@@ -6,18 +6,35 @@ from urllib.parse import urlsplit
 import pytest
 
 from bench.server import Client
+from quantkit.format import open_gguf
 from quantkit.opening import open_engine
 from quantkit.runtime.options.settings import Settings
 from quantkit.serve.catalog import Card
 from quantkit.serve.config import Config
 from quantkit.serve.generation import Generation
 from quantkit.serve.http.server import Server
-from tests.tiny_models import write_llama
+from quantkit.text.tokenizer import Tokenizer
+from tests.tiny_models import tokenizer_metadata, write_llama
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return write_llama(tmp_path_factory.mktemp("serve") / "tiny.gguf", context_length=1 << 20)
+
+
+@pytest.fixture(scope="session")
+def coder(tmp_path_factory):
+    """It has the tokens for filling a gap."""
+    keys = tokenizer_metadata(507)
+    keys["tokenizer.ggml.tokens"] += [
+        "<|fim_prefix|>",
+        "<|fim_suffix|>",
+        "<|fim_middle|>",
+        "<|repo_name|>",
+        "<|file_sep|>",
+    ]
+    keys["tokenizer.ggml.token_type"] += [3] * 5
+    return write_llama(tmp_path_factory.mktemp("coder") / "coder.gguf", metadata=keys, context_length=8192)
 
 
 @pytest.fixture
@@ -51,3 +68,8 @@ def prompts(monkeypatch):
 
     monkeypatch.setattr(Generation, "start", spy)
     return seen
+
+
+@pytest.fixture
+def last_prompt(prompts, tiny):
+    return lambda: Tokenizer(open_gguf(tiny)).decode(prompts[-1], special=True)

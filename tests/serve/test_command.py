@@ -14,7 +14,7 @@ from bench.server import Client, chunks_of
 from quantkit.serve.http import server
 from tests.commands import run_cli
 from tests.gpu.conftest import use_gpu  # noqa: F401
-from tests.serve.common import CHAT, ENDLESS, LONG, wait_for
+from tests.serve.common import CHAT, ENDLESS, HELLO, LONG, wait_for
 from tests.tiny_models import write_llama
 
 
@@ -124,3 +124,35 @@ def test_signals_drain_even_when_nobody_reads_the_log(tiny, names):
         endless.close()
         assert list(chunks_of(queued.getresponse()))[-1]["timings"]["predicted_n"] == 50
         assert process.wait(60) == 0
+
+
+def test_hints_are_named_and_stop_nothing(launch):
+    flags = (
+        "--mlock --no-mmap --cache-reuse 256 --draft-max 16 -fa off -sm row -md draft.gguf -t -1 -dev none"
+    )
+    result, *_ = launch(flags + " --yarn-beta-fast -1.0 --rope-freq-base 0 --top-k -1")
+    assert result.exit_code == 0, result.stderr
+    assert ": --mlock --no-mmap --cache-reuse --draft-max -fa -sm -md\n" in result.stderr
+
+
+def test_flags_that_shape_replies(launch, start):
+    flags = "--grammar root::=[ab]{4} -l 100+50 -r b --samplers edk --dry-multiplier 1 --dry-sequence-breaker none"
+    *_, config = launch(f"{flags} --chat-template chatml --reasoning-budget 0 --no-prefill-assistant")
+    assert (config.template_variables, config.prefill) == ({"enable_thinking": False}, False)
+    client = start(defaults=config.defaults, template=config.template)
+    assert client.ask(CHAT, HELLO | {"max_tokens": 9})[1]["choices"][0]["message"]["content"] == "aaaa"
+    assert (
+        client.ask(CHAT, HELLO | {"json_schema": {"const": 1}})[1]["choices"][0]["message"]["content"] == "1"
+    )
+    assert client.ask("/props")[1]["default_generation_settings"]["params"]["samplers"] == [
+        "penalties",
+        "dry",
+        "top_k",
+    ]
+
+
+def test_several_models_sleep_and_a_lone_one_only_if_asked(launch, tmp_path):
+    *_, first, second, config = launch(str(write_llama(tmp_path / "other.gguf")))
+    assert (first.name, second.name, config.idle_seconds) == ("other.gguf", "tiny.gguf", 300)
+    (*_, awake), (_, card, sleepy) = launch(""), launch("--sleep-idle-seconds 5")
+    assert (awake.idle_seconds, sleepy.idle_seconds, card.open() is card.open()) == (None, 5, False)

@@ -104,7 +104,8 @@ def test_a_reply_is_served_beside_endless_ones(start):
 
 def test_a_short_soak(start):
     client = start(context=512, max_queue=8)
-    outcomes = Soak(client, 512, questions=18).run(150, 16)
+    outcomes = (soak := Soak(client, 512, questions=18)).run(150, 16)
+    assert len(soak.answered) == 5
     assert {"whole", "stream", "leave midway", "malformed: 400", "too long: 400"} <= outcomes.keys()
     assert client.metrics()["cached_tokens_total"]
 

@@ -3,7 +3,9 @@
 from quantkit.serve.dialects import anthropic, embeddings, llama, ollama, openai, responses
 from quantkit.serve.dialects.dialect import Dialect
 
-DIALECTS = tuple(module.DIALECT for module in (openai, responses, embeddings, anthropic, ollama, llama))
+DIALECTS: tuple[Dialect, ...] = tuple(
+    module.DIALECT for module in (openai, responses, embeddings, anthropic, ollama, llama)
+)
 
 
 def dialect_of(path: str) -> Dialect:

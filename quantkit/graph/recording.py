@@ -155,8 +155,7 @@ def _keepers(nodes: list[Node]) -> dict[Node, Node]:
             if node.reads not in writers:
                 raise UnsupportedError(
                     f"This model's later layers read the KV cache of layer {node.layer}, and cannot run "
-                    "apart from it. Give them all to one rank, and quantize without layer-by-layer "
-                    "calibration: an importance matrix works."
+                    "apart from it. Give them all to one rank."
                 )
             keepers[node] = writers[node.reads]
     return keepers

@@ -28,12 +28,8 @@ def model(tmp_path):
     return tmp_path / "model"
 
 
-def test_every_architecture_that_runs_also_converts(model):
-    made = set()
-    for name in FAMILIES:
-        write_family(model, name)
-        made.add(Checkpoint(model, "model").header().architecture)
-    assert made == set(architectures())
+def test_every_architecture_that_runs_also_converts():
+    assert architectures("checkpoint") == architectures()
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,8 @@ def check_arguments(ctx: click.Context, args: Sequence[str]) -> None:
     """`args` are those of the context's command. What else is wrong with them is left to click."""
     if ctx.resilient_parsing:  # the shell is completing a word
         return
+    if isinstance(ctx.command, LlamaServerCommand):  # which knows more flags, and more values
+        args, _ = ctx.command.sorted_out(ctx, args)
     first: dict[click.Option, tuple[str, object]] = {}
     for option, spelling, value in _options_given(ctx, args):
         if not option.multiple:
@@ -39,7 +41,6 @@ def _options_given(ctx: click.Context, args: Sequence[str]) -> Iterator[tuple[cl
         if is_positional:
             continue
         flag, equals, rest = word.partition("=")
-        flag = flag.replace("_", "-") if flag.startswith("--") else flag  # as `serve` does
         if equals and len(flag) == 2 and flag in own:
             raise _refusal(f"{word[:60]} would make the = part of the value. Put a space in its place.", ctx)
         if (option := own.get(flag)) and option.is_flag:
@@ -49,8 +50,6 @@ def _options_given(ctx: click.Context, args: Sequence[str]) -> Iterator[tuple[cl
                 yield option, f"{flag} {text}", option.type(text, option, ctx)
         elif (option := own.get(word[:2])) and not option.is_flag and not _FLAG.fullmatch(flag):  # -t4
             yield option, word, option.type(word[2:], option, ctx)
-        elif isinstance(ctx.command, LlamaServerCommand):  # which knows more flags, and bundles none
-            continue
         elif flag in _MODEL_FLAGS:
             usage = "quantkit run" if ctx.parent is None else ctx.command_path
             raise _refusal(f"No such option: {flag}. A model needs no flag, as in `{usage} owner/repo`.", ctx)

@@ -21,7 +21,7 @@ from quantkit.reference.decode import decode
 from quantkit.reference.samples import random_blocks
 from quantkit.reference.types import QUANTIZED_TYPES, GGMLType, type_named
 
-TYPES = [*(ggml_type.name for ggml_type in QUANTIZED_TYPES), "F16", "BF16", "F32"]
+TYPES = [*(ggml_type.name for ggml_type in QUANTIZED_TYPES), "F8_E4M3", "F16", "BF16", "F32"]
 
 _DISTINCT_ROWS = 251
 _SAMPLE_SECONDS = 0.03

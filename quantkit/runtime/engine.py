@@ -72,7 +72,7 @@ class Engine:
         if isinstance(projector, str):
             self.why_no_images = projector or self.why_no_images
         else:  # Pillow takes long to import
-            from quantkit.runtime.images.vision import Vision
+            from quantkit.runtime.vision import Vision
 
             self.vision = Vision(projector, settings, self.context)
             self.architecture = self.vision.into(self.architecture)
@@ -287,6 +287,7 @@ class Engine:
             cached = self._resume(tokens, growing=growing)
             while len(tokens) + len(draft) - len(cached) > self._plan.rows:
                 stop = self.step_end(tokens, min(len(cached) + self._plan.rows, len(tokens) - 1))
+                assert stop > len(cached), "the plan's steps must hold a whole image"
                 self._advance(tokens[len(cached) : stop], 0)
             logits = self._advance(tokens[len(cached) :] + draft, 1 + len(draft), len(draft))
             self._compared = len(tokens)

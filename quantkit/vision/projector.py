@@ -122,6 +122,11 @@ class Projector(ABC):
                 f"{self.file.path} is for a {' or '.join(self.decoders)} model of width {self.text_width}, "
                 f"but {model.path} is a {model.architecture} of width {width}. Give its own projector."
             )
+        sections = {f"{model.architecture}.rope.{key}" for key in ("dimension_sections", "mrope_section")}
+        if self.has_coordinates and sections.isdisjoint(model.metadata):
+            raise ArgumentError(
+                f"{model.path} lacks rope.dimension_sections, which places an image's tokens. Convert it again."
+            )
 
     @abstractmethod
     def configure(self, keys: Keys) -> None:

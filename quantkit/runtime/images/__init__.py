@@ -1,1 +1,1 @@
-"""Images in prompts: their tokens, the encoder that gives them vectors, and the steps that carry those."""
+"""Images in prompts: the parts of messages, their tokens, and the steps that carry their vectors."""

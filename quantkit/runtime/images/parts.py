@@ -1,17 +1,33 @@
 """Finds the images among the parts of messages, and makes them ready for a chat template."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from quantkit.errors import ContextFullError, UnsupportedError
-from quantkit.runtime.engine import Engine
+from quantkit.format import GGUFFile
 from quantkit.text.images import ImagePart
 from quantkit.text.messages import Message
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 _SOURCES = ("image_url", "image", "url", "path")
 
 
-def with_images(messages: Sequence[Message], engine: Engine, *, paths: bool = False) -> Sequence[Message]:
+class _Vision(Protocol):
+    def part(self, picture: "Image") -> ImagePart: ...
+
+
+class _Engine(Protocol):
+    file: GGUFFile
+    context: int
+    why_no_images: str
+
+    @property
+    def vision(self) -> _Vision | None: ...
+
+
+def with_images(messages: Sequence[Message], engine: _Engine, *, paths: bool = False) -> Sequence[Message]:
     """The messages for `ChatTemplate.encode`, whose prompt the engine and the batch then take as any other.
 
     A part is {"type": "image", "image": SOURCE} or {"type": "image_url", "image_url": {"url": SOURCE}}. A

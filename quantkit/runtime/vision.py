@@ -14,7 +14,7 @@ from quantkit.kernels.backends import Choice
 from quantkit.runtime.cache.runner import Runner
 from quantkit.runtime.cache.step import PAGE, pages_for
 from quantkit.runtime.devices.device import Floats
-from quantkit.runtime.images.encoder import Encoder, encoder_bytes
+from quantkit.runtime.image_encoder import Encoder, encoder_bytes
 from quantkit.runtime.images.steps import ImageRunner, WithImages
 from quantkit.runtime.images.tokens import Tile, Tiles
 from quantkit.runtime.loading import new_device

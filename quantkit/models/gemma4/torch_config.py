@@ -50,6 +50,8 @@ def describe(file: GGUFFile, model: Decoder) -> TorchModel:
     arguments: dict[str, Any] = {
         **own[0],
         "per_layer_config": {index: sizes for index, sizes in enumerate(own) if sizes != own[0]},
+        "intermediate_size": model.ffn_widths[0],
+        "use_double_wide_mlp": model.ffn_widths[-1] == 2 * model.ffn_widths[0],
         "attention_k_eq_v": any(lacks_values),
         "num_kv_shared_layers": len(model.sources),
         "hidden_size_per_layer_input": size,

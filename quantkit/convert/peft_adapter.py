@@ -4,6 +4,7 @@ It is merged into stand-ins for the checkpoint's weights, which finds each tenso
 through the same reorderings as their matrix did in conversion.
 """
 
+import json
 import math
 import os
 from collections.abc import Iterator
@@ -154,6 +155,7 @@ def _configurations(adapter: Adapter, model: GGUFFile) -> Iterator[Settings]:
     decoder = Engine(model, settings.Settings(device="cpu")).architecture
     with suppress(Error):
         described = part_of(architecture, "torch_config").describe(model, decoder)
+        as_saved = json.loads(json.dumps(dict(described.arguments), default=lambda value: value.tolist()))
         own = (kind for family in part_of(architecture, "checkpoint").FAMILIES for kind in family.model_types)
         for model_type in dict.fromkeys((described.model_type, *own)):
-            yield Settings(model.path, {**described.arguments, "model_type": model_type})
+            yield Settings(model.path, {**as_saved, "model_type": model_type})

@@ -45,4 +45,5 @@ class PerLayerEmbeddings:
         embedded = embedded or looked_up("token_embd.weight", model.width) * math.sqrt(model.width)
         projected = ops.linear(embedded, "per_layer_model_proj", width) * model.width**-0.5
         normed = ops.rms_norm(projected, "per_layer_proj_norm", model.epsilon, heads=model.layer_count)
-        return (normed + looked_up("per_layer_token_embd.weight", width) * math.sqrt(self.size)) * 0.5**0.5
+        own = looked_up("per_layer_token_embd.weight", width) * math.sqrt(self.size)
+        return (normed + own) * math.sqrt(0.5)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from itertools import chain
+from typing import Any
 
 import numpy as np
 from gguf import MODEL_TENSOR, TENSOR_NAMES, GGUFWriter
@@ -72,8 +73,8 @@ class Slot:
         return self.source if isinstance(self.source, tuple) else (self.source,)
 
 
-Slots = dict[MODEL_TENSOR | str, Slot]
-"""A tensor that the gguf package does not know has a name like those of its TENSOR_NAMES."""
+Slots = dict[Any, Slot]
+"""By MODEL_TENSOR, or by a name like those of TENSOR_NAMES for a tensor that the gguf package lacks."""
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ def experts(run: "Interpreter", node: graph.Experts) -> Floats:
         return run.product(inputs, name, expert, node.router.experts)
 
     def own_row(table: graph.Vector, expert: int) -> Floats:
-        return run.values[table][0].reshape(node.router.experts, -1)[expert, None]
+        return run.values[table][:1].reshape(node.router.experts, -1)[expert : expert + 1]
 
     for expert in np.unique(chosen).tolist():
         rows, slots = np.nonzero(chosen == expert)

@@ -232,8 +232,9 @@ class Engine:
     def check_generates(self) -> None:
         if self.pooling:
             raise ArgumentError(
-                f"{self.file.path} makes vectors or scores here, and cannot generate text. Use `quantkit embed`, "
-                "model.embed or model.rerank; or a chat model. A decoder generates with --pooling none."
+                f"{self.file.path} makes vectors or scores here, and cannot generate text. Use "
+                "`quantkit embed`, model.embed or model.rerank; or a chat model. A decoder generates with "
+                "--pooling none."
             )
 
     def check_logits(self, logits: Floats) -> None:

@@ -72,6 +72,7 @@ def command(
 
     settings = Settings(context=depth + max(prompt, decode), **options)
     engine = engine_for(model, settings)
+    engine.check_generates()
     engine.load()
     results: dict[str, float | None] = {}
     for phase, count, measure in (("prompt", prompt, prompt_speeds), ("decode", decode, decode_speeds)):

@@ -10,4 +10,5 @@ def hadamard_kernel(block: int, heads: tuple[int, int] = (1, 1)) -> CudaKernel:
 
 
 def hadamard(out: Output, x: Rows, signs: Rows | None, block: int, heads: tuple[int, int] = (1, 1)) -> Launch:
-    return out.written_by(hadamard_kernel(block, heads), *strided(x), signs and signs.buffer, block**-0.5)
+    factors = signs.buffer if signs else None, block**-0.5
+    return out.written_by(hadamard_kernel(block, heads), *strided(x), *factors)

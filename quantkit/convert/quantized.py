@@ -93,7 +93,7 @@ class Grid:
         matrices, rows = np.divmod(np.arange(start, stop), self._rows)
         own = matrices * self.shape[-2] + rows // self._block[0]
         first = int(own[0])
-        return factors(first, int(own[-1]) + 1)[:, self.groups][own - first]
+        return np.asarray(factors(first, int(own[-1]) + 1)[:, self.groups][own - first])
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

@@ -124,6 +124,7 @@ def _fp4(parts: Parts, blocks: Sequence[Block]) -> Weight:
         divisor *= overall.read(0, 1)[0]
 
     def read_codes(start: int, stop: int) -> Floats:
-        return FP4_LEVELS[unpacked(codes.read_bytes(start, stop).reshape(-1, pairs), 4, 2 * pairs)] / divisor
+        nibbles = unpacked(codes.read_bytes(start, stop).reshape(-1, pairs), 4, 2 * pairs)
+        return FP4_LEVELS[nibbles].astype(np.float32) / divisor
 
     return DecodedWeight.of(parts.stem, (rows, 2 * pairs), codes, grid.reader(read_codes))

@@ -64,7 +64,8 @@ def rescaled(source: Source, names: Sequence[str]) -> Source:
                 piece = replace(piece, read=partial(_divided, piece, divisor))
             yield piece
 
-    return replace(source, pieces=pieces)
+    scales = new_scales(source.header, [source.header.tensors[name] for name in names])
+    return replace(source, header=source.header.with_tensors(scales), pieces=pieces)
 
 
 def _divided(piece: Piece, divisor: np.float32) -> Stored:

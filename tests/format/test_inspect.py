@@ -131,7 +131,7 @@ def test_check_passes_finite_values_of_every_type(saved):
     tensors.append(Raw("beyond float32", [1], 28, np.float64(1e300).tobytes()))
     result = run_cli("inspect", saved(pack(tensors)), "--check")
     assert result.exit_code == 0
-    assert "Checked 36 of 36 tensors: no NaN or Inf." in lines(result)
+    assert "Checked 37 of 37 tensors: no NaN or Inf." in lines(result)
 
 
 def test_check_names_and_counts_what_is_not_finite(saved):

@@ -1,4 +1,4 @@
-"""Many clients of all dialects at once, some of which misbehave. Each must get the reply that it gets alone."""
+"""Many clients of all dialects at once, some of which misbehave. Each must get its reply as if alone."""
 
 import json
 import random

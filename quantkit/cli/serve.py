@@ -110,7 +110,7 @@ def _with_hub_options(models: tuple[str, ...], options: dict[str, Any]) -> tuple
     if not (file := options.pop("hf_file")):
         return models
     if len(models) != 1:
-        raise click.UsageError("--hf-file names a file of one repository. Give that with -hf.")
+        raise click.UsageError("-hff or --hf-file names a file of one repository. Give that with -hf.")
     return (f"{models[0].partition(':')[0]}:{file.rpartition('/')[2].removesuffix('.gguf')}",)
 
 

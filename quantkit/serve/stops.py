@@ -15,16 +15,19 @@ class Stops:
         self.unsent = ""
         """The end of the text, which may yet turn out to be a stop string, or has."""
         self.found: str | None = None
+        self._trims = False
+        """An answer that follows reasoning has no white space before it, and so none before its stop."""
 
     def passed(self, parts: Iterable[Part], *, is_last: bool) -> list[Part]:
         passed: list[Part] = []
         for part in parts:
             if part.kind != "text":
+                self._trims = True
                 passed += [*self._release(len(self.unsent)), part]
                 continue
             self.unsent += part.text
             before, self.found, _ = cut(self.unsent, self._strings)
-            passed += self._release(len(before))
+            passed += self._release(len(before.rstrip() if self._trims else before))
             if self.found:
                 return passed
         return passed + self._release(len(self.unsent)) if is_last else passed

@@ -14,7 +14,8 @@ ENDLESS = {"messages": ask("Hi"), "ignore_eos": True, "stream": True}
 """In a context of LONG, it outlasts any test."""
 LONG = 1 << 18
 AGENTIC = (
-    "{{ tools | tojson if tools }}{% for m in messages %}<|im_start|>{{ m.role }}{{ ' ' + m.name if m.name }}\n"
+    "{{ tools | tojson if tools }}{% for m in messages %}"
+    "<|im_start|>{{ m.role }}{{ ' ' + m.name if m.name }}\n"
     "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content or '' }}"
     "{% for c in m.tool_calls %}<tool_call>\n{{ c.function | tojson }}\n</tool_call>{% endfor %}<|im_end|>"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n"

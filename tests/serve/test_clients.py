@@ -298,5 +298,5 @@ def test_ollama_generate_and_the_list_of_models(client, say, last_prompt):
         with pytest.raises(ollama.ResponseError, match="'owner/other' was not found") as caught:
             api.pull("owner/other")
         assert caught.value.status_code == 404
-    with llama(client, "wrong") as api, pytest.raises(ollama.ResponseError, match="^The API key"):
+    with llama(client, "wrong") as api, pytest.raises(ollama.ResponseError, match=r"^The API key"):
         api.list()

@@ -136,7 +136,7 @@ def test_hints_are_named_and_stop_nothing(launch):
 
 
 def test_flags_that_shape_replies(launch, start):
-    flags = "--grammar root::=[ab]{4} -l 100+50 -r b --samplers edk --dry-multiplier 1 --dry-sequence-breaker none"
+    flags = "--grammar root::=[ab]{4} -l 100+50 -r b --samplers edk --dry-sequence-breaker none"
     *_, config = launch(f"{flags} --chat-template chatml --reasoning-budget 0 --no-prefill-assistant")
     assert (config.template_variables, config.prefill) == ({"enable_thinking": False}, False)
     client = start(defaults=config.defaults, template=config.template)

@@ -84,7 +84,7 @@ def test_stop_strings_cut_the_answer_and_not_the_reasoning(start, tiny, monkeypa
     dictate(monkeypatch, tiny, "<think>Hmm. Next: a sum.</think>Four. Next: five.")
     client = start(template=AGENTIC)
     message = message_of(client, stop=["Next:"])
-    assert (message["reasoning_content"], message["content"].rstrip()) == ("Hmm. Next: a sum.", "Four.")
+    assert (message["reasoning_content"], message["content"]) == ("Hmm. Next: a sum.", "Four.")
     assert message_of(client, stop="Four", reasoning_format="none")["content"].endswith("sum.</think>")
 
 

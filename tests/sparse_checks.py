@@ -88,7 +88,7 @@ def results(new_device, node, cache_type, steps):
     capacity = Capacity(2 * each, max(map(sum, steps)), cache_type, cache_type, 2, 2 * each + 1)
     segment = Segment(inputs, tuple(other for other in everything if other not in inputs), (node,))
     program = new_device(RandomVectors(), capacity).load([segment], {})
-    # Small whole numbers, so that scores are exact and many are equal. In Q8_0, a largest value of 127 does that.
+    # Whole numbers make scores exact, and many equal. In Q8_0 they stay exact with a scale of 1 / 32.
     data = [
         [
             np.random.default_rng([own, n]).integers(-3, 4, (total, x.width)).astype(np.float32)

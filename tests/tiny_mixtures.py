@@ -1,32 +1,24 @@
 """Tiny models with residual streams or sparse attention, whose indexers choose only a few blocks."""
 
-from dataclasses import dataclass, replace
-from unittest import mock
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
 
-import quantkit
-from quantkit.kernels.backends import Choice
-from quantkit.reference import sparse
-from quantkit.runtime.cache.step import NO_SLOT, OneSequence, Span, pages_for, step_of
-from quantkit.runtime.devices.device import Capacity
-from quantkit.runtime.devices.reference import experts
-from quantkit.runtime.engine import Engine
-from quantkit.runtime.options.settings import Settings
-from quantkit.runtime.plan import Plan
 from tests import tiny_parts as parts
 from tests.tiny_models import CASES, YARN, Tiny
-from tests.tiny_parts import Uniform
+from tests.tiny_parts import Block, Shapes, Uniform
 
 END = 2
-_STREAMS, _RANK, _WIDTH = 4, 32, 256
+_STREAMS = 4
 
 
 @dataclass(frozen=True)
 class _Mixture(Tiny):
-    def write(self, path, *, vocab=512, tensors=None, **options):
-        rng, own = np.random.default_rng(1), {}
+    def write(self, path: Path, **options: Any) -> Path:
+        rng, own, vocab = np.random.default_rng(1), dict[str, Any](), options.get("vocab", 512)
         for index in range(self.keys.get("hash_layer_count", 0)):  # a few rows name an expert twice
             table = rng.random((vocab, self.keys["expert_count"])).argsort()[
                 :, : self.keys["expert_used_count"]
@@ -35,125 +27,137 @@ class _Mixture(Tiny):
             own[f"blk.{index}.ffn_gate_tid2eid.weight"] = table.astype(np.int32)
         if self.architecture == "qwen4exp":
             own["output_norm.weight"] = None
-        return super().write(path, vocab=vocab, tensors=own | (tensors or {}), **options)
+        return super().write(path, tensors=own | options.pop("tensors", {}), **options)
 
 
-def _mixing(name, count, scales):
-    deviation = (3 / (_STREAMS * _WIDTH)) ** 0.5
+def _mixing(block: Block, name: str, count: int, scales: int) -> Shapes:
+    deviation = (3 / (_STREAMS * block.width)) ** 0.5
     return {
-        f"{name}_fn.weight": Uniform((count, _STREAMS * _WIDTH), -deviation, deviation),
+        f"{name}_fn.weight": Uniform((count, _STREAMS * block.width), -deviation, deviation),
         f"{name}_base.weight": Uniform((count,), -1, 1),
         f"{name}_scale.weight": Uniform((scales,), 0.5, 2),
     }
 
 
-def _balanced_streams(block):
+def _balanced_streams(block: Block) -> Shapes:
     count = _STREAMS * (_STREAMS + 2)
-    return _mixing("hc_attn", count, 3) | _mixing("hc_ffn", count, 3)
+    return _mixing(block, "hc_attn", count, 3) | _mixing(block, "hc_ffn", count, 3)
 
 
-def _gating(name):
-    wide = _STREAMS * _WIDTH
+def _gating(block: Block, name: str) -> Shapes:
+    wide, rank = _STREAMS * block.width, block["hyper_connection.low_rank"]
     return {
         f"{name}_norm": (wide,),
-        f"{name}_down": (_RANK, wide),
-        f"{name}_up.weight": Uniform((wide, _RANK), -2, 2),
+        f"{name}_down": (rank, wide),
+        f"{name}_up": (wide, rank),
     }
 
 
-def _gated_streams(block):
-    injections = dict.fromkeys(("hc_attn_inject", "hc_ffn_inject"), (_STREAMS, _STREAMS * _WIDTH))
-    return _gating("hc_attn") | _gating("hc_ffn") | injections
+def _gated_streams(block: Block) -> Shapes:
+    injections = dict.fromkeys(("hc_attn_inject", "hc_ffn_inject"), (_STREAMS, _STREAMS * block.width))
+    return _gating(block, "hc_attn") | _gating(block, "hc_ffn") | injections
 
 
-def _index_sizes(block):
+def _index_sizes(block: Block) -> tuple[int, int]:
     return block["attention.indexer.head_count"], block["attention.indexer.key_length"]
 
 
-def _compressor(role, ratio, size):
+def _compressor(block: Block, role: str, ratio: int, size: int) -> Shapes:
     width = size * (2 if ratio == 4 else 1)
-    shapes = {"kv": (width, _WIDTH), "gate": (width, _WIDTH), "norm": (size,)}
+    shapes: Shapes = {"kv": (width, block.width), "gate": (width, block.width), "norm": (size,)}
     shapes["ape.weight"] = Uniform((ratio, width), -1, 1)
     return {f"{role}_compressor_{name}": shape for name, shape in shapes.items()}
 
 
-def _compressed_attention(block):
+def _compressed_attention(block: Block) -> Shapes:
     heads, size, rank = (block[f"attention.{key}"] for key in ("head_count", "key_length", "q_lora_rank"))
     groups, ratio = block["attention.output_group_count"], block["attention.compress_ratios"]
     narrow = groups * block["attention.output_lora_rank"]
-    found = {
+    found: Shapes = {
         "attn_sinks.weight": Uniform((heads,), -1, 3),
-        "attn_q_a": (rank, _WIDTH),
+        "attn_q_a": (rank, block.width),
         "attn_q_a_norm": (rank,),
         "attn_q_b": (heads * size, rank),
-        "attn_kv": (size, _WIDTH),
+        "attn_kv": (size, block.width),
         "attn_kv_a_norm": (size,),
         "attn_output_a": (narrow, heads * size // groups),
-        "attn_output_b.weight": Uniform((_WIDTH, narrow), -0.2, 0.2),
+        "attn_output_b": (block.width, narrow),
     }
-    found |= _compressor("attn", ratio, size) if ratio else {}
+    found |= _compressor(block, "attn", ratio, size) if ratio else {}
     if ratio == 4:
         heads, size = _index_sizes(block)
-        found |= _compressor("indexer", ratio, size)
-        found |= {"indexer.proj": (heads, _WIDTH), "indexer.attn_q_b": (heads * size, rank)}
+        found |= _compressor(block, "indexer", ratio, size)
+        found |= {"indexer.proj": (heads, block.width), "indexer.attn_q_b": (heads * size, rank)}
     if block.index >= block["hash_layer_count"]:
         found["exp_probs_b.bias"] = (block["expert_count"],)
     return found
 
 
-def _qwen_indexer(block):
+def _qwen_indexer(block: Block) -> Shapes:
     heads, size = _index_sizes(block)
-    shapes = {
-        "q_proj": (heads * size, _WIDTH),
-        "k_proj": (size, _WIDTH),
+    shapes: Shapes = {
+        "q_proj": (heads * size, block.width),
+        "k_proj": (size, block.width),
         "q_norm": (size,),
         "k_norm": (size,),
     }
     return {f"indexer.{name}": shape for name, shape in shapes.items() if block.attends}
 
 
-def _ngrams(block):
-    wide = _STREAMS * _WIDTH
-    shapes = {"key": (wide, _WIDTH), "value": (_WIDTH, _WIDTH), "conv1d.weight": Uniform((wide, 4), -1, 1)}
+def _table(block: Block) -> Shapes:
+    return {"per_layer_token_embd.weight": Uniform((448, block["embedding_length_per_layer_input"]), -2, 2)}
+
+
+def _ngrams(block: Block) -> Shapes:
+    wide = _STREAMS * block.width
+    shapes: Shapes = {
+        "key": (wide, block.width),
+        "value": (block.width, block.width),
+        "conv1d.weight": Uniform((wide, 4), -1, 1),
+    }
     shapes |= dict.fromkeys(("norm_key", "norm_query", "norm_conv"), (wide,))
     return {f"ple_{name}": shape for name, shape in shapes.items() if block.index in block.keys["ple.layers"]}
 
 
-def _channel_delta_net(block):
+def _channel_delta_net(block: Block) -> Shapes:
     heads, size = block["attention.head_count"], block["kda.head_dim"]
     inner = heads * size
-    found = {"attn_output": (_WIDTH, inner), "ssm_beta": (heads, _WIDTH), "ssm_norm": (size,)}
+    found: Shapes = {
+        "attn_output": (block.width, inner),
+        "ssm_beta": (heads, block.width),
+        "ssm_norm": (size,),
+    }
     found |= {"ssm_a": Uniform((heads,), -2, -0.5), "ssm_dt.bias": Uniform((inner,), -5, 0)}
     for role in "qkv":
-        found[f"attn_{role}"] = (inner, _WIDTH)
+        found[f"attn_{role}"] = (inner, block.width)
         found[f"ssm_conv1d_{role}.weight"] = Uniform((1, inner, 1, block["ssm.conv_kernel"]), -1, 1)
     for role in "fg":
-        found |= {f"ssm_{role}_a": (size, _WIDTH), f"ssm_{role}_b": (inner, size)}
+        found |= {f"ssm_{role}_a": (size, block.width), f"ssm_{role}_b": (inner, size)}
     return found
 
 
-def _glm_mixer(block):
+def _glm_mixer(block: Block) -> Shapes:
     if not block.attends:
         return _channel_delta_net(block)
     (heads, size), found = _index_sizes(block), parts.latent_attention(block)
     if not block["attention.indexer.types"]:
         return found
-    shapes = {
-        ".attn_k": (size, _WIDTH),
+    shapes: Shapes = {
+        ".attn_k": (size, block.width),
         ".k_norm": (size,),
         ".k_norm.bias": (size,),
-        ".proj": (heads, _WIDTH),
+        ".proj": (heads, block.width),
     }
     shapes[".attn_q_b"] = (heads * size, block["attention.q_lora_rank"])
     if ratio := block.get("attention.indexer.kpool"):
         shapes |= {
-            "_compressor_gate": (size, _WIDTH),
+            "_compressor_gate": (size, block.width),
             "_compressor_ape.weight": Uniform((ratio, size), -1, 1),
         }
     return found | {f"indexer{name}": shape for name, shape in shapes.items()}
 
 
-def _long_integers(*values):
+def _long_integers(*values: int) -> gguf.GGUFValue:
     return gguf.GGUFValue(list(values), gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64)
 
 
@@ -199,7 +203,7 @@ _QWEN = {
     **CASES["qwen35moe"].keys,
     **_INDEXER,
     "hyper_connection.count": _STREAMS,
-    "hyper_connection.low_rank": _RANK,
+    "hyper_connection.low_rank": 32,
     "attention.compress_ratios": [0, 4],
     "attention.indexer.head_count": 6,
     "attention.indexer.top_k": 8,
@@ -252,13 +256,13 @@ MIXTURES = {
         "deepseek4",
         _DEEPSEEK,
         (*_USUAL, _balanced_streams, _compressed_attention),
-        outer=[lambda _: _mixing("output_hc", _STREAMS, 1)],
+        outer=[lambda block: _mixing(block, "output_hc", _STREAMS, 1)],
     ),
     "qwen4exp": _Mixture(
         "qwen4exp",
         _QWEN,
         _QWEN_BLOCK,
-        outer=[lambda _: _gating("output_hc") | {"per_layer_token_embd.weight": Uniform((448, 64), -2, 2)}],
+        outer=[lambda block: _gating(block, "output_hc") | _table(block)],
         head_gain=2,
     ),
     "glm5-next": _Mixture("glm5-next", _GLM_NEXT, (*_USUAL, _balanced_streams, _glm_mixer)),
@@ -266,51 +270,3 @@ MIXTURES = {
 }
 SHORT = MIXTURES | {"deepseek4": MIXTURES["deepseek4"].but({"attention.compress_ratios": [0, 4, 8]})}
 """For a few dozen tokens. llama.cpp knows only the ratios of the real models."""
-
-
-def plan_of(path, capacity, *choices):
-    """With a device for each of the equal parts of the layers."""
-    engine = Engine(quantkit.open(path), Settings())
-    layers = np.array_split(range(engine.architecture.layer_count), len(choices))
-    devices = [engine.new_device(choice, capacity) for choice in choices]
-    ranges = [range(own[0], own[-1] + 1) for own in layers]
-    return Plan(engine.architecture, engine.ops, list(zip(devices, ranges, strict=True)))
-
-
-def exact_logits(path, tokens):
-    """Of the reference with a float32 cache, in which rounding turns no choice the other way."""
-    pages = pages_for(len(tokens))
-    plan = plan_of(path, Capacity(pages, key_type="f32", value_type="f32"), Choice("reference"))
-    return plan.run(OneSequence(pages).step(tokens, 0, slice(None)))
-
-
-def decisive_tokens(path, count, margin=0.03):
-    """Seeded ids whose blocks and experts are chosen with room for rounding."""
-    rng, gaps, tokens = np.random.default_rng(0), [], []
-    best_blocks, route = sparse.best_blocks, experts.route
-
-    def watched_blocks(q, factors, keys, top):
-        if len(keys) > top:
-            scores = np.sort(np.maximum(keys @ q.T, 0) @ factors)
-            gaps.append((scores[-top] - scores[-top - 1]) / (scores.std() or 1))
-        return best_blocks(q, factors, keys, top)
-
-    def watched_route(router, logits, bias):
-        nudges = rng.choice(np.float32([-margin, margin]), (32, router.experts)) * (logits != 0)
-        chosen = np.sort(route(router, logits + nudges, bias)[0])
-        gaps.append(0 if (chosen != chosen[0]).any() else 1)
-        return route(router, logits, bias)
-
-    plan = plan_of(path, Capacity(pages_for(count), state_slots=2), Choice("reference"))
-    with (
-        mock.patch.object(sparse, "best_blocks", watched_blocks),
-        mock.patch.object(experts, "route", watched_route),
-    ):
-        for token in rng.integers(512, size=50 * count).tolist():
-            gaps.clear()
-            run = 1, (len(tokens) - 1) % 2 if tokens else NO_SLOT, len(tokens) % 2
-            plan.run(step_of([Span([token], len(tokens), np.arange(pages_for(count)), [run], tokens)], []))
-            tokens += [token] if min(gaps, default=1) > margin else []
-            if len(tokens) == count:
-                return tokens
-    raise AssertionError(f"Too few tokens choose with a margin of {margin}")

@@ -60,8 +60,8 @@ def score(
                 expand(tile + offset * cells.stride, cache.cell(minimum(first + offset, end - 1)), cells)
                 simd.prefetch(cache.cell(minimum(first + offset + at_once, end - 1)), 0, cells.cell_bytes)
             sums = tile + at_once * cells.stride
-            for offset in range(at_once):
-                sums[offset * TEAM] = simd.zeros(TEAM)
+            for place in range(at_once):
+                sums[place * TEAM] = simd.zeros(TEAM)
             for team in loop(0, count):
                 found = teams.scores(queries + team * team_values, tile, cells.stride, size, fold)
                 for place, each in enumerate(found):

@@ -1,4 +1,4 @@
-"""Tensors that only the large mixtures' checkpoints have: tables of integers, and scales under other names."""
+"""What only the large mixtures' checkpoints have: tables of integers, and scales under other names."""
 
 import re
 from collections.abc import Collection

@@ -12,6 +12,7 @@ MAX_HEADS, MAX_SIZE = 256, 512
 MAX_RATIO = 4096
 _MOST_CHOSEN = 1 << 16
 RATIOS, TOP = "attention.compress_ratios", "attention.indexer.top_k"
+_SMALL = 2.0**-40  # exact, and it keeps numbers of blocks from counting where calibration compares residuals
 _TYPES = "attention.indexer.types"
 
 
@@ -70,13 +71,13 @@ class SharedChoices:
 
     def joined(self, ops: Ops, x: Node, chosen: Node | None) -> Node:
         """Before the first indexer, any values hold the place."""
-        return ops.join(x, chosen or x, self._count) if self._count else x
+        return ops.join(x, chosen * _SMALL if chosen else x, self._count) if self._count else x
 
     def parted(self, ops: Ops, x: Node) -> tuple[Node, Node | None]:
         if not self._count:
             return x, None
         residual, chosen = ops.split(x, [x.width - self._count, self._count])
-        return residual, chosen
+        return residual, chosen * (1 / _SMALL)
 
 
 def compress_ratios(config: Config, layers: int) -> list[int]:

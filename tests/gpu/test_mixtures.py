@@ -11,8 +11,9 @@ from quantkit.runtime.devices.device import Capacity
 from quantkit.runtime.devices.gpu.device import GpuDevice
 from tests.gpu.test_architectures import FLOAT_MODEL_NMSE
 from tests.kernels.harness import nmse
+from tests.mixture_runs import decisive_tokens, plan_of
 from tests.sparse_checks import CASES, assert_as_reference, steps_through
-from tests.tiny_mixtures import SHORT, decisive_tokens, plan_of
+from tests.tiny_mixtures import SHORT
 
 GPU = Choice("cuda", 0)
 # Beyond one launch of the indexer and one key to each of its threads, or beyond one block.
@@ -27,7 +28,7 @@ def test_kernels_match_the_reference(use_gpu, name):
     )
 
 
-@pytest.mark.parametrize("name", SHORT)
+@pytest.mark.parametrize("name", ["deepseek4", "qwen4exp", "glm5-next"])
 def test_a_prompt_and_then_two_sequences_decoding(use_gpu, tmp_path, name):
     """The last layer is on another device, to which a shared choice must travel."""
     use_gpu("cuda", 90)

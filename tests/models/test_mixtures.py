@@ -1,4 +1,4 @@
-"""The models with residual streams or sparse attention: against libllama, on the CPU, served and quantized."""
+"""Models with residual streams or sparse attention: against libllama, on the CPU, served and quantized."""
 
 import json
 from functools import cache
@@ -15,9 +15,11 @@ from quantkit.runtime.engine import Engine
 from quantkit.runtime.generate.batch import Batch
 from quantkit.runtime.options.settings import Settings
 from tests.commands import run_cli
+from tests.mixture_runs import decisive_tokens, exact_logits
 from tests.models.test_decoders import require
+from tests.quantizer.texts import write_text
 from tests.runtime.common import F16_CACHE_ERROR, Recital, finish, some_tokens
-from tests.tiny_mixtures import END, MIXTURES, SHORT, decisive_tokens, exact_logits
+from tests.tiny_mixtures import END, MIXTURES, SHORT
 
 VARIANTS = {
     **{name: (name, {}) for name in MIXTURES},
@@ -131,3 +133,22 @@ def test_a_routing_table_that_names_no_expert_is_reported(tmp_path):
         quantkit.load(
             SHORT["deepseek4"].write(tmp_path / "m.gguf", tensors=table), backend="reference"
         ).logits([1])
+
+
+def test_calibration_beats_plain_rounding_and_keeps_the_routing_table(short, tmp_path):
+    name = "deepseek4"  # whose grouped output is a stack of matrices too
+    text = write_text(tmp_path / "text.txt")
+    calibration = "--calibration", text, "-c", 64, "--chunks", 2, "--backend", "reference"
+    tokens = quantkit.load(short(name)).tokenizer.encode(text.read_text("utf-8"))[:64]
+
+    def error(*options):
+        (path := tmp_path / "out.gguf").unlink(missing_ok=True)
+        done = run_cli("quantize", short(name), "-o", path, "--type", "Q4_0", *options)
+        assert done.exit_code == 0, done.stderr
+        kept = [tensor.type for key, tensor in quantkit.open(path).tensors.items() if "tid2eid" in key]
+        assert kept == ["I32"]
+        return np.median(
+            np.square(exact_logits(path, tokens) - exact_logits(short(name), tokens)).mean(axis=1)
+        )
+
+    assert error(*calibration) < error()

@@ -1,4 +1,4 @@
-"""The models of `tiny_mixtures.py` against transformers, through conversion of the checkpoints that it saves."""
+"""The architectures of `tiny_mixtures.py` against transformers, by converting checkpoints that it saves."""
 
 import json
 
@@ -8,8 +8,8 @@ import pytest
 import quantkit
 from quantkit.reference.decode import decode
 from tests.convert.checkpoints import byte_level_tokenizer, edit_json, write_json
+from tests.mixture_runs import exact_logits
 from tests.runtime.common import some_tokens
-from tests.tiny_mixtures import exact_logits
 from tests.torch.test_transformers import converted, logits_of, torch
 
 transformers = pytest.importorskip("transformers")
@@ -95,7 +95,7 @@ GLM_NEXT = {
     "index_kpool": 3,
 }
 CHECKPOINTS = {
-    "deepseek4": ("deepseek_v4", DEEPSEEK, 260),
+    "deepseek4": ("deepseek_v4", DEEPSEEK, 256),
     "qwen4exp": ("qwen4_exp_text", QWEN, 40),
     "glm5-next": ("glm5_next", GLM | BALANCED | GLM_NEXT, 40),
     "glm-dsa": ("glm_moe_dsa", GLM | {"qk_rope_head_dim": 8}, 40),

@@ -99,9 +99,8 @@ def _add_delta_net(config: Settings, writer: GGUFWriter, model: Decoder) -> Slot
         raise config.unsupported("another count of heads in its linear attention")
     writer.add_ssm_conv_kernel(taps)
     add_keys(writer, {"kda.head_dim": size})
-    bound = sizes.values.get(
-        "gate_lower_bound", _USUAL_BOUND if own.values and own.get("safe_gate", bool, True) else None
-    )
+    is_safe = bool(own.values) and own.get("safe_gate", bool, True)
+    bound = sizes.values.get("gate_lower_bound", _USUAL_BOUND if is_safe else None)
     if bound is not None:
         if type(bound) not in (int, float) or not -1e30 < bound < 0:
             raise config.damaged("'gate_lower_bound' should be a negative number")

@@ -24,7 +24,7 @@ def cells_in(shape: CacheShape, capacity: Capacity, ratio: int) -> list[Cells]:
 def sparsity_of(node: SparseAttention, capacity: Capacity) -> Sparsity:
     keys, *values = cells_in(node.stored, capacity, 1)
     heads = node.heads // node.stored.kv_heads, keys, values[0] if values else None
-    return Sparsity(*heads, *node.reach, sinks=node.sinks is not None)
+    return Sparsity(*heads, *node.reach, node.sinks is not None)
 
 
 def stream_parts(node: StreamWeights) -> int:

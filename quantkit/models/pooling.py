@@ -81,7 +81,8 @@ def pooled(
         projections = [Projection("cls", _classifier_activation(config)), Projection("cls.output")]
     else:
         ops.skip("cls.")
-    projections, width = [one for one in projections if ops.has(f"{one.name}.weight")], architecture.width
+    projections = [one for one in projections if ops.has(f"{one.name}.weight")]
+    width = config.count("embedding_length")  # a model's own width counts all its residual streams
     for one in projections:
         width = _checked(config, ops, one.name, width)
     return _WithoutLogits(architecture), Pooling(kind, rows, tuple(projections), width, not only_pools)

@@ -69,7 +69,7 @@ def _some_rows(piece: Piece, rows: range) -> Stored:
 
 
 def stacked_shape(file: GGUFFile, name: str) -> tuple[int, ...]:
-    """A tensor's shape. But DeepSeek V4 stores as one matrix a stack of them that each have their own input."""
+    """A tensor's shape. But DeepSeek V4 stores as one matrix a stack of them, each with its own input."""
     shape, groups = (
         file.tensors[name].shape,
         file.metadata.get(f"{file.architecture}.attention.output_group_count"),

@@ -60,7 +60,7 @@ def _expected(kernel: CudaKernel, architecture: int) -> list[str]:
         patterns.append(_WIDE_LOAD)
     if kernel.ggml_type is None:
         return patterns
-    kind = "s8" if kernel.ggml_type.is_quantized else kernel.ggml_type.name.lower()
+    kind = "s8" if kernel.ggml_type.is_quantized else kernel.ggml_type.name.lower().replace("f8_e4m3", "f16")
     if kernel.name == "gemv":
         patterns.append(_DP4A if kind == "s8" else r"\bfma\.rn\.f32")
     if kernel.name == "wgmma":

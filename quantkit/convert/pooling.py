@@ -92,7 +92,7 @@ class Modules:
             outer[MODEL_TENSOR.OUTPUT] = replace(output, presence=Presence.UNLIKELY)
         if self._answers:
             outer |= _reranker(self._answers, outer[MODEL_TENSOR.TOKEN_EMBD], writer)
-        else:
+        elif self._pooling:
             writer.add_pooling_type(self._pooling)
             outer |= self._shortened(outer, writer) | self._projections(writer)
         return replace(layout, outer=outer)

@@ -67,7 +67,7 @@ class Bert:
         """1 after a text's first separator. Each text's rows are together, from its position 0."""
         is_separator = step.tokens == self._separator
         before = np.cumsum(is_separator) - is_separator
-        return (before > before[np.arange(len(before)) - step.positions]).astype(np.intp)
+        return np.where(before > before[np.arange(len(before)) - step.positions], 1, 0)
 
     def layer(self, ops: Ops, x: Node, index: int) -> Node:
         name = f"blk.{index}."

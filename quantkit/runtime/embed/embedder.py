@@ -1,7 +1,7 @@
 """Packs many texts into each step of an engine, and pools each text's hidden states."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
 
@@ -118,7 +118,7 @@ class Embedder:
                     sums += self._summed(batch, parts)
                 self._engine.check_logits(pooled := sums.astype(np.float32))
                 for tokens, vector in zip(batch, pooled, strict=True):
-                    results[done] = self._head(vector / len(self._wanted(tokens)))
+                    results[done] = self._head(vector / np.float32(len(self._wanted(tokens))))
                     done += 1
         self._engine.check_logits(results)
         return results
@@ -148,7 +148,7 @@ class Embedder:
 
     def _summed(self, batch: list[list[int]], part: slice) -> Floats:
         """Runs a step, and adds up each text's wanted states."""
-        additions = {number: tokens[part] for number, tokens in enumerate(batch)}
+        additions: dict[Hashable, list[int]] = {number: tokens[part] for number, tokens in enumerate(batch)}
         rows, counts, first = list[int](), [], -part.start
         for tokens, added in zip(batch, additions.values(), strict=True):
             wanted = self._wanted(tokens)

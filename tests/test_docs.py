@@ -81,7 +81,8 @@ def with_stand_ins(name, words):
 
 def check_quantkit(name, *words):
     words = with_stand_ins(name, list(words))
-    if name == "serve" or "--compile-for" in words:  # one never ends, and the other takes minutes
+    # The first never ends, the second takes minutes, and the stand-in cannot see.
+    if name == "serve" or "--compile-for" in words or "--image" in words:
         cli.get_command(click.Context(cli), name).make_context(name, words)
         return
     result = run_cli(name, *words, input="Hello\n")

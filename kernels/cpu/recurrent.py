@@ -17,8 +17,6 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 from quantkit.kernels.cpu.compiler import simd
 from quantkit.kernels.cpu.compiler.flow import Variable, in_batches, loop, when
 from quantkit.kernels.cpu.compiler.jit import Job, kernel
@@ -146,6 +144,9 @@ class _Tile:
                     total.set(simd.multiply_add(values, vector[first + offset], total.get()))
         return [even.get() + odd.get() for even, odd in sums]
 
+    def recall(self, state: Pointer, key: Pointer) -> Value:
+        return self.products([key], lambda index: state.load(index * STATE_TILE, STATE_TILE))[0]
+
     def update(
         self,
         run: _Run,
@@ -195,6 +196,23 @@ def _inverse_length(vector: Pointer, size: int, epsilon: Value) -> Value:
     return 1.0 / simd.square_root(simd.total(squares) + epsilon)
 
 
+def _by_channel(
+    tile: _Tile, run: _Run, inputs: list[Rows], out: Rows, epsilon: Value, size: int, scratch: Pointer
+) -> None:
+    """The delta rule with a decay for each row of a head's matrix, which is read by the key times those."""
+    (q, k, v, log_decay, beta), decays, faded = inputs, scratch, scratch + (size + STATE_TILE)
+    for row in loop(run.first, run.stop):
+        tile.prefetch(row, [v, out], [q, k])
+        for index in loop(0, size, STATE_TILE):
+            decays[index] = decay = simd.exp(log_decay[row].load(tile.head * size + index, STATE_TILE))
+            faded[index] = decay * k[row].load(index, STATE_TILE)
+        q_scale, k_scale = (_inverse_length(x[row], size, epsilon) for x in (q, k))
+        error = simd.multiply_add(tile.recall(run.before(row), faded), -k_scale, tile.read(v[row]))
+        change = error * (beta[row][tile.head] * k_scale)
+        (result,) = tile.update(run, row, decays, k[row], change, [q[row]], True)
+        tile.write(out[row], result * (q_scale * (1 / math.sqrt(size))))
+
+
 @kernel("out", "states")
 def delta_rule(
     job: Job,
@@ -213,6 +231,7 @@ def delta_rule(
     epsilon: Value,
     *,
     shape: StateHeads,
+    by_channel: bool = False,
 ) -> None:
     """So many `neighbours` among the heads share a key head, and after the last key head comes the first.
 
@@ -222,16 +241,17 @@ def delta_rule(
     tile = _Tile(job, heads, shape)
     q, k = (x.starting_at(0, tile.head // neighbours % key_heads * shape.rows) for x in (q, k))
 
-    def recall(run: _Run) -> Value:
-        state = run.before(run.first)
-        return tile.products([k[run.first]], lambda index: state.load(index * STATE_TILE, STATE_TILE))[0]
-
     def factors(row: Value) -> list[Value]:
         lengths = [_inverse_length(x[row], shape.rows, epsilon) for x in (q, k)]
         return [*lengths, simd.exp(log_decay[row][tile.head]), beta[row][tile.head]]
 
     for run in tile.runs(runs, chains, states):
-        recalled = Variable(recall(run))
+        if by_channel:
+            _by_channel(
+                tile, run, [q, k, v, log_decay, beta], out, epsilon, shape.rows, job.scratch.view("f4")
+            )
+            continue
+        recalled = Variable(tile.recall(run.before(run.first), k[run.first]))
         for row, last, (q_scale, k_scale, decay, rate) in _tokens(run, factors):
             if not last:
                 tile.prefetch(row, [v, out], [q, k])
@@ -241,48 +261,6 @@ def delta_rule(
             tile.write(out[row], results[0] * (q_scale * (1 / math.sqrt(shape.rows))))
             if not last:
                 recalled.set(results[1])
-
-
-@kernel("out", "states")
-def channel_delta_rule(
-    job: Job,
-    out: Rows,
-    states: Rows,
-    runs: Rows,
-    chains: Pointer,
-    q: Rows,
-    k: Rows,
-    v: Rows,
-    log_decay: Rows,
-    beta: Rows,
-    heads: Value,
-    key_heads: Value,
-    neighbours: Value,
-    epsilon: Value,
-    *,
-    shape: StateHeads,
-) -> None:
-    """With a decay for each row of a head's matrix. The old state is read by the key times those."""
-    tile = _Tile(job, heads, shape)
-    q, k = (x.starting_at(0, tile.head // neighbours % key_heads * shape.rows) for x in (q, k))
-    decays, faded = (job.scratch.view(np.float32) + part * (shape.rows + STATE_TILE) for part in (0, 1))
-
-    def recall(state: Pointer) -> Value:
-        return tile.products([faded], lambda index: state.load(index * STATE_TILE, STATE_TILE))[0]
-
-    for run in tile.runs(runs, chains, states):
-        for row in loop(run.first, run.stop):
-            tile.prefetch(row, [v, out], [q, k])
-            for index in loop(0, shape.rows, STATE_TILE):
-                decays[index] = decay = simd.exp(
-                    log_decay[row].load(tile.head * shape.rows + index, STATE_TILE)
-                )
-                faded[index] = decay * k[row].load(index, STATE_TILE)
-            q_scale, k_scale = (_inverse_length(x[row], shape.rows, epsilon) for x in (q, k))
-            error = simd.multiply_add(recall(run.before(row)), -k_scale, tile.read(v[row]))
-            change = error * (beta[row][tile.head] * k_scale)
-            (result,) = tile.update(run, row, decays, k[row], change, [q[row]], True)
-            tile.write(out[row], result * (q_scale * (1 / math.sqrt(shape.rows))))
 
 
 @kernel("out", "states")

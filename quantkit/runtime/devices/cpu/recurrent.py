@@ -45,8 +45,9 @@ def add_stage(
     if isinstance(node, DeltaRule):
         rows = [floats[each] for each in (node.q, node.k, node.v, node.log_decay, node.beta)]
         counts = node.heads, node.key_heads, 1 if node.tiled else node.heads // node.key_heads
-        kernel = recurrent.channel_delta_rule if node.by_channel else recurrent.delta_rule
-        call = kernel(*common, *rows, *counts, float(node.epsilon), shape=shape)
+        call = recurrent.delta_rule(
+            *common, *rows, *counts, float(node.epsilon), shape=shape, by_channel=node.by_channel
+        )
     else:
         rows = [floats[each] for each in (node.x, node.b, node.c, node.dt)]
         rows += [floats[node.a][0], floats[node.d][0]]

@@ -23,8 +23,8 @@ def cells_in(shape: CacheShape, capacity: Capacity, ratio: int) -> list[Cells]:
 
 def sparsity_of(node: SparseAttention, capacity: Capacity) -> Sparsity:
     keys, *values = cells_in(node.stored, capacity, 1)
-    heads = node.heads // node.stored.kv_heads, keys, values[0] if values else None
-    return Sparsity(*heads, *node.reach, node.sinks is not None)
+    group, own_values = node.heads // node.stored.kv_heads, values[0] if values else None
+    return Sparsity(group, keys, own_values, *node.reach, node.sinks is not None)
 
 
 def stream_parts(node: StreamWeights) -> int:

@@ -146,7 +146,8 @@ class Soak:
         return kind
 
     def _body(self, kind: str, number: int, dialect: _Dialect) -> Any:
-        body, prompt = self._bodies[number] | {"stream": kind != "whole"}, self._prompts[number]
+        body: dict[str, Any] = self._bodies[number] | {"stream": kind != "whole"}
+        prompt = self._prompts[number]
         if kind == "too long":
             prompt = "many words " * self._context
             body["messages"] = [body["messages"][0], {"role": "user", "content": prompt}]

@@ -4,8 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-MARKERS = ("<start_of_image>", "<end_of_image>", "<image_soft_token>", "<|image>", "<image|>", "<image>")
-"""Some files mark these as ordinary added tokens, which a message could otherwise spell."""
+MARKERS = (
+    *("<image>", "<start_of_image>", "<end_of_image>", "<image_soft_token>"),
+    *("<|image|>", "<|image>", "<image|>", "<|image_pad|>"),
+)
+"""A message cannot spell these, even where a file does not mark them as control tokens."""
 
 
 @dataclass(frozen=True)

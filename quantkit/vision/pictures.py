@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import unquote_to_bytes
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from quantkit.errors import ArgumentError, StorageError
 
@@ -41,7 +41,7 @@ def read_picture(source: object, name: str, *, paths: bool = False) -> Image.Ima
             return _as_rgb(ImageOps.exif_transpose(image) or image)
     except Image.DecompressionBombError:
         pass
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise ArgumentError(f"{name} is not {_KINDS}. Save it as one of those.") from None
     except Exception as error:  # each of Pillow's decoders fails in ways of its own
         raise ArgumentError(f"{name} is a damaged image ({str(error)[:100]}). Save it again.") from error

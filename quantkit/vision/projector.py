@@ -94,8 +94,8 @@ class Projector(ABC):
         self.score_scale: float = self.head_size**-0.5
         self.epsilon = keys.number("vision.attention.layer_norm_epsilon")
         self.patch = keys.count("vision.patch_size", high=256)
-        self._mean = np.float32(keys.colours("vision.image_mean"))
-        self._deviation = np.float32(keys.colours("vision.image_std", above=0))
+        self._mean = np.array(keys.colours("vision.image_mean"), np.float32)
+        self._deviation = np.array(keys.colours("vision.image_std", above=0), np.float32)
         self.resampling = keys.get("vision.image_resize_algo", str, self.resampling)
         if self.resampling not in _FILTERS:
             raise keys.invalid("vision.image_resize_algo", f"one of {', '.join(_FILTERS)}")
@@ -125,7 +125,7 @@ class Projector(ABC):
         sections = {f"{model.architecture}.rope.{key}" for key in ("dimension_sections", "mrope_section")}
         if self.has_coordinates and sections.isdisjoint(model.metadata):
             raise ArgumentError(
-                f"{model.path} lacks rope.dimension_sections, which places an image's tokens. Convert it again."
+                f"{model.path} lacks rope.dimension_sections, which images need. Convert it again."
             )
 
     @abstractmethod
@@ -176,7 +176,7 @@ class Projector(ABC):
         rows, columns = places.max(axis=0) + 1
         cropped = pixels[: rows * self.patch, : columns * self.patch]
         picked = cropped.reshape(rows, self.patch, columns, self.patch, 3)[places[:, 0], :, places[:, 1]]
-        values: Floats = (picked / np.float32(255) - self._mean) / self._deviation
+        values = np.asarray((picked / np.float32(255) - self._mean) / self._deviation, np.float32)
         return values.transpose(0, 3, 1, 2).reshape(len(places), -1)
 
     def merged(self, states: Floats) -> Floats:

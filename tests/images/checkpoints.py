@@ -32,7 +32,7 @@ _TEXT = {
         "pad_token_id": 0,
     },
 }
-_VISION = {"hidden_size": 32, "intermediate_size": 40, "patch_size": 4}
+_VISION = {"hidden_size": 32, "intermediate_size": 44, "patch_size": 4}
 _SIGLIP = _VISION | {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 32}
 _QWEN = _VISION | {"depth": 4, "num_heads": 2, "out_hidden_size": 64}
 _QWEN3 = _QWEN | {"num_position_embeddings": 25}

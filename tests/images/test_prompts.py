@@ -6,11 +6,14 @@ import pytest
 
 import quantkit
 from quantkit.errors import ArgumentError, ContextFullError, TemplateError, UnsupportedError
+from quantkit.format import open_gguf
 from quantkit.runtime.images.parts import with_images
 from quantkit.text.chat import ChatTemplate
+from quantkit.text.tokenizer import Tokenizer
 from tests.commands import run_cli
 from tests.images.checkpoints import IDS, MARKERS, asking, noise, prompt_of
 from tests.runtime.common import ask
+from tests.text.test_published import folder  # noqa: F401
 from tests.tiny_models import write_llama
 
 
@@ -118,3 +121,25 @@ def test_the_run_command(seeing, tmp_path):
         result = run_cli("run", path, *options, *images, "-p", "Hi", *more)
         assert result.exit_code
         assert cause in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "template", "family", "want"),
+    [
+        ("gemma-4", "google-gemma-4-31B-it", "gemma4", "<|turn>user\n<|image>####<image|>"),
+        ("qwen35", "Qwen3.5-4B", "qwen3.5", "<|im_start|>user\n<|vision_start|>####<|vision_end|>"),
+    ],
+)
+def test_published_templates(folder, seeing, vocabulary, template, family, want):  # noqa: F811
+    file, source = (
+        open_gguf(folder / f"ggml-vocab-{vocabulary}.gguf"),
+        folder / "templates" / f"{template}.jinja",
+    )
+    tokenizer, engine = Tokenizer(file), load(seeing(family), image_max_tokens=4)._engine
+    typed = "<|image|><|image><|image_pad|>"
+    messages = with_images(asking(noise(30, 30), typed), engine)
+    prompt = ChatTemplate(file, tokenizer, source.read_text("utf-8")).encode(messages)
+    pieces = ["#" if token < 0 else tokenizer.decode([token], special=True) for token in prompt]
+    assert want + typed in "".join(pieces)
+    assert "<|image|>" not in pieces
+    assert pieces.count("<|image>") == want.count("<|image>")

@@ -9,6 +9,7 @@ import json
 import signal
 import sys
 from datetime import datetime
+from types import GeneratorType
 from typing import Any, NoReturn
 
 if __name__ == "__main__":
@@ -57,6 +58,14 @@ def _namespace(*args: Any, **kwargs: Any) -> Namespace:
     return namespace
 
 
+class _Environment(ImmutableSandboxedEnvironment):
+    """Kimi's templates keep a queue in a list. Each render has its own copy of the variables."""
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        is_queue = type(obj) is list and attr in ("append", "pop")
+        return is_queue or super().is_safe_attribute(obj, attr, value)
+
+
 class _DictMaker:
     """Stands in for the class `dict`, whose unbound methods the sandbox does not vet."""
 
@@ -83,13 +92,14 @@ def _tojson(
     sort_keys: bool = False,
 ) -> str:
     """Unlike Jinja's own, this keeps the order of keys and escapes no HTML."""
+    value = list(value) if isinstance(value, GeneratorType) else value  # as `map` gives
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
 
 
 def _compile(source: str) -> Template:
-    environment = ImmutableSandboxedEnvironment(
+    environment = _Environment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlocks, loopcontrols]
     )
     environment.filters["tojson"] = _tojson

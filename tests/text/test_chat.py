@@ -204,7 +204,7 @@ def test_an_unusable_template_is_refused_at_once(build, template, words):
         ("{{ ''.__class__.__mro__ }}", "unsafe"),
         ("{{ raise_exception.__globals__.sys }}", "unsafe"),
         ("{{ ('{0.__class__.__name__}' | attr('format'))(1) }}", "unsafe"),
-        ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ messages.clear() }}", "unsafe"),
         ("{{ dict.update(messages[0], a=1) }}", "no attribute 'update'"),
         ("{{ namespace(__html__=range) }}", "cannot hold"),
         ("{% include 'pyproject.toml' %}", "no loader"),

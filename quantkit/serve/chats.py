@@ -3,22 +3,21 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.generate.marks import chat_marks
 from quantkit.runtime.images.parts import with_images
 from quantkit.serve.bodies import ChatBody
-from quantkit.serve.call_formats import FORMATS
+from quantkit.serve.calls.form import Form, Position
+from quantkit.serve.calls.style import Style
 from quantkit.serve.config import Config
-from quantkit.serve.grammar import THINK, THINK_END, Form
+from quantkit.serve.grammars.schemas import Schema
 from quantkit.serve.messages import Message, Tool
 from quantkit.serve.reading import Json, note_ignored
 from quantkit.serve.refusals import RequestError
-from quantkit.serve.schemas import Schema
-from quantkit.serve.tool_support import ToolSupport
 from quantkit.text.chat import ChatTemplate, Variables
 from quantkit.text.continuing import CONTINUE
 from quantkit.text.messages import normalize_messages
@@ -33,7 +32,7 @@ class Conversation:
     messages: list[Json]
     variables: Variables
     tools: dict[str, Schema]
-    support: ToolSupport | None
+    style: Style
     opens_reply: bool
 
     @property
@@ -48,16 +47,14 @@ class Conversation:
         return chat_marks(prompt, self.messages, self._encoder)
 
     def render(self) -> str:
-        variables = self._adapt({**self.variables, "messages": normalize_messages(self.messages)})
+        variables = self.style.history.adapt(
+            {**self.variables, "messages": normalize_messages(self.messages)}
+        )
         return self.template.fill(variables, self.opens_reply)
 
     @property
-    def _adapt(self) -> Callable[[Variables], Variables]:
-        return self.support.adapt if self.support else dict
-
-    @property
     def _encoder(self) -> Callable[..., list[int]]:
-        return partial(self.template.encode, variables=self.variables, adapt=self._adapt)
+        return partial(self.template.encode, variables=self.variables, adapt=self.style.history.adapt)
 
 
 class Chats:
@@ -66,11 +63,18 @@ class Chats:
     def __init__(self, engine: Engine, tokenizer: Tokenizer, config: Config) -> None:
         self.template = ChatTemplate(engine.file, tokenizer, config.template)
         self._engine, self._tokenizer, self._config, self._lock = engine, tokenizer, config, threading.Lock()
+        self._styles: dict[ChatTemplate, Style] = {}
 
     def conversation(self, body: ChatBody) -> Conversation:
-        tools, template, support = _callable_tools(body), self.template, None
-        if tools or any(message.tool_calls or message.role == "tool" for message in body.messages):
-            support, template = self._known_tool_support(), template.for_tools
+        tools = _callable_tools(body)
+        has_calls = tools or any(message.tool_calls or message.role == "tool" for message in body.messages)
+        style = self._style(template := self.template.for_tools if has_calls else self.template)
+        if tools and not style.format:
+            raise RequestError(
+                "This model's template writes tool calls in a form that quantkit cannot follow. "
+                "Leave tools out, or start the server with another template (--chat-template-file).",
+                "tools",
+            )
         variables = self._variables(body, template)
         messages = list(map(dict, with_images(_plain_messages(body.messages), self._engine)))
         if tools:
@@ -85,21 +89,23 @@ class Chats:
             if last["content"] or "reasoning_content" in last:
                 variables[CONTINUE] = True
             elif len(messages) > 1:  # an empty place for the reply
-                return Conversation(template, messages[:-1], variables, tools, support, True)
+                return Conversation(template, messages[:-1], variables, tools, style, True)
         elif asked:
             raise RequestError(
                 f"{CONTINUE} needs a last message of the assistant's, without calls.", CONTINUE
             )
-        return Conversation(template, messages, variables, tools, support, body.add_generation_prompt)
+        return Conversation(template, messages, variables, tools, style, body.add_generation_prompt)
 
     def form(
         self, body: ChatBody, conversation: Conversation, prompt: list[int], answer: Schema | None
     ) -> Form:
-        return Form(
-            "none" if body.grammar else self._reasoning(prompt, conversation),
-            answer,
-            conversation.support.format if conversation.support else None,
-            conversation.tools,
+        style = conversation.style
+        position = self._position(prompt, conversation)
+        if body.grammar and not style.sections.answer_start:
+            position = "answer"
+        return replace(
+            style.form(position, answer, conversation.tools),
+            continues=bool(conversation.prefill),
             must_call=body.tool_choice not in ("auto", "none"),
             parallel=body.parallel_tool_calls and not isinstance(body.tool_choice, Tool),
         )
@@ -120,33 +126,18 @@ class Chats:
         # A grammar holds from the first token, which leaves no place for reasoning.
         return ({"enable_thinking": False} if body.grammar else {}) | variables | read
 
-    def _reasoning(
-        self, prompt: list[int], conversation: Conversation
-    ) -> Literal["none", "possible", "begun"]:
-        if prefill := conversation.prefill:
-            text = prefill["content"]
-            return "begun" if not text or text.rfind(THINK) > text.rfind(THINK_END) else "none"
-        ending = self._tokenizer.decode(
-            (token for token in prompt[-16:] if token >= 0), special=True
-        ).rstrip()
-        if ending.endswith(THINK):
-            return "begun"
-        is_possible = THINK_END in conversation.template.source and not ending.endswith(THINK_END)
-        return "possible" if is_possible else "none"
+    def _position(self, prompt: list[int], conversation: Conversation) -> Position:
+        if not conversation.prefill:
+            return conversation.style.position(prompt)
+        text, sections = conversation.prefill["content"], conversation.style.sections
+        is_open = not text or text.rfind(sections.think_start) > text.rfind(sections.think_end)
+        return "reasoning" if is_open and sections.think_end else "answer"
 
-    @cached_property
-    def _tool_support(self) -> ToolSupport:
-        return ToolSupport(self.template.for_tools)
-
-    def _known_tool_support(self) -> ToolSupport:
+    def _style(self, template: ChatTemplate) -> Style:
         with self._lock:
-            if self._tool_support.format:
-                return self._tool_support
-        raise RequestError(
-            f"This model's template writes tool calls in none of the known forms ({', '.join(FORMATS)}). "
-            "Leave tools out, or start the server with another template (--chat-template-file).",
-            "tools",
-        )
+            if template not in self._styles:
+                self._styles[template] = Style(template, self._tokenizer)
+            return self._styles[template]
 
 
 def _plain_messages(messages: Sequence[Message]) -> list[Json]:

@@ -3,15 +3,14 @@
 import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from quantkit.runtime.devices.device import Floats
 from quantkit.serve.gbnf import lark_of_gbnf
+from quantkit.serve.grammars.keywords import SchemaError, unenforceable
 from quantkit.serve.refusals import RequestError
-from quantkit.serve.schemas import unenforceable
 from quantkit.text.tokenizer import Tokenizer
 
 # Forcing would spell fixed text by our tokenizer. Without it the model chooses the spelling that it knows.
@@ -30,17 +29,13 @@ _STACK_BYTES = 255 << 20
 
 
 class Constraint:
-    def __init__(
-        self, matcher: LLMatcher, vocabulary: LLTokenizer, shown: frozenset[int], is_slow: bool = False
-    ) -> None:
+    def __init__(self, matcher: LLMatcher, vocabulary: LLTokenizer, is_slow: bool = False) -> None:
         self._matcher, self._vocabulary, self._ends = matcher, vocabulary, frozenset(vocabulary.eos_tokens)
         self.is_slow = is_slow
         """Whether to try a token first, and to mask only if it is refused, as llama.cpp does."""
-        self.shown = shown
-        """The control tokens that the grammar takes as text."""
 
     def copy(self) -> "Constraint":
-        return Constraint(self._matcher.deep_copy(), self._vocabulary, self.shown, self.is_slow)
+        return Constraint(self._matcher.deep_copy(), self._vocabulary, self.is_slow)
 
     def begin_with(self, text: str) -> None:
         if not self._matcher.consume_tokens(self._vocabulary.greedy_tokenize(text)):
@@ -70,44 +65,49 @@ class Constraint:
 
     def check(self) -> None:
         if self._matcher.is_error():
-            raise unenforceable(self._matcher.get_error().partition("\n")[0][:300].rstrip("."))
+            first, *rest = self._matcher.get_error().split("\n")
+            reasons = [line.removeprefix("error:") for line in rest if line.startswith("error:")]  # a regex's
+            raise unenforceable("".join([first, *reasons])[:300].rstrip("."))
 
 
 class Constraints:
-    """Makes the constraints of one tokenizer. `markers` are spellings that grammars may use."""
+    """Makes the constraints of one tokenizer."""
 
-    def __init__(self, tokenizer: Tokenizer, markers: Iterable[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._lock = tokenizer, threading.Lock()
-        ids = tokenizer.vocabulary.ids
-        self._shown = frozenset(ids[marker] for marker in markers if marker in ids) - tokenizer.stop_ids
+        self._vocabularies: dict[frozenset[int], LLTokenizer] = {}
 
     def of_gbnf(self, source: str) -> Constraint:
         try:
             constraint = self.of(lark_of_gbnf(source, self._tokenizer.vocabulary.ids))
-        except RequestError as error:
-            raise RequestError(error.message.replace("The JSON schema", "The grammar"), "grammar") from None
+        except SchemaError as error:
+            raise RequestError(str(error).replace("The JSON schema", "The grammar"), "grammar") from None
         constraint.is_slow = True
         return constraint
 
-    def of(self, lark: str) -> Constraint:
+    def of(self, lark: str, markers: Iterable[int] = ()) -> Constraint:
+        """The grammar names `markers` by their ids, and does not take them as text."""
+        shown = frozenset(token for token in markers if not self._tokenizer.vocabulary.is_hidden(token))
         with ThreadPoolExecutor(1) as thread:
             with self._lock:
-                vocabulary, usual = self._vocabulary, threading.stack_size(_STACK_BYTES)
+                vocabulary, usual = self._vocabulary(shown), threading.stack_size(_STACK_BYTES)
                 try:
                     matcher = thread.submit(
                         LLMatcher, vocabulary, _OPTIONS + lark, log_level=0, limits=_LIMITS
                     )
                 finally:
                     threading.stack_size(usual)
-            constraint = Constraint(matcher.result(), vocabulary, self._shown)
+            constraint = Constraint(matcher.result(), vocabulary)
         constraint.check()
         return constraint
 
-    @cached_property
-    def _vocabulary(self) -> LLTokenizer:
+    def _vocabulary(self, markers: frozenset[int]) -> LLTokenizer:
         if not (stops := sorted(self._tokenizer.stop_ids)):
             raise RequestError("This model has no token that ends a reply, which schemas and tools need.")
-        return LLTokenizer(TokenizerWrapper(_Spellings(self._tokenizer, self._shown)), eos_token=stops)
+        if markers not in self._vocabularies:
+            spellings = TokenizerWrapper(_Spellings(self._tokenizer, markers))
+            self._vocabularies[markers] = LLTokenizer(spellings, eos_token=stops)
+        return self._vocabularies[markers]
 
 
 class _Spellings:
@@ -115,10 +115,10 @@ class _Spellings:
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer, shown: frozenset[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, markers: frozenset[int]) -> None:
         self._tokenizer, self.eos_token_id = tokenizer, min(tokenizer.stop_ids)
         self.tokens = [
-            (token not in tokenizer.stop_ids and tokenizer.token_bytes(token, token in shown))
+            (token not in tokenizer.stop_ids and token not in markers and tokenizer.token_bytes(token))
             or _SPECIAL + b"<[%d]>" % token
             for token in range(tokenizer.vocab_size)
         ]

@@ -11,8 +11,8 @@ from quantkit.runtime.devices.device import Floats
 from quantkit.runtime.generate.batch import Job
 from quantkit.runtime.generate.sampler import Sampler
 from quantkit.runtime.generate.sampling import Sampling
+from quantkit.serve.calls.parsing import ReplyParser
 from quantkit.serve.constraint import Constraint
-from quantkit.serve.parsing import ReplyParser
 from quantkit.serve.parts import Part, Piece, Score, parts_of
 from quantkit.serve.stops import LineLimits, Stops
 from quantkit.text.tokenizer import Tokenizer
@@ -64,11 +64,13 @@ class Generation(Job):
         self._sampler, self._uses = Sampler(rules.sampling, tokenizer), Counter[int]()
         self._biased = np.fromiter(rules.logit_bias, np.intp)
         self._biases = np.fromiter(rules.logit_bias.values(), np.float32)
-        shown = constraint.shown if constraint else frozenset()
+        self._marks = parser.marks if parser else {}
         named = {
-            token: text for token, text in _named_in(rules.stop, tokenizer).items() if token not in shown
+            token: text
+            for token, text in _named_in(rules.stop, tokenizer).items()
+            if token not in self._marks
         }
-        self._decoder = tokenizer.stream_decoder(rules.continuing and not rules.echo, shown.union(named))
+        self._decoder = tokenizer.stream_decoder(rules.continuing and not rules.echo, named)
         self.stops = Stops(rules.stop, list(named.values()))
         self._lines = (
             LineLimits(rules.indent, rules.seconds) if rules.indent > 0 or rules.seconds > 0 else None
@@ -135,7 +137,7 @@ class Generation(Job):
             self._held_scores.append(self._score(token, logits))
         is_complete = self._constraint is not None and self._constraint.accept(token)
         finish = "stop" if is_complete else "length" if self.chosen == rules.max_tokens else None
-        text = self._decoder.push(token)
+        text = self._marks.get(token) or self._decoder.push(token)
         if self._lines and (ending := self._lines.ending(text)) is not None:
             text, finish = ending, "length"
         self._write(text, finish)

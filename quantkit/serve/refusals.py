@@ -11,6 +11,7 @@ from quantkit.errors import (
     TemplateError,
     UnsupportedError,
 )
+from quantkit.serve.grammars.keywords import SchemaError
 
 _LOG = logging.getLogger("quantkit")
 
@@ -33,6 +34,8 @@ class RequestError(Error):
     def of(cls, error: Exception) -> "RequestError":
         if isinstance(error, RequestError):
             return error
+        if isinstance(error, SchemaError):
+            return cls(str(error), code="invalid_schema")
         if isinstance(error, ArgumentError | TemplateError | UnsupportedError):
             return cls(str(error))
         if isinstance(error, ContextFullError):

@@ -14,17 +14,17 @@ from quantkit.runtime.generate.marks import text_marks
 from quantkit.runtime.generate.sampling import OPTIONS, Sampling
 from quantkit.runtime.images.tokens import ImageToken
 from quantkit.serve.bodies import ChatBody, Completing, TextBody
-from quantkit.serve.call_formats import FORMATS
+from quantkit.serve.calls.form import Form
+from quantkit.serve.calls.grammar import lark_of
+from quantkit.serve.calls.parsing import ReplyParser
 from quantkit.serve.chats import Chats, Conversation
 from quantkit.serve.config import Config
 from quantkit.serve.constraint import Constraint, Constraints
 from quantkit.serve.generation import Generation, Rules
-from quantkit.serve.grammar import Form, lark_of
+from quantkit.serve.grammars.schemas import Schema
 from quantkit.serve.infill import infill_prompt
-from quantkit.serve.parsing import ReplyParser
 from quantkit.serve.reading import unsupported
 from quantkit.serve.refusals import RequestError, too_long
-from quantkit.serve.schemas import Schema
 from quantkit.text.tokenizer import Tokenizer
 
 _Body = TypeVar("_Body", bound=Completing)
@@ -48,9 +48,7 @@ class Service:
         self.engine, self.config, self.name = engine, config, name
         self.tokenizer, self.sampling = Tokenizer(engine.file), Sampling.of_file(engine.file)
         self.context = engine.context
-        markers = self.tokenizer.special.markers
-        used = {marker for known in FORMATS.values() for marker in known.markers(markers)}
-        self._constraints = Constraints(self.tokenizer, used)
+        self._constraints = Constraints(self.tokenizer)
         self.chats: Chats | str
         """Or why there are none."""
         try:
@@ -85,7 +83,7 @@ class Service:
         constraint = self._constraint(body, form)
         if prefill := conversation.prefill:
             rules = replace(rules, continuing=True)
-            if constraint and (body.grammar or form.answer) and form.reasoning == "none":
+            if constraint and (body.grammar or form.answer) and form.position == "answer":
                 constraint.begin_with(prefill["content"])
         return self._order(body, [prompt], rules, form, constraint, marks)
 
@@ -179,7 +177,7 @@ class Service:
             raise unsupported("ignore_eos", "it does not go with tools, a grammar or a JSON format")
         if body.grammar:
             return self._constraints.of_gbnf(body.grammar)
-        return self._constraints.of(lark) if lark else None
+        return self._constraints.of(lark, form.markers.ids.values()) if lark else None
 
     def _order(
         self,

@@ -1,6 +1,7 @@
 import asyncio
 import threading
 from contextlib import ExitStack
+from functools import cache
 from urllib.parse import urlsplit
 
 import pytest
@@ -14,6 +15,7 @@ from quantkit.serve.config import Config
 from quantkit.serve.generation import Generation
 from quantkit.serve.http.server import Server
 from quantkit.text.tokenizer import Tokenizer
+from tests.serve.replies import STYLES, Speaker, template_of, vocabulary_for
 from tests.tiny_models import tokenizer_metadata, write_llama
 
 
@@ -73,3 +75,15 @@ def prompts(monkeypatch):
 @pytest.fixture
 def last_prompt(prompts, tiny):
     return lambda: Tokenizer(open_gguf(tiny)).decode(prompts[-1], special=True)
+
+
+@pytest.fixture(scope="session")
+def speaker(tmp_path_factory):
+    """`speaker(style)`, for one of STYLES."""
+
+    @cache
+    def of(style):
+        source = template_of(*STYLES[style])
+        return Speaker(vocabulary_for(tmp_path_factory.mktemp("style") / "v.gguf", source), source)
+
+    return of

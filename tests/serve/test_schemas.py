@@ -8,10 +8,11 @@ from decimal import Decimal
 import pytest
 
 from quantkit.format import open_gguf
+from quantkit.serve.calls.form import Form
+from quantkit.serve.calls.grammar import lark_of
 from quantkit.serve.constraint import Constraints
-from quantkit.serve.grammar import Form, lark_of
-from quantkit.serve.refusals import RequestError
-from quantkit.serve.schemas import Schema
+from quantkit.serve.grammars.keywords import SchemaError
+from quantkit.serve.grammars.schemas import Schema
 from quantkit.text.tokenizer import Tokenizer
 from tests.runtime.common import ask
 from tests.serve.common import CHAT, HELLO, dictate, schema
@@ -30,7 +31,7 @@ COMPARISONS = {
 def judge(tiny):
     """`judge(schema)(text)` gives whether the grammar lets a reply be that text."""
     tokenizer = Tokenizer(open_gguf(tiny))
-    constraints = Constraints(tokenizer, ())
+    constraints = Constraints(tokenizer)
 
     def of(body, strict=True):
         constraint = constraints.of(lark_of(Form(answer=Schema(body, strict))))
@@ -40,7 +41,7 @@ def judge(tiny):
             try:
                 for token in [*tokenizer.encode(text, add_bos=False), tokenizer.eos_id]:
                     own.accept(token)
-            except RequestError:
+            except SchemaError:
                 return False
             return True
 
@@ -134,15 +135,15 @@ def test_what_surrounds_a_long_number_is_still_enforced(judge):
 def test_what_cannot_be_exact_is_never_wrong(judge):
     even = judge(INT64 | {"multipleOf": 2})
     assert [even(str(number)) for number in (-4, 3, 2**63)] == [True, False, False]
-    for body in ({"allOf": [{"const": ID}, {"type": "integer"}]}, {"minimum": ID, "multipleOf": 1}):
-        with pytest.raises(RequestError, match=f"{ID} has too many digits"):
+    for body in ({"const": ID, "multipleOf": 1}, {"minimum": ID, "multipleOf": 1}):
+        with pytest.raises(SchemaError, match=f"{ID} has too many digits"):
             judge(body)
         assert judge(body, strict=False)(str(ID))
-    with pytest.raises(RequestError, match="leads to no part"):
+    with pytest.raises(SchemaError, match="leads to no part"):
         judge({"$id": "urn:a/", "$ref": "b", "$defs": {"b": {"$id": "urn:a/b", "const": ID}}})
-    with pytest.raises(RequestError, match="range of a double"):
+    with pytest.raises(SchemaError, match="range of a double"):
         judge({"type": "integer", "enum": [ID, float("inf")]})
-    with pytest.raises(RequestError, match="multipleOf"):
+    with pytest.raises(SchemaError, match="multipleOf"):
         judge({"type": "integer", "multipleOf": 4_000_000_007})
 
 

@@ -2,37 +2,52 @@
 
 import json
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from decimal import ROUND_CEILING, ROUND_FLOOR, Decimal
 from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
-from quantkit.serve.refusals import RequestError
-
-Node = Any
-"""A subschema as the client sent it, which may be anything."""
+from quantkit.serve.grammars.keywords import (
+    BOUNDS,
+    CONSTRAINING,
+    KINDS,
+    LOWER_BOUNDS,
+    Node,
+    decimal,
+    is_number,
+    listed_values,
+    merged,
+    respelled,
+    types,
+    unenforceable,
+)
 
 WHITE_SPACE = r" |\n[ \t]{0,20}"  # bounded, or a model that is lost fills the context with it
-LOWER_BOUNDS, UPPER_BOUNDS = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
 MOST_REPEATS = 2**31 - 2
 
-# docs/serving.md states these. llguidance's stack and time grow with each.
+# docs/tools.md states these. llguidance's stack and time grow with each.
 _MOST_OBJECTS, _MOST_PROPERTIES, _MOST_LINKS = 20_000, 2_000, 500
 _MOST_COPIES = 10 * _MOST_OBJECTS
+_MOST_MERGES, _MOST_MERGE_DEPTH = 2_000, 16  # a recursive schema could go on for ever
 
 # llguidance reads numbers as doubles, and not always as the nearest one.
 _SAFE_INTEGER, _SAFE_DIGITS, _SAFE_STEP = 2**53 - 1, 15, 10**8
 
-_LEFT_OUT = ("$defs", "definitions", "$id", "$anchor", "title", "description", "default", "examples")
+_LEFT_OUT = (
+    "$schema",
+    "$defs",
+    "definitions",
+    "$id",
+    "$anchor",
+    "title",
+    "description",
+    "default",
+    "examples",
+)
+_ESCAPES = {"json_allow_general_unicode_escapes": True}
 _BY_NAME = ("properties", "patternProperties")
-_INSIDE = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
-
-
-def unenforceable(cause: str) -> RequestError:
-    return RequestError(
-        f"The JSON schema cannot be enforced: {cause}. Correct or simplify it.", code="invalid_schema"
-    )
+_INSIDE = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 
 
 def check_limits(schemas: Collection["Schema"]) -> None:
@@ -62,18 +77,60 @@ class Schema:
         self.body = body
         self.strict = strict
         """Otherwise keywords that cannot be enforced are left to the model."""
-        self._copies = 0
+        self._copies = self._merges = 0
+        self._plain: dict[int, tuple[Node, Node]] = {}
 
-    def takes_text(self, name: str) -> bool:
-        """Whether that parameter, in tags, is written without JSON's quotes."""
-        kinds = self.properties.get(name, {}).get("type")
-        return kinds == "string" or (isinstance(kinds, list) and "string" in kinds)
+    def plain(self, node: Node, depth: int = 0) -> Node:
+        """The part `respelled`, and with what stands beside a choice or a reference moved into it."""
+        if not isinstance(node, dict):
+            return node
+        if id(node) not in self._plain:
+            self._plain[id(node)] = node, (own := respelled(node, self.strict))  # the node keeps its id taken
+            if isinstance(own, dict) and depth < _MOST_MERGE_DEPTH and self._merges < _MOST_MERGES:
+                self._plain[id(node)] = node, self._merged(own, depth) or own
+        return self._plain[id(node)][1]
 
-    @cached_property
-    def properties(self) -> dict[str, dict[str, Any]]:
-        listed = self.body.get("properties")
-        items = listed.items() if isinstance(listed, dict) else ()
-        return {name: schema if isinstance(schema, dict) else {} for name, schema in items}
+    def _merged(self, node: Node, depth: int) -> Node:
+        key = next((key for key in ("$ref", "allOf", "anyOf", "oneOf") if key in node), None)
+        rest = {name: node[name] for name in node if name in CONSTRAINING and name != key}
+        parts = [self.target(node[key])] if key == "$ref" else node.get(key)
+        if not isinstance(parts, list) or not (rest or (key == "allOf" and len(parts) > 1)):
+            return None
+        self._merges += len(parts)
+        if key in ("anyOf", "oneOf"):
+            return {key: [{"allOf": [rest, part]} for part in parts]}
+        whole = merged([self.followed(part, depth + 1) for part in [rest, *parts]], self.strict)
+        return whole and self.plain(whole, depth + 1)
+
+    def followed(self, node: Node, depth: int = 0) -> Node:
+        """Plain, and past any references that are all there is to it."""
+        for _ in range(_MOST_LINKS + 1):
+            node = self.plain(node, depth)
+            if not isinstance(node, dict) or node.keys() & CONSTRAINING not in ({"$ref"}, {"allOf"}):
+                break
+            if len(inner := list(self._inner(node))) != 1 or inner[0] is None:
+                break
+            node = inner[0]
+        return node
+
+    def branches(self, node: Node) -> list[dict[str, Any]]:
+        """What a part allows, as parts of one type each."""
+        found: list[dict[str, Any]] = []
+        pending, seen = [node], set[int]()
+        while pending:
+            own = self.followed(pending.pop())
+            if own is False or id(own) in seen:
+                continue
+            seen.add(id(own))
+            own = own if isinstance(own, dict) else {}
+            if len(used := own.keys() & CONSTRAINING) == 1 and used <= {"anyOf", "oneOf"}:
+                pending += reversed(list(self._inner(own)))
+                continue
+            values, kinds = listed_values(own), types(own)
+            if values is not None:
+                kinds = [*dict.fromkeys(KINDS[type(value)] for value in values)]
+            found += [{**own, "type": kind} for kind in kinds]
+        return found
 
     def target(self, reference: Any) -> Node:
         """None if it leads nowhere in this schema."""
@@ -99,9 +156,10 @@ class Schema:
         }
 
     def children(self, node: Node) -> Iterator[Node]:
-        if not isinstance(node, dict):
-            return
-        for key, value in node.items():
+        return self._inner(self.plain(node))
+
+    def _inner(self, node: Node) -> Iterator[Node]:
+        for key, value in node.items() if isinstance(node, dict) else ():
             if key == "$ref":
                 yield self.target(value)
             elif key in _BY_NAME and isinstance(value, dict):
@@ -109,31 +167,32 @@ class Schema:
             elif key in _INSIDE:
                 yield from value if isinstance(value, list) else [value]
 
-    def is_rounded(self, node: Node) -> bool:
-        """Whether llguidance would misread a number in it, or in what it refers to."""
-        return id(node) in self._rounded
+    def suiting_llguidance(self, needs_more: Callable[[dict[str, Any]], bool]) -> set[int]:
+        """The ids of the parts that lead to no number that it would misread, nor to one that `needs_more`."""
+        nodes, parents, pending = {}, dict[int, list[int]](), [self.body]
+        while pending:
+            if isinstance(node := pending.pop(), dict) and id(node) not in nodes:
+                nodes[id(node)] = self.plain(node) or {}
+                for child in self.children(node):
+                    parents.setdefault(id(child), []).append(id(node))
+                    pending.append(child)
+        unsuited = [key for key, node in nodes.items() if needs_more(node) or has_rounded(node)]
+        while unsuited:
+            if nodes.pop(key := unsuited.pop(), None) is not None:
+                unsuited += parents.get(key, ())
+        return set(nodes)
 
     @cached_property
-    def _rounded(self) -> set[int]:
-        objects, parents = list(_objects(self.body)), dict[int, list[int]]()
-        for node in objects:
-            for child in self.children(node):
-                parents.setdefault(id(child), []).append(id(node))
-        pending = [id(node) for node in objects if any(_is_rounded(*item) for item in node.items())]
-        if pending:  # llguidance may follow a reference that `target` cannot
-            pending += [id(node) for node in objects if "$ref" in node and self.target(node["$ref"]) is None]
-        found = set(pending)
-        while pending:
-            new = set(parents.get(pending.pop(), ())) - found
-            found |= new
-            pending += new
-        return found
+    def _is_fit_as_sent(self) -> bool:
+        """If so, llguidance may follow a reference that `target` cannot."""
+        return not any(
+            has_rounded(one) or respelled(one, self.strict) is not one for one in _objects(self.body)
+        )
 
     def rule(self, node: Node) -> str:
         """llguidance's own rule for a part. Bounds that it would misread are moved inward."""
-        is_as_sent = node is self.body and not self.is_rounded(node)
-        body = node if is_as_sent else self._standalone(node)
-        options = {"whitespace_pattern": WHITE_SPACE, "lenient": not self.strict}
+        body = node if node is self.body and self._is_fit_as_sent else self._standalone(node)
+        options = {"whitespace_pattern": WHITE_SPACE, "lenient": not self.strict, **_ESCAPES}
         return "%json " + json.dumps({**body, "x-guidance": options})
 
     def _standalone(self, root: Node) -> dict[str, Any]:
@@ -154,7 +213,7 @@ class Schema:
             _check(self._copies, _MOST_COPIES, "or more parts once its $refs are followed")
             if isinstance(node, list):
                 return list(map(copy, node))
-            if not isinstance(node, dict):
+            if not isinstance(node := respelled(node, self.strict) if isinstance(node, dict) else node, dict):
                 return node
             result: dict[str, Any] = {}
             for key, value in node.items():
@@ -170,15 +229,14 @@ class Schema:
                     result[key] = value
             return result
 
-        body = copy(root if isinstance(root, dict) else {"allOf": [root]})
+        body = own if isinstance(own := copy(root), dict) else {"allOf": [own]}
         definitions = {str(number): copy(target) for number, target in enumerate(targets)}  # which grows
-        draft = {key: self.body[key] for key in ("$schema",) if key in self.body}
-        return {**draft, **body, "definitions": definitions}
+        return {**body, "definitions": definitions}
 
     def _narrowed(self, key: str, value: Any) -> dict[str, Any]:
         if key == "maxLength":
             return {key: MOST_REPEATS}
-        if key in (*LOWER_BOUNDS, *UPPER_BOUNDS):
+        if key in BOUNDS:
             is_lower, bound = key in LOWER_BOUNDS, decimal(value)
             if abs(bound) <= _SAFE_INTEGER:
                 unit = Decimal(1).scaleb(min(max(bound.adjusted() + 1, 0) - _SAFE_DIGITS, 0))
@@ -190,12 +248,8 @@ class Schema:
         return {}
 
 
-def decimal(number: float) -> Decimal:
-    return Decimal(repr(number))
-
-
-def is_number(value: Any) -> bool:
-    return type(value) in (int, float)
+def has_rounded(node: dict[str, Any]) -> bool:
+    return any(_is_rounded(key, value) for key, value in node.items())
 
 
 def _is_rounded(key: str, value: Any) -> bool:
@@ -207,7 +261,7 @@ def _is_rounded(key: str, value: Any) -> bool:
         return not _is_safe(value) or int(f"{decimal(value):f}".replace(".", "")) > _SAFE_STEP
     if key == "maxLength":
         return bool(value > MOST_REPEATS)
-    return key in (*LOWER_BOUNDS, *UPPER_BOUNDS) and not _is_safe(value)
+    return key in BOUNDS and not _is_safe(value)
 
 
 def _is_safe(number: float) -> bool:

@@ -1,0 +1,1 @@
+"""Tool calls and reasoning: how a template writes them, and the grammar and parser that follow."""

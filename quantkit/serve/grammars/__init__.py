@@ -1,0 +1,1 @@
+"""Grammars in llguidance's Lark: of JSON schemas, and of the markers around them."""

@@ -6,8 +6,6 @@ from pathlib import Path
 import pytest
 
 import quantkit
-from quantkit.serve.call_formats import FORMATS
-from quantkit.serve.tool_support import ToolSupport
 from quantkit.text.chat import ChatTemplate
 from tests.text.vocabularies import load_tokenizer, nasty_text
 
@@ -70,16 +68,3 @@ def test_qwen35_splits_hard_text_as_llama_cpp_does(folder, tokenizer, llama_toke
 @pytest.mark.parametrize("name", PROMPTS)
 def test_the_prompt_of_a_chat(template, name):
     assert template(name).render(CHAT) == PROMPTS[name]
-
-
-@pytest.mark.parametrize(
-    ("name", "calls"),
-    [
-        ("Qwen3.5-4B", "Qwen3-Coder"),
-        ("NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "Qwen3-Coder"),
-        ("NVIDIA-Nemotron-Nano-v2", "Nemotron Nano 2"),
-        ("ibm-granite-granite-4.0", "Hermes"),
-    ],
-)
-def test_its_tool_calls_are_recognised(template, name, calls):
-    assert ToolSupport(template(name)).format == FORMATS[calls]

@@ -10,6 +10,7 @@ import llvmlite.binding as llvm
 
 from quantkit.errors import ArgumentError
 from quantkit.forking import NO_FORK
+from quantkit.kernels.cpu.compiler.arm_features import arm_features
 
 _AVX2 = frozenset({"avx", "avx2", "fma", "f16c"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"}
@@ -66,6 +67,10 @@ class Target:
         return self.is_arm and "dotprod" in self.features
 
     @property
+    def has_i8mm(self) -> bool:
+        return self.has_sdot and "i8mm" in self.features
+
+    @property
     def lanes(self) -> int:
         """The 32-bit lanes of a vector, and so the rows of a tile."""
         return 16 if self.has_avx512 else 8
@@ -78,8 +83,8 @@ class Target:
 
     def __str__(self) -> str:
         paths = {"AMX": self.has_amx, "AVX-512 VBMI": self.has_vbmi, "AVX-512": self.has_avx512}
-        paths |= {"AVX-VNNI": self.has_vnni, "AVX2": self.has_avx2, "NEON dot product": self.has_sdot}
-        paths |= {"portable": True}
+        paths |= {"AVX-VNNI": self.has_vnni, "AVX2": self.has_avx2}
+        paths |= {"NEON i8mm": self.has_i8mm, "NEON dot product": self.has_sdot, "portable": True}
         return f"{self.cpu}, {next(name for name, present in paths.items() if present)}"
 
 
@@ -99,6 +104,8 @@ def _target_named(name: str) -> Target:
         choices["avx512"] = Target(host.triple, "x86-64", _AVX512)
     if host.has_vbmi:
         choices["vbmi"] = Target(host.triple, host.cpu, host.features - _AMX, host.absent | _AMX)
+    if host.has_sdot:
+        choices["sdot"] = Target(host.triple, host.cpu, host.features - {"i8mm"})
     if name.lower() not in choices:
         raise ArgumentError(f"QUANTKIT_CPU is {name!r}. On this CPU, set it to one of: {', '.join(choices)}.")
     return choices[name.lower()]
@@ -106,13 +113,13 @@ def _target_named(name: str) -> Target:
 
 def _host() -> Target:
     triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    if Target(triple, cpu).is_arm:  # a core's name may imply what the system has turned off, or others lack
+        return Target(triple, "generic", arm_features())
     try:
         flags = dict(llvm.get_host_cpu_features())
     except RuntimeError:  # LLVM cannot list them on every system
         flags = {}
     present = {name for name, on in flags.items() if on}
-    if triple.startswith(("aarch64-apple", "arm64-apple")):
-        present.add("dotprod")
     if present >= _AMX and not _amx_is_granted():
         present -= _AMX
     return Target(triple, cpu, frozenset(present), frozenset(flags.keys() - present))

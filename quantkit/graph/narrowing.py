@@ -10,10 +10,10 @@ from quantkit.graph.experts import Experts
 from quantkit.graph.nodes import Columns, HeadMatmul, Join, LogitRows, Matmul, Node, Rowwise, Vector, in_order
 
 
-def narrowed(output: Node) -> dict[Node, Node]:
+def narrowed(output: Node, *, always: bool = False) -> dict[Node, Node]:
     """The nodes that change, and what takes their places. It comes before fusion."""
     nodes = in_order(output)
-    if not any(isinstance(node, Attention) and node.source for node in nodes):
+    if not (always or any(isinstance(node, Attention) and node.source for node in nodes)):
         return {}
     users: defaultdict[Node, list[Node]] = defaultdict(list)
     narrow: set[Node] = set()

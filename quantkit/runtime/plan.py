@@ -39,6 +39,7 @@ class Plan(Stores):
     `embed` it starts from hidden states, and without `head` it gives them in place of logits.
 
     Besides a device's `Taps`, a tap may name the gain of a norm of whole rows, and then sees its result.
+    `final` is shown every row's state after the last layer.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Plan(Stores):
         embed: bool = True,
         head: bool = True,
         taps: Taps | None = None,
+        final: Callable[[Floats], None] | None = None,
     ) -> None:
         layers = range(placement[0][1].start, placement[-1][1].stop)
         homes = {layer: device for device, owned in placement for layer in owned}
@@ -59,7 +61,7 @@ class Plan(Stores):
         homes[architecture.layer_count] = placement[-1][0]
         gains = {key for key in taps or () if isinstance(key, str)}
         self._recording = Recording(
-            architecture, ops, layers, embed=embed, head=head, shown=gains, narrow=not taps
+            architecture, ops, layers, embed=embed, head=head, shown=gains, narrow=not (taps or final)
         )
         self._weights = placement[0][0].weights
         self._file, self._taps = self._weights.file, dict(taps or {})
@@ -68,6 +70,8 @@ class Plan(Stores):
             for node in self._recording.nodes
             if isinstance(node, graph.RmsNorm) and node.heads == 1 and node.gain.weight in self._taps
         }
+        if final:
+            self._shown |= {n.x: final for n in self._recording.nodes if isinstance(n, graph.LogitRows)}
         _check_taps(self._taps, self._recording.nodes)
         self._segments: defaultdict[Device, list[Segment]] = defaultdict(list)
         self.actions: list[Run | Transfer] = []

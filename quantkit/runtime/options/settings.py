@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from quantkit.kernels.backends import Choice, named_choice
 from quantkit.runtime.devices.device import Capacity
 from quantkit.runtime.options import rules
 from quantkit.runtime.options.adapters import Lora, ScaledAdapter, parse_adapters
+from quantkit.runtime.options.drafting import Drafting, LookupOnly
 
 _LEAST_CONTEXT = 4096  # without -c. `fitting.py` grows it
 _SNAPSHOTS_EACH = 8
@@ -66,6 +67,7 @@ class Settings:
     """One of POOLINGS, or auto for the file's. With None, a decoder generates text if it can."""
     lora: Lora = None
     """An engine does not apply these: its file must come from `with_adapters`."""
+    drafting: Drafting = field(default_factory=LookupOnly)
 
     def __post_init__(self) -> None:
         choice = self.choice

@@ -66,6 +66,8 @@ class Job:
                 quantization, finished = self.measurement.run(quantization, source, file, cleanup)
             with self.progress_bar("Quantizing") as advance:
                 result = quantization.run(source, threads, advance, finished)
+        with self.progress_bar("Writing the projector") as advance:
+            self.origin.write_projector(quantization.output.path, quantization.selection.recipe, advance)
         return self._with_mix_saved(result)
 
     def _prepared(self, header: GGUFFile, inputs: Sequence[Path] = ()) -> Quantization:

@@ -36,8 +36,7 @@ def lines_of(report: _Report) -> Iterator[str]:
     if encoder := report["image_encoder"]:
         yield f"Images:          {size_text(encoder['bytes'])} on {encoder['device']}, from the first image on"
     yield f"Largest context: {_largest(report)}"
-    if report["fits"]:
-        empty = report["estimated_decode_tokens_per_s"]
+    if empty := report["estimated_decode_tokens_per_s"]:
         full = report["estimated_decode_tokens_per_s_when_full"]
         rates = ", ".join(
             dict.fromkeys(_bandwidth(each) for each in report["devices"] if each["bandwidth_source"])
@@ -67,7 +66,7 @@ def _device_row(device: _Report) -> list[str]:
 def _quant_row(quant: _Report) -> list[str]:
     if "error" in quant:
         return [quant["name"], "", "", f"cannot run: {quant['error']}"]
-    speed = f"{quant['estimated_decode_tokens_per_s']:,.1f} tokens/s" if quant["fits"] else ""
+    speed = f"{rate:,.1f} tokens/s" if (rate := quant["estimated_decode_tokens_per_s"]) else ""
     return [
         quant["name"],
         size_text(quant["tensor_bytes"]),

@@ -88,8 +88,9 @@ class Forecaster:
         engine = Engine(file, settings, self.projector)
         parts = self._parts(engine, least)
         capacity, verdict = parts[0].layout.capacity, self._verdict(engine, parts)
+        is_timed = verdict["estimated_decode_tokens_per_s"] is not None
         devices = [
-            self._device(part, device, verdict["fits"]) | ({"host": number} if len(parts) > 1 else {})
+            self._device(part, device, is_timed) | ({"host": number} if len(parts) > 1 else {})
             for number, part in enumerate(parts)
             for device in part.layout.shares
         ]
@@ -147,8 +148,8 @@ class Forecaster:
         }
 
     def _speed(self, engine: Engine, parts: Sequence[_Part], cached: int) -> float | None:
-        """None unless it fits: the disk then sets the pace."""
-        if not all(part.layout.fits for part in parts):
+        """None for a model that only pools; and unless it fits, as the disk then sets the pace."""
+        if engine.pooling or not all(part.layout.fits for part in parts):
             return None
         for device in {device for part in parts for device in part.layout.used} - self._bandwidths.keys():
             self._bandwidths[device] = measured_bandwidth(device), "measured"
@@ -157,9 +158,9 @@ class Forecaster:
             decode_seconds(part.layout, Weights(engine.file), bandwidths, cached) for part in parts
         )
 
-    def _device(self, part: _Part, device: str, all_fits: bool) -> dict[str, Any]:
+    def _device(self, part: _Part, device: str, is_timed: bool) -> dict[str, Any]:
         layout, recording, share = part.layout, part.placer.recording, part.layout.shares[device]
-        bandwidth, source = self._bandwidths[device] if all_fits and share.segments else (None, None)
+        bandwidth, source = self._bandwidths[device] if is_timed and share.segments else (None, None)
         return {
             "name": device,
             "weight_bytes": share.footprint.weight_bytes,

@@ -27,7 +27,7 @@ _STAND_INS = {
     }.items()
     for name in names.split()
 }
-_TRAINED_IN_ITS_TYPE = ("gpt-oss", "MXFP4")
+TRAINED_IN_ITS_TYPE = ("gpt-oss", "MXFP4")
 """No other type holds those experts better, and their rows suit no smaller one."""
 _ONLY_SHRUNK = ("deepseek4", "MXFP4")
 """A larger type would hold those experts no better."""
@@ -117,7 +117,7 @@ class Selection:
             return Choice(tensor, tensor.ggml_type, tensor.ggml_type, is_matrix=False)
         base, columns = self.recipe.base, tensor.shape[-1]
         stated = self.stated_type(tensor.name) or (self.mix.types[tensor.name] if self.mix else None)
-        if (place.model.architecture, tensor.type) == _TRAINED_IN_ITS_TYPE:
+        if (place.model.architecture, tensor.type) == TRAINED_IN_ITS_TYPE:
             stated = stated or tensor.ggml_type
         wanted = stated or (base if self.pure else self.recipe.type_at(place)) or tensor.ggml_type
         if (place.model.architecture, tensor.type) == _ONLY_SHRUNK and not stated:

@@ -5,21 +5,25 @@ import gc
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from typing import TypeVar
+
+import psutil
 
 from quantkit.errors import Error
 from quantkit.notices import no_notices
 from quantkit.runtime.generate.batch import Counts
 from quantkit.runtime.options.rules import CPU
-from quantkit.runtime.placement.hardware import host_memory
+from quantkit.runtime.placement.hardware import PROMISED_BYTES, host_memory
 from quantkit.serve.catalog import Card, Task, plain_name
 from quantkit.serve.config import Config
 from quantkit.serve.loaded import Loaded
 from quantkit.serve.refusals import RequestError, full
 
 _LOG = logging.getLogger("quantkit")
+_Result = TypeVar("_Result")
 _VERBS = {"generate": "generate text", "embed": "embed", "rerank": "rerank"}
 _REMEDIES = {
     "generate": "Use a chat or base model.",
@@ -34,6 +38,8 @@ class Model:
     def __init__(self, card: Card) -> None:
         self.card, self.counts = card, Counts()
         self.loaded: Loaded | None = None
+        self.planned_bytes = 0
+        """The RAM that it takes while loaded, once its cache is full."""
         self.users = 0
         self.used_at, self.idle_seconds = time.monotonic(), math.inf
         self.is_leaving = False
@@ -56,6 +62,7 @@ class Pool:
         self.models = [Model(replace(card, template=config.template or card.template)) for card in cards]
         self._named = {plain_name(name): model for model in self.models for name in model.card.names}
         self._turn, self._released, self._waiting = asyncio.Lock(), asyncio.Event(), 0
+        self._own_bytes = _resident_bytes()
         if len(cards) == 1:
             self.models[0].loaded = Loaded(cards[0], cards[0].open(), config, self.models[0].counts)
             self.models[0].idle_seconds = self._idle_seconds(None)
@@ -135,9 +142,9 @@ class Pool:
     async def _load(self, model: Model) -> None:
         card, most = model.card, self.config.max_models or math.inf
         try:
-            while self.loaded and (len(self.loaded) >= most or not await asyncio.to_thread(_has_room, card)):
+            while self.loaded and (len(self.loaded) >= most or not await self._beside(_has_room, model)):
                 await self._make_room(card)
-            loaded = await asyncio.to_thread(lambda: Loaded(card, card.open(), self.config, model.counts))
+            loaded = await self._beside(self._opened, model)
         except (Error, MemoryError) as error:
             _LOG.warning("Cannot load %s. %s", card.name, error)
             message = f"{card.name} could not be loaded. See the server's log."
@@ -145,6 +152,21 @@ class Pool:
         model.loaded = loaded
         loaded.start()
         _LOG.info("Loaded %s, with a context of %s tokens.", card.name, f"{model.context:,}")
+
+    async def _beside(self, work: Callable[[Model], _Result], model: Model) -> _Result:
+        """In a thread, to which RAM is not free if the loaded models have yet to fill it."""
+        planned = sum(other.planned_bytes for other in self.models if other.loaded)
+        token = PROMISED_BYTES.set(max(planned - max(_resident_bytes() - self._own_bytes, 0), 0))
+        try:
+            return await asyncio.to_thread(work, model)
+        finally:
+            PROMISED_BYTES.reset(token)
+
+    def _opened(self, model: Model) -> Loaded:
+        engine = model.card.open()
+        with no_notices():
+            model.planned_bytes = engine.placer().place(engine.context).shares[CPU].footprint.total
+        return Loaded(model.card, engine, self.config, model.counts)
 
     async def _make_room(self, card: Card) -> None:
         """Unloads one model. A reply that is under way is never cut off."""
@@ -166,8 +188,13 @@ class Pool:
         _LOG.info("Unloaded %s: %s.", model.card.name, why)
 
 
-def _has_room(card: Card) -> bool:
+def _resident_bytes() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
+def _has_room(model: Model) -> bool:
     """Whether it would run as well beside the loaded models as alone."""
+    card = model.card
     with no_notices():
         engine = card.open()
         with engine.file:

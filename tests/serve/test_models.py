@@ -85,6 +85,17 @@ def test_models_leave_when_memory_is_short(start, cards, monkeypatch):
     assert in_memory(client) == ["b"]
 
 
+def test_default_contexts_fit_in_memory_together(start, tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "available_memory", lambda: 8 << 30)  # as empty caches leave it
+    for name in ("a", "b"):
+        write_llama(tmp_path / f"{name}.gguf", context_length=1 << 26)
+    client = start(cards=several_cards([], tmp_path, Settings(threads=1, parallel=4)), idle_seconds=300)
+    for name in ("a", "b"):
+        text_from(client, name)
+    first, second = (model["context_length"] for model in client.ask("/api/ps")[1]["models"])
+    assert 32768 < second < first / 3  # the first takes three quarters
+
+
 def test_idle_models_leave(start, cards):
     client = start(cards=cards, idle_seconds=0.05)
     text_from(client, "a", keep_alive=-1)

@@ -16,6 +16,7 @@ from quantkit.quantizer.calibrated.survey import Survey
 from quantkit.quantizer.mix import Mix
 from quantkit.quantizer.quantization import Quantization, Result
 from quantkit.quantizer.roles import places
+from quantkit.quantizer.selection import TRAINED_IN_ITS_TYPE
 from quantkit.quantizer.source import Source
 from quantkit.reference.types import GGMLType, type_named
 
@@ -31,8 +32,10 @@ _UNMEASURED = ("Q4_K", "IQ4_NL")
 """For matrices that the text cannot reach, such as those that draft further tokens."""
 
 
-def _options(tensor: Tensor) -> list[GGMLType]:
+def _options(tensor: Tensor, architecture: str | None) -> list[GGMLType]:
     """From the smallest to the tensor's own, or to F16."""
+    if (architecture, tensor.type) == TRAINED_IN_ITS_TYPE:
+        return [tensor.ggml_type]
     columns, stored = tensor.shape[-1], tensor.ggml_type
     largest = stored if stored.is_quantized or stored.name == "BF16" else type_named("F16")
     names = next(names for size, names in _FOR_ROWS_OF.items() if columns % size == 0).split()
@@ -76,7 +79,9 @@ class Sizing:
     ) -> None:
         self._target, self._quantization, self._header, self._trial = target, quantization, header, trial
         self._most = target.most_bytes(header)
-        self._options = {name: _options(header.tensors[name]) for name in places(header, True)}
+        self._options = {
+            name: _options(header.tensors[name], header.architecture) for name in places(header, True)
+        }
         running = {n for n in trial.running() if header.tensors[n].shape[-1] % Q8_0.block_size == 0}
         self._measured = {name: own for name, own in self._options.items() if name in running}
         for name in self._options.keys() - self._measured.keys():

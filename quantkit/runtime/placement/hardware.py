@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +17,8 @@ from quantkit.runtime.options.settings import Settings
 _LOG = logging.getLogger("quantkit")
 _DRIVER_BYTES = 512 << 20
 _MARGIN_BYTES = 256 << 20
+PROMISED_BYTES = ContextVar("promised_bytes", default=0)
+"""Of RAM that is still free, but that other models' caches will fill."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,9 @@ class Memory:
 
 
 def host_memory(ram: int | None) -> Memory:
-    return Memory(CPU, _less_margin(available_memory()) if ram is None else ram)
+    if ram is None:
+        ram = _less_margin(max(available_memory() - PROMISED_BYTES.get(), 0))
+    return Memory(CPU, ram)
 
 
 def gpus_for(settings: Settings) -> Iterator[Memory]:

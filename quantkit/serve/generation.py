@@ -53,6 +53,7 @@ class Generation(Job):
         self._scores_prompt = rules.echo and rules.alternatives is not None
         wanted = 0 if self._scores_prompt else len(prompt) - 1
         super().__init__(list(prompt), wanted, tenant=rules.tenant, marks=marks)
+        self.sampling, self.final_length = rules.sampling, len(prompt) + rules.max_tokens
         self.pieces: deque[Piece] = deque()
         """For another thread to take. The last has `finish` or `error`."""
         self.chosen = self.reasoned = 0

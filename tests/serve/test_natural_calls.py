@@ -131,6 +131,11 @@ def test_no_property_comes_twice(speaker):
     assert listen('[TOOL_CALLS]read[ARGS]{"path": "a", "limit": 1, "limit": 2}') is None
 
 
+def test_properties_that_nobody_asked_for_wait_for_the_required(speaker):
+    call = caller(speaker("hermes"), READ)
+    assert [call({"path": "a", "x": 1}), call({"x": 1, "path": "a"})] == [{"path": "a", "x": 1}, None]
+
+
 def test_an_answer_keeps_only_its_required_properties_in_order(speaker):
     listen = speaker("hermes").listener({}, {"type": "object", **READ["read"], "required": ["path", "limit"]})
     for names in itertools.permutations(values := {"limit": 5, "offset": 2, "path": "a"}):

@@ -165,7 +165,11 @@ class JsonRules:
         other = ""
         if others is not False:
             other = member(self._other_key([*required, *node.get("properties", ())], is_keyword), others)
-        members = self._rules.members(each(required), each(optional), other, _COMMA, self._ordered)
+        # A weak model would make up properties for ever, and never get to those that are required.
+        other_waits = self._ordered or "additionalProperties" not in node
+        members = self._rules.members(
+            each(required), each(optional), other, _COMMA, self._ordered, other_waits
+        )
         return f"{opening} {_SPACE} {members} {_SPACE} {closing}"
 
     def _key(self, name: str, is_keyword: bool = False) -> str:

@@ -81,9 +81,11 @@ class Rules:
         other: str,
         separator: str,
         ordered: bool = False,
+        other_waits: bool = False,
     ) -> str:
-        """Each at most once, in any order, and `other` any number of times. `ordered` binds the required.
+        """Each at most once, in any order, and `other` any number of times.
 
+        `ordered` binds the required to their order, and `other_waits` for all of them.
         Past MOST_UNORDERED, the required keep their order and the optional can be repeated.
         """
         listed = [*required, *optional]
@@ -94,17 +96,19 @@ class Rules:
             more = self.define(f"({separator} {one})*")
             if not required:
                 return f"({one} {more})?"
-            return f"({one} {separator})* " + f" {separator} ".join(f"{own} {more}" for own in required)
+            early = optional if other_waits else loose
+            before = self.define(f"({choice(early)} {separator})*") if early else ""
+            return f" {separator} ".join(f"{before} {own}" for own in required) + f" {more}"
         # The parameter has a bit for each member that has been written.
         step, rest = f"step{len(self.lines)}", f"rest{len(self.lines)}"
-        steps = [f"{other} {rest}::_"] if other else []
+        has_required = f" %if is_ones([0:{len(required)}])" if required else ""
+        steps = [f"{other} {rest}::_{has_required * other_waits}"] if other else []
         for bit, member in enumerate(listed):
             is_due = f"bit_clear({bit})"
             if ordered and 0 < bit < len(required):
                 is_due = f"and({is_due}, bit_set({bit - 1}))"
             steps.append(f"{member} {rest}::set_bit({bit}) %if {is_due}")
-        may_end = f" %if is_ones([0:{len(required)}])" if required else ""
         may_go_on = "" if other else f" %if not(is_ones([0:{len(listed)}]))"
         self.lines.append(f"{step}::_: " + "\n | ".join(steps))
-        self.lines.append(f"{rest}::_: {NOTHING}{may_end}\n | {separator} {step}::_{may_go_on}")
+        self.lines.append(f"{rest}::_: {NOTHING}{has_required}\n | {separator} {step}::_{may_go_on}")
         return self.define(f"{step}::0x0") + ("" if required else "?")

@@ -10,15 +10,17 @@ of an earlier prompt, or all of that and its reply. Snapshots are taken nowhere 
 """
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
+from quantkit.errors import Error
 from quantkit.runtime.cache.disk import Archive, Disk
 from quantkit.runtime.cache.matching import Match, common_pages, latest_snapshot
 from quantkit.runtime.cache.pages import Page, PageTree
 from quantkit.runtime.cache.runner import Runner
-from quantkit.runtime.cache.sequences import Running, within_windows
+from quantkit.runtime.cache.sequences import Follower, Running, within_windows
 from quantkit.runtime.cache.snapshots import Snapshot, StateSlots
 from quantkit.runtime.cache.step import NO_SLOT, PAGE, Span, pages_for, step_of
 from quantkit.runtime.cache.windows import WindowPool, WindowSizes
@@ -43,11 +45,13 @@ class CacheManager:
         state_slots: int,
         windows: WindowSizes | None = None,
         archive: Archive | None = None,
+        follower: Follower | None = None,
         *,
         one_user: bool = False,
     ) -> None:
         self.page_count, self._slot_count, self._window_sizes = page_count, state_slots, windows
         self._runner, self._archive, self._one_user = runner, archive, one_user
+        self._follower = follower
         self._interval = PAGE * max(_SPARE_PAGES, _SPARE_WINDOWS * windows.reach if windows else 0)
         self.clear()
 
@@ -80,6 +84,11 @@ class CacheManager:
         if self._window_sizes and len(self._sequences) >= self._window_sizes.sequences:
             return False
         return not self._slot_count or self._slots.available > 0
+
+    @property
+    def spare_slots(self) -> int | None:
+        """Taking a draft back needs one. None without recurrent state."""
+        return self._slots.available if self._slot_count else None
 
     def tokens(self, name: Hashable) -> list[int]:
         """Those that it has computed. The list is the manager's own."""
@@ -155,21 +164,27 @@ class CacheManager:
                 self._keep_window(path, windows.latest(path, min(position, len(path) * PAGE)))
 
     def run(
-        self, additions: Mapping[Hashable, Sequence[int]], logit_rows: Sequence[int], drafted: int = 0
+        self,
+        additions: Mapping[Hashable, Sequence[int]],
+        logit_rows: Sequence[int],
+        drafted: Mapping[Hashable, int] | None = None,
     ) -> NDArray[np.float32]:
-        """Compute tokens at the end of each sequence. `rewind` can take back the last `drafted` of them.
+        """Compute tokens at the end of each sequence. `rewind` can take back its last `drafted` ones.
 
         If the step fails or is interrupted, its sequences are ended: their state may be half written.
         """
+        drafted = drafted or {}
         if not self._windows:
             return self._run(additions, additions, logit_rows, drafted)
         results, first, rows = [], 0, sum(map(len, additions.values()))
+        ends = {name: len(self.tokens(name)) + len(tokens) for name, tokens in additions.items()}
         for part in within_windows(additions, self._sequences, self._windows, drafted):
             stop = first + sum(map(len, part.values()))
             if stop - first == rows:
                 return self._run(additions, additions, logit_rows, drafted)
             own = [row - first for row in sorted(logit_rows) if first <= row < stop]
-            results.append(self._run(additions, part, own, drafted if stop == rows else 0))
+            whole = [name for name in part if len(self.tokens(name)) + len(part[name]) == ends[name]]
+            results.append(self._run(additions, part, own, {name: drafted.get(name, 0) for name in whole}))
             first = stop
         return np.concatenate(results)[np.argsort(np.argsort(logit_rows))]
 
@@ -178,12 +193,25 @@ class CacheManager:
         names: Iterable[Hashable],
         additions: Mapping[Hashable, Sequence[int]],
         logit_rows: Sequence[int],
-        drafted: int,
+        drafted: Mapping[Hashable, int],
     ) -> NDArray[np.float32]:
         self._is_changing, step = True, None
         try:
-            spans = [self._span(self._sequences[name], tokens, drafted) for name, tokens in additions.items()]
+            spans = [
+                self._span(self._sequences[name], tokens, drafted.get(name, 0))
+                for name, tokens in additions.items()
+            ]
             logits = self._runner.run(step := step_of(spans, logit_rows))
+            row = 0
+            for name, tokens in additions.items():
+                sequence = self._sequences[name]
+                if self._follower:
+                    self._follower.follow(sequence, row, len(tokens))
+                sequence.tokens += tokens
+                row += len(tokens)
+                if self._follower:
+                    length = len(sequence.tokens) - drafted.get(name, 0)
+                    self._follower.catch_up(sequence, sequence.tokens, length, whole_pages=True)
         except BaseException as error:
             if step or isinstance(error, Exception):  # an interrupt may have left the books half written
                 for name in names:
@@ -191,22 +219,26 @@ class CacheManager:
                 self._is_changing = False
             raise
         has_failed = self._disk and not np.isfinite(logits[:, :1]).all()
-        for name, tokens in additions.items():
+        for name in additions:
             sequence = self._sequences[name]
-            sequence.tokens += tokens
             if has_failed and self._disk and sequence.trail is not None:  # or it would outlast a restart
                 self._disk.forget(sequence.trail)
                 sequence.trail = None
-            self._publish(sequence, len(sequence.tokens) - drafted)
+            self._publish(sequence, len(sequence.tokens) - drafted.get(name, 0))
         self._is_changing = False
         return logits
+
+    def reserve(self, name: Hashable, length: int) -> Running:
+        """Takes the pages to reach `length` now, for the follower to write ahead in."""
+        self._is_changing = True
+        (sequence := self._sequences[name]).grow(self._tree, length)
+        self._is_changing = False
+        return sequence
 
     def _span(self, sequence: Running, tokens: Sequence[int], drafted: int) -> Span:
         start = len(sequence.tokens)
         stop = start + len(tokens)
-        while sequence.page_count * PAGE < stop:
-            sequence.table[sequence.page_count] = self._tree.take()
-            sequence.page_count += 1
+        sequence.grow(self._tree, stop)
         window = self._windows.grow(sequence.view, stop) if self._windows and sequence.view else None
         runs = sequence.runs(self._slots, stop, drafted, self._interval) if self._slot_count else ()
         return Span(tokens, start, sequence.table[: pages_for(stop)], runs, sequence.tokens, window)
@@ -218,7 +250,7 @@ class CacheManager:
         if held := sequence.held:
             sequence.held = [snapshot for snapshot in held if snapshot.position >= length]
             for snapshot in held:
-                if not snapshot.position % PAGE:
+                if sequence.root and not snapshot.position % PAGE:
                     self._keep(sequence, snapshot)
                 if snapshot.position < length:
                     self._slots.release(snapshot)
@@ -228,6 +260,12 @@ class CacheManager:
     def rewind(self, name: Hashable, length: int) -> bool:
         """Take a draft back to `length`, or with recurrent state all of it. Gives whether that could be."""
         sequence = self._sequences[name]
+        if length == len(sequence.tokens):  # all was right, and the next draft needs the slot
+            self._is_changing = True
+            while sequence.held and sequence.held[-1].position < length:
+                self._slots.release(sequence.held.pop())
+            self._is_changing = False
+            return True
         snapshot = sequence.held[-1] if sequence.held else None
         if length < len(sequence.path) * PAGE:
             return False
@@ -248,6 +286,9 @@ class CacheManager:
         self._is_changing = True
         sequence = self._sequences.pop(name)
         if sequence.root and (length := len(sequence.tokens)) >= sequence.prompt_length:
+            if self._follower:
+                with suppress(Error):  # the next step will meet it too
+                    self._follower.catch_up(sequence, sequence.tokens, length, whole_pages=False)
             for start in range(len(sequence.path) * PAGE, length, PAGE):
                 rest = sequence.tokens[start : start + PAGE]
                 self._add(sequence, rest).ends.add(len(rest))

@@ -3,12 +3,13 @@
 from collections import deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.runtime.cache.disk import Trail
-from quantkit.runtime.cache.pages import Page
+from quantkit.runtime.cache.pages import Page, PageTree
 from quantkit.runtime.cache.snapshots import Snapshot, StateSlots
 from quantkit.runtime.cache.step import NO_SLOT, PAGE, pages_for
 from quantkit.runtime.cache.windows import View, WindowPool
@@ -35,6 +36,11 @@ class Running:
     """The positions at which it is to leave snapshots."""
     held: list[Snapshot] = field(default_factory=list)
 
+    def grow(self, tree: PageTree, length: int) -> None:
+        while self.page_count * PAGE < length:
+            self.table[self.page_count] = tree.take()
+            self.page_count += 1
+
     def start_state(self, slots: StateSlots, snapshot: Snapshot | None) -> None:
         if snapshot:
             snapshot.users += 1
@@ -51,6 +57,10 @@ class Running:
             for position in range(start - start % PAGE + PAGE, stop - drafted + 1, PAGE)
             if self.root and (position in self.marks or not position % interval)
         ]
+        is_all_draft = drafted == stop - start and self.source == self.slot
+        if is_all_draft and (slot := slots.take()) is not None:
+            self.held.append(Snapshot(self.slot, start, is_spare=True))
+            self.slot = slot
         for cut in [*cuts, stop - drafted] if drafted else cuts:
             if cut > start and (slot := slots.take()) is not None:
                 runs.append((cut - start, self.source, self.slot))
@@ -62,11 +72,21 @@ class Running:
         return runs
 
 
+class Follower(Protocol):
+    """Writes cells of its own into the sequences' pages, later than the model: a draft head."""
+
+    def follow(self, sequence: Running, first_row: int, count: int) -> None:
+        """Those rows of the step that has just run come after the sequence's tokens."""
+
+    def catch_up(self, sequence: Running, tokens: Sequence[int], length: int, *, whole_pages: bool) -> None:
+        """Up to `length`. With `whole_pages` it may wait until that completes a page."""
+
+
 def within_windows(
     additions: Mapping[Hashable, Sequence[int]],
     sequences: Mapping[Hashable, Running],
     windows: WindowPool,
-    drafted: int,
+    drafted: Mapping[Hashable, int],
 ) -> Iterator[dict[Hashable, Sequence[int]]]:
     """The rows in order, in steps for which there are window pages. Each must run before the next is made.
 
@@ -81,7 +101,7 @@ def within_windows(
             view, start = sequences[name].view, len(sequences[name].tokens)
             assert view
             if (cut := (view.stop + room) * PAGE - start) < len(tokens):
-                cut = min(cut, len(tokens) - drafted - 1)
+                cut = min(cut, len(tokens) - drafted.get(name, 0) - 1)
                 while windows.sizes.keeps_images_whole and cut > 0 and max(tokens[cut - 1 : cut + 1]) < 0:
                     cut -= 1
                 part |= {name: tokens[:cut]} if cut > 0 else {}

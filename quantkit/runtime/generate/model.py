@@ -12,6 +12,7 @@ from quantkit.runtime.devices.device import Floats
 from quantkit.runtime.embed.embedder import Embedder
 from quantkit.runtime.embed.passages import Text
 from quantkit.runtime.engine import Engine
+from quantkit.runtime.generate.drafting import Drafter
 from quantkit.runtime.generate.marks import chat_marks, text_marks
 from quantkit.runtime.generate.reply import Generation, Reply
 from quantkit.runtime.generate.sampling import Sampling
@@ -31,6 +32,10 @@ class Model:
     @cached_property
     def _engine(self) -> Engine:
         return self._loaded.for_generating()
+
+    @cached_property
+    def _drafter(self) -> Drafter:
+        return Drafter(self._engine)
 
     @property
     def context(self) -> int:
@@ -88,7 +93,7 @@ class Model:
         messages: Sequence[Mapping[str, Any]],
         *,
         max_tokens: int | None = None,
-        draft_max: int = 0,
+        draft_max: int | None = None,
         enable_thinking: bool = True,
         **sampling: Any,
     ) -> Reply:
@@ -98,8 +103,8 @@ class Model:
         "image": ...}, which takes a path, bytes, a data: URL or a Pillow image.
 
         Sampling takes temperature, top_k, top_p, min_p, repeat_penalty, repeat_last_n, seed and the xtc_ and
-        mirostat options. Each defaults to the file's own value, and then to llama.cpp's. With `draft_max`, a
-        step also tries up to so many tokens, copied from where the text was the same before.
+        mirostat options. Each defaults to the file's own value, and then to llama.cpp's. `draft_max` limits
+        the tokens that a step guesses ahead, and 0 turns that off.
         """
         encode = partial(self._template.encode, variables={"enable_thinking": enable_thinking})
         prompt = encode(messages := with_images(messages, self._engine, paths=True))
@@ -107,7 +112,7 @@ class Model:
         return self._reply(prompt, marks, max_tokens, draft_max, sampling, continuing=False)
 
     def complete(
-        self, text: str, *, max_tokens: int | None = None, draft_max: int = 0, **sampling: Any
+        self, text: str, *, max_tokens: int | None = None, draft_max: int | None = None, **sampling: Any
     ) -> Reply:
         """Stream a continuation of `text`, with no chat template. Options are those of `chat`."""
         prompt = self.tokenizer.encode(text)
@@ -118,13 +123,19 @@ class Model:
         prompt: list[int],
         marks: Sequence[int],
         most: int | None,
-        draft_max: int,
+        draft_max: int | None,
         sampling: dict[str, Any],
         *,
         continuing: bool,
     ) -> Reply:
         request = prompt, most, self._sampling.but(sampling)
         generation = Generation(
-            self._engine, self.tokenizer, *request, continuing=continuing, draft_max=draft_max, marks=marks
+            self._engine,
+            self.tokenizer,
+            *request,
+            continuing=continuing,
+            drafter=lambda: self._drafter,
+            draft_max=draft_max,
+            marks=marks,
         )
         return Reply(generation, self._turns)

@@ -1,7 +1,7 @@
 """One streamed reply."""
 
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from time import perf_counter
 
 from quantkit.checks import check_number
 from quantkit.errors import ArgumentError, ContextFullError
@@ -10,6 +10,7 @@ from quantkit.runtime.engine import Engine
 from quantkit.runtime.generate.drafting import Drafter
 from quantkit.runtime.generate.sampler import Sampler
 from quantkit.runtime.generate.sampling import Sampling
+from quantkit.runtime.generate.stream import Stream
 from quantkit.runtime.generate.turns import Turns
 from quantkit.text.tokenizer import Tokenizer
 
@@ -43,10 +44,13 @@ class Generation:
         sampling: Sampling,
         *,
         continuing: bool,
-        draft_max: int = 0,
+        drafter: Callable[[], Drafter],
+        draft_max: int | None = None,
         marks: Sequence[int] = (),
     ) -> None:
-        check_number("draft-max", draft_max, 0, whole=True)
+        """`drafter` is called once the engine is loaded."""
+        if draft_max is not None:
+            check_number("draft-max", draft_max, 0, whole=True)
         if max_tokens is not None:
             check_number("The number of tokens to generate", max_tokens, 0, whole=True)
         if not prompt:
@@ -54,8 +58,8 @@ class Generation:
         engine.check(prompt)
         self._engine, self._stop_ids, self._sampler = engine, tokenizer.stop_ids, Sampler(sampling, tokenizer)
         self._tokens, self._marks = list(prompt), marks
-        self._drafter = Drafter(self._tokens, draft_max)
-        self._drafted = self._accepted = 0
+        self._drafter, self._sampling, self._draft_max = drafter, sampling, draft_max
+        self._stream: Stream | None = None
         self._pieces = self._generate(tokenizer, max_tokens, continuing)
         self._prompt_length = len(prompt)
         self._reused = 0
@@ -76,19 +80,21 @@ class Generation:
         prompt = f"prompt: {fresh:,} tokens, {fresh / (first - start):,.0f}/s"
         cached = f", {self._reused:,} more from the cache" if self._reused else ""
         speed = f", {(chosen - 1) / (last - first):,.1f}/s" if last > first else ""
-        drafts = f"; {self._accepted:,} of {self._drafted:,} drafted tokens were right" * bool(self._drafted)
+        drafts = ""
+        if (stream := self._stream) and stream.drafted:
+            drafts = f"; {stream.accepted:,} of {stream.drafted:,} drafted tokens were right"
         return f"{prompt}{cached}; reply: {chosen:,} tokens{speed}{drafts}"
 
     def _generate(self, tokenizer: Tokenizer, max_tokens: int | None, continuing: bool) -> Iterator[str]:
         engine, tokens, decoder = self._engine, self._tokens, tokenizer.stream_decoder(continuing)
         engine.load()
-        self._times.append(time.perf_counter())
+        self._times.append(perf_counter())
         self._reused = engine.begin(tokens, self._marks)
         upcoming = self._logits(None if max_tokens is None else self._prompt_length + max_tokens)
         while len(tokens) - self._prompt_length != max_tokens:
             # The head may have rows of padding, past the tokenizer's last token.
             token = self._sampler.choose(next(upcoming)[: tokenizer.vocab_size], tokens)
-            self._times.append(time.perf_counter())
+            self._times.append(perf_counter())
             if token in self._stop_ids:
                 break
             tokens.append(token)
@@ -101,15 +107,26 @@ class Generation:
         """Those that follow the tokens so far. Sampling never sees a draft, so it cannot change the reply."""
         engine, tokens = self._engine, self._tokens
         last = engine.context if final_length is None else min(engine.context, final_length - 1)
+        yield engine.next_logits(tokens, growing=True)
+        drafter, rows = self._drafter(), 1
+        stream = self._stream = drafter.stream(tokens, self._sampling, most=self._draft_max)
         while len(tokens) <= engine.context:
-            draft = self._drafter.draft(last - len(tokens))
-            self._drafted += len(draft)
+            if not stream:
+                yield engine.next_logits(tokens, growing=True)
+                continue
+            if drafter.needs_pages:
+                stream.sequence = engine.reserve(tokens, min(len(tokens) + stream.most, last))
+            draft = drafter.drafts({stream: last - len(tokens)}, 1, rows).get(stream, [])
+            start = perf_counter()
             first, *further = engine.logits_through(tokens, draft, growing=True)
+            drafter.took(rows + len(draft), perf_counter() - start)
+            rows = 1
             yield first
-            for guess, logits in zip(draft, further, strict=True):
+            for right, (guess, logits) in enumerate(zip(draft, further, strict=True)):
                 if guess != tokens[-1]:
+                    rows += right if engine.state_slots else 0  # state goes back to before the draft
                     break
-                self._accepted += 1
+                drafter.accept(stream, 1)
                 yield logits
         raise ContextFullError(
             f"The context of {engine.context:,} tokens is full, so the reply stops here. "

@@ -29,6 +29,8 @@ class Drafting:
     least: int = 0
     least_probability: float = 0.0
     gpu_layers: int | str | None = None
+    loads_head: bool = True
+    """Not in a pipeline, nor in an engine that may never generate."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike | None):
@@ -57,8 +59,13 @@ class Drafting:
             logging.getLogger("quantkit").warning("quantkit has no %s, and drafts without it.", min(lacking))
         return None if "auto" in names or names == lacking else frozenset(names - lacking - {"none"})
 
+    @property
+    def is_off(self) -> bool:
+        return self.most == 0 or self.named == frozenset()
+
     def allows(self, kind: str) -> bool:
-        return self.most != 0 and (self.named is None or kind in self.named)
+        is_named = self.named is None or kind in self.named
+        return is_named and not self.is_off and (self.loads_head or kind != HEAD)
 
     @property
     def is_asked_for(self) -> bool:

@@ -89,6 +89,8 @@ def load(
     mmproj: str | os.PathLike[str] | bool | None = None,
     image_max_tokens: int | None = None,
     lora: Lora = None,
+    draft: str | os.PathLike[str] | None = None,
+    spec_type: str | Sequence[str] | None = None,
 ) -> Model:
     """Load any form of MODEL for inference.
 
@@ -102,6 +104,8 @@ def load(
     prefixes are kept, up to `cache_disk` MiB.
     `mmproj` is the projector that lets the model see images: by default its own, if one is found; False for
     none. `image_max_tokens` sets how finely an image is read.
+    `draft` is a small model that guesses tokens ahead, or the model's mtp- file. `spec_type` names what may
+    guess: draft-mtp, draft-simple, ngram-simple or none. By default all that are at hand do, where it pays.
     `pooling` is mean, cls, last or rank for `embed` and `rerank`, or none to generate; auto is the file's.
 
     With `pipeline`, the processes that torchrun started share the layers, by memory or by `rank_split`. The
@@ -109,6 +113,7 @@ def load(
     """
     from quantkit.opening import open_engine, open_pipeline
     from quantkit.runtime.generate.model import Model
+    from quantkit.runtime.options.drafting import Drafting
     from quantkit.runtime.options.settings import Settings
 
     settings = Settings(
@@ -132,6 +137,7 @@ def load(
         ctx_checkpoints=ctx_checkpoints,
         cache_ram=cache_ram,
         lora=lora,
+        drafting=Drafting(draft, spec_type),
         pooling=pooling,
         swa_full=swa_full,
         prompt_cache=prompt_cache,

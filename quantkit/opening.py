@@ -1,8 +1,10 @@
 """From any form of MODEL to an engine, in one process or as a rank of a pipeline."""
 
+import logging
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,8 +13,10 @@ from quantkit.format import GGUFFile, open_gguf
 from quantkit.notices import no_notices
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.fitting import announce_context, fitted
+from quantkit.runtime.options.drafting import HEAD
 from quantkit.runtime.options.settings import Settings
 from quantkit.runtime.precheck import precheck
+from quantkit.sources.drafts import draft_for
 from quantkit.sources.projectors import projector_for
 from quantkit.sources.resolve import resolve_model
 
@@ -41,7 +45,8 @@ def open_engine(
     with progress or nullcontext() as advance:
         file = open_gguf(resolve_model(model, advance, check))
         projector = projector_for(model, file, settings.mmproj, advance)
-    engine = fitted(partial(Engine, adapted(file, settings), projector=projector), settings)
+        draft = draft_for(file, settings.drafting, lambda name: open_gguf(resolve_model(name, advance)))
+    engine = fitted(partial(Engine, adapted(file, settings), projector=projector, draft=draft), settings)
     announce_context(engine, settings)
     return engine
 
@@ -61,6 +66,9 @@ def open_pipeline(
             Engine(adapted(headers, settings), settings)
 
     ranks = Ranks()
+    if not ranks.rank and (settings.drafting.model or HEAD in (settings.drafting.named or ())):
+        logging.getLogger("quantkit").warning("A pipeline runs no draft model or head. It drafts by lookup.")
+    settings = replace(settings, drafting=replace(settings.drafting, loads_head=False))
     with telling_the_others(ranks):
         with progress or nullcontext() as advance:
             file = open_gguf(resolve_model(model, advance, check))

@@ -30,8 +30,7 @@ _HINTS_WITH_VALUES = """-C --cpu-mask -Cr --cpu-range --cpu-strict --prio --poll
 --video-fps --video-timestamp-interval --video-ffmpeg-dir --tags --path --cors-methods --cors-headers
 --ui-config --webui-config --ui-config-file --webui-config-file --tools-runtime --connect-code --threads-http
 --cache-reuse --media-path --models-memory-margin --reasoning-budget-message -sps --slot-prompt-similarity
---tts-lang --tts-voice -ctkd -ctvd -hfd -hfrd -td -tbd -Cd -Crd -Cbd -otd -ncmoed -devd -ngld -md -cd --draft
---draft-n"""
+--tts-lang --tts-voice -ctkd -ctvd -td -tbd -Cd -Crd -Cbd -otd -ncmoed -devd -cd"""
 _DRAFTING = re.compile(r"--(?:spec-(?!synth|replace)|draft-)[\w-]+|--[\w-]+-draft")  # these have values too
 _SWITCHES = ("-fa", "--flash-attn", "-fit", "--fit", "--log-colors")
 """Hints whose value can be left out."""

@@ -1,12 +1,13 @@
 """`quantkit plan`: does a model fit, and where do its parts go."""
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from quantkit.checks import MAX_SLOTS
 from quantkit.cli.adapters import adapter_options
+from quantkit.cli.drafting import drafting_options
 from quantkit.cli.images import projector_options
 from quantkit.cli.options import (
     cache_options,
@@ -19,6 +20,9 @@ from quantkit.cli.options import (
 )
 from quantkit.cli.progress import progress_bar
 from quantkit.cli.terminal import printable
+
+if TYPE_CHECKING:
+    from quantkit.format import GGUFFile
 
 _LEAST_BYTES = 1 << 20
 
@@ -71,6 +75,7 @@ def _hosts(context: click.Context, parameter: click.Parameter, texts: tuple[str,
     help="The same for each GPU.  [default: measured; 500GB with --vram]",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@drafting_options
 @projector_options
 @context_options
 @cache_options
@@ -107,8 +112,16 @@ def command(
     from quantkit.cli.plan_text import lines_of
     from quantkit.evaluate.forecast import Forecaster
     from quantkit.runtime.options.settings import Settings
+    from quantkit.sources.drafts import draft_for
     from quantkit.sources.preview import preview
     from quantkit.sources.projectors import projector_for
+
+    def headers(name: object) -> "GGUFFile":
+        with progress_bar("Reading headers") as advance:
+            file = preview(str(name), advance)
+        if isinstance(file, dict):
+            raise click.UsageError(f"-md names several files. Choose one, as in {name}:Q8_0.")
+        return file
 
     forecaster = Forecaster(settings := Settings(**options), ram_bandwidth, vram_bandwidth, hosts)
     with progress_bar("Reading headers") as advance:
@@ -116,5 +129,6 @@ def command(
     files = found.values() if isinstance(found, dict) else [found]
     if first := next((file for file in files if not isinstance(file, Exception)), None):
         forecaster.projector = projector_for(model, first, settings.mmproj, headers_only=True)
+        forecaster.draft = None if hosts else draft_for(first, settings.drafting, headers)
     report = forecaster.compare(model, found) if isinstance(found, dict) else forecaster.report(model, found)
     click.echo(json.dumps(report) if as_json else "\n".join(map(printable, lines_of(report))))

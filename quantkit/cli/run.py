@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from quantkit.cli.adapters import adapter_options
+from quantkit.cli.drafting import drafting_options
 from quantkit.cli.images import projector_options
 from quantkit.cli.options import (
     cache_options,
@@ -54,14 +55,7 @@ _BYTES_IN_A_TOKEN = 256  # at most; it only bounds endless input
     help="Whether the model thinks first, if its template has the choice. auto is on.",
 )
 @sampling_options
-@click.option(
-    "--draft-max",
-    "--draft",
-    "--draft-n",
-    type=click.IntRange(min=0),
-    default=0,
-    help="Most tokens to guess in a step, from repeats in the text; a step holds 15.",
-)
+@drafting_options
 @projector_options
 @context_options
 @cache_options

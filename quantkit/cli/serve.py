@@ -10,6 +10,7 @@ import click
 
 from quantkit.checks import MAX_THREADS
 from quantkit.cli.adapters import adapter_options
+from quantkit.cli.drafting import drafting_options
 from quantkit.cli.images import projector_options
 from quantkit.cli.llama_flags import LlamaServerCommand
 from quantkit.cli.options import (
@@ -46,6 +47,7 @@ _IDLE_SECONDS = 300  # Ollama's
 @reply_options
 @pooling_option
 @click.option("--rerank", "--reranking", is_flag=True, help="--pooling rank.")
+@drafting_options
 @projector_options
 @context_options
 @click.option("--rope-freq-scale", type=FiniteFloat(1e-6, 1000), help="1 / --rope-scale.")
@@ -119,6 +121,7 @@ def _check_several(options: dict[str, Any]) -> None:
         ("--alias", options["alias"]),
         ("--mmproj", not isinstance(options["mmproj"], bool)),
         ("--lora", options["lora"]),
+        ("-md", options["drafting"].model),
         ("--pooling", options["pooling"] != "auto"),
     ):
         if is_given:

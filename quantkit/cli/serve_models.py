@@ -67,6 +67,9 @@ def _card(name: str, first: Callable[[Settings], Engine], settings: Settings, *,
 def _reopener(engine: Engine, settings: Settings) -> Callable[[], Engine]:
     """It has the paths of the files, so that no request can lead to the hub."""
     projector = engine.vision.projector.file.path.absolute() if engine.vision else False
+    if settings.drafting.model and engine.draft_file:
+        drafting = replace(settings.drafting, model=engine.draft_file.path.absolute())
+        settings = replace(settings, drafting=drafting)
     return partial(open_engine, engine.file.path.absolute(), replace(settings, mmproj=projector))
 
 

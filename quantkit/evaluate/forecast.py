@@ -48,6 +48,7 @@ class Forecaster:
         machines = [replace(settings, ram=ram, vram=vram) for ram, *vram in hosts] or [settings]
         self._settings = settings
         self.projector: Projector | str = ""
+        self.draft: GGUFFile | None = None
         self._hosts = [Host(host_memory(each.ram), list(gpus_for(each))) for each in machines]
         self._gpus = [gpu for host in self._hosts for gpu in host.gpus]
         if vram_bandwidth and not self._gpus:
@@ -82,10 +83,10 @@ class Forecaster:
         file = with_adapters(file, settings.adapters)
         if settings.context is None:
             with no_notices():
-                least = Engine(file, settings, self.projector)
+                least = Engine(file, settings, self.projector, self.draft)
                 contexts = [default_context(least, settings, each) for each in self._placers(least, least)]
             settings = replace(settings, context=min(contexts))
-        engine = Engine(file, settings, self.projector)
+        engine = Engine(file, settings, self.projector, self.draft)
         parts = self._parts(engine, least)
         capacity, verdict = parts[0].layout.capacity, self._verdict(engine, parts)
         is_timed = verdict["estimated_decode_tokens_per_s"] is not None
@@ -128,7 +129,7 @@ class Forecaster:
                     if isinstance(file, Error):
                         raise file
                     adapted = with_adapters(file, self._settings.adapters)
-                    engine = Engine(adapted, self._settings, self.projector)
+                    engine = Engine(adapted, self._settings, self.projector, self.draft)
                     quants.append({"name": label, **self._verdict(engine, self._parts(engine))})
                 except Error as error:
                     errors.append({"name": label, "fits": False, "error": str(error)})

@@ -6,7 +6,7 @@ import pytest
 import quantkit
 from quantkit.opening import open_engine
 from quantkit.runtime.generate.batch import Batch
-from quantkit.runtime.generate.drafting import Drafter
+from quantkit.runtime.generate.lookup import Lookup
 from quantkit.runtime.image_encoder import Encoder
 from quantkit.runtime.options.settings import Settings
 from tests.gpu.conftest import use_gpu  # noqa: F401
@@ -89,7 +89,7 @@ def test_a_chat_encodes_each_image_once(seeing, encoded):
 
 
 def test_a_draft_stops_before_an_image():
-    assert Drafter([1, 2, 3, 4, 5, -9, -8, 1, 2, 3, 4], 8).draft(8) == [5]
+    assert Lookup([1, 2, 3, 4, 5, -9, -8, 1, 2, 3, 4]).continuation(8) == (4, [5])
 
 
 def test_a_step_holds_an_image_that_cannot_be_cut(seeing):

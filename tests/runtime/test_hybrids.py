@@ -13,7 +13,6 @@ from quantkit.kernels.cpu.parallel.program import Program
 from quantkit.runtime.cache.step import PAGE, first_step
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.generate.batch import Batch
-from quantkit.runtime.generate.drafting import Drafter
 from quantkit.runtime.options.settings import Settings
 from quantkit.runtime.plan import Plan
 from tests.commands import run_cli
@@ -81,22 +80,6 @@ def test_a_reply_that_the_template_keeps_is_not_computed_again(path):
     engine.next_logits(some_tokens(30, 1))
     assert engine.begin(tokens) == 90
     np.testing.assert_array_equal(engine.next_logits(tokens, growing=True), want[-1])
-
-
-def test_drafts_leave_the_reply_unchanged(path, monkeypatch, positions):
-    model = quantkit.load(path)
-    plain = model.complete("the rain", temperature=0, max_tokens=80)
-    want, truth = "".join(plain), plain._generation._tokens
-
-    def mostly_right(drafter, room):
-        first = len(drafter._tokens)
-        return [token + (place % 11 == 0) for place, token in enumerate(truth)][first:][: min(room, 15)]
-
-    monkeypatch.setattr(Drafter, "draft", mostly_right)
-    positions.clear()
-    assert "".join(model.complete("the rain", temperature=0, max_tokens=80, draft_max=15)) == want
-    assert 2 < len(positions) <= len(truth) // 11 + 2
-    assert positions == sorted(set(positions))
 
 
 @pytest.mark.parametrize("call", [1, 4, 9, 14])

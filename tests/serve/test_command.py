@@ -127,12 +127,10 @@ def test_signals_drain_even_when_nobody_reads_the_log(tiny, names):
 
 
 def test_hints_are_named_and_stop_nothing(launch):
-    flags = (
-        "--mlock --no-mmap --cache-reuse 256 --draft-max 16 -fa off -sm row -md draft.gguf -t -1 -dev none"
-    )
+    flags = "--mlock --no-mmap --cache-reuse 256 --draft-max 16 -fa off -sm row -ctkd q8_0 -t -1 -dev none"
     result, *_ = launch(flags + " --yarn-beta-fast -1.0 --rope-freq-base 0 --top-k -1")
     assert result.exit_code == 0, result.stderr
-    assert ": --mlock --no-mmap --cache-reuse --draft-max -fa -sm -md\n" in result.stderr
+    assert ": --mlock --no-mmap --cache-reuse -fa -sm -ctkd\n" in result.stderr
 
 
 def test_flags_that_shape_replies(launch, start):

@@ -21,7 +21,7 @@ from quantkit.kernels.backends import Choice, named_choice
 from quantkit.runtime.devices.device import Capacity
 from quantkit.runtime.options import rules
 from quantkit.runtime.options.adapters import Lora, ScaledAdapter, parse_adapters
-from quantkit.runtime.options.drafting import Drafting, LookupOnly
+from quantkit.runtime.options.drafting import Drafting
 
 _LEAST_CONTEXT = 4096  # without -c. `fitting.py` grows it
 _SNAPSHOTS_EACH = 8
@@ -67,7 +67,7 @@ class Settings:
     """One of POOLINGS, or auto for the file's. With None, a decoder generates text if it can."""
     lora: Lora = None
     """An engine does not apply these: its file must come from `with_adapters`."""
-    drafting: Drafting = field(default_factory=LookupOnly)
+    drafting: Drafting = field(default_factory=lambda: Drafting(loads_head=False))
 
     def __post_init__(self) -> None:
         choice = self.choice

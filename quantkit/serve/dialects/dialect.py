@@ -70,6 +70,7 @@ class Shape(ABC):
         one = self.order.generations[index]
         fresh = one.prompt_length - (one.reused or 0)
         reading, writing = one.first_at - one.started_at, one.last_at - one.first_at
+        drafts = one.stream if one.stream and one.stream.drafted else None
         return {
             "cache_n": one.reused,
             "prompt_n": fresh,
@@ -80,6 +81,7 @@ class Shape(ABC):
             "predicted_ms": 1000 * writing,
             "predicted_per_token_ms": 1000 * writing / max(one.chosen - 1, 1),
             "predicted_per_second": (one.chosen - 1) / writing if writing else 0.0,
+            **({"draft_n": drafts.drafted, "draft_n_accepted": drafts.accepted} if drafts else {}),
         }
 
     def spelling(self, token: int) -> str:

@@ -41,6 +41,8 @@ class Metrics(Collector):
             ("steps", "Passes through a model that generates.", "steps"),
             ("computed_tokens", "Tokens in those passes.", "computed"),
             ("cached_tokens", "Prompt tokens that were not computed again.", "reused"),
+            ("drafted_tokens", "Guesses that were tried.", "drafted"),
+            ("accepted_tokens", "Guesses that were right.", "accepted"),
             ("preemptions", "Times that a reply gave up its KV cache to older ones.", "preempted"),
         ):
             total = sum(getattr(model.counts, field) for model in self._pool.models)

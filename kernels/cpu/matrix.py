@@ -13,6 +13,7 @@ from quantkit.kernels.cpu.compiler.memory import GROUP, aligned_zeros, round_up,
 from quantkit.kernels.cpu.compiler.target import current_target
 from quantkit.kernels.cpu.dequantize import gather_rows
 from quantkit.kernels.cpu.parallel.program import run_once
+from quantkit.kernels.cpu.recoding import RECODED_TYPES
 from quantkit.kernels.cpu.shapes import Batches
 from quantkit.kernels.cpu.unpack.blocks import block_values
 from quantkit.reference.types import GGMLType
@@ -52,9 +53,12 @@ class Matrix:
         threads: int,
         into: NDArray[np.uint8] | None = None,
         consumed: Callable[[int], None] | None = None,
+        *,
+        recode: bool = False,
     ) -> "Matrix":
         """Reorder into tiles, telling `consumed` how many bytes of the source are done with."""
-        shape = len(self.data), tiled_bytes(self.ggml_type, self.rows, self.columns)
+        stored = RECODED_TYPES[self.ggml_type.name] if recode else self.ggml_type
+        shape = len(self.data), tiled_bytes(stored, self.rows, self.columns)
         into = aligned_zeros(shape, np.uint8) if into is None else into.reshape(shape)
         row_bytes = self.data.shape[1] // self.rows
         step = round_up(_REPACK_BYTES // row_bytes + 1, GROUP)
@@ -66,11 +70,12 @@ class Matrix:
         ):
             for start in range(0, len(data), step * row_bytes):
                 rows = min(step, (len(data) - start) // row_bytes)
-                call = tiles.repack(out[start:], data[start:], rows, self._blocks, ggml_type=self.ggml_type)
+                ends = out[start // self.ggml_type.block_bytes * stored.block_bytes :], data[start:]
+                call = tiles.repack(*ends, rows, self._blocks, ggml_type=self.ggml_type, recode=recode)
                 run_once(call, round_up(rows, GROUP) // current_target().lanes, threads)
                 if consumed:
                     consumed(run * len(data) + start + rows * row_bytes)
-        return replace(self, data=into, tiled=True)
+        return replace(self, data=into, ggml_type=stored, tiled=True)
 
     def multiply(
         self,

@@ -28,8 +28,11 @@ from quantkit.kernels.cpu.compiler.values import (
     target,
     tracing,
 )
+from quantkit.kernels.cpu.recoding import RECODED_TYPES
 from quantkit.kernels.cpu.unpack import CODINGS
 from quantkit.kernels.cpu.unpack.blocks import Block, block_bytes
+from quantkit.kernels.cpu.unpack.lattices import LATTICES
+from quantkit.kernels.cpu.unpack.recoded import recoded_units
 from quantkit.reference.types import GGMLType
 
 _WINDOW = 16
@@ -79,6 +82,11 @@ class _TiledBlock(Block):
     def at(self, offset: int, size: int) -> Pointer:
         place = _places(self.ggml_type, target())[offset, size]
         return (self._start + place * target().lanes).view(f"u{size}")
+
+    def write(self, name: str, index: int, unit: Value) -> None:
+        assert self.ggml_type.layout.fields
+        size = unit.dtype.itemsize
+        self.at(self.ggml_type.layout.fields[name][1] + index * size, size)[0] = unit
 
 
 class _MappedBlock(Block):
@@ -154,14 +162,19 @@ class Tile:
 
 @kernel("tiles")
 def repack(
-    job: Job, tiles: Pointer, data: Pointer, rows: Value, blocks: Value, *, ggml_type: GGMLType
+    job: Job, tiles: Pointer, data: Pointer, rows: Value, blocks: Value, *, ggml_type: GGMLType, recode: bool
 ) -> None:
-    """One job reorders one tile."""
-    lanes = target().lanes
+    """One job reorders one tile. To `recode` is to give it the type that `recoding.py` names."""
+    stored = RECODED_TYPES[ggml_type.name] if recode else ggml_type
     tile = Tile(data, rows, blocks, job.index, ggml_type, tiled=False)
     for index in loop(0, blocks):
         block = tile.block(index)
         tile.prefetch(index)
-        copy = _TiledBlock(ggml_type, tiles + (job.index * blocks + index) * (block_bytes(ggml_type) * lanes))
-        for offset, size in _places(ggml_type, target()):
-            copy.at(offset, size)[0] = block.read(offset, size)
+        start = tiles + (job.index * blocks + index) * (block_bytes(stored) * target().lanes)
+        copy = _TiledBlock(stored, start)
+        if recode:
+            for name, number, unit in recoded_units(LATTICES[ggml_type.name], block):
+                copy.write(name, number, unit)
+        else:
+            for offset, size in _places(ggml_type, target()):
+                copy.at(offset, size)[0] = block.read(offset, size)

@@ -1,6 +1,6 @@
 """One unpack function per type. Every kernel that reads weights is a template over these."""
 
-from quantkit.kernels.cpu.unpack import k_quants, lattices, levels, plain, uniform
+from quantkit.kernels.cpu.unpack import k_quants, levels, plain, recoded, uniform
 from quantkit.kernels.cpu.unpack.groups import Coding, Group
 from quantkit.reference.types import PLAIN_TYPES
 
@@ -25,13 +25,7 @@ CODINGS: dict[str, Coding] = {
     "Q4_K": Coding(k_quants.unpack_q4_k, largest=15, has_offset=True),
     "Q5_K": Coding(k_quants.unpack_q5_k, largest=31, has_offset=True),
     "Q6_K": Coding(k_quants.unpack_q6_k, largest=63, zero=32, size=16),
-    "IQ1_S": Coding(lattices.unpack_iq1_s, largest=25, zero=lattices.IQ1_ZERO),
-    "IQ1_M": Coding(lattices.unpack_iq1_m, largest=25, zero=lattices.IQ1_ZERO, size=16),
-    "IQ2_XXS": Coding(lattices.unpack_iq2_xxs, largest=107, zero=lattices.ZERO),
-    "IQ2_XS": Coding(lattices.unpack_iq2_xs, largest=107, zero=lattices.ZERO, size=16),
-    "IQ2_S": Coding(lattices.unpack_iq2_s, largest=107, zero=lattices.ZERO, size=16),
-    "IQ3_XXS": Coding(lattices.unpack_iq3_xxs, largest=126, zero=lattices.ZERO),
-    "IQ3_S": Coding(lattices.unpack_iq3_s, largest=31, zero=lattices.IQ3_S_ZERO),
+    **recoded.LATTICE_CODINGS,
     "IQ4_NL": Coding(levels.unpack_iq4_nl, largest=241, zero=levels.IQ4_ZERO),
     "IQ4_XS": Coding(levels.unpack_iq4_xs, largest=241, zero=levels.IQ4_ZERO),
     "MXFP4": Coding(levels.unpack_mxfp4, largest=28, zero=levels.FP4_ZERO),

@@ -1,10 +1,11 @@
 """IQ1, IQ2 and IQ3, whose codes pick points of a grid."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
-from itertools import islice
+from dataclasses import dataclass
+from itertools import chain, islice
 
 import numpy as np
+from numpy.typing import NDArray
 
 from quantkit.kernels.cpu.compiler import simd
 from quantkit.kernels.cpu.compiler.values import Value, select
@@ -12,6 +13,7 @@ from quantkit.kernels.cpu.unpack.blocks import Block
 from quantkit.kernels.cpu.unpack.grids import points, signed_points
 from quantkit.kernels.cpu.unpack.groups import (
     EACH_BYTE,
+    Coding,
     Group,
     as_float,
     bit_field,
@@ -20,25 +22,70 @@ from quantkit.kernels.cpu.unpack.groups import (
 )
 from quantkit.reference.codebooks import grid
 
-ZERO = 64
-IQ3_S_ZERO = 16
-IQ1_ZERO = 16
+_WORDS = 64  # of a block
+
+
+@dataclass(frozen=True)
+class Lattice:
+    """A weight is `d * (2 * scale + 1) * unit * (code - zero)`."""
+
+    name: str
+    largest: int
+    zero: int
+    unit: float
+    size: int
+    """The weights that share a scale."""
+    words: Callable[["Lattice", Block], Iterator[Value]]
+    """The codes of the whole block."""
+    scale: Callable[[Block, int], Value]
+    """Of a group."""
+    d: Callable[[Block], Value] = lambda block: block.unit("d")
+    """The bits of a float16."""
+    is_lowered: Callable[[Block, int], Value] | None = None
+    """IQ1 adds an eighth to each value of a run, or takes one off. So its codes count eighths, and `words`
+    have one off. This is 0 for the runs that get one added instead."""
+    run: int = 0
+
+    @property
+    def codes(self) -> NDArray[np.int64]:
+        """All that `words` can give, in rising order."""
+        levels = np.unique(grid(self.name)).astype(np.int64)
+        return self.zero + (8 * levels - 1 if self.run else np.concatenate([-levels[::-1], levels]))
+
+    @property
+    def coding(self) -> Coding:
+        return Coding(self.unpack, largest=self.largest, zero=self.zero, size=self.size)
+
+    def unpack(self, block: Block) -> Iterator[Group]:
+        d, words = simd.from_half(self.d(block)), self._with_deltas(block)
+        for group in range(4 * _WORDS // self.size):
+            codes, scale = list(islice(words, self.size // 4)), as_float(self.scale(block, group))
+            yield Group(codes, d * simd.multiply_add(scale, 2.0 * self.unit, 1.0 * self.unit))
+
+    def _with_deltas(self, block: Block) -> Iterator[Value]:
+        words = self.words(self, block)
+        if self.is_lowered is None:
+            yield from words
+            return
+        for run in range(4 * _WORDS // self.run):
+            is_lowered = self.is_lowered(block, run)
+            delta = select(is_lowered.equals(0), 2 * EACH_BYTE, is_lowered & 0)
+            yield from (word + delta for word in islice(words, self.run // 4))
+
+
+def packed_scale(block: Block, group: int) -> Value:
+    return bit_field(block.unit("scales", group // 8), group % 8 * 4, 4)
 
 
 def _signed(
-    block: Block, indices: Iterable[tuple[Value, Value | None]], signs: Iterable[Value], zero: int = ZERO
-) -> Iterator[tuple[int, list[Value]]]:
-    return enumerate(signed_points(grid(block.ggml_type.name), zero, indices, signs))
+    lattice: Lattice, indices: Iterable[tuple[Value, Value | None]], signs: Iterable[Value]
+) -> Iterator[Value]:
+    return chain.from_iterable(signed_points(grid(lattice.name), lattice.zero, indices, signs))
 
 
-def _eighths(block: Block, highs: Callable[[Value, int], Value]) -> Iterator[Value]:
-    """IQ1 adds an eighth to each value or takes one off, so its codes count eighths. These have one off."""
+def _eighths(lattice: Lattice, block: Block, highs: Callable[[Value, int], Value]) -> Iterator[Value]:
     indices = ((block.unit("qs", i), highs(block.unit("qh", i // 2), i % 2 * 16)) for i in range(8))
-    return points(8 * grid(block.ggml_type.name) + IQ1_ZERO - 1, indices)
-
-
-def _raised(word: Value, is_negative: Value) -> Value:
-    return select(is_negative.equals(0), word + 2 * EACH_BYTE, word)
+    return points(8 * grid(lattice.name) + lattice.zero - 1, indices)
 
 
 def _with_parity(sevens: Value) -> Value:
@@ -46,50 +93,42 @@ def _with_parity(sevens: Value) -> Value:
     return sevens | byte_fields(simd.count_ones(sevens.view(np.uint8)).view(np.uint32), 0, 1, to=7)
 
 
-def _odd_scale(d: Value, word: Value, shift: int, bits: int, unit: float = 1) -> Value:
-    return d * simd.multiply_add(as_float(bit_field(word, shift, bits)), 2.0 * unit, 1.0 * unit)
+def _iq1_s(lattice: Lattice, block: Block) -> Iterator[Value]:
+    return _eighths(lattice, block, lambda word, shift: spread(word, shift, 3))
 
 
-def _xxs_groups(
-    block: Block, indices: Iterable[Value], rest: Callable[[int], Value], unit: float
-) -> Iterator[Group]:
-    """The `rest` of 32 values is one word: four sets of seven signs, then a 4-bit scale."""
-    rest = cache(rest)
-    d, signs = block.half("d"), (_with_parity(spread(rest(i), 0, 7)) for i in range(8))
-    for group, codes in _signed(block, ((lows, None) for lows in indices), signs):
-        yield Group(codes, _odd_scale(d, rest(group), 28, 4, unit))
+def _iq1_s_scale(block: Block, group: int) -> Value:
+    return bit_field(block.unit("qh", group // 2), group % 2 * 16 + 12, 3)
 
 
-def _halves(d: Value, codes: list[Value], scales: Value, pair: int) -> Iterator[Group]:
-    for half in (0, 1):
-        yield Group(codes[4 * half : 4 * half + 4], _odd_scale(d, scales, pair % 4 * 8 + 4 * half, 4, 1 / 8))
+def _iq1_s_delta(block: Block, run: int) -> Value:
+    return block.unit("qh", run // 2) & 0x8000 << run % 2 * 16
 
 
-def unpack_iq1_s(block: Block) -> Iterator[Group]:
-    d, words = block.half("d"), _eighths(block, lambda word, shift: spread(word, shift, 3))
-    for group in range(8):
-        word, shift = block.unit("qh", group // 2), group % 2 * 16
-        codes = [_raised(code, word & 0x8000 << shift) for code in islice(words, 8)]
-        yield Group(codes, _odd_scale(d, word, shift + 12, 3, 1 / 8))
+def _iq1_m(lattice: Lattice, block: Block) -> Iterator[Value]:
+    return _eighths(lattice, block, lambda word, shift: byte_fields(spread(word, shift, 4), 0, 3))
 
 
-def unpack_iq1_m(block: Block) -> Iterator[Group]:
-    scales = [word >> shift for word in block.words("scales", 0, 2) for shift in (0, 16)]
-    a, b, c, e = (bit_field(word, 12, 4) << 4 * index for index, word in enumerate(scales))
-    d = simd.from_half((a | b | c | e).astype(np.uint16))
-    words = _eighths(block, lambda word, shift: byte_fields(spread(word, shift, 4), 0, 3))
-    for group in range(16):
-        word, shift = block.unit("qh", group // 4), group % 4 * 8
-        codes = [_raised(code, word & 8 << shift + i // 2 * 4) for i, code in enumerate(islice(words, 4))]
-        yield Group(codes, _odd_scale(d, scales[group // 4], group % 4 * 3, 3, 1 / 8))
+def _iq1_m_scale(block: Block, group: int) -> Value:
+    return bit_field(block.unit("scales", group // 8), group // 4 % 2 * 16 + group % 4 * 3, 3)
 
 
-def unpack_iq2_xxs(block: Block) -> Iterator[Group]:
-    indices = (block.unit("qs", 2 * i) for i in range(8))
-    return _xxs_groups(block, indices, lambda group: block.unit("qs", 2 * group + 1), 1 / 8)
+def _iq1_m_d(block: Block) -> Value:
+    a, b, c, e = (bit_field(block.unit("scales", i // 2), i % 2 * 16 + 12, 4) << 4 * i for i in range(4))
+    return (a | b | c | e).astype(np.uint16)
 
 
-def unpack_iq2_xs(block: Block) -> Iterator[Group]:
+def _iq1_m_delta(block: Block, run: int) -> Value:
+    return block.unit("qh", run // 8) & 8 << run % 8 * 4
+
+
+def _iq2_xxs(lattice: Lattice, block: Block) -> Iterator[Value]:
+    """Every other word has four sets of seven signs, then a scale."""
+    signs = (_with_parity(spread(block.unit("qs", 2 * i + 1), 0, 7)) for i in range(8))
+    return _signed(lattice, ((block.unit("qs", 2 * i), None) for i in range(8)), signs)
+
+
+def _iq2_xs(lattice: Lattice, block: Block) -> Iterator[Value]:
     def octets(pair: int, which: int) -> Value:
         """The first or the second byte of four codes, each an index of nine bits and seven signs."""
         first, second = (word.view(np.uint8) for word in block.words("qs", 2 * pair, 2))
@@ -97,25 +136,37 @@ def unpack_iq2_xs(block: Block) -> Iterator[Group]:
         return first.shuffle(places, second).view(np.uint32)
 
     indices = ((octets(i, 0), octets(i, 1) & EACH_BYTE) for i in range(8))
-    d, signs = block.half("d"), (_with_parity(byte_fields(octets(i, 1), 1, 7)) for i in range(8))
-    for pair, codes in _signed(block, indices, signs):
-        yield from _halves(d, codes, block.unit("scales", pair // 4), pair)
+    return _signed(lattice, indices, (_with_parity(byte_fields(octets(i, 1), 1, 7)) for i in range(8)))
 
 
-def unpack_iq2_s(block: Block) -> Iterator[Group]:
+def _iq2_s(lattice: Lattice, block: Block) -> Iterator[Value]:
     indices = ((block.unit("qs", i), spread(block.unit("qh", i // 4), i % 4 * 8, 2)) for i in range(8))
-    d, signs = block.half("d"), (block.unit("signs", i) for i in range(8))
-    for pair, codes in _signed(block, indices, signs):
-        yield from _halves(d, codes, block.unit("scales", pair // 4), pair)
+    return _signed(lattice, indices, (block.unit("signs", i) for i in range(8)))
 
 
-def unpack_iq3_xxs(block: Block) -> Iterator[Group]:
-    indices = (block.unit("qs", i) for i in range(16))
-    return _xxs_groups(block, indices, lambda group: block.unit("scales_and_signs", group), 1 / 4)
+def _iq3_xxs(lattice: Lattice, block: Block) -> Iterator[Value]:
+    signs = (_with_parity(spread(block.unit("scales_and_signs", i), 0, 7)) for i in range(8))
+    return _signed(lattice, ((block.unit("qs", i), None) for i in range(16)), signs)
 
 
-def unpack_iq3_s(block: Block) -> Iterator[Group]:
+def _iq3_xxs_scale(block: Block, group: int) -> Value:
+    return block.unit("scales_and_signs", group) >> 28
+
+
+def _iq3_s(lattice: Lattice, block: Block) -> Iterator[Value]:
     indices = ((block.unit("qs", i), spread(block.unit("qh", i // 8), i % 8 * 4, 1)) for i in range(16))
-    d, signs = block.half("d"), (block.unit("signs", i) for i in range(8))
-    for group, codes in _signed(block, indices, signs, IQ3_S_ZERO):
-        yield Group(codes, _odd_scale(d, block.unit("scales"), 4 * group, 4))
+    return _signed(lattice, indices, (block.unit("signs", i) for i in range(8)))
+
+
+LATTICES = {
+    lattice.name: lattice
+    for lattice in (
+        Lattice("IQ1_S", 25, 16, 1 / 8, 32, _iq1_s, _iq1_s_scale, is_lowered=_iq1_s_delta, run=32),
+        Lattice("IQ1_M", 25, 16, 1 / 8, 16, _iq1_m, _iq1_m_scale, _iq1_m_d, is_lowered=_iq1_m_delta, run=8),
+        Lattice("IQ2_XXS", 107, 64, 1 / 8, 32, _iq2_xxs, lambda block, i: block.unit("qs", 2 * i + 1) >> 28),
+        Lattice("IQ2_XS", 107, 64, 1 / 8, 16, _iq2_xs, packed_scale),
+        Lattice("IQ2_S", 107, 64, 1 / 8, 16, _iq2_s, packed_scale),
+        Lattice("IQ3_XXS", 126, 64, 1 / 4, 32, _iq3_xxs, _iq3_xxs_scale),
+        Lattice("IQ3_S", 31, 16, 1, 32, _iq3_s, packed_scale),
+    )
+}

@@ -10,7 +10,7 @@ from quantkit.graph.recording import Segment
 from quantkit.graph.weights import Weight, Weights
 from quantkit.kernels.cpu.compiler.memory import aligned_zeros, float_rows
 from quantkit.kernels.cpu.matrix import Matrix
-from quantkit.runtime.devices.cpu.memory import stack_bytes
+from quantkit.runtime.devices.cpu.memory import stack_bytes, stored_form
 from quantkit.runtime.devices.cpu.program import CpuProgram
 from quantkit.runtime.devices.cpu.states import slot_values
 from quantkit.runtime.devices.cpu.workspace import cache_arrays
@@ -20,12 +20,21 @@ from quantkit.runtime.devices.host import HostDevice
 
 class CpuDevice(HostDevice):
     def __init__(
-        self, weights: Weights, capacity: Capacity, threads: int, mapped: Collection[str] = ()
+        self,
+        weights: Weights,
+        capacity: Capacity,
+        threads: int,
+        mapped: Collection[str] = (),
+        batch_threads: int | None = None,
+        recoded: Collection[str] = (),
     ) -> None:
-        """Matrices are reordered into tiles, but for those in `mapped`, which are read from the file."""
+        """Matrices are reordered into tiles, but for those in `mapped`, which are read from the file.
+
+        Those in `recoded` take more memory than `footprint` counts: see `placement/recoding.py`.
+        """
         super().__init__(weights, capacity)
-        self.threads = threads
-        self._mapped = frozenset(mapped)
+        self.threads, self.batch_threads = threads, batch_threads or threads
+        self._mapped, self._recoded = frozenset(mapped), frozenset(recoded)
         self._matrices: dict[str, Matrix] = {}
         self._caches: dict[CacheShape, list[Bytes]] = {}
 
@@ -39,18 +48,18 @@ class CpuDevice(HostDevice):
         return CpuProgram(self, segments, taps)
 
     def _load(self, stacks: dict[str, int]) -> None:
-        sizes = [
-            0 if name in self._mapped else stack_bytes(self.weights.form(name), count)
-            for name, count in stacks.items()
-        ]
+        forms = {name: stored_form(self.weights.form(name), name in self._recoded) for name in stacks}
+        sizes = [0 if name in self._mapped else stack_bytes(forms[name], n) for name, n in stacks.items()]
+        threads = max(self.threads, self.batch_threads)
         # One allocation, in the order of use: it gets huge pages, and prefetching runs into the next matrix.
         slabs = np.split(aligned_zeros((sum(sizes),), np.uint8), np.cumsum(sizes, dtype=np.int64))
         for (name, count), slab in zip(stacks.items(), slabs[:-1], strict=True):
             weight = self.weight(name)
             matrix = Matrix.of(weight.data, weight.ggml_type, count)
-            self._matrices[name] = (
-                matrix.repacked(self.threads, slab, weight.release) if slab.size else matrix
-            )
+            if slab.size:
+                recode = forms[name].ggml_type != weight.ggml_type
+                matrix = matrix.repacked(threads, slab, weight.release, recode=recode)
+            self._matrices[name] = matrix
 
     def _cache_arrays(self) -> list[tuple[CacheShape, Bytes]]:
         return [(shape, array) for shape, arrays in self._caches.items() for array in arrays]

@@ -1,11 +1,13 @@
 """The memory that a CPU device takes, from the headers alone."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from quantkit import graph
 from quantkit.graph.recording import Segment
 from quantkit.graph.weights import Form, Weights
 from quantkit.kernels.cpu.compiler.memory import tiled_bytes
+from quantkit.kernels.cpu.recoding import RECODED_TYPES
 from quantkit.runtime.devices.cpu.states import slot_values
 from quantkit.runtime.devices.cpu.workspace import Workspace, cache_arrays
 from quantkit.runtime.devices.device import Capacity, Footprint
@@ -14,6 +16,11 @@ from quantkit.runtime.devices.device import Capacity, Footprint
 def stack_bytes(form: Form, count: int) -> int:
     """Of `count` matrices, as tiles."""
     return count * tiled_bytes(form.ggml_type, form.rows // count, form.columns)
+
+
+def stored_form(form: Form, recode: bool) -> Form:
+    """Only some types can be recoded."""
+    return replace(form, ggml_type=RECODED_TYPES.get(form.ggml_type.name, form.ggml_type)) if recode else form
 
 
 def footprint(weights: Weights, segments: Sequence[Segment], capacity: Capacity) -> Footprint:

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from bench.common import MODEL_FOLDER, QUANTKIT, output_of
-from bench.synthetic import HYBRIDS, LLAMA_2_7B, WINDOWED, Llama, Shaped, write_synthetic
+from bench.synthetic import HYBRIDS, LLAMA_2_7B, LLAMA_3_8B, WINDOWED, Llama, Shaped, write_synthetic
 from quantkit.files import atomic_path
 from tests.llama_cpp import find_llama_cpp
 
@@ -53,6 +53,13 @@ def synthetic(recipe: str, shape: Llama | Shaped = LLAMA_2_7B) -> Path:
     if _must_make(path := MODEL_FOLDER / model.file_name):
         write_synthetic(path, model)
     return path
+
+
+def everyday_models() -> list[Path]:
+    """A quarter of Llama-3-8B's layers and vocabulary, so that the head keeps its share; and granite."""
+    quarter = replace(LLAMA_3_8B.with_layers(8), vocab=LLAMA_3_8B.vocab // 4)
+    dense = [synthetic(recipe, quarter) for recipe in ("Q4_K_M", "IQ4_XS", "IQ2_M", "IQ3_M")]
+    return [*dense, granite("Q4_K_M")]
 
 
 def hybrid_models() -> list[Path]:

@@ -43,6 +43,8 @@ class Llama:
 
 
 LLAMA_2_7B = Llama("7B", "Q4_0", 32, width=4096, ffn=11008, heads=32, kv_heads=32)
+LLAMA_3_8B = Llama("8B", "Q4_K_M", 32, width=4096, ffn=14336, heads=32, kv_heads=8, vocab=128256)
+LLAMAS = {"Llama-2-7B": LLAMA_2_7B, "Llama-3-8B": LLAMA_3_8B}
 TOY = Llama("toy", "Q4_0", 2, width=64, ffn=96, heads=2, kv_heads=2, vocab=300)
 
 
@@ -242,13 +244,13 @@ def _copy(tensor: Tensor, prefix: str) -> TensorSource:
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--shape", type=click.Choice(["Llama-2-7B", *HYBRIDS, *WINDOWED]), default="Llama-2-7B")
+@click.option("--shape", type=click.Choice([*LLAMAS, *HYBRIDS, *WINDOWED]), default="Llama-2-7B")
 @click.option("--layers", type=COUNT, help="By default all of the llama's, and a few of the others'.")
 @click.option("--type", "recipe", type=click.Choice(list(RECIPES), case_sensitive=False), default="Q4_0")
 @click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path))
 def main(shape: str, layers: int | None, recipe: str, output: Path | None) -> None:
     """Write a model with random weights, and print its path."""
-    model: Llama | Shaped = replace((HYBRIDS | WINDOWED).get(shape, LLAMA_2_7B), recipe=recipe)
+    model: Llama | Shaped = replace((HYBRIDS | WINDOWED).get(shape) or LLAMAS[shape], recipe=recipe)
     if layers:
         model = model.with_layers(layers)
     output = output or MODEL_FOLDER / model.file_name

@@ -13,6 +13,7 @@ from tests.llama_cpp import find_llama_cpp
 
 _REPOSITORIES = {
     "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "SmolLM2-360M": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "granite-3.1-1b-a400m": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }
 
@@ -35,8 +36,8 @@ def _converted(name: str, recipe: str) -> Path:
     return path
 
 
-def smollm(recipe: str) -> Path:
-    return _converted("SmolLM2-135M", recipe)
+def smollm(recipe: str, size: str = "135M") -> Path:
+    return _converted(f"SmolLM2-{size}", recipe)
 
 
 def granite(recipe: str) -> Path:

@@ -1,4 +1,4 @@
-"""What makes a checkpoint embed or rerank: sentence-transformers' modules, or the name of Qwen's reranker."""
+"""What makes a checkpoint embed or rerank: sentence-transformers' modules, or being Qwen's reranker."""
 
 import logging
 import os
@@ -8,7 +8,15 @@ from pathlib import Path
 from gguf import MODEL_TENSOR, GGUFWriter, PoolingType
 
 from quantkit.convert.families import family_of
-from quantkit.convert.folder import MODULES, SENTENCE_CONFIG, SENTENCE_OPTIONS, TOKENIZER, is_module_config
+from quantkit.convert.folder import (
+    MODULES,
+    SENTENCE_CONFIG,
+    SENTENCE_OPTIONS,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    is_module_config,
+)
+from quantkit.convert.special_tokens import named_template
 from quantkit.convert.weights import SINGLE_FILE, Weight, read_weights
 from quantkit.errors import UnsupportedError
 from quantkit.models.mapping.decoder import EMBEDDING, OUTPUT
@@ -23,7 +31,7 @@ _MODES = {
     "lasttoken": PoolingType.LAST,
 }
 _ANSWERS = ("yes", "no")
-# The prompt that Qwen trained its rerankers on.
+# The prompt that Qwen trained its rerankers on. A checkpoint's own `rerank` template takes its place.
 _RERANK_PROMPT = (
     "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the "
     'Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
@@ -47,7 +55,11 @@ class Modules:
         self._folder, self._dense = folder, list[_Dense]()
         self._pooling: PoolingType | None = None
         names = f"{Path(name).name} {config.values.get('_name_or_path')}".lower()
-        self._answers = _answer_ids(folder) if "qwen3-reranker" in names else None
+        is_reranker = "qwen3-reranker" in names or (
+            config.values.get("model_type") == "qwen3"
+            and named_template(read_settings(folder / TOKENIZER_CONFIG, optional=True), "rerank")
+        )
+        self._answers = _answer_ids(folder) if is_reranker else None
         if os.path.lexists(folder / MODULES) and not self._answers:
             self._read(Settings(folder / MODULES, {"modules": read_json(folder / MODULES)}))
         self.weight_files = [f"{one.folder}/{SINGLE_FILE}" for one in self._dense]

@@ -142,6 +142,13 @@ def add_chat_template(tokenizer_config: Settings, writer: GGUFWriter) -> None:
             raise tokenizer_config.damaged("'chat_template' is neither text nor a list of named templates")
 
 
+def named_template(tokenizer_config: Settings, name: str) -> object:
+    stated = _chat_template(tokenizer_config.path.parent, tokenizer_config)
+    if isinstance(stated, list):
+        stated = {entry["name"]: entry["template"] for entry in filter(_has_name_and_text, stated)}
+    return stated.get(name) if isinstance(stated, dict) else None
+
+
 def _chat_template(folder: Path, tokenizer_config: Settings) -> Any:
     """As in transformers, Jinja files win over tokenizer_config.json."""
     paths = {"default": folder / TEMPLATE} if os.path.lexists(folder / TEMPLATE) else {}

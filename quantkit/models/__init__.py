@@ -17,6 +17,7 @@ from quantkit.graph import Ops
 from quantkit.graph.recording import Architecture
 from quantkit.models.config import Config
 from quantkit.models.keys import refuse_other_kinds, refuse_unread
+from quantkit.models.ollama import refuse_ollamas_layouts
 
 # A package's name can have no hyphen, so these have an underscore there.
 _HYPHENATED = (
@@ -51,6 +52,7 @@ def _built(build: Callable[[Config, Ops], Architecture], config: Config, ops: Op
 def architecture_of(file: GGUFFile) -> Callable[[Config, Ops], Architecture]:
     """What builds the file's model, and refuses it if a key that matters was left unread."""
     refuse_other_kinds(file)
+    refuse_ollamas_layouts(file)
     if file.architecture in architectures():
         return partial(_built, part_of(file.architecture, "graph").GRAPH)
     if "tokenizer.ggml.model" not in file.metadata and "token_embd.weight" not in file.tensors:

@@ -23,7 +23,7 @@ _HARMLESS = " ".join(
         "expert_feed_forward_length expert_shared_feed_forward_length expert_shared_count",
         "leading_dense_block_count attention.layer_norm_epsilon",
         # They concern outputs other than logits.
-        "pooling_type embedding_length_out classifier.* dense_?_feat_*",
+        "pooling_type embedding_length_out classifier.* dense_?_feat_* normalize_embeddings",
         # They concern inputs other than text, for which M-RoPE is plain RoPE.
         "vision.* audio.* mm.* n_deepstack_layers deepstack_mapping rope.dimension_sections",
         "rope.mrope_section rope.section_order",

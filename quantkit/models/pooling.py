@@ -5,7 +5,7 @@ from typing import Any
 
 from quantkit import graph
 from quantkit.checks import POOLINGS
-from quantkit.errors import ArgumentError
+from quantkit.errors import ArgumentError, UnsupportedError
 from quantkit.format.unused_keys import unhonoured
 from quantkit.graph import Node, Ops
 from quantkit.graph.hadamard import Hadamard
@@ -76,6 +76,12 @@ def pooled(
         )
     rows, projections = kind, [Projection(name, _dense_activation(config, name)) for name in DENSE]
     if kind == "rank":
+        if is_encoder and not all(ops.has(f"{name}.weight") for name in _CLASSIFIER):
+            # A whole head has two matrices. Of BERT's, the last one alone is kept, under either name.
+            raise UnsupportedError(
+                f"{config.file.path} lacks its classifier's pooler, which llama.cpp's converter drops, so "
+                "its scores would be wrong. Give the model's checkpoint instead, as a folder or OWNER/REPO."
+            )
         is_mean = _stated(config, "classifier.pooling_type") == "mean"
         rows = "mean" if is_mean else "cls" if is_encoder else "last"
         projections = [Projection("cls", _classifier_activation(config)), Projection("cls.output")]

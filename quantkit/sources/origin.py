@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from quantkit.convert.applying import merged_header, merged_source
@@ -9,6 +10,7 @@ from quantkit.convert.folder import is_checkpoint
 from quantkit.errors import ArgumentError, Error
 from quantkit.format import GGUFFile, open_gguf
 from quantkit.notices import no_notices
+from quantkit.quantizer.recipes import Recipe
 from quantkit.quantizer.source import Source, gguf_source
 from quantkit.runtime.options.adapters import ScaledAdapter
 from quantkit.sources.gguf_choice import GGUFChoice
@@ -96,6 +98,13 @@ class Origin:
         if self._repository:
             self._repository.download_weights(self._checkpoint)
         return self._checkpoint.source()
+
+    def write_projector(self, model: Path, recipe: Recipe, progress: Progress) -> None:
+        """A checkpoint's, beside the model that was made of it. Call `open` first."""
+        if self._checkpoint:
+            from quantkit.sources.prepare import write_projector
+
+            write_projector(self._checkpoint, model, recipe, progress)
 
     def runnable(self, progress: Progress, check: Callable[[GGUFFile], object]) -> GGUFFile:
         """The same weights as a file. A checkpoint is converted without quantizing it."""

@@ -53,15 +53,16 @@ def convert_model(
         )
     checkpoint.merge(adapters)
     checkpoint.convert(target, recipe, progress)
-    _convert_projector(checkpoint, target.with_name(name_for(target.name)), recipe, progress)
+    write_projector(checkpoint, target, recipe, progress)
 
 
-def _convert_projector(checkpoint: Checkpoint, target: Path, recipe: Recipe, progress: Progress) -> None:
+def write_projector(checkpoint: Checkpoint, model: Path, recipe: Recipe, progress: Progress) -> None:
+    """Beside `model`, if the checkpoint has an image encoder."""
     from quantkit.convert.projectors.conversion import ProjectorConversion
 
     try:
         if conversion := ProjectorConversion.of(checkpoint, exact=recipe.name == "F32"):
-            conversion.convert(target, progress)
+            conversion.convert(target := model.with_name(name_for(model.name)), progress)
             logging.getLogger("quantkit").info(f"Its projector, for images, is {target}")
     except (FormatError, NumericError, UnsupportedError) as error:
         logging.getLogger("quantkit").warning(

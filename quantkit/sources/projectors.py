@@ -69,10 +69,7 @@ class _Search:
 
     def at(self, location: Path | str) -> GGUFFile | None:
         model = self._model
-        if (
-            f"{model.architecture}.vision.block_count" in model.metadata
-            and "v.blk.0.attn_q.weight" in model.tensors
-        ):
+        if "gemma3.vision.block_count" in model.metadata and "v.blk.0.attn_q.weight" in model.tensors:
             return model  # Ollama's
         if isinstance(location, str):
             return self._on_hub(location)

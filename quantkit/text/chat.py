@@ -175,6 +175,12 @@ def _stored_for_chat(file: GGUFFile) -> str:
             f"{file.path} has no chat template ({_KEY}), only one for another task ({named[0][:80]}). "
             f"Use {_REMEDY}"
         )
+    if file.architecture == "deepseek4":
+        raise TemplateError(
+            f"{file.path} has no chat template ({_KEY}), as DeepSeek publishes none for V4. llama.cpp has "
+            "one in models/templates/deepseek-ai-DeepSeek-V4*.jinja: store it in the GGUF file with "
+            "`quantkit edit --chat-template`, or give it to `quantkit serve --chat-template-file`."
+        )
     raise TemplateError(
         f"{file.path} has no chat template ({_KEY}), so it is probably a base model. "
         "Use a raw prompt (`quantkit run --raw`), or the model's instruct version."

@@ -195,14 +195,15 @@ def _read_model(file: GGUFFile) -> str:
             f"{file.path} has a tokenizer of the kind {model[:80]!r}, which is not supported. "
             "Use a model with a BPE, SentencePiece, WordPiece or Unigram tokenizer."
         )
-    return model
+    is_ollamas_gemma4 = model == "llama" and file.metadata.get(KEY_PREFIX + "pre") == "gemma4"
+    return "gemma4" if is_ollamas_gemma4 else model
 
 
 def _read_pre_tokenizer(file: GGUFFile, model: str, vocabulary: Vocabulary) -> PreTokenizer:
     name = model if model == "gemma4" else file.get(KEY_PREFIX + "pre", str, "")
-    name = name or next(
-        (known for known, (mark, token) in _LANDMARKS.items() if vocabulary.ids.get(mark) == token), ""
-    )
+    if name in ("", "default"):  # Ollama writes that for a rule that it does not know
+        known = (known for known, (mark, token) in _LANDMARKS.items() if vocabulary.ids.get(mark) == token)
+        name = next(known, name)
     if not name:
         logger.warning(
             f"{file.path} lacks {KEY_PREFIX}pre, so text is split by the 'default' rule and replies may be "

@@ -29,8 +29,8 @@ def model(tmp_path):
 
 
 def test_every_architecture_that_runs_also_converts():
-    # llama.cpp's converter drops a bias of its experts, for which GGUF has no place.
-    assert set(architectures()) - set(architectures("checkpoint")) == {"nomic-bert-moe"}
+    """tests/torch/test_coverage.py demands a case for each."""
+    assert architectures("checkpoint") == architectures()
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,13 @@ def _family(model_type, written, text, vision, processor, **outer):
     return config | {"tie_word_embeddings": True}, processor, written
 
 
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_DELTA_NET = {
+    **_rope(2, 1, 1, mrope_interleaved=True, partial_rotary_factor=0.5),
+    "layer_types": ["linear_attention", "full_attention", "full_attention"],
+    **{"linear_key_head_dim": 16, "linear_value_head_dim": 16},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+}
 _PAD = "<|vision_start|><|image_pad|><|vision_end|>"
 FAMILIES = {
     "smolvlm": _family(
@@ -113,13 +120,19 @@ FAMILIES = {
         _QWEN_SIZES | {"image_mean": [0.5] * 3, "image_std": [0.5] * 3},
         **_QWEN_IDS,
     ),
-    "qwen3.5": _family(
-        "qwen3_5",
+    "qwen3vl-experts": _family(
+        "qwen3_vl_moe",
         _PAD,
-        _rope(2, 1, 1, mrope_interleaved=True, partial_rotary_factor=0.5)
-        | {"layer_types": ["linear_attention", "full_attention", "full_attention"]}
-        | {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
-        | {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+        _rope(3, 3, 2, mrope_interleaved=True) | _EXPERTS,
+        _QWEN3 | {"deepstack_visual_indexes": [0, 2]},
+        _QWEN_SIZES,
+        **_QWEN_IDS,
+    ),
+    "qwen3.5": _family("qwen3_5", _PAD, _DELTA_NET, _QWEN3, _QWEN_SIZES, **_QWEN_IDS),
+    "qwen3.5-experts": _family(
+        "qwen3_5_moe",
+        _PAD,
+        _DELTA_NET | _EXPERTS | {"shared_expert_intermediate_size": 32},
         _QWEN3,
         _QWEN_SIZES,
         **_QWEN_IDS,

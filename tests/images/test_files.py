@@ -122,6 +122,14 @@ def test_an_encoder_that_cannot_be_converted_stops_only_images(tmp_path, cache, 
         logits(load(f"{folder}:F16"))
 
 
+def test_a_quantized_checkpoint_sees(seeing, tmp_path):
+    folder, path = write_seeing(tmp_path / "checkpoint", "gemma3"), tmp_path / "m.gguf"
+    assert run_cli("quantize", folder, "-o", path, "--type", "Q8_0", "--dry-run").exit_code == 0
+    assert not list(tmp_path.glob("*.gguf"))
+    assert run_cli("quantize", folder, "-o", path, "--type", "Q8_0").exit_code == 0
+    assert np.corrcoef(logits(load(path)), logits(load(seeing("gemma3"))))[0, 1] > 0.99
+
+
 def test_ollamas_file_holds_its_projector(seeing, tmp_path):
     model, projector = open_gguf(seeing("gemma3")), projector_of(seeing("gemma3"))
     names = {

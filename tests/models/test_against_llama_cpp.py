@@ -12,10 +12,13 @@ from quantkit.graph import Ops
 from quantkit.graph.rope import Rope
 from quantkit.graph.weights import Weights
 from quantkit.models import architecture_of, architectures
+from tests.embed.models import EMBEDDERS
+from tests.embed.models import MODELS as ENCODERS
 from tests.kernels.harness import nmse
 from tests.runtime.common import F16_CACHE_ERROR, INT8_MODEL_NMSE
 from tests.runtime.routing import decisive_tokens
 from tests.tiny_decoders import DECODERS
+from tests.tiny_mixtures import MIXTURES
 from tests.tiny_models import CASES, HYBRIDS, MIXED_TYPES, YARN
 
 BACKENDS = ("reference", "cpu")
@@ -66,17 +69,21 @@ def oracle(llama_cpp, tmp_path_factory):
     return make
 
 
-def test_every_architecture_is_named_in_some_test():
-    sources = "".join(path.read_text("utf-8") for path in Path(__file__).parents[1].rglob("*.py"))
-    assert [name for name in architectures() if f'"{name}"' not in sources] == []
-
-
-def test_a_refusal_offers_every_architecture(tmp_path):
+def test_the_cases_cover_every_architecture(tmp_path):
+    """Each of those tables is compared, case by case, with libllama."""
+    cases = [*MODELS.values(), *DECODERS.values(), *MIXTURES.values(), *(ENCODERS[n] for n in EMBEDDERS)]
     path = CASES["llama"].write(tmp_path / "model.gguf", metadata={"general.architecture": "other"})
     with pytest.raises(quantkit.Error) as refusal:
         architecture_of(quantkit.open(path))
     offered = str(refusal.value).split("of architecture ")[-1].rstrip(".").split(", ")
-    assert set(offered) >= {case.architecture for case in (MODELS | DECODERS).values()}
+    assert set(offered) == set(architectures()) == {case.architecture for case in cases}
+
+
+def test_the_manual_says_of_each_whether_a_real_model_has_run():
+    manual = (Path(__file__).parents[2] / "docs/architectures.md").read_text("utf-8")
+    rows = [line.strip("|").split("|") for line in manual.split("\n\n")[2].splitlines()[2:]]
+    listed = [name.strip(" `") for row in rows if row[3].strip() for name in row[0].split(",")]
+    assert sorted(listed) == architectures()
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -73,3 +73,15 @@ def test_no_recipe_rounds_the_experts_of_gpt_oss_again(tmp_path):
     assert [name for name, recipe in RECIPES.items() if encoded(recipe)] == []
     asked = [Override.parse(r"0\.ffn_up_exps=Q2_K")]
     assert encoded(RECIPES["Q2_K"], False, asked) == ["blk.0.ffn_up_exps.weight"]
+
+
+def test_nor_does_a_size_target(text, out, tmp_path):  # noqa: F811
+    """Rows of 256 would suit smaller types."""
+    case = DECODERS["gpt-oss"].but({"block_count": 1})
+    source = open_gguf(case.write(tmp_path / "m.gguf", types=AS_PUBLISHED))
+    measuring = "--calibration", text, "-c", 16, "--chunks", 2, "--backend", "reference"
+    quantize(source.path, out, "--target-bpw", 4.2, *measuring)
+    experts = {name: one for name, one in open_gguf(out).tensors.items() if name.endswith("_exps.weight")}
+    assert [one.type for one in experts.values()] == ["MXFP4"] * 3
+    for name, one in experts.items():
+        np.testing.assert_array_equal(one.data, source.tensors[name].data)

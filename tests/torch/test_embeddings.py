@@ -41,6 +41,13 @@ def their_tokenizer(folder):
 
 _GEMMA = {"use_bidirectional_attention": True, "sliding_window": 10, "query_pre_attn_scalar": 32}
 _GEMMA |= {"layer_types": ["sliding_attention", "full_attention"], **_DECODER}
+ARCHITECTURES = {
+    "BertModel": "bert",
+    "XLMRobertaModel": "bert",
+    "NomicBertModel": "nomic-bert",
+    "Gemma3TextModel": "gemma-embedding",
+    "Qwen3Model": "qwen3",
+}
 _RANDOM = np.random.default_rng(0)
 _UP, _DOWN = _RANDOM.normal(0, 0.1, (96, 64)), _RANDOM.normal(0, 0.1, (64, 96))
 
@@ -66,7 +73,7 @@ def test_vectors(kind, write_tokenizer, settings, pooling, dense, tmp_path, llam
     theirs, texts = saved(tmp_path / "m", kind, write_tokenizer, **settings), TEXTS[:3]
     write_modules(tmp_path / "m", pooling, 100, dense)
     ours = quantkit.load(f"{tmp_path / 'm'}:F32", backend="reference")
-    assert ours.context == 100
+    assert (ours.context, quantkit.open(f"{tmp_path / 'm'}:F32").architecture) == (100, ARCHITECTURES[kind])
     vectors = ours.embed(texts, normalize=False)
     for text, got in zip(texts, vectors, strict=True):
         ids = (
@@ -101,13 +108,16 @@ def test_a_cross_encoders_scores(kind, write_tokenizer, types, tmp_path):
     np.testing.assert_allclose(got, want, atol=2e-3)
 
 
-def test_qwens_reranker_compares_yes_with_no(tmp_path):
-    folder, tokenizer = tmp_path / "Qwen3-Reranker-tiny", byte_level_tokenizer()
+@pytest.mark.parametrize(("name", "own"), [("Qwen3-Reranker-tiny", ""), ("tuned", "{document}, {query}?")])
+def test_qwens_reranker_compares_yes_with_no(name, own, tmp_path):
+    folder, tokenizer = tmp_path / name, byte_level_tokenizer()
     tokenizer["model"]["vocab"] |= {"yes": 400, "no": 401}
     theirs = saved(folder, "Qwen3ForCausalLM", write_bytes, max_position_embeddings=512, **_DECODER)
     write_json(folder / "tokenizer.json", tokenizer)
+    if own:
+        write_json(folder / "tokenizer_config.json", {"chat_template": [{"name": "rerank", "template": own}]})
     ours = quantkit.load(f"{folder}:F32", backend="reference")
-    prompt = quantkit.open(f"{folder}:F32").metadata["tokenizer.chat_template.rerank"]
+    prompt = own or quantkit.open(f"{folder}:F32").metadata["tokenizer.chat_template.rerank"]
     ids = ours.tokenizer.encode(prompt.format(query="a", document="b c"), add_bos=False)
     logits = theirs(torch.tensor([ids])).logits[0, -1]
     np.testing.assert_allclose(ours.rerank("a", ["b c"]), [logits[400] - logits[401]], atol=5e-3)

@@ -23,6 +23,8 @@ class Gemma4(Decoder):
 
     def __init__(self, config: Config, ops: Ops) -> None:
         super().__init__(config, ops)
+        for encoder in ("v.", "a.", "mm.", "model.vision_tower."):  # Ollama's files hold them
+            ops.skip(encoder)
         self.score_scale = config.number("attention.scale", 0.0) or 1.0
         self.logit_cap = config.number("final_logit_softcapping", 30.0)
         local_size = config.count("attention.key_length_swa", low=2, high=MAX_HEAD_SIZE)

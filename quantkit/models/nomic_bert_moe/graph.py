@@ -5,6 +5,8 @@ from quantkit.models.bert.graph import Bert
 from quantkit.models.config import Config
 from quantkit.reference import formulas
 
+EXPERTS_BIAS = "ffn_exps_sum"
+"""It is added to their weighted sum. llama.cpp's converter drops it."""
 _ACTIVATION = formulas.exact_gelu(formulas.Read(0))
 
 
@@ -22,7 +24,9 @@ class NomicBertMoe(Bert):
             return super().feed_forward(ops, x, index)
         logits = ops.linear(x, f"blk.{index}.ffn_gate_inp", self._router.experts)
         names = f"blk.{index}.ffn_{{}}_exps"
-        return ops.experts(x, logits, None, self._router, names, self.ffn_width, _ACTIVATION)
+        routed = ops.experts(x, logits, None, self._router, names, self.ffn_width, _ACTIVATION)
+        bias = f"blk.{index}.{EXPERTS_BIAS}.bias"
+        return routed + ops.vector(bias, self.width) if ops.has(bias) else routed
 
 
 GRAPH = NomicBertMoe

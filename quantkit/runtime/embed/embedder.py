@@ -1,6 +1,5 @@
 """Packs many texts into each step of an engine, and pools each text's hidden states."""
 
-import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -42,11 +41,6 @@ class Embedder:
         self._passages = Passages(engine.file, tokenizer or Tokenizer(engine.file), engine.context)
         self._lock = ForkSafeLock()
         self._labels = engine.file.get(f"{engine.file.architecture}.classifier.output_labels", list, [])
-        if self._pooling.rows == "cls" and self.reranks and "cls.weight" not in engine.file.tensors:
-            logging.getLogger("quantkit").warning(
-                f"{engine.file.path} lacks the pooler (cls.weight), which llama.cpp's converter drops, so "
-                "its scores are not the original model's. Give quantkit the checkpoint instead."
-            )
 
     def tokenize(self, texts: Sequence[Text], truncate: bool = False) -> list[list[int]]:
         """A text beyond the context raises ContextFullError, or with `truncate` loses its end."""
@@ -69,7 +63,7 @@ class Embedder:
                 f"{self._engine.file.path} is a classifier with {self.width:,} labels. Use a reranker, "
                 "which has one score."
             )
-        return self._checked(self._passages.of_pairs(query, documents, truncate))
+        return self._checked(self._passages.of_pairs(query, documents, truncate, needs_prompt=self.width > 1))
 
     def _checked(self, passages: list[list[int]]) -> list[list[int]]:
         for tokens in passages:

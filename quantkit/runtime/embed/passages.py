@@ -33,11 +33,17 @@ class Passages:
             raise ArgumentError(f"{name} is a {type(text).__name__}. Give a string, or a list of token ids.")
         return self._fitted([], [int(token) for token in text], [], name, truncate)
 
-    def of_pairs(self, query: str, documents: Sequence[str], truncate: bool) -> list[list[int]]:
+    def of_pairs(
+        self, query: str, documents: Sequence[str], truncate: bool, *, needs_prompt: bool
+    ) -> list[list[int]]:
+        """A model that answers yes or no `needs_prompt`, which asks it the question."""
         _check_list(documents, "documents")
         asked, template = self._plain(query), self._file.get(_TEMPLATE_KEY, str, "")
-        if template and "{document}" not in template:
-            raise TemplateError(f"{self._file.path}: {_TEMPLATE_KEY} lacks {{document}}. Convert it again.")
+        if (template or needs_prompt) and len(set(_PLACES.findall(template))) < 2:
+            raise TemplateError(
+                f"{self._file.path} lacks a prompt with {{query}} and {{document}} in it ({_TEMPLATE_KEY}). "
+                "Give the model's checkpoint instead, or store its prompt with `quantkit edit --set`."
+            )
         pairs = []
         for index, document in enumerate(documents):
             if not isinstance(document, str):

@@ -68,7 +68,11 @@ def test_it_converts_to_the_file_that_it_was_made_from(name, tmp_path):
     source = write_encoder(tmp_path / "m.gguf", name)
     checkpoint = checkpoint_of(source)
     assert quantkit.open(checkpoint).architecture == name
-    np.testing.assert_array_equal(vectors(checkpoint), vectors(source))
+    converted = values_of(quantkit.open(checkpoint).path)
+    for key, want in values_of(source).items():
+        np.testing.assert_array_equal(converted[key], want)
+    # Adding the experts' bias, even of 0, changes the order of a sum.
+    np.testing.assert_allclose(vectors(checkpoint), vectors(source), rtol=0, atol=1e-6)
 
 
 def test_the_experts_bias_is_added_once_to_their_sum(tmp_path):

@@ -13,6 +13,7 @@ import ctypes
 import mmap
 import sys
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -31,6 +32,7 @@ from quantkit.kernels.cpu.compiler.values import (
     minimum,
     select,
 )
+from quantkit.kernels.cpu.pieces import write_piece
 from quantkit.kernels.cpu.rowwise import applied, write_row
 from quantkit.kernels.cpu.shapes import BATCH_TOKENS
 from quantkit.reference.formulas import Formula
@@ -262,10 +264,9 @@ def combine(
     *biases: Rows,
     quantize: bool,
 ) -> None:
-    """One job adds up one token's weighted results. `biases`, if given, has a row for each expert."""
-    row = job.index
+    """One job adds up a piece of one token's weighted results. Each of `biases` has a row for each expert."""
 
-    def combined(column: Value) -> Value:
+    def combined(row: Value, column: Value) -> Value:
         total = Variable(addend[row].load(column, GROUP))
         for rank in loop(0, used):
             pair = choices[row][rank]
@@ -275,4 +276,4 @@ def combine(
             total.set(simd.multiply_add(result, weights[row][rank], total.get()))
         return total.get()
 
-    write_row(out[row], quantized[row] if quantize else None, width, combined)
+    write_piece(job, out, quantized if quantize else None, width, lambda row: partial(combined, row))

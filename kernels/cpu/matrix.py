@@ -12,6 +12,7 @@ from quantkit.kernels.cpu.compiler.jit import Call
 from quantkit.kernels.cpu.compiler.memory import GROUP, aligned_zeros, round_up, tiled_bytes, zero_rows
 from quantkit.kernels.cpu.compiler.target import current_target
 from quantkit.kernels.cpu.dequantize import gather_rows
+from quantkit.kernels.cpu.parallel.placement import first_touch
 from quantkit.kernels.cpu.parallel.program import run_once
 from quantkit.kernels.cpu.recoding import RECODED_TYPES
 from quantkit.kernels.cpu.shapes import Batches
@@ -60,6 +61,8 @@ class Matrix:
         stored = RECODED_TYPES[self.ggml_type.name] if recode else self.ggml_type
         shape = len(self.data), tiled_bytes(stored, self.rows, self.columns)
         into = aligned_zeros(shape, np.uint8) if into is None else into.reshape(shape)
+        job_rows = matmul.TILES_PER_JOB * current_target().lanes
+        first_touch(into, self.jobs, shape[1] // round_up(self.rows, GROUP) * job_rows, threads)
         row_bytes = self.data.shape[1] // self.rows
         step = round_up(_REPACK_BYTES // row_bytes + 1, GROUP)
         runs = (

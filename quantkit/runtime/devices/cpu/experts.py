@@ -10,6 +10,7 @@ from quantkit import graph
 from quantkit.kernels.cpu import experts, rowwise
 from quantkit.kernels.cpu.compiler.memory import zero_rows
 from quantkit.kernels.cpu.hadamard import hadamard
+from quantkit.kernels.cpu.pieces import piece_count
 from quantkit.kernels.cpu.shapes import Batches
 from quantkit.runtime.devices.cpu.workspace import Integers
 from quantkit.runtime.devices.device import Floats
@@ -56,7 +57,9 @@ def add_experts(lowering: "Lowering", node: graph.Experts) -> None:
     addend = floats[node.addend] if node.addend else zero_rows(floats[node])
     biases = [by_expert(node.down_bias)] if node.down_bias else []
     chosen = arrays.choices, arrays.weights, router.used, owners
-    lowering.add_rowwise(node, experts.combine, addend, arrays.down, *chosen, *biases)
+    lowering.add_rowwise(
+        node, experts.combine, addend, arrays.down, *chosen, *biases, jobs=piece_count(node.width)
+    )
 
 
 def _add_routing(lowering: "Lowering", node: graph.Experts, owners: Integers) -> Batches:

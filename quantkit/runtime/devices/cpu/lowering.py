@@ -12,6 +12,7 @@ from quantkit.kernels.cpu import rowwise
 from quantkit.kernels.cpu.compiler.jit import Argument, Kernel
 from quantkit.kernels.cpu.compiler.memory import GROUP, round_up, zero_rows
 from quantkit.kernels.cpu.parallel.program import Program
+from quantkit.kernels.cpu.pieces import columnwise, piece_count
 from quantkit.kernels.cpu.shapes import Batches
 from quantkit.runtime.devices.cpu import sparse
 from quantkit.runtime.devices.cpu.attention import add_attention
@@ -65,9 +66,11 @@ class Lowering:
     def forms(self, node: Node) -> _Forms:
         return self.floats[node], self._space.quantized.get(node)
 
-    def add_rowwise(self, node: Node, kernel: Kernel, *inputs: Argument, **constants: object) -> None:
+    def add_rowwise(
+        self, node: Node, kernel: Kernel, *inputs: Argument, jobs: int = 1, **constants: object
+    ) -> None:
         call = rowwise.call(kernel, self.forms(node), node.width, *inputs, **constants)
-        self.stages.add(call, times=self.counts[node].rows)
+        self.stages.add(call, jobs, self.counts[node].rows)
 
     def finish(self, node: Node) -> None:
         """Only row-wise kernels pad and quantize their result for the matmuls that read it."""
@@ -76,14 +79,17 @@ class Lowering:
 
     def add_formula(self, node: graph.Rowwise) -> None:
         operands = [self.floats[each] if isinstance(each, Node) else each for each in node.operands]
-        size = node.width // node.heads if node.heads > 1 and node.formula.uses_heads else 0
-        self.add_rowwise(node, rowwise.elementwise, *operands, formula=node.formula, size=size)
+        if node.formula.uses_heads:
+            size = node.width // node.heads if node.heads > 1 else 0
+            self.add_rowwise(node, rowwise.elementwise, *operands, formula=node.formula, size=size)
+        else:
+            self.add_rowwise(node, columnwise, *operands, jobs=piece_count(node.width), formula=node.formula)
 
     def add_product(self, name: str, out: Floats, forms: _Forms, batches: Batches, **options: Any) -> None:
         matrix = self.device.matrix(name)
         x = forms[1] if matrix.ggml_type.is_quantized else forms[0]
         assert x is not None
-        self.stages.add(matrix.multiply(out, x, batches, **options), matrix.jobs, batches.count)
+        self.stages.add(matrix.multiply(out, x, batches, **options), matrix.jobs, batches.count, matrix.data)
 
     def tap(self, key: str | tuple[str, int], rows: Callable[[], Floats]) -> None:
         def show() -> None:

@@ -11,8 +11,8 @@ from quantkit.runtime.devices.device import Floats, Taps
 if TYPE_CHECKING:
     from quantkit.runtime.devices.cpu.device import CpuDevice
 
-# Python sees Ctrl-C only between native calls, so a step of many rows is replayed a few stages at a time.
-_ROWS_IN_ONE_CALL = 16
+_FEW_ROWS = 16  # up to here a step counts as decoding: memory sets its speed, as with drafts or a few clients
+# Python sees Ctrl-C only between native calls, so a step of more rows is replayed a few stages at a time.
 _STAGES_PER_SLICE = 16
 
 
@@ -21,12 +21,13 @@ class CpuProgram:
         self._segments = segments
         self._lowering = Lowering(device, segments, taps)
         self._passages = [self._lowering.add(segment) for segment in segments]
-        self._stride = _STAGES_PER_SLICE
+        self._stride, self._threads = _STAGES_PER_SLICE, device.threads
 
     def begin(self, step: Step) -> None:
         self._lowering.step.fill(step)
-        few = len(step.tokens) <= _ROWS_IN_ONE_CALL
+        few, device = len(step.tokens) <= _FEW_ROWS, self._lowering.device
         self._stride = len(self._lowering.stages) + 1 if few else _STAGES_PER_SLICE
+        self._threads = device.threads if few else device.batch_threads
 
     def run(self, index: int, inputs: Sequence[Floats]) -> None:
         for node, rows in zip(self._segments[index].inputs, inputs, strict=True):
@@ -43,4 +44,4 @@ class CpuProgram:
 
     def _replay(self, start: int, stop: int) -> None:
         for first in range(start, stop, self._stride):
-            self._lowering.stages.run(first, min(first + self._stride, stop))
+            self._lowering.stages.run(first, min(first + self._stride, stop), self._threads)

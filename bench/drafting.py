@@ -1,59 +1,77 @@
-"""What speculative decoding by prompt lookup gains, on tasks that do and do not repeat their prompt."""
+"""What drafting gains and costs, on text where guesses succeed and where they fail."""
 
 import inspect
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import click
 
 import quantkit
 from bench import common
 from bench.common import COUNT, FILE, median_and_spread, print_table, threads_option
-from bench.standard_models import granite, smollm
-from quantkit.files import read_text
-from quantkit.runtime.generate.drafting import MOST_DRAFTED
+from bench.standard_models import smollm
 from quantkit.runtime.generate.model import Model
 
+_CODE = inspect.getsource(common.output_of)
+_STORY = "Write a long story about a lighthouse keeper."
+_TASKS: dict[str, tuple[str, dict[str, Any]]] = {
+    "Edit code": (
+        f"Rename `words` to `arguments` in this function, and give the whole of it:\n\n{_CODE}",
+        {},
+    ),
+    "Write freely": (_STORY, {}),
+    "Write at temperature 1.5": (_STORY, {"temperature": 1.5, "seed": 1, "top_p": 1, "min_p": 0}),
+}
 
-def _reply(model: Model, task: str, tokens: int, draft_max: int) -> tuple[str, float]:
-    """The text, and its tokens per second after the first."""
-    pieces = model.chat(
-        [{"role": "user", "content": task}], max_tokens=tokens, temperature=0, draft_max=draft_max
-    )
-    first, start = next(pieces), time.perf_counter()
-    rest = "".join(pieces)
-    seconds = time.perf_counter() - start
-    return first + rest, len(model.tokenizer.encode(rest, add_bos=False)) / seconds
+
+def _race(models: Sequence[Model], task: str, options: dict[str, Any]) -> tuple[list[float], str]:
+    """Tokens per second after the first. The models take turns every few tokens, so they meet the same load."""
+    replies = [model.chat([{"role": "user", "content": task}], **options) for model in models]
+    texts, seconds = [[next(reply)] for reply in replies], [0.0] * len(models)
+    while True:
+        length = len(texts[0])
+        for index, reply in enumerate(replies):
+            start = time.perf_counter()
+            texts[index] += [piece for _, piece in zip(range(16), reply, strict=False)]
+            seconds[index] += time.perf_counter() - start
+        if len(texts[0]) == length:
+            break
+    if any(text != texts[0] for text in texts):
+        raise click.ClickException(f"Drafts changed the reply to: {task}")
+    count = len(models[0].tokenizer.encode("".join(texts[0][1:]), add_bos=False))
+    counts = replies[-1].statistics().split("; ")[2:]
+    return [count / each for each in seconds], "".join(counts).removesuffix(" drafted tokens were right")
 
 
 @click.command(context_settings={"show_default": True})
-@click.argument("models", nargs=-1, type=FILE)
-@click.option("-f", "text", type=FILE, required=True, help="Prose; its start is used.")
-@click.option("-n", "tokens", type=COUNT, default=200, help="The most tokens in a reply.")
-@click.option("--rounds", type=COUNT, default=3)
+@click.argument("model", required=False, type=FILE)
+@click.option("-md", "draft", type=FILE, help="A draft model for MODEL.")
+@click.option("-n", "tokens", type=COUNT, default=128, help="The most tokens in a reply.")
+@click.option("--rounds", type=COUNT, default=2)
 @threads_option
-def main(models: Sequence[Path], text: Path, tokens: int, rounds: int, threads: int) -> None:
-    """Time greedy replies of MODELS, by default SmolLM2 and granite, without drafts and with them."""
-    prose, code = read_text(text)[:1500], inspect.getsource(common.output_of)
-    tasks = {
-        "Edit code": f"Rename `words` to `arguments` in this function, and give the whole of it:\n\n{code}",
-        "Summarize": f"Summarize this text:\n\n{prose}",
-        "Write freely": "Write a story about a lighthouse keeper.",
-    }
+def main(model: Path | None, draft: Path | None, tokens: int, rounds: int, threads: int) -> None:
+    """Time the replies of MODEL with no drafts, by default, and with a draft model.
+
+    Without a MODEL, SmolLM2-360M-Instruct has the 135M as its draft, both as Q8_0.
+    """
+    if not model:
+        model, draft = smollm("Q8_0", "360M"), draft or smollm("Q8_0")
+    ways: dict[str, dict[str, Any]] = {"Default": {}} | ({"Draft model": {"draft": draft}} if draft else {})
+    plain = quantkit.load(model, device="cpu", context=2048, threads=threads, spec_type="none")
     rows = []
-    for path in models or [smollm("Q8_0"), granite("Q4_K_M")]:
-        model = quantkit.load(path, device="cpu", threads=threads)
-        for name, task in tasks.items():
-            runs = [_reply(model, task, tokens, most) for _ in range(rounds) for most in (0, MOST_DRAFTED)]
-            replies, speeds = zip(*runs, strict=True)
-            if len(set(replies)) > 1:
-                raise click.ClickException(f"Drafts changed the reply of {path.stem} to: {task}")
-            plain, drafted = speeds[::2], speeds[1::2]
-            cells = [median_and_spread(each, 0) for each in (plain, drafted)]
-            rows.append([path.stem, name, *cells, f"{median(drafted) / median(plain):.2f}"])
-    print_table(["Model", "Task", "Plain, tokens/s", "With drafts", "Ratio"], rows)
+    for way, chosen in ways.items():
+        drafting = quantkit.load(model, device="cpu", context=2048, threads=threads, **chosen)
+        for name, (task, sampling) in _TASKS.items():
+            options = {"temperature": 0, "max_tokens": tokens} | sampling
+            runs = [_race([plain, drafting], task, options) for _ in range(rounds)]
+            cells = [median_and_spread([speeds[index] for speeds, _ in runs], 1) for index in range(2)]
+            ratio = median(speeds[1] / speeds[0] for speeds, _ in runs)
+            rows.append([way, name, *cells, f"{ratio:.2f}", runs[-1][1] or "None tried"])
+    click.echo(f"{model.stem}, {threads} thread(s).")
+    print_table(["Drafts", "Task", "Without, tokens/s", "With", "Ratio", "Right guesses"], rows)
 
 
 if __name__ == "__main__":

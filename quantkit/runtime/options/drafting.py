@@ -70,11 +70,3 @@ class Drafting:
     @property
     def is_asked_for(self) -> bool:
         return bool(self.model or self.named or self.most)
-
-
-@dataclass(frozen=True)
-class LookupOnly(Drafting):
-    """For engines that may never generate: it loads nothing."""
-
-    def allows(self, kind: str) -> bool:
-        return kind == LOOKUP

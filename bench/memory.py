@@ -45,6 +45,7 @@ def memory_row(model: str, context: int, cache_type: str, folder: Path) -> list[
     (folder / "prompt.txt").write_text(prompt, encoding="utf-8")
     (cpu,) = json.loads(output_of(*QUANTKIT, "plan", model, "--json", *options))["devices"]
     planned = cpu["weight_bytes"] - cpu["mapped_bytes"] + cpu["kv_cache_bytes"] + cpu["work_bytes"]
+    planned += cpu["recoded_bytes"]
     run = [*QUANTKIT, "run", model, "--raw", "-n", str(_REPLY_TOKENS), "--temp", "0", *options]
     output_of(*run, "-p", "The kernels are compiled by this run, and the next is measured.")
     peak = peak_anonymous_bytes([*run, "-f", str(folder / "prompt.txt")])

@@ -30,6 +30,8 @@ def lines_of(report: _Report) -> Iterator[str]:
         yield f"Windowed layers: {report['window_cells']:,} cells, and {snapshots}"
     if report["lookup_bytes"] >> 20:
         yield f"Left on disk:    {size_text(report['lookup_bytes'])}, of which only the rows in use are read"
+    if recoded := sum(device["recoded_bytes"] for device in report["devices"]):
+        yield f"Spare RAM:       up to {size_text(recoded)} more is used to decode IQ1 to IQ3 weights faster"
     if report["state_sequences"]:
         copies = f"{report['state_sequences']:,} sequence(s) and {report['state_snapshots']:,} snapshot(s)"
         yield f"State:           {size_text(report['state_bytes'])}, for {copies}, whatever the context"

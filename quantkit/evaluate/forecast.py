@@ -19,6 +19,7 @@ from quantkit.runtime.placement.hardware import gpus_for, host_memory, measured_
 from quantkit.runtime.placement.layout import Placement
 from quantkit.runtime.placement.pins import host_tensors
 from quantkit.runtime.placement.placer import Placer
+from quantkit.runtime.placement.recoding import recoded_matrices
 from quantkit.runtime.placement.traffic import decode_seconds
 from quantkit.runtime.placement.wording import contents_text, expert_layers_on, layers_on
 
@@ -34,6 +35,7 @@ class _Part:
 
     placer: Placer
     layout: Placement
+    recoded: Mapping[str, int]
 
 
 class Forecaster:
@@ -76,7 +78,11 @@ class Forecaster:
             ]
 
     def _parts(self, engine: Engine, least: Engine | None = None) -> list[_Part]:
-        return [_Part(each, each.place(engine.context)) for each in self._placers(engine, least or engine)]
+        weights, parts = Weights(engine.file), []
+        for placer in self._placers(engine, least or engine):
+            layout = placer.place(engine.context)
+            parts.append(_Part(placer, layout, recoded_matrices(layout, weights, self._settings)))
+        return parts
 
     def report(self, name: str, file: GGUFFile) -> dict[str, Any]:
         settings, least = self._settings, None
@@ -155,8 +161,11 @@ class Forecaster:
         for device in {device for part in parts for device in part.layout.used} - self._bandwidths.keys():
             self._bandwidths[device] = measured_bandwidth(device), "measured"
         bandwidths = {device: bandwidth for device, (bandwidth, _) in self._bandwidths.items()}
+        # A CPU that is only described may not recode, and the estimate is a ceiling.
+        weights, is_known = Weights(engine.file), not self._settings.is_described
         return 1 / sum(
-            decode_seconds(part.layout, Weights(engine.file), bandwidths, cached) for part in parts
+            decode_seconds(part.layout, weights, bandwidths, cached, part.recoded if is_known else ())
+            for part in parts
         )
 
     def _device(self, part: _Part, device: str, is_timed: bool) -> dict[str, Any]:
@@ -170,6 +179,7 @@ class Forecaster:
             "work_bytes": share.footprint.work_bytes,
             "capacity_bytes": share.memory.capacity,
             "mapped_bytes": share.footprint.mapped_bytes,
+            "recoded_bytes": sum(part.recoded.values()) if device == CPU else 0,
             "layers": layers_on(layout, device),
             "expert_layers": expert_layers_on(layout, recording, device),
             "holds": contents_text(layout, recording, device),

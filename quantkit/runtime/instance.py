@@ -51,6 +51,7 @@ from quantkit.runtime.placement.caches import CacheSizes
 from quantkit.runtime.placement.hardware import Memory, gpus_for, host_memory
 from quantkit.runtime.placement.layout import Placement
 from quantkit.runtime.placement.placer import Placer
+from quantkit.runtime.placement.recoding import recoded_matrices
 from quantkit.runtime.plan import Plan
 from quantkit.runtime.prefixes import open_archive
 
@@ -185,7 +186,11 @@ class Instance:
         return Placer(self.file, self.recording, self._settings, host, gpus, part, self._least_rows)
 
     def new_device(
-        self, choice: Choice | None = None, capacity: Capacity | None = None, mapped: Collection[str] = ()
+        self,
+        choice: Choice | None = None,
+        capacity: Capacity | None = None,
+        mapped: Collection[str] = (),
+        recoded: Collection[str] = (),
     ) -> Device:
         """By default it has a slot of state for each page, so as many sequences as `first_step` can start."""
         choice = choice or self._settings.choice or best_choice(self._prove_whole)
@@ -197,7 +202,7 @@ class Instance:
             else replace(self._settings.capacity(pages), rows=rows)
         )
         capacity = capacity or replace(whole, state_slots=min(pages, rows))
-        return new_device(choice, Weights(self.file), capacity, self._settings.threads, mapped)
+        return new_device(choice, Weights(self.file), capacity, self._settings.threads, mapped, recoded)
 
     def _prove_whole(self, choice: Choice) -> None:
         from quantkit.runtime.devices.gpu.proof import prove_segments
@@ -233,10 +238,11 @@ class Instance:
 
     def _plan_of(self, layout: Placement, part: Recording) -> Plan:
         announce(layout, part, self._settings)
-        mapped = layout.mapped(Weights(self.file))
+        weights = Weights(self.file)
+        mapped, recoded = layout.mapped(weights), recoded_matrices(layout, weights, self._settings)
         try:
             devices = {
-                name: self.new_device(self._settings.choice_for(name), layout.capacity, mapped)
+                name: self.new_device(self._settings.choice_for(name), layout.capacity, mapped, recoded)
                 for name in dict.fromkeys([*layout.used, *layout.homes])
             }
             ranges = [(devices[name], layers) for name, layers in layout.ranges()]

@@ -104,7 +104,12 @@ def announce(layout: Placement, recording: Recording, settings: Settings) -> Non
 
 
 def new_device(
-    choice: Choice, weights: Weights, capacity: Capacity, threads: int | None, mapped: Collection[str]
+    choice: Choice,
+    weights: Weights,
+    capacity: Capacity,
+    threads: int | None,
+    mapped: Collection[str],
+    recoded: Collection[str],
 ) -> Device:
     if choice.ordinal is not None:
         from quantkit.runtime.devices.gpu.proof import ProvenGpuDevice
@@ -118,4 +123,4 @@ def new_device(
 
     if (threads or 0) > (processors := os.cpu_count() or MAX_THREADS):
         _LOG.warning("More threads than the machine's %d processors only slow it. Use fewer.", processors)
-    return CpuDevice(weights, capacity, int(threads or usable_cores()), mapped)
+    return CpuDevice(weights, capacity, int(threads or usable_cores()), mapped, recoded=recoded)

@@ -1,21 +1,30 @@
 """How many bytes each device reads to decode one token, which bounds the speed."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from quantkit import graph
-from quantkit.graph.weights import Weights
+from quantkit.graph.weights import Form, Weights
 from quantkit.runtime.cache.step import PAGE
+from quantkit.runtime.devices.cpu.memory import stored_form
 from quantkit.runtime.devices.device import Capacity
 from quantkit.runtime.placement.caches import page_bytes
 from quantkit.runtime.placement.layout import Placement
 
 
 def decode_seconds(
-    layout: Placement, weights: Weights, bandwidths: Mapping[str, float], cached: int
+    layout: Placement,
+    weights: Weights,
+    bandwidths: Mapping[str, float],
+    cached: int,
+    recoded: Collection[str],
 ) -> float:
     """For a token after `cached` others, were reading all that it took. The devices take turns."""
+
+    def form(name: str) -> Form:
+        return stored_form(weights.form(name), name in recoded)
+
     return sum(
-        node.traffic(weights.form, _cell_bytes(node, layout.capacity), cached) / bandwidths[device]
+        node.traffic(form, _cell_bytes(node, layout.capacity), cached) / bandwidths[device]
         for device, share in layout.shares.items()
         for node in share.nodes
     )

@@ -45,6 +45,7 @@ from quantkit.format.headers_only import header_of
 from quantkit.format.output import Output
 from quantkit.models.config import MAX_LAYERS
 from quantkit.models.mapping.decoder import OUTPUT
+from quantkit.models.mapping.draft_head import KEEPS_HEAD
 from quantkit.models.mapping.settings import Settings, read_settings
 from quantkit.quantizer.quantization import Quantization
 from quantkit.quantizer.recipes import Recipe, plain_recipe_named
@@ -95,6 +96,11 @@ class Checkpoint:
                 raise ArgumentError(f"The adapter in {self.folder} is merged anyway. Leave --lora out.")
             else:
                 self._peft.append(peft)
+
+    def keep_draft_head(self) -> None:
+        self._describe(self._config.changed({KEEPS_HEAD: True}))
+        if not any(".nextn." in name for name in self.header().tensors):
+            raise ArgumentError(f"{self.name} has no draft head that quantkit runs. Leave --keep-mtp out.")
 
     def _describe(self, config: Settings) -> None:
         # The writer only collects metadata, under gguf's key names and types.

@@ -33,6 +33,7 @@ def convert_model(
     type_name: str | None = None,
     progress: Progress = None,
     adapters: Sequence[ScaledAdapter] = (),
+    keep_mtp: bool = False,
 ) -> None:
     """Convert a checkpoint folder or repository to `target`: as `type_name`, its own :QUANT, or F16."""
     model = parse_spec(spec)
@@ -51,6 +52,8 @@ def convert_model(
             f"{model.location} is not a checkpoint folder. Give the folder that holds config.json and the "
             ".safetensors files; `quantkit quantize` and `quantkit dequant` take GGUF files."
         )
+    if keep_mtp:
+        checkpoint.keep_draft_head()
     checkpoint.merge(adapters)
     checkpoint.convert(target, recipe, progress)
     write_projector(checkpoint, target, recipe, progress)

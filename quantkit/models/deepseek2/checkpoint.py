@@ -6,12 +6,11 @@ from dataclasses import replace
 from gguf import MODEL_TENSOR, GGUFWriter
 
 from quantkit.models.mapping.decoder import NO_BIASES, Decoder, read_decoder
+from quantkit.models.mapping.draft_head import keeps_head, with_head
 from quantkit.models.mapping.experts import add_experts, add_routing
 from quantkit.models.mapping.rope import add_rope
 from quantkit.models.mapping.settings import Settings
 from quantkit.models.mapping.slots import Family, Part, Presence, Slot, Slots, TensorMap
-
-_MOST_PREDICTORS = 64
 
 
 def _describe_v2(config: Settings, writer: GGUFWriter) -> TensorMap:
@@ -48,17 +47,15 @@ def _describe(config: Settings, writer: GGUFWriter) -> TensorMap:
     def block(index: int) -> Slots:
         return model.norms() | attention | (model.feed_forward() if index < dense_blocks else sparse)
 
-    # The blocks after the last guess further tokens; ordinary decoding has no use for them.
-    predictors = min(config.count("num_nextn_predict_layers"), _MOST_PREDICTORS)
-    unused = tuple(f"layers.{model.blocks + index}." for index in range(predictors))
-    return TensorMap(model.blocks, model.vocab_size, model.outer(), block, unused=unused)
+    return with_head(config, writer, model, block)
 
 
 def _add_latent_attention(config: Settings, writer: GGUFWriter, model: Decoder) -> Slots:
     query_rank, latent = config.count("q_lora_rank"), config.get("kv_lora_rank", int)
     plain, rotated = config.get("qk_nope_head_dim", int), config.get("qk_rope_head_dim", int)
     values, heads, width = config.get("v_head_dim", int), model.heads, model.width
-    replace(model, kv_heads=1, key_size=latent + rotated, value_size=latent).add_to(writer)
+    blocks = model.blocks + keeps_head(config)
+    replace(model, blocks=blocks, kv_heads=1, key_size=latent + rotated, value_size=latent).add_to(writer)
     writer.add_q_lora_rank(query_rank)
     writer.add_kv_lora_rank(latent)
     writer.add_key_length_mla(plain + rotated)

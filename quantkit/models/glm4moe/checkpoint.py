@@ -1,19 +1,20 @@
 """GLM-4.5 to 4.7."""
 
+from dataclasses import replace
+
 from gguf import GGUFWriter
 
 from quantkit.models.mapping.decoder import read_decoder, stated
+from quantkit.models.mapping.draft_head import head_if_stored, keeps_head, with_head
 from quantkit.models.mapping.experts import add_experts, add_routing
 from quantkit.models.mapping.rope import add_rope
 from quantkit.models.mapping.settings import Settings
 from quantkit.models.mapping.slots import Family, Presence, Slots, TensorMap
 
-_MOST_PREDICTORS = 64
-
 
 def _describe(config: Settings, writer: GGUFWriter) -> TensorMap:
     model = read_decoder(config, handles=("use_qk_norm", "num_local_experts"))
-    model.add_to(writer)
+    replace(model, blocks=model.blocks + keeps_head(config)).add_to(writer)
     add_rope(config, writer, model.key_size, may_be_partial=True)
     experts = add_experts(config, writer, "n_routed_experts", "moe_intermediate_size")
     add_routing(config.changed({"scoring_func": "sigmoid"}), writer, experts, "scoring_func")
@@ -28,10 +29,7 @@ def _describe(config: Settings, writer: GGUFWriter) -> TensorMap:
     def block(index: int) -> Slots:
         return common | (model.feed_forward() if index < dense_blocks else sparse)
 
-    # The blocks after the last guess further tokens; ordinary decoding has no use for them.
-    predictors = min(config.count("num_nextn_predict_layers"), _MOST_PREDICTORS)
-    unused = tuple(f"layers.{model.blocks + index}." for index in range(predictors))
-    return TensorMap(model.blocks, model.vocab_size, model.outer(), block, unused=unused)
+    return with_head(config, writer, model, block)
 
 
 _DEFAULTS = {
@@ -44,4 +42,6 @@ _DEFAULTS = {
     "norm_topk_prob": True,
     "num_nextn_predict_layers": 1,
 }
-FAMILIES = [Family(("Glm4MoeForCausalLM",), ("glm4_moe",), _describe, _DEFAULTS, ("glm4",))]
+FAMILIES = [
+    Family(("Glm4MoeForCausalLM",), ("glm4_moe",), _describe, _DEFAULTS, ("glm4",), shown_by=head_if_stored)
+]

@@ -5,6 +5,7 @@ from dataclasses import replace
 from gguf import GGUFWriter
 
 from quantkit.models.deepseek2.checkpoint import describe_v3
+from quantkit.models.mapping.draft_head import KEEPS_HEAD
 from quantkit.models.mapping.settings import Settings
 from quantkit.models.mapping.slots import Family, TensorMap
 from quantkit.models.mapping.sparse import add_glm_indexers, leading_count
@@ -13,7 +14,7 @@ from quantkit.models.mapping.sparse import add_glm_indexers, leading_count
 def _describe(config: Settings, writer: GGUFWriter) -> TensorMap:
     config.require_neutral({"indexer_rope_interleave": (True,)})
     dense = leading_count(config, "first_k_dense_replace", "dense", "sparse")
-    plain = describe_v3(config.changed({"first_k_dense_replace": dense}), writer)
+    plain = describe_v3(config.changed({"first_k_dense_replace": dense, KEEPS_HEAD: False}), writer)
     indexers = add_glm_indexers(config, writer)
     return replace(plain, block=lambda index: plain.block(index) | indexers[index])
 

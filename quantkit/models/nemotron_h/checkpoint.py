@@ -1,5 +1,7 @@
 """Nemotron-H and Nemotron Nano 2. A block has just one of Mamba-2, attention and a feed-forward part."""
 
+from dataclasses import replace
+
 from gguf import MODEL_TENSOR, GGUFWriter
 
 from quantkit.models.mapping.decoder import (
@@ -8,6 +10,7 @@ from quantkit.models.mapping.decoder import (
     read_decoder,
     stated,
 )
+from quantkit.models.mapping.draft_head import joining, keeps_head
 from quantkit.models.mapping.recurrent import NO_STEP_LIMIT, add_mamba2
 from quantkit.models.mapping.settings import Settings
 from quantkit.models.mapping.slots import Family, Slot, Slots, TensorMap
@@ -60,7 +63,11 @@ def nemotron_layout(config: Settings, writer: GGUFWriter, hidden: int, feed_forw
     )
     config = config.with_defaults({"head_dim": config.get("attention_head_dim", int, 128)})
     model = read_decoder(config, handles=("hidden_act", "num_local_experts"))
-    model.add_to(writer, [kind == ATTENTION for kind in kinds], [kind in (DENSE, EXPERTS) for kind in kinds])
+    drafts = [True] * (EXPERTS in kinds and keeps_head(config))
+    attends, feeds = [kind == ATTENTION for kind in kinds], [kind in (DENSE, EXPERTS) for kind in kinds]
+    replace(model, blocks=model.blocks + len(drafts)).add_to(writer, attends + drafts, feeds + drafts)
+    if drafts:
+        writer.add_nextn_predict_layers(1)
     writer.add_layer_norm_eps(epsilon)
     writer.add_rope_dimension_count(model.width // model.heads)
     writer.add_rope_scaling_finetuned(False)  # which turns RoPE off
@@ -79,14 +86,27 @@ def nemotron_layout(config: Settings, writer: GGUFWriter, hidden: int, feed_forw
     # Nothing rotates the pairs, but llama.cpp's converter reorders them all the same.
     mixers = {MAMBA: mamba, ATTENTION: model.attention(adjacent_pairs=True, module="mixer")}
 
+    def draft_head() -> Slots:
+        """A block of attention and one of experts become one."""
+        first = joining(model, "final_layernorm") | {MODEL_TENSOR.ATTN_NORM: model.norm("norm")}
+        second = feed_forward | {MODEL_TENSOR.ATTN_POST_NORM: model.norm("norm")}
+        second[MODEL_TENSOR.NEXTN_SHARED_HEAD_NORM] = first.pop(MODEL_TENSOR.NEXTN_SHARED_HEAD_NORM)
+        halves = enumerate((first | mixers[ATTENTION], second))
+        return {
+            kind: replace(slot, module=f"layers.{n}.") for n, half in halves for kind, slot in half.items()
+        }
+
     def block(index: int) -> Slots:
+        if index == model.blocks:
+            return draft_head()
         return {MODEL_TENSOR.ATTN_NORM: model.norm("norm")} | mixers.get(kinds[index], feed_forward)
 
     outer = model.outer() | {
         MODEL_TENSOR.TOKEN_EMBD: Slot((model.vocab_size, model.width), "embeddings.weight"),
         MODEL_TENSOR.OUTPUT_NORM: model.norm("norm_f"),
     }
-    # The draft head is left out, since older builds of llama.cpp refuse a file that has it.
+    if drafts:
+        return TensorMap(model.blocks + 1, model.vocab_size, outer, block, prefixes={model.blocks: "mtp."})
     return TensorMap(model.blocks, model.vocab_size, outer, block, unused=("mtp.",))
 
 

@@ -1,9 +1,10 @@
-"""Qwen3-Next. Its draft head is left out, since older builds of llama.cpp refuse a file that has it."""
+"""Qwen3-Next."""
 
 from dataclasses import replace
 
 from gguf import MODEL_TENSOR, GGUFWriter
 
+from quantkit.models.mapping.draft_head import KEEPS_HEAD
 from quantkit.models.mapping.recurrent import DeltaSizes, convolution
 from quantkit.models.mapping.rope import add_rope
 from quantkit.models.mapping.settings import Settings
@@ -25,7 +26,8 @@ def _describe(config: Settings, writer: GGUFWriter) -> TensorMap:
         MODEL_TENSOR.SSM_BETA_ALPHA: Slot((2 * delta.heads, width), "linear_attn.in_proj_ba.weight"),
         MODEL_TENSOR.SSM_CONV1D: convolution("linear_attn.conv1d", delta.channels, delta.taps),
     }
-    return hybrid_layout(config, writer, model, mixer | delta.slots(width), feed_forward)
+    drafts = config.get(KEEPS_HEAD, bool, False)
+    return hybrid_layout(config, writer, model, mixer | delta.slots(width), feed_forward, drafts)
 
 
 FAMILIES = [

@@ -12,6 +12,7 @@ from quantkit.kernels.cpu.compiler.memory import aligned_zeros
 from quantkit.kernels.cpu.compiler.target import current_target
 from quantkit.kernels.cpu.compiler.values import Pointer, Value, constant, target
 from quantkit.kernels.cpu.dot import IntegerDot
+from quantkit.kernels.cpu.parallel.placement import first_touch
 from quantkit.kernels.cpu.parallel.program import Program
 
 COLD_BYTES = 400 << 20
@@ -63,6 +64,7 @@ def _best_seconds(run: Callable[[], None], tries: int) -> float:
 class Limits:
     def __init__(self, threads: int) -> None:
         data, jobs = aligned_zeros((COLD_BYTES,), np.uint8), COLD_BYTES // _JOB_BYTES
+        first_touch(data[None], jobs, _JOB_BYTES, threads)
         data[:] = 1  # untouched pages would all be the same one
         out, self._readers = aligned_zeros((jobs * simd.CACHE_LINE,), np.uint8), []
         for streams, distance in _STREAMS_AND_DISTANCES:

@@ -69,6 +69,7 @@ def load(
     rope_scale: float | None = None,
     yarn_orig_ctx: int | None = None,
     *,
+    threads_batch: int | None = None,
     rope_freq_base: float | None = None,
     cache_type_k: str | None = None,
     cache_type_v: str | None = None,
@@ -95,7 +96,8 @@ def load(
     """Load any form of MODEL for inference.
 
     `context` is in tokens: by default the trained one, as far as memory allows; 0 asks for all of
-    it. `threads` defaults to the usable physical cores. The RoPE arguments override the file's.
+    it. `threads` defaults to the usable physical cores, and `threads_batch`, for prompts, to `threads`.
+    The RoPE arguments override the file's.
     The KV cache's types are f16, the default, or q8_0. Placement is automatic but for the six arguments that
     mean what `quantkit run`'s -ngl, --cpu-moe, --n-cpu-moe, -ts, -ot and --placement do.
     `lora` is a LoRA adapter's GGUF file or PEFT folder, or a list of such paths and (path, scale) pairs.
@@ -134,6 +136,7 @@ def load(
         override_tensor,
         placement,
         rank_split,
+        threads_batch=threads_batch,
         ctx_checkpoints=ctx_checkpoints,
         cache_ram=cache_ram,
         lora=lora,

@@ -9,6 +9,7 @@ import click
 from quantkit.checks import MAX_CONTEXT
 from quantkit.cli.adapters import adapter_options
 from quantkit.cli.options import (
+    batch_threads_option,
     cache_options,
     device_options,
     placement_options,
@@ -49,6 +50,7 @@ from quantkit.cli.options import (
 @rope_options
 @cache_options
 @threads_option
+@batch_threads_option
 @adapter_options()
 @device_options
 @placement_options

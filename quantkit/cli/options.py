@@ -45,6 +45,15 @@ def threads_option(command: _Command) -> _Command:
     )(command)
 
 
+def batch_threads_option(command: _Command) -> _Command:
+    return click.option(
+        "-tb",
+        "--threads-batch",
+        type=click.IntRange(1, MAX_THREADS),
+        help="CPU threads for prompts.  [default: as -t]",
+    )(command)
+
+
 class FiniteFloat(click.FloatRange):
     """click's ranges let NaN and infinity through."""
 

@@ -12,6 +12,7 @@ from quantkit.cli.adapters import adapter_options
 from quantkit.cli.drafting import drafting_options
 from quantkit.cli.images import projector_options
 from quantkit.cli.options import (
+    batch_threads_option,
     cache_options,
     context_options,
     device_options,
@@ -62,6 +63,7 @@ _BYTES_IN_A_TOKEN = 256  # at most; it only bounds endless input
 @snapshot_options
 @prefix_options
 @threads_option
+@batch_threads_option
 @adapter_options()
 @device_options
 @placement_options

@@ -8,13 +8,13 @@ from typing import Any
 
 import click
 
-from quantkit.checks import MAX_THREADS
 from quantkit.cli.adapters import adapter_options
 from quantkit.cli.drafting import drafting_options
 from quantkit.cli.images import projector_options
 from quantkit.cli.llama_flags import LlamaServerCommand
 from quantkit.cli.options import (
     FiniteFloat,
+    batch_threads_option,
     cache_options,
     context_options,
     device_options,
@@ -55,9 +55,7 @@ _IDLE_SECONDS = 300  # Ollama's
 @snapshot_options
 @prefix_options
 @threads_option
-@click.option(
-    "-tb", "--threads-batch", type=click.IntRange(1, MAX_THREADS), help="The same, if -t is absent."
-)
+@batch_threads_option
 @adapter_options()
 @device_options
 @placement_options
@@ -129,10 +127,7 @@ def _check_several(options: dict[str, Any]) -> None:
 
 
 def _merge_synonyms(options: dict[str, Any]) -> None:
-    batch_threads, shrinking = options.pop("threads_batch"), options.pop("rope_freq_scale")
-    if batch_threads and options["threads"] not in (None, batch_threads):
-        _LOG.warning("Ignoring -tb: the threads of -t compute prompts too.")
-    options["threads"] = options["threads"] or batch_threads
+    shrinking = options.pop("rope_freq_scale")
     if shrinking and options["rope_scale"] not in (None, 1 / shrinking):
         raise click.UsageError("--rope-scale and --rope-freq-scale set the same thing, but differ. Drop one.")
     options["rope_scale"] = options["rope_scale"] or (shrinking and 1 / shrinking)

@@ -202,7 +202,7 @@ class Instance:
             else replace(self._settings.capacity(pages), rows=rows)
         )
         capacity = capacity or replace(whole, state_slots=min(pages, rows))
-        return new_device(choice, Weights(self.file), capacity, self._settings.threads, mapped, recoded)
+        return new_device(choice, Weights(self.file), capacity, self._settings, mapped, recoded)
 
     def _prove_whole(self, choice: Choice) -> None:
         from quantkit.runtime.devices.gpu.proof import prove_segments

@@ -1,18 +1,17 @@
 """Checks that a layout can run on this machine, says what it is, and makes its devices."""
 
 import logging
-import os
 from collections.abc import Collection
 
 import psutil
 
-from quantkit.checks import MAX_THREADS
 from quantkit.errors import ArgumentError, DeviceMemoryError
 from quantkit.format import GGUFFile
 from quantkit.graph.recording import Recording
 from quantkit.graph.weights import Weights
 from quantkit.kernels.backends import Choice
-from quantkit.kernels.cpu.parallel.machine import usable_cores
+from quantkit.kernels.cpu.parallel.machine import usable_cores, usable_cpus
+from quantkit.kernels.cpu.parallel.topology import decoding_cores
 from quantkit.runtime.devices.device import Capacity, Device
 from quantkit.runtime.options.rules import CPU
 from quantkit.runtime.options.settings import Settings
@@ -99,7 +98,7 @@ def announce(layout: Placement, recording: Recording, settings: Settings) -> Non
         _LOG.warning(
             "Using the CPU. %s has %s free, too little for a layer.", most.title, size_text(most.capacity)
         )
-    if CPU not in layout.used and settings.threads:
+    if CPU not in layout.used and (settings.threads or settings.threads_batch):
         _LOG.warning("The whole model is on the GPU, so the thread count has no effect.")
 
 
@@ -107,7 +106,7 @@ def new_device(
     choice: Choice,
     weights: Weights,
     capacity: Capacity,
-    threads: int | None,
+    settings: Settings,
     mapped: Collection[str],
     recoded: Collection[str],
 ) -> Device:
@@ -121,6 +120,8 @@ def new_device(
         return ReferenceDevice(weights, capacity)
     from quantkit.runtime.devices.cpu.device import CpuDevice
 
-    if (threads or 0) > (processors := os.cpu_count() or MAX_THREADS):
-        _LOG.warning("More threads than the machine's %d processors only slow it. Use fewer.", processors)
-    return CpuDevice(weights, capacity, int(threads or usable_cores()), mapped, recoded=recoded)
+    threads = int(settings.threads or decoding_cores())
+    batch_threads = int(settings.threads_batch or settings.threads or usable_cores())
+    if max(threads, batch_threads) > (processors := usable_cpus()):
+        _LOG.warning("Only %d processors may be used, so more threads are slower. Use fewer.", processors)
+    return CpuDevice(weights, capacity, threads, mapped, batch_threads, recoded)

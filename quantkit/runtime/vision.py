@@ -88,11 +88,10 @@ class Vision:
         return self._encoder_on(self._settings.choice_for(CPU))
 
     def _encoder_on(self, choice: Choice) -> Encoder:
-        threads = self._settings.threads
         return Encoder(
             self.projector,
             self.tile_tokens,
-            lambda weights, capacity: new_device(choice, weights, capacity, threads, ()),
+            lambda weights, capacity: new_device(choice, weights, capacity, self._settings, ()),
         )
 
 

@@ -8,6 +8,8 @@ import pytest
 from quantkit.kernels.cpu.parallel import machine
 
 GROUPS, OWN = "sys/fs/cgroup/", "proc/self/cgroup"
+MOUNTS, NEW_MOUNT = "proc/self/mountinfo", "46 36 0:42 / /groups rw - cgroup2 cgroup2 rw"
+OLD_MOUNT = "37 36 0:33 /docker/id /sys/fs/cgroup/both ro master:9 - cgroup cgroup rw,cpu,cpuacct"
 SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
 
 
@@ -43,6 +45,8 @@ def old_quota(folder, microseconds):
         ({OWN: "0::/a/b", GROUPS + "a/cpu.max": "200000 100000", GROUPS + "a/b/cpu.max": "max 100000"}, 2),
         ({OWN: "0::/a/b", GROUPS + "other/cpu.max": "200000 100000"}, 8),
         ({OWN: "5:memory:/x\n3:cpu,cpuacct:/job"} | old_quota("cpu/job", "500000"), 5),
+        ({OWN: "3:cpu,cpuacct:/docker/id/job", MOUNTS: OLD_MOUNT} | old_quota("both/job", "300000"), 3),
+        ({OWN: "0::/a/b", MOUNTS: NEW_MOUNT, "groups/a/cpu.max": "400000 100000"}, 4),
         ({SIBLINGS.format(cpu): f"{cpu // 2 * 2}-{cpu // 2 * 2 + 1}" for cpu in range(32)}, 4),
         ({SIBLINGS.format(cpu): f"{cpu % 16},{cpu % 16 + 16}" for cpu in range(32)}, 8),
     ],

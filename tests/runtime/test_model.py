@@ -122,7 +122,7 @@ def test_an_unknown_option_is_named(model):
 
 
 def test_too_many_threads_get_a_warning(tiny, monkeypatch, caplog):
-    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    monkeypatch.setattr("quantkit.runtime.loading.usable_cpus", lambda: 2)
     quantkit.load(tiny, threads=3)
     assert "2 processors" in caplog.text
 

@@ -51,6 +51,8 @@ class Settings:
     ram: int | None = None
     vram: Sequence[int] | None = None
     """With either, they describe a machine to plan for, which has only the GPUs of `vram`."""
+    threads_batch: int | None = None
+    """For prompts."""
     ctx_checkpoints: int | None = None
     cache_ram: int | None = None
     """In MiB; -1 for no limit."""
@@ -73,8 +75,8 @@ class Settings:
         choice = self.choice
         if self.context is not None:
             check_number("The context", self.context, 0, MAX_CONTEXT, whole=True)
-        if self.threads is not None:
-            check_number("The thread count", self.threads, 1, MAX_THREADS, whole=True)
+        for threads in [count for count in (self.threads, self.threads_batch) if count is not None]:
+            check_number("The thread count", threads, 1, MAX_THREADS, whole=True)
             if choice == Choice("reference"):
                 raise ArgumentError(
                     "The reference backend has no threads of its own. Leave the thread count out."

@@ -91,7 +91,7 @@ class Vision:
         return Encoder(
             self.projector,
             self.tile_tokens,
-            lambda weights, capacity: new_device(choice, weights, capacity, self._settings, ()),
+            lambda weights, capacity: new_device(choice, weights, capacity, self._settings, (), ()),
         )
 
 

@@ -28,7 +28,7 @@ _TASKS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def _race(models: Sequence[Model], task: str, options: dict[str, Any]) -> tuple[list[float], str]:
-    """Tokens per second after the first. The models take turns every few tokens, so they meet the same load."""
+    """Tokens per second after the first. The models take short turns, so that they meet the same load."""
     replies = [model.chat([{"role": "user", "content": task}], **options) for model in models]
     texts, seconds = [[next(reply)] for reply in replies], [0.0] * len(models)
     while True:

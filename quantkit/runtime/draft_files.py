@@ -8,8 +8,12 @@ from quantkit.errors import ArgumentError, FormatError, UnsupportedError
 from quantkit.format import GGUFFile
 from quantkit.graph import Ops
 from quantkit.graph.recording import Architecture, Recording
+from quantkit.graph.weights import Weights
 from quantkit.models.decoder import Decoder
 from quantkit.models.draft_head import WITH_HEADS, DraftHead, has_head
+from quantkit.runtime.devices.cpu import memory as cpu_memory
+from quantkit.runtime.devices.device import Capacity, Footprint
+from quantkit.runtime.devices.gpu import memory as gpu_memory
 from quantkit.runtime.options.drafting import HEAD, Drafting
 from quantkit.runtime.options.settings import Settings
 
@@ -74,6 +78,12 @@ def head_of(file: GGUFFile, model: Architecture, ops: Ops, drafting: Drafting) -
 
 def recording_of(head: DraftHead, ops: Ops) -> Recording:
     return Recording(head, ops, range(head.layer_count, head.layer_count))
+
+
+def footprint_of(file: GGUFFile, recording: Recording, capacity: Capacity, on_gpu: bool) -> Footprint:
+    """With all of it on one device."""
+    segments = [segment for _, segment in recording.cut(dict.fromkeys(recording.stages.values(), 0), {})]
+    return (gpu_memory if on_gpu else cpu_memory).footprint(Weights(file), segments, capacity)
 
 
 def check_vocabularies(file: GGUFFile, draft: GGUFFile) -> None:

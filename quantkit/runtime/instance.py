@@ -30,12 +30,11 @@ from quantkit.reference.types import type_named
 from quantkit.runtime.cache.manager import CacheManager
 from quantkit.runtime.cache.runner import Runner
 from quantkit.runtime.cache.step import CPU_ROWS, GPU_ROWS, pages_for
-from quantkit.runtime.devices.cpu import memory as cpu_memory
 from quantkit.runtime.devices.device import Capacity, Device, Floats
-from quantkit.runtime.devices.gpu import memory as gpu_memory
 from quantkit.runtime.draft_files import (
     check_vocabularies,
     draft_settings,
+    footprint_of,
     head_of,
     is_head_file,
     recording_of,
@@ -128,19 +127,12 @@ class Instance:
 
     def _drafting_bytes(self, *, on_gpu: bool) -> int:
         """What the recording leaves out: all of a draft model, or the work buffers of the head's steps."""
-        memory, rows = (gpu_memory, GPU_ROWS) if on_gpu else (cpu_memory, CPU_ROWS)
-        if draft := self.draft_model:
-            if on_gpu and not draft._settings.placement_options.allows_gpu:
-                return 0
-            model, recording = draft, draft.recording
-        elif self._head:
-            model, recording = self, recording_of(self._head, self.ops)
-        else:
-            return 0
-        segments = [segment for _, segment in recording.cut(dict.fromkeys(recording.stages.values(), 0), {})]
-        capacity = model.caches.capacity(pages_for(model.context), rows)
-        footprint = memory.footprint(Weights(model.file), segments, capacity)
-        return footprint.total if draft else footprint.work_bytes
+        model = self.draft_model or self
+        capacity = model.caches.capacity(pages_for(model.context), GPU_ROWS if on_gpu else CPU_ROWS)
+        if self._head:
+            return footprint_of(self.file, recording_of(self._head, self.ops), capacity, on_gpu).work_bytes
+        is_absent = on_gpu and not model._settings.placement_options.allows_gpu
+        return 0 if is_absent else footprint_of(model.file, model.recording, capacity, on_gpu).total
 
     def _check_cache_types(self) -> None:
         capacity, caches = (

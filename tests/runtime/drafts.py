@@ -61,6 +61,15 @@ def write_guessable(case, path, strength=0.25):
     return case.write(path.with_name(f"guessable-{path.name}"), tensors=tensors)
 
 
+def guesses(model, tokens, further=()):
+    """The head's logits after the tokens, with 5 for the last, and then after each further one."""
+    engine, tokens = model._engine, tokens[:-1]
+    engine.next_logits(tokens, growing=True)
+    sequence = engine.reserve(tokens, len(tokens) + 1 + len(further))
+    drafts = (list(further[:count]) for count in range(len(further) + 1))
+    return np.concatenate([engine.head.logits([(sequence, [*tokens, 5], draft)]) for draft in drafts])
+
+
 class Clock:
     """A step of a model takes 1, and `row` for each further row. A head's or a `cheap` plan's takes less."""
 

@@ -7,21 +7,13 @@ import pytest
 
 import quantkit
 from quantkit.format import open_gguf
+from tests.adapters.test_gguf import write_adapter
 from tests.commands import run_cli
 from tests.runtime.common import F16_CACHE_ERROR, some_tokens
-from tests.runtime.drafts import HEADS, values_of
+from tests.runtime.drafts import HEADS, guesses, values_of
 from tests.tiny_models import CASES
 
 TOKENS = some_tokens(70)
-
-
-def guesses(model, tokens=TOKENS, further=()):
-    """The head's logits after the tokens, and then after each further one."""
-    engine, tokens = model._engine, tokens[:-1]
-    engine.next_logits(tokens, growing=True)
-    sequence = engine.reserve(tokens, len(tokens) + 1 + len(further))
-    drafts = (list(further[:count]) for count in range(len(further) + 1))
-    return np.concatenate([engine.head.logits([(sequence, [*tokens, 5], draft)]) for draft in drafts])
 
 
 def rms(x, gain):
@@ -30,7 +22,7 @@ def rms(x, gain):
 
 @pytest.mark.parametrize("name", HEADS)
 def test_a_head_against_llama_cpp(llama_cpp, tmp_path, name):
-    """NumPy joins embeddings and states. llama.cpp gives the states, and runs the block as a model of its own.
+    """NumPy joins embeddings and states. llama.cpp gives the states, and runs the block as a model.
 
     With the identity for an output matrix, a model's logits are its final states.
     """
@@ -76,7 +68,7 @@ def test_a_head_against_llama_cpp(llama_cpp, tmp_path, name):
         own = rms(own - own.mean() * (name == "nemotron_h_moe"), gain)
         want.append(weights["output.weight"] @ own)
         tokens, hidden = [*tokens, further], np.vstack([hidden, own])
-    got = guesses(quantkit.load(path, backend="reference"), further=[9])
+    got = guesses(quantkit.load(path, backend="reference"), TOKENS, further=[9])
     np.testing.assert_allclose(got, want, rtol=0, atol=F16_CACHE_ERROR)
 
 
@@ -92,12 +84,12 @@ def files(tmp_path_factory):
 
 def test_a_head_in_a_file_of_its_own(files, tmp_path):
     whole, bare, head = files
-    want = guesses(quantkit.load(whole))
-    np.testing.assert_array_equal(guesses(quantkit.load(bare, draft=head)), want)
+    want = guesses(quantkit.load(whole), TOKENS)
+    np.testing.assert_array_equal(guesses(quantkit.load(bare, draft=head), TOKENS), want)
     assert not quantkit.load(bare)._engine.head
     for source, name in ((bare, "m.gguf"), (head, "mtp-m.gguf")):
         (tmp_path / name).write_bytes(source.read_bytes())
-    np.testing.assert_array_equal(guesses(quantkit.load(tmp_path / "m.gguf")), want)
+    np.testing.assert_array_equal(guesses(quantkit.load(tmp_path / "m.gguf"), TOKENS), want)
     assert not quantkit.load(tmp_path / "m.gguf", spec_type="none")._engine.head
 
 
@@ -140,3 +132,12 @@ def test_the_heads_cache_comes_back_with_a_prefix(tmp_path):
         assert model._engine.begin(tokens[:193]) == 192
         model._engine.next_logits(tokens[:193])
         assert np.abs(guesses(model, tokens) - want).max() < 0.1 * want.std()
+
+
+def test_an_adapter_reaches_the_head_through_the_models_states(files, tmp_path):
+    stems, keys = ["blk.1.attn_v", "blk.2.attn_v", "output"], {"general.architecture": "qwen35"}
+    sums = write_adapter(adapter := tmp_path / "a.gguf", files[0], stems, keys=keys)
+    values = values_of(files[0])
+    merged = HEADS["qwen35"].write(tmp_path / "m.gguf", tensors={n: values[n] + sums[n] for n in sums})
+    got, want = quantkit.load(files[0], lora=adapter), quantkit.load(merged)
+    np.testing.assert_allclose(guesses(got, TOKENS), guesses(want, TOKENS), rtol=0, atol=F16_CACHE_ERROR)

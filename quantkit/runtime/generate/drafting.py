@@ -24,7 +24,7 @@ _MOST_GPU_ROWS = 16  # a full GPU has room for only a few rows of logits
 _MARGIN = 1.02  # a forecast must beat a plain step by this
 _HORIZON = 128  # tokens in which a draft model has to earn back its reading of the prompt
 _TRIAL_SHARE = 0.005  # of the time, for seeing whether a network that did not pay does now
-_USUAL_LAG = 4
+_USUAL_LAG = 2
 _CONFIDENCE_STEPS = 4
 
 _Chances: TypeAlias = Mapping[Stream, list[float]]
@@ -161,7 +161,7 @@ class Drafter:
     def _next(
         self, guesser: Guesser, drafts: Mapping[Stream, list[Guess]], rows: int, usual_seconds: float
     ) -> dict[Stream, Guess]:
-        start, fresh = perf_counter(), {}
+        start, fresh, is_reading = perf_counter(), {}, not all(stream.is_read for stream in drafts)
         try:
             logits = guesser.logits(
                 {stream: [guess.token for guess in own] for stream, own in drafts.items()}
@@ -171,7 +171,7 @@ class Drafter:
                 stream.most = 0
             return {}
         for stream, row in zip(drafts, logits[:, : self._vocabulary], strict=True):
-            stream.idle, token = 0.0, int(row.argmax())
+            stream.idle, stream.is_read, token = 0.0, True, int(row.argmax())
             # Tokens far behind add nothing to the sum. NaN leaves none.
             total = float(np.exp(row[row > row[token] - 8] - row[token]).sum())
             if total and (confidence := 1 / total) >= self._options.least_probability:
@@ -179,6 +179,5 @@ class Drafter:
                 usual = stream.chance(_NETWORK, guesser.usual_chance)
                 fresh[stream] = Guess(token, (_NETWORK, level), (confidence + usual) / 2)
         self._guess_costs.add(rows, seconds := perf_counter() - start)
-        is_reading = rows > _MOST_ROWS * len(drafts) and isinstance(guesser, ModelGuesser)
         self._guess_seconds += usual_seconds if is_reading else seconds
         return fresh

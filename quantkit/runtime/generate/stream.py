@@ -25,6 +25,8 @@ class Stream:
         self.drafted = self.accepted = 0
         self.idle = 0.0
         """The seconds of its steps since a network last guessed for it."""
+        self.is_read = False
+        """Whether the network has been through its prompt."""
         self._lookup = Lookup(tokens) if looks_up else None
         self._tallies: dict[Hashable, tuple[float, float]] = {}
         self._open: list[tuple[int, list[Guess], Hashable]] = []

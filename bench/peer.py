@@ -100,7 +100,7 @@ class Peer:
     def _running(self, chunks: int) -> list[object]:
         return ["-c", 512, "-b", 512, "--chunks", chunks, "-t", self.threads]
 
-    def divergence(self, model: Path, base: Path, text: Path, chunks: int) -> Figures:
+    def divergence(self, model: Path, base: Path, text: Path, chunks: int, *options: str) -> Figures:
         """The mean KL divergence, as `kl`, and its standard `error`. Empty if llama.cpp cannot run it."""
         logits = self.folder / f"logits-{state(base, text, chunks)}"
         run = [self.programs / "llama-perplexity", *self._running(chunks), "--kl-divergence-base"]
@@ -109,12 +109,12 @@ class Peer:
             partial.replace(logits)
 
         def measure() -> Figures:
-            words = [str(word) for word in (*run, logits, "--kl-divergence", "-m", model)]
+            words = [str(word) for word in (*run, logits, "--kl-divergence", "-m", model, *options)]
             done = subprocess.run(words, capture_output=True, encoding="utf-8", errors="replace")
             found = re.search(r"Mean +KLD: +(-?[\d.]+) +± +([\d.]+)", done.stdout + done.stderr)
             return {"kl": float(found[1]), "error": float(found[2])} if found and not done.returncode else {}
 
-        name = f"kl-{state(model, logits)}"
+        name = f"kl-{state(model, logits, *options)}"
         return self.kept(name, measure) or self.kept(name, measure, afresh=True)
 
 

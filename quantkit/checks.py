@@ -11,7 +11,7 @@ MAX_SLOTS = 256
 MAX_SNAPSHOTS = 1024
 MAX_IMAGE_TOKENS = 16384
 MAX_THREADS = 1024
-CACHE_TYPES = ("f16", "q8_0")
+CACHE_TYPES = ("f16", "q8_0", "q4_0")
 POOLINGS = ("none", "mean", "cls", "last", "rank")  # in the order of GGUF's pooling_type
 
 

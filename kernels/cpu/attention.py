@@ -15,16 +15,12 @@ Sinks    are where the softmax of the first split starts from: a score of weight
 Counts   (blocks * workers, workers, splits in use, rows of the step).
 """
 
-from typing import NamedTuple
-
-import numpy as np
-
+from quantkit.kernels.cpu.attention_span import MOST_QUERIES, Ahead, Span
 from quantkit.kernels.cpu.compiler import simd
-from quantkit.kernels.cpu.compiler.flow import Variable, in_batches, loop, when
+from quantkit.kernels.cpu.compiler.flow import in_batches, loop, when
 from quantkit.kernels.cpu.compiler.jit import Job, kernel
 from quantkit.kernels.cpu.compiler.memory import GROUP, X_BLOCK_WORDS
 from quantkit.kernels.cpu.compiler.values import (
-    Index,
     Pointer,
     Rows,
     Value,
@@ -34,11 +30,10 @@ from quantkit.kernels.cpu.compiler.values import (
     select,
     target,
 )
-from quantkit.kernels.cpu.kv_cache import Page
+from quantkit.kernels.cpu.kv_rounding import transformed
 from quantkit.kernels.cpu.rowwise import finish_row
 from quantkit.kernels.cpu.shapes import KV_SPLITS, SPAN, Heads
 
-_MOST_QUERIES = 6
 _NO_SCORE = -1e30  # finite, so that subtracting it from itself is not NaN
 
 
@@ -55,18 +50,24 @@ def attend(
     pages: Rows,
     counts: Pointer,
     kv_heads: Value,
+    parts: Value,
+    threads: Value,
     sinks: Pointer,
     *,
     heads: Heads,
     has_sinks: bool,
     soft_cap: float,
 ) -> None:
-    """One job is one worker on one part of the queries that one block has for one KV head."""
-    part, outer = job.index % heads.parts, job.index // heads.parts
+    """One job is one worker on one part of the queries that one block has for one KV head.
+
+    Parts beyond `heads.parts` read the same keys again, so they are used only to give each thread a job.
+    """
+    part, outer = job.index % parts, job.index // parts
     head, rest, workers = outer // counts[0], outer % counts[0], counts[1]
     block = blocks[rest // workers]
-    all_queries, unit = block[1] * heads.group, heads.parts * _MOST_QUERIES
-    part_size = (all_queries + (unit - 1)) // unit * _MOST_QUERIES
+    used = maximum(minimum((threads - 1) // (kv_heads * counts[0]) + 1, parts), heads.parts)
+    all_queries, unit = block[1] * heads.group, select(used > heads.parts, 1, as_index(MOST_QUERIES))
+    part_size = ((all_queries - 1) // (used * unit) + 1) * unit
     begin, end = part * part_size, minimum((part + 1) * part_size, all_queries)
     first_query, stride = block[0] * heads.group, as_index(heads.partial_stride)
     totals = Rows(partial[head], stride).starting_at(first_query, 0)
@@ -75,7 +76,7 @@ def attend(
     def start_of(split: Value) -> Value:
         return (first_span + ((split - first_span) & (KV_SPLITS - 1))) * SPAN
 
-    for split in loop(rest % workers, counts[2], workers):
+    for split in loop(rest % workers, select(begin < end, counts[2], 0), workers):
         with when((workers > 1) | split.equals(0) | (start_of(split) < stop)):
             slot = select(workers > 1, split, minimum(split, 1))
             results = totals.starting_at(slot * counts[3] * heads.group, 0)
@@ -89,10 +90,10 @@ def attend(
             for start in loop(start_of(split), stop, KV_SPLITS * SPAN):
                 # The last span of a split is probably followed by the first of the next split.
                 following = start + KV_SPLITS * SPAN
-                ahead = _Ahead(table, select(following < stop, following, start_of(split + 1)), stop - 1)
+                ahead = Ahead(table, select(following < stop, following, start_of(split + 1)), stop - 1)
                 own_pages = table + start // heads.page
-                span = _Span(heads, keys, values, own_pages, ahead, kv_heads, head, job.scratch, soft_cap)
-                for first, size in in_batches(begin, end, [_MOST_QUERIES, heads.group % _MOST_QUERIES, 1]):
+                span = Span(heads, keys, values, own_pages, ahead, kv_heads, head, job.scratch, soft_cap)
+                for first, size in in_batches(begin, end, [MOST_QUERIES, heads.group % MOST_QUERIES, 1]):
                     rows = [block[0] + (first + i) // heads.group for i in range(size)]
                     bounds = [(maximum(firsts[row] - start, 0), stops[row] - start) for row in rows]
                     inputs = queries[head] + (first_query + first) * heads.key_stride
@@ -113,148 +114,6 @@ def _fold(total: Pointer, split: Pointer, heads: Heads) -> None:
         sums = total.load(column, target().lanes) * old
         total[column] = simd.multiply_add(split.load(column, target().lanes), new, sums)
     total[size] = largest
-
-
-class _Ahead(NamedTuple):
-    """The span that this thread takes next, in a sequence with these pages."""
-
-    pages: Pointer
-    start: Value
-    last_position: Value
-
-
-class _Span:
-    """The steps that fold one span into the running softmax of a few queries, through scores in scratch."""
-
-    def __init__(
-        self,
-        heads: Heads,
-        keys: Rows,
-        values: Rows,
-        pages: Pointer,
-        ahead: _Ahead,
-        kv_heads: Value,
-        head: Value,
-        scratch: Pointer,
-        soft_cap: float,
-    ) -> None:
-        self._heads, self._keys, self._values, self._soft_cap = heads, keys, values, soft_cap
-        self._pages, self._ahead, self._kv_heads, self._head = pages, ahead, kv_heads, head
-        self._scores = scratch.view(np.float32)
-        self._lanes = target().lanes
-        self._vectors = 4 if target().has_avx512 else 2  # what the registers hold for each of six queries
-        self._width = self._lanes * self._vectors
-
-    def _is_decoding(self, queries: int) -> bool:
-        """Then the cache is cold. Values are fetched while keys are used, and then the next keys."""
-        return queries < _MOST_QUERIES or self._heads.group >= _MOST_QUERIES
-
-    def absorb(self, queries: Pointer, results: Rows, bounds: list[tuple[Value, Value]]) -> None:
-        """Each query has its bounds, which count from the start of the span."""
-        lowest, end = bounds[0][0], minimum(bounds[-1][1], SPAN)
-        begin = lowest // self._heads.page * self._heads.page
-        with when(lowest < end):
-            score = self._score_latents if self._heads.latent else self._score
-            score(queries, len(bounds), begin, end)
-            fades = [self._soften(i, results[i], *own, begin, end) for i, own in enumerate(bounds)]
-            self._weigh(results, fades, lowest, begin, end)
-
-    def _page(self, position: Value, ahead: bool = False) -> tuple[Page, Page]:
-        if ahead:
-            position = minimum(self._ahead.start + position, self._ahead.last_position)
-        row = (self._ahead.pages if ahead else self._pages)[
-            position // self._heads.page
-        ] * self._kv_heads + self._head
-        return Page.pair(self._keys[row], self._values[row], self._heads)
-
-    def _at(self, query: int, position: Index) -> Pointer:
-        return self._scores + query * SPAN + position
-
-    def _zeros(self, queries: int) -> list[list[Variable]]:
-        return [[Variable(simd.zeros(self._lanes)) for _ in range(self._vectors)] for _ in range(queries)]
-
-    def _score(self, queries: Pointer, size: int, begin: Value, end: Value) -> None:
-        heads, offsets = self._heads, range(0, self._width, self._lanes)
-        run = GROUP if heads.quantized_keys else heads.key_size
-        for position in loop(begin, end, self._width):
-            (keys, values), within, sums = self._page(position), position % heads.page, self._zeros(size)
-            for first in loop(0, heads.key_size, run):
-                columns = [keys.columns(first, within + offset) for offset in offsets]
-                for index in loop(first, first + run):
-                    if self._is_decoding(size):
-                        values.prefetch(within * heads.value_stride + index * self._width, self._width)
-                    factors = [queries[query * heads.key_stride + index] for query in range(size)]
-                    _add_products(sums, factors, [column(index) for column in columns])
-            for query, totals in enumerate(sums):
-                for offset, total in zip(offsets, totals, strict=True):
-                    self._at(query, position)[offset] = total.get()
-
-    def _score_latents(self, queries: Pointer, size: int, begin: Value, end: Value) -> None:
-        """Their rows are so long that a horizontal sum for each score costs little."""
-        heads, lanes = self._heads, self._lanes
-        run = GROUP if heads.quantized_keys else lanes
-        for position in loop(begin, end, self._vectors):
-            (keys, _), within, sums = self._page(position), position % heads.page, self._zeros(size)
-            for first in loop(0, heads.key_stride, run):
-                for offset in range(0, run, lanes):
-                    factors = [
-                        queries.load(first + (i * heads.key_stride + offset), lanes) for i in range(size)
-                    ]
-                    vectors = [keys.row(within + i, first, offset) for i in range(self._vectors)]
-                    _add_products(sums, factors, vectors)
-            for query, totals in enumerate(sums):
-                for offset, total in enumerate(totals):
-                    self._at(query, position)[offset] = simd.total(total.get())
-
-    def _soften(
-        self, query: int, result: Pointer, start: Value, stop: Value, begin: Value, end: Value
-    ) -> Value:
-        """Turn scores into weights, zero outside `start` to `stop`. Give how much earlier spans fade."""
-        lanes, state = self._lanes, result + self._heads.value_stride
-        best, weights = Variable(state[0].broadcast(lanes)), Variable(simd.zeros(lanes))
-        for position in loop(begin, end, lanes):
-            scores = self._at(query, position).load(0, lanes)
-            if self._soft_cap:
-                scores = self._soft_cap - 2 * self._soft_cap / (simd.exp(scores * (2 / self._soft_cap)) + 1.0)
-            scores = select(simd.below(stop - position, lanes), scores, -np.inf)
-            scores = select(simd.below(start - position, lanes), -np.inf, scores)
-            self._at(query, position)[0] = scores
-            best.set(maximum(best.get(), scores))
-        largest = simd.reduce(best.get(), maximum)
-        for position in loop(begin, end, lanes):
-            weight = simd.exp(self._at(query, position).load(0, lanes) - largest)
-            self._at(query, position)[0] = weight
-            weights.set(weights.get() + weight)
-        fade = simd.exp(state[0] - largest)
-        state[0], state[1] = largest, simd.multiply_add(state[1], fade, simd.total(weights.get()))
-        return fade
-
-    def _weigh(self, results: Rows, fades: list[Value], lowest: Value, begin: Value, end: Value) -> None:
-        heads, lanes = self._heads, self._lanes
-        for first, width in in_batches(
-            0, heads.value_stride, [self._width, heads.value_stride % self._width]
-        ):
-            offsets, part = range(0, width, lanes), results.starting_at(0, first)
-            sums = [
-                [Variable(part[i].load(o, lanes) * fade) for o in offsets] for i, fade in enumerate(fades)
-            ]
-            for start in loop(begin, end, heads.page):
-                _, values = self._page(start)
-                keys, _ = self._page(start, ahead=True)
-                for position in loop(maximum(lowest - start, 0), minimum(end - start, heads.page)):
-                    if self._is_decoding(len(fades)) and not heads.latent:
-                        keys.prefetch(first * heads.page + position * width, width)
-                    factors = [self._at(query, start)[position] for query in range(len(fades))]
-                    _add_products(sums, factors, [values.row(position, first, offset) for offset in offsets])
-            for query, totals in enumerate(sums):
-                for offset, total in zip(offsets, totals, strict=True):
-                    part[query][offset] = total.get()
-
-
-def _add_products(sums: list[list[Variable]], factors: list[Value], vectors: list[Value]) -> None:
-    for factor, row in zip(factors, sums, strict=True):
-        for vector, total in zip(vectors, row, strict=True):
-            total.set(simd.multiply_add(vector, factor, total.get()))
 
 
 @kernel("out", "quantized", "partial")
@@ -282,7 +141,8 @@ def merge(
         for worker in loop(1, counts[1]):
             _fold(slots[0], slots[worker], heads)
         weights = slots[0][heads.value_stride + 1]
-        out[row][query_head * heads.value_size] = slots[0].load(0, heads.value_size) * (1.0 / weights)
+        result = slots[0].load(0, heads.value_size) * (1.0 / weights)
+        out[row][query_head * heads.value_size] = transformed(result, heads.values.block, job.scratch)
     column = first * heads.value_size
     own_quantized = quantized[row] + column // GROUP * X_BLOCK_WORDS if quantize else None
     finish_row(out[row] + column, own_quantized, width // pieces)

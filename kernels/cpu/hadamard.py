@@ -8,6 +8,15 @@ from quantkit.kernels.cpu.compiler.values import Rows, Value, constant
 from quantkit.kernels.cpu.rowwise import finish_row
 
 
+def butterflies(values: Value, block: int) -> Value:
+    """The transform of each block of a vector's lanes, not normalized."""
+    for distance in (1 << step for step in range(block.bit_length() - 1)):
+        own_sign = constant([-1.0 if lane & distance else 1.0 for lane in range(values.lanes)], values.dtype)
+        partners = values.shuffle([lane ^ distance for lane in range(values.lanes)])
+        values = simd.multiply_add(values, own_sign, partners)
+    return values
+
+
 @kernel("out", "quantized")
 def hadamard(
     job: Job,
@@ -34,11 +43,7 @@ def hadamard(
         values = source.load(column, GROUP) * block**-0.5
         for factors in signs:
             values *= factors[0].load(column, GROUP)
-        for distance in (each for each in distances if each < GROUP):
-            own_sign = constant([-1.0 if lane & distance else 1.0 for lane in range(GROUP)], values.dtype)
-            partners = values.shuffle([lane ^ distance for lane in range(GROUP)])
-            values = simd.multiply_add(values, own_sign, partners)
-        row[column] = values
+        row[column] = butterflies(values, min(block, GROUP))
     for distance in (each for each in distances if each >= GROUP):
         for pair in loop(0, width // 2, GROUP):
             first = pair + (pair & -distance)

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.kernels.cpu.compiler.memory import GROUP, integer_rows, round_up
+from quantkit.reference.kv_cache import F16, CacheFormat
 
 BATCH_TOKENS = 128  # a multiple of every count of tokens that registers hold, and half of a full step
 
@@ -57,9 +58,8 @@ class Heads:
     value_size: int
     page: int
     """Positions in a page: a multiple of 64 that divides SPAN."""
-    quantized_keys: bool = False
-    """As q8_0, not f16."""
-    quantized_values: bool = False
+    keys: CacheFormat = F16
+    values: CacheFormat = F16
     latent: bool = False
     """A value is the start of its key, and only keys are kept."""
 
@@ -89,13 +89,11 @@ class Heads:
     @property
     def page_bytes(self) -> tuple[int, int]:
         """Of one KV head's keys, and of its values."""
-
-        def stored(size: int, quantized: bool) -> int:
-            return self.page * (size + 2 * size // GROUP if quantized else 2 * size)
-
         if self.latent:
-            return stored(self.key_stride, self.quantized_keys), 0
-        return stored(self.key_size, self.quantized_keys), stored(self.value_stride, self.quantized_values)
+            return self.page * self.keys.row_bytes(self.key_stride), 0
+        return self.page * self.keys.row_bytes(self.key_size), self.page * self.values.row_bytes(
+            self.value_stride
+        )
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from functools import cache
 
 from quantkit.kernels.cuda.source import CudaKernel
 from quantkit.kernels.gpu.launch import blocks_for
+from quantkit.reference.kv_cache import CacheFormat, cache_formats
 
 THREADS = 128
 TOKEN_THREADS = 256
@@ -32,8 +33,8 @@ class Heads:
     window: int | None = None
     latent: bool = False
     """A value is the start of its key."""
-    key_q8: bool = False
-    value_q8: bool = False
+    key_type: str = "f16"
+    value_type: str = "f16"
     axes: bool = False
     """Pairs turn by different coordinates."""
     capped: bool = False
@@ -44,11 +45,15 @@ class Heads:
     def count(self) -> int:
         return self.kv_heads * self.group
 
+    @property
+    def formats(self) -> tuple[CacheFormat, CacheFormat]:
+        return cache_formats(self.key_type, self.value_type, self.key_size, self.value_size, self.latent)
+
     def cache_bytes(self, page_count: int) -> list[int]:
         """Of the keys, and of the values unless they are latent."""
-        parts = [(self.key_size, self.key_q8), (self.value_size, self.value_q8)][: 1 if self.latent else 2]
+        parts = [*zip((self.key_size, self.value_size), self.formats, strict=True)][: 1 if self.latent else 2]
         cells = page_count * self.page * self.kv_heads
-        return [cells * (size // 32 * 34 if is_q8 else 2 * _room(size)) for size, is_q8 in parts]
+        return [cells * own.row_bytes(_room(size)) for size, own in parts]
 
     def scratch_bytes(self, rows: int) -> int:
         """The most workspace that a step takes on any card."""
@@ -68,7 +73,15 @@ def _room(size: int) -> int:
 
 def _kernel(name: str, threads: int, heads: Heads, **constants: int) -> CudaKernel:
     sizes = {"key_size": heads.key_size, "value_size": heads.value_size, "page": heads.page}
-    types = {"key_q8": heads.key_q8, "value_q8": heads.key_q8 if heads.latent else heads.value_q8}
+    keys, values = heads.formats
+    peaks = keys.peaks or values.peaks
+    types = {
+        "key_bits": keys.bits,
+        "key_block": keys.block,
+        "value_bits": values.bits,
+        "value_block": values.block,
+    }
+    types |= {"peaks_start": peaks.start, "peaks_stop": peaks.stop, "peaks_step": peaks.step}
     counts = {"kv_heads": heads.kv_heads, "group": heads.group}
     return CudaKernel.of(name, threads, None, **counts, **sizes, **types, latent=heads.latent, **constants)
 
@@ -111,7 +124,7 @@ def prompt_kernel(heads: Heads, architecture: int, shared_limit: int) -> CudaKer
     """With the most warps and the longest tile that shared memory and registers hold."""
     if not suits_tensor_cores(heads, architecture, 8):
         return None
-    step = 16 if heads.value_size % 32 else 32
+    step = max(16 if heads.value_size % 32 else 32, heads.formats[1].block)
     width = max(size for size in range(step, 257, step) if _room(heads.value_size) % size == 0)
     for warps, tile in ((4, 64), (4, 32), (2, 32), (2, 16)):
         tiles = 2 * ((16 * warps + tile) * (_room(heads.key_size) + 8) + tile * (width + 8))
@@ -133,8 +146,9 @@ def attention_kernels(architecture: int) -> list[CudaKernel]:
     """For heads of common models, on the card of that capability with the least shared memory."""
     models = (
         Heads(32, 1, 128, 128, 64, range(128)),
-        Heads(4, 8, 128, 128, 64, range(64), neox=True, normed=True, key_q8=True, value_q8=True),
-        Heads(8, 2, 64, 64, 64, range(64), key_q8=True),
+        Heads(4, 8, 128, 128, 64, range(64), neox=True, normed=True, key_type="q8_0", value_type="q8_0"),
+        Heads(8, 2, 64, 64, 64, range(64), key_type="q8_0", value_type="q4_0"),
+        Heads(8, 4, 128, 128, 64, range(128), key_type="q4_0", value_type="q4_0"),
         Heads(4, 2, 256, 256, 64, range(256), neox=True, normed=True, window=1024),
         Heads(1, 128, 576, 512, 64, range(512, 576), latent=True),
         Heads(4, 2, 256, 256, 64, range(256), neox=True, capped=True),

@@ -4,6 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from quantkit import graph
 from quantkit.errors import ArgumentError
 from quantkit.graph import Node, Ops
@@ -93,6 +96,12 @@ class Plan(Stores):
             if any(node.state for segment in own for node in segment.nodes)
         )
         self._state_slots = min(slots, default=None)
+        pages = (
+            device.capacity.page_count
+            for device, own in self._segments.items()
+            if any(node.cache for segment in own for node in segment.nodes)
+        )
+        self._page_count = min(pages, default=None)
         super().__init__(self._segments)
         self._load()
 
@@ -118,6 +127,13 @@ class Plan(Stores):
             )
         if rows > self.rows:
             raise ArgumentError(f"A step has {rows} rows. Give 1 to {self.rows}.")
+        if self._page_count is not None and len(step.pages) > self._page_count:
+            raise ArgumentError(
+                f"A step has {len(step.pages)} sequences, but the KV cache has {self._page_count} page(s), "
+                "and each needs its own. Give fewer sequences, or load with a larger context."
+            )
+        if step.spans is not None:
+            _check_spans(step.spans[:, 1], step)
         if self._state_slots is not None:
             _check_state_runs(step, self._state_slots)
         if self._revision != self._latest_revision():
@@ -142,6 +158,17 @@ class Plan(Stores):
                 for node in filter(self._shown.__contains__, action.nodes):
                     self._shown[node](on_host[node])
         return on_host[self._recording.output]
+
+
+def _check_spans(stops: NDArray[np.int64], step: Step) -> None:
+    """A row would see cells that nothing has written yet."""
+    ends = np.zeros(len(step.pages), np.int64)
+    np.maximum.at(ends, step.sequences, step.positions + 1)
+    for row in np.flatnonzero((stops > ends[step.sequences]) | (stops <= step.positions))[:1]:
+        raise ArgumentError(
+            f"The span of the row at position {step.positions[row]} stops at {stops[row]}, and the step "
+            f"at {ends[step.sequences[row]]}. Give spans that hold their rows and end within the step."
+        )
 
 
 def _check_state_runs(step: Step, slots: int) -> None:

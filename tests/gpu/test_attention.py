@@ -15,7 +15,8 @@ from quantkit.kernels.gpu.gpu import Workspace
 from quantkit.kernels.gpu.launch import Rows
 from quantkit.kernels.gpu.matrix import Norm
 from quantkit.reference.decode import decode
-from quantkit.reference.operations import nearest_q8_0
+from quantkit.reference.kv_cache import nearest_q4_0
+from quantkit.reference.operations import hadamard, nearest_q8_0
 from quantkit.reference.types import type_named
 from quantkit.runtime.cache.step import PAGE, PageTable, pages_for
 from quantkit.runtime.devices.device import Capacity
@@ -36,17 +37,19 @@ F16_ERROR, Q8_0_ERROR = 4e-3, 4e-2
 HALF_NMSE = 2**-20  # queries and weights are rounded to halves
 
 LLAMA = Heads(2, 1, 128, 128, PAGE, range(128))
-QWEN = Heads(1, 11, 64, 96, PAGE, range(32), neox=True, normed=True, key_q8=True, value_q8=True)
-GEMMA = Heads(1, 2, 256, 256, PAGE, range(256), neox=True, window=70, value_q8=True)
-LATENT = Heads(1, 3, 576, 512, PAGE, range(512, 576), latent=True, key_q8=True)
+QWEN = Heads(1, 11, 64, 96, PAGE, range(32), neox=True, normed=True, key_type="q8_0", value_type="q8_0")
+GEMMA = Heads(1, 2, 256, 256, PAGE, range(256), neox=True, window=70, value_type="q8_0")
+LATENT = Heads(1, 3, 576, 512, PAGE, range(512, 576), latent=True, key_type="q8_0")
 ODD = Heads(2, 3, 22, 10, PAGE, range(12), neox=True, window=9)
 REAL = {
     "llama-2-7b": replace(LLAMA, kv_heads=32),
     "llama-3-70b": replace(LLAMA, kv_heads=8, group=8),
-    "ling": Heads(4, 4, 128, 128, PAGE, range(64), neox=True, normed=True, key_q8=True, value_q8=True),
+    "ling": Heads(
+        4, 4, 128, 128, PAGE, range(64), neox=True, normed=True, key_type="q8_0", value_type="q8_0"
+    ),
     "granite": Heads(8, 2, 64, 64, PAGE, range(64)),
     "gemma-3": Heads(4, 2, 256, 256, PAGE, range(256), neox=True, normed=True, window=1024),
-    "deepseek": replace(LATENT, group=128, key_q8=False),
+    "deepseek": replace(LATENT, group=128, key_type="f16"),
 }
 
 
@@ -103,8 +106,8 @@ class Bench:
         )
 
         q = self.rotated(q, self.gains[0], step.positions).reshape(rows, heads.kv_heads, heads.group, -1)
-        k = cached(self.rotated(k, self.gains[1], step.positions), heads.key_q8)
-        v = k[..., : heads.value_size] if heads.latent else cached(v, heads.value_q8)
+        k = cached(self.rotated(k, self.gains[1], step.positions), heads.formats[0])
+        v = k[..., : heads.value_size] if heads.latent else cached(v, heads.formats[1])
         for number, name in enumerate(lengths):
             (own,) = np.nonzero(step.sequences == number)
             old = self.kept.get(name, (k[:0], v[:0]))
@@ -118,7 +121,7 @@ class Bench:
                 scores = self.layer.scale * q[row] @ keys[seen].transpose(1, 2, 0)
                 weights = np.exp(scores - scores.max(-1, keepdims=True))
                 want = weights @ values[seen].transpose(1, 0, 2) / weights.sum(-1, keepdims=True)
-                error = Q8_0_ERROR if heads.key_q8 or heads.value_q8 else F16_ERROR
+                error = Q8_0_ERROR if "q8_0" in (heads.key_type, heads.value_type) else F16_ERROR
                 np.testing.assert_allclose(
                     got[row], want, rtol=0, atol=error, err_msg=f"{name} at {stop - 1}"
                 )
@@ -126,9 +129,13 @@ class Bench:
         return [launch.kernel.name for launch in launches]
 
 
-def cached(x, is_q8):
-    x = x.astype(np.float32)
-    return (decode(nearest_q8_0(x), type_named("Q8_0")) if is_q8 else x.astype(np.float16)).astype(np.float64)
+def cached(x, own):
+    x = hadamard(x.astype(np.float32), own.block)
+    if own.is_quantized:
+        x = decode((nearest_q8_0 if own.bits == 8 else nearest_q4_0)(x), type_named(f"Q{own.bits}_0"))
+    return hadamard(x if own.is_quantized else x.astype(np.float16).astype(np.float32), own.block).astype(
+        np.float64
+    )
 
 
 @pytest.mark.parametrize(
@@ -140,6 +147,12 @@ def cached(x, is_q8):
         pytest.param(GEMMA, 80, True, id="gemma"),
         pytest.param(LATENT, 75, False, id="latent-on-turing"),
         pytest.param(LATENT, 61, True, id="latent-on-pascal"),
+        pytest.param(
+            replace(GEMMA, key_size=64, value_size=64, rotated=range(64), value_type="q4_0"),
+            86,
+            True,
+            id="q4-values",
+        ),
         pytest.param(ODD, 80, False, id="odd-sizes"),
     ],
 )

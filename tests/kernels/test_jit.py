@@ -12,6 +12,7 @@ from quantkit.kernels.cpu import attention, experts, matmul, recurrent
 from quantkit.kernels.cpu.compiler.target import Target, current_target
 from quantkit.kernels.cpu.parallel import replay
 from quantkit.kernels.cpu.shapes import Heads, StateHeads
+from quantkit.reference.kv_cache import CacheFormat
 from quantkit.reference.types import QUANTIZED_TYPES, type_named
 
 SCRIPT = """
@@ -82,12 +83,13 @@ def product(ggml_type):
 
 @pytest.mark.parametrize("target", FOREIGN.values(), ids=FOREIGN)
 def test_other_cpus_compile(target):
-    attend = [FLOATS, FLOATS, OCTETS, OCTETS, NUMBERS, TABLE, TABLE, NUMBERS, NUMBER, NUMBER]
+    attend = [FLOATS, FLOATS, OCTETS, OCTETS, NUMBERS, NUMBERS, TABLE, TABLE, NUMBERS, *[NUMBER] * 3, "<f4*"]
+    heads = Heads(6, 64, 64, 64, CacheFormat(4, 64), CacheFormat(8, 64))
     route = [FLOATS, FLOATS, FLOATS, FLOATS, "<f4", TABLE, TABLE, *[NUMBERS] * 5]
     runs, shape = [FLOATS, FLOATS, TABLE, NUMBERS], {"shape": StateHeads(19, 21)}
     cases = [
         *(product(type_named(name)) for name in ("IQ4_NL", "IQ3_XXS", "BF16")),
-        (attention.attend, attend, {"heads": Heads(6, 64, 64, 64, quantized_values=True)}),
+        (attention.attend, attend, {"heads": heads, "has_sinks": False, "soft_cap": 0.0}),
         (experts.route, route, {"routing": experts.Routing(12, 3, True, 4, 2, True)}),
         (recurrent.causal_conv, [*runs, FLOATS, FLOATS, NUMBER], {"taps": 4, "silu": True}),
         (recurrent.delta_rule, [*runs, *[FLOATS] * 5, *[NUMBER] * 3, "<f4"], shape),

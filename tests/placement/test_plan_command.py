@@ -39,7 +39,7 @@ def test_sizes(text, size):
         ("-ngl", "some"),
         ("-ts", "1;2"),
         ("-ot", "exps"),
-        ("-ctk", "q4_0"),
+        ("-ctk", "q5_0"),
         ("--rope-freq-base", "1"),
     ],
     ids=" ".join,

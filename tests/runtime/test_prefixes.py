@@ -7,6 +7,7 @@ import stat
 import subprocess
 import sys
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -120,10 +121,11 @@ def reuse(path, folder, tokens=TEXT[:800], **options):
     return reused, logits
 
 
-@pytest.mark.parametrize("case", ["gemma3", "lfm2"])
-def test_real_kernels_give_the_same_bits_from_disk(tmp_path, case):
+@pytest.mark.parametrize(("case", "kind"), [("gemma3", "f16"), ("lfm2", "f16"), ("gemma3", "q4_0")])
+def test_real_kernels_give_the_same_bits_from_disk(tmp_path, case, kind):
     path = CASES[case].but({"context_length": 2048}).write(tmp_path / "m.gguf")
-    (none, want), (reused, got) = reuse(path, tmp_path), reuse(path, tmp_path, context=2048, threads=1)
+    run = partial(reuse, path, tmp_path, cache_type_k=kind, cache_type_v=kind)
+    (none, want), (reused, got) = run(), run(context=2048, threads=1)
     assert (none, reused) == (0, 768)
     np.testing.assert_array_equal(got, want)
 

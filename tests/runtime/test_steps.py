@@ -1,5 +1,7 @@
 """The general form of a step: any rows, sequences, layers and devices."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -133,3 +135,16 @@ def test_pages_run_out_cleanly_and_come_back():
     assert (step.pages.tolist(), step.positions[0]) == ([[1, 2]], 0)
     pages.truncate("b", 0)
     assert pages.extend({"a": [0]}, []).cells.tolist() == [64]
+
+
+def test_more_sequences_than_pages_and_spans_beyond_the_step_are_refused(tmp_path):
+    plan = plan_of(engine_of(write_llama(tmp_path / "m.gguf", layers=4), "reference", context=128))
+    with pytest.raises(quantkit.Error, match="3 sequences, but the KV cache has 2 page"):
+        plan.run(PageTable(3).extend({name: [1] for name in "abc"}, [0]))
+    step = PageTable(2).extend({"a": [1, 2, 3], "b": [4, 5]}, [0])
+    spans = np.array([[0, 3]] * 3 + [[0, 2]] * 2)
+    assert len(plan.run(replace(step, spans=spans))) == 1
+    for stop in (1, 3):
+        spans[-1, 1] = stop
+        with pytest.raises(quantkit.Error, match=f"at position 1 stops at {stop}, and the step at 2"):
+            plan.run(replace(step, spans=spans))

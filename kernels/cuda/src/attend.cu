@@ -70,6 +70,8 @@ KERNEL attend(float* partial, BLOCK_PARAMETERS) {
   for (int j = 0; j < QUERIES; j++) {
     const float weight = warp_sum(total[j]);
     if (j >= part.count) continue;
+#pragma unroll
+    for (int p = 0; p < PAIRS; p++) transform<VALUE_BLOCK, true>(sums[j][p]);
     float* result = partial + (part.query(j) * splits + part.split) * (VALUE_SIZE + 2);
 #pragma unroll
     for (int n = 0; n < 2 * PAIRS; n++) {

@@ -170,12 +170,13 @@ KERNEL attend_prompt(OUTPUT_PARAMETERS, float* partial, BLOCK_PARAMETERS) {
   for (int first = 0; first < count * SLICE; first += 128) {
     const int j = min((int)((first + 4u * lane) / SLICE), count - 1), i = (first + 4u * lane) % SLICE;
     const float4 four = *(const float4*)(staged + j * VALUE_PITCH + i);
+    float results[4] = {four.x, four.y, four.z, four.w};
+    transform<VALUE_BLOCK, true>(results);
     if (VALUE_SIZE % SLICE && first_value + i >= VALUE_SIZE) continue;
     if (partial) {
       float2* result = (float2*)(partial + (part.query(own + j) * splits + part.split) * (VALUE_SIZE + 2) + first_value + i);
-      result[0] = make_float2(four.x, four.y), result[1] = make_float2(four.z, four.w);
+      result[0] = make_float2(results[0], results[1]), result[1] = make_float2(results[2], results[3]);
     } else {
-      const float results[4] = {four.x, four.y, four.z, four.w};
       out.write(part.row(own + j), part.query_head(own + j) * VALUE_SIZE + first_value + i, results);
     }
   }

@@ -101,10 +101,12 @@ DEVICE void finish(float* out, i64 out_stride, float* partial, int* arrivals, co
 #pragma unroll 1
     for (int done = 0; done < used && has_work; done += 8) softmax.join(partial + done * RESULT, used - done, i);
   }
+  float sums[4] = {softmax.sums.x, softmax.sums.y, softmax.sums.z, softmax.sums.w};
+  transform<VALUE_BLOCK, true>(sums);
   if (!has_work) return;
   const float factor = __fdividef(1, softmax.total);
   *(float4*)(out + share.row() * out_stride + (share.head() * GROUP + share.first() + j) * VALUE_SIZE + i) =
-      make_float4(softmax.sums.x * factor, softmax.sums.y * factor, softmax.sums.z * factor, softmax.sums.w * factor);
+      make_float4(sums[0] * factor, sums[1] * factor, sums[2] * factor, sums[3] * factor);
 }
 
 // Half of the registers are left for the kernels before and after it.
@@ -165,6 +167,7 @@ attend_token(float* out, i64 out_stride, float* partial, int* arrivals, HEAD_PAR
   if (warp == VALUE_WARP && has_own) {
     float value[Values::PER_LANE];
     load_head<VALUE_SIZE>(value, v + row * v_stride + head * VALUE_SIZE);
+    transform<VALUE_BLOCK, false>(value);
     Values::store(value, Values::cell(own_value), values_at(own_slab, position));
   }
   __syncthreads();

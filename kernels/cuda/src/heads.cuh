@@ -55,6 +55,7 @@ struct RotatedHead {
     const float norm = rotation.normed ? rms_scale(warp_sum(squares) / KEY_SIZE, epsilon) : 1;
 #pragma unroll
     for (int c = 0; c < Keys::PER_LANE; c++) values[c] = norm * fmaf(partners[c], rotation.partners[c], values[c] * rotation.own[c]);
+    transform<KEY_BLOCK, false>(values);
   }
 
   // Stores a query as halves, over a power of two that keeps it in their range. Gives what its scores must be

@@ -42,7 +42,10 @@ KERNEL store_kv(u16* queries, float* factors, HEAD_PARAMETERS, const int* cells,
     for (int n = 0; n < BATCH; n++)
       load_head<LATENT ? KEY_SIZE : VALUE_SIZE>(heads[n], v + row * v_stride + (first + min(n, count - 1)) * VALUE_SIZE);
 #pragma unroll
-    for (int n = 0; n < BATCH; n++)
-      if (n < count) Values::store(heads[n], Values::slab(values, slab + first + n).at(cell % PAGE));
+    for (int n = 0; n < BATCH; n++) {
+      if (n >= count) return;
+      transform<VALUE_BLOCK, false>(heads[n]);
+      Values::store(heads[n], Values::slab(values, slab + first + n).at(cell % PAGE));
+    }
   }
 }

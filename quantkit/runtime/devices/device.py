@@ -9,10 +9,11 @@ from typing import Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.graph import CacheShape
+from quantkit.graph import Attention, CacheShape
 from quantkit.graph.recording import Segment
 from quantkit.graph.weights import Weight as Weight
 from quantkit.graph.weights import Weights
+from quantkit.reference.kv_cache import CacheFormat, cache_formats
 from quantkit.runtime.cache.step import CPU_ROWS, Step
 from quantkit.runtime.cache.step import Store as Store
 
@@ -31,7 +32,7 @@ class Capacity:
     rows: int = CPU_ROWS
     """The most rows in a step."""
     key_type: str = "f16"
-    """f16 or q8_0. A latent cache has keys only."""
+    """f16, q8_0 or q4_0. A latent cache has keys only."""
     value_type: str = "f16"
     state_slots: int = 1
     """Each holds one copy of every recurrent node's state: a sequence's own, or a snapshot."""
@@ -44,6 +45,11 @@ class Capacity:
 
     def pages_of(self, cache: CacheShape) -> int:
         return self.window_page_count if self.is_windowed(cache) else self.page_count
+
+    def formats(self, node: Attention) -> tuple[CacheFormat, CacheFormat]:
+        """Of its keys, and of its values."""
+        is_latent = not node.reads.value_size
+        return cache_formats(self.key_type, self.value_type, node.key_size, node.value_size, is_latent)
 
 
 class Program(Protocol):

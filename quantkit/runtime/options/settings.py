@@ -98,7 +98,9 @@ class Settings:
         _ = self.rank_shares, self.adapters
         for name in (self.cache_type_k, self.cache_type_v):
             if name is not None and str(name).lower() not in CACHE_TYPES:
-                raise ArgumentError(f"There is no KV cache type {name!r}. Use {' or '.join(CACHE_TYPES)}.")
+                raise ArgumentError(
+                    f"There is no KV cache type {name!r}. Use one of {', '.join(CACHE_TYPES)}."
+                )
         if self.placement_options.needs_gpu and choice and choice.ordinal is None:
             raise ArgumentError(
                 "The placement asks for a GPU, but the device or backend is the CPU's. Leave one of them out."

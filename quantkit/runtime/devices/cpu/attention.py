@@ -27,11 +27,13 @@ def add_attention(lowering: "Lowering", node: graph.Attention) -> None:
         *stored, *inputs, *places, heads=heads, distance=node.rope.distance, writes=node.k is not None
     )
     lowering.stages.add(store, kv_heads * heads.parts, rows)
-    layout = *step.bounds(view), blocks.table, paging.pages, blocks.counts, kv_heads
+    threads = lowering.device.threads
+    parts = max(heads.parts, min(heads.group, -(-threads // kv_heads)))
+    layout = *step.bounds(view), blocks.table, paging.pages, blocks.counts, kv_heads, parts, threads
     sinks = lowering.floats[node.sinks][0] if node.sinks else _NO_SINKS
     options = {"has_sinks": node.sinks is not None, "soft_cap": float(node.soft_cap)}
     attend = attention.attend(partial_sums, *stored, *layout, sinks, heads=heads, **options)
-    lowering.stages.add(attend, kv_heads * heads.parts, blocks.counts)
+    lowering.stages.add(attend, kv_heads * parts, blocks.counts)
     merging = partial_sums, blocks.counts, kv_heads, heads.pieces(kv_heads)
     merge = rowwise.call(attention.merge, lowering.forms(node), node.width, *merging, heads=heads)
     lowering.stages.add(merge, heads.pieces(kv_heads), rows)

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,6 +13,7 @@ from quantkit.graph.recording import Segment
 from quantkit.graph.weights import Weights
 from quantkit.kernels.cpu.compiler.memory import GROUP, float_rows, integer_rows, quantized_rows, round_up
 from quantkit.kernels.cpu.shapes import BATCH_TOKENS, Heads, partial_rows
+from quantkit.reference.kv_cache import cache_formats
 from quantkit.runtime.cache.step import PAGE
 from quantkit.runtime.devices.buffers import Buffers
 from quantkit.runtime.devices.cells import holds_cells, page_bytes
@@ -55,13 +55,14 @@ class ExpertArrays(NamedTuple):
 
 def _cached_heads(cache: graph.CacheShape, capacity: Capacity) -> Heads:
     """Right in all that the layout of pages depends on."""
-    quantized_keys, quantized_values = (kind == "q8_0" for kind in (capacity.key_type, capacity.value_type))
-    sizes = 1, cache.key_size, cache.value_size, PAGE
-    return Heads(*sizes, quantized_keys, quantized_values, latent=not cache.value_size)
+    sizes, is_latent = (cache.key_size, cache.value_size), not cache.value_size
+    formats = cache_formats(capacity.key_type, capacity.value_type, *sizes, is_latent)
+    return Heads(1, *sizes, PAGE, *formats, is_latent)
 
 
 def heads_of(node: graph.Attention, capacity: Capacity) -> Heads:
-    return replace(_cached_heads(node.reads, capacity), group=node.group, value_size=node.value_size)
+    sizes = node.group, node.key_size, node.value_size, PAGE
+    return Heads(*sizes, *capacity.formats(node), latent=not node.reads.value_size)
 
 
 def cache_arrays(cache: graph.CacheShape, capacity: Capacity) -> list[tuple[int, int]]:

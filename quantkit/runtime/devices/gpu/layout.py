@@ -40,7 +40,7 @@ class Stack(NamedTuple):
 def _cached_heads(cache: graph.CacheShape, capacity: Capacity) -> Heads:
     """Right in all that the layout of pages depends on."""
     heads = Heads(cache.kv_heads, 1, cache.key_size, cache.value_size, PAGE, latent=not cache.value_size)
-    return replace(heads, key_q8=capacity.key_type == "q8_0", value_q8=capacity.value_type == "q8_0")
+    return replace(heads, key_type=capacity.key_type, value_type=capacity.value_type)
 
 
 def cache_sizes(cache: graph.CacheShape, capacity: Capacity) -> list[int]:

@@ -78,7 +78,9 @@ def sample_trials(types: Sequence[GGMLType]) -> list[Trial]:
         trials += [DequantizeTrial(kind), MatmulTrial(kind)]
         trials += derived(kind, [graph.Embedding(_WIDTH, "weight"), experts])
     trials += derived(types[0], shared)
-    return trials + derived(types[0], [attention], replace(capacity, key_type="q8_0", value_type="q8_0"))
+    for name in ("q8_0", "q4_0"):
+        trials += derived(types[0], [attention], replace(capacity, key_type=name, value_type=name))
+    return trials
 
 
 def _sparse_nodes(x: Node) -> list[Node]:

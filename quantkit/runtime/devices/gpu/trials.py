@@ -35,6 +35,7 @@ from quantkit.runtime.devices.device import Capacity, Floats, Program
 from quantkit.runtime.devices.gpu.device import GpuDevice
 from quantkit.runtime.devices.gpu.recurrent import Recurrent
 from quantkit.runtime.devices.gpu.sketches import LONG_CONTEXT, VOCABULARY, Sketch, Sketcher
+from quantkit.runtime.devices.gpu.trial_cells import off_ties
 from quantkit.runtime.devices.reference.device import ReferenceDevice
 
 _FEW_ROWS = 13
@@ -86,7 +87,7 @@ class NodeTrial:
                 if way in tried and not (model.has_cache or model.has_state):
                     continue
                 tried.add(way)
-                inputs = model.inputs(len(step.tokens))
+                inputs = model.inputs(step, self.capacity)
                 got, want = (_result(each, step, inputs) for each in (program, reference))
                 if finding := mismatch(got, want, limit):
                     return finding
@@ -162,11 +163,16 @@ class _Miniature(Weights):
     def read(self, name: str) -> Weight:
         return self._weights[name]
 
-    def inputs(self, rows: int) -> list[Floats]:
-        return [
-            self._rng.standard_normal((rows, node.width), np.float32) + self._offsets.get(node, np.float32(0))
+    def inputs(self, step: Step, capacity: Capacity) -> list[Floats]:
+        drawn = {
+            node: self._rng.standard_normal((len(step.tokens), node.width), np.float32)
+            + self._offsets.get(node, np.float32(0))
             for node in self.segment.inputs
-        ]
+        }
+        for node in self.segment.nodes:
+            if isinstance(node, graph.Attention):
+                drawn |= off_ties(node, drawn, step, self, capacity)
+        return list(drawn.values())
 
 
 def _writer_of(cache: graph.CacheShape) -> Node:

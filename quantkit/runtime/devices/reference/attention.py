@@ -9,6 +9,7 @@ from quantkit import graph
 from quantkit.graph.rope import Rope
 from quantkit.reference import operations
 from quantkit.reference.decode import decode
+from quantkit.reference.kv_cache import nearest_q4_0
 from quantkit.reference.types import type_named
 from quantkit.runtime.cache.step import PAGE, Step
 from quantkit.runtime.devices.device import Floats
@@ -28,7 +29,7 @@ class Cache:
 
     def store(self, cells: NDArray[np.int64], new: Floats) -> None:
         if self._type.is_quantized:
-            self.data[cells] = operations.nearest_q8_0(new)
+            self.data[cells] = (nearest_q4_0 if self._type.name == "Q4_0" else operations.nearest_q8_0)(new)
         else:
             saturated = np.clip(new, -operations.HALF_MAX, operations.HALF_MAX)
             self.data.view(self._type.layout)[cells] = saturated
@@ -42,11 +43,14 @@ def attention(run: "Interpreter", node: graph.Attention) -> Floats:
     view = View.of(node, run.device.capacity, node in run.kept)
     own, q = (kept_part(step), run.values[node.q]) if view.kept else (step, run.rows(node.q))
     queries = _rotated(heads_of(q, node.kv_heads * node.group), node.rope, own)
+    key_block, value_block = (each.block for each in run.device.capacity.formats(node))
+    queries = operations.hadamard(queries, key_block)
     if node.k is not None:
         new = _rotated(heads_of(run.rows(node.k), node.kv_heads), node.rope, step)
-        keys.store(cells_of(step, view.windowed), new)
+        keys.store(cells_of(step, view.windowed), operations.hadamard(new, key_block))
     if node.v is not None:
-        values.store(cells_of(step, view.windowed), heads_of(run.rows(node.v), node.kv_heads))
+        new = heads_of(run.rows(node.v), node.kv_heads)
+        values.store(cells_of(step, view.windowed), operations.hadamard(new, value_block))
     out = np.empty((*queries.shape[:2], node.value_size), np.float32)
     firsts, stops = view.bounds(step)
     for sequence in np.unique(own.sequences):
@@ -63,7 +67,7 @@ def attention(run: "Interpreter", node: graph.Attention) -> Floats:
                 sink = np.full((len(rows), 1), run.values[node.sinks][0, head] if node.sinks else -np.inf)
                 scores = np.hstack([np.where(is_seen, scores, -np.inf), sink], dtype=np.float32)
                 out[rows, head] = operations.softmax(scores)[:, :-1] @ v
-    return out.reshape(-1, node.width)
+    return operations.hadamard(out, value_block).reshape(-1, node.width)
 
 
 def _rotated(heads: Floats, rope: Rope, step: Step) -> Floats:

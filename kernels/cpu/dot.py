@@ -9,7 +9,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from quantkit.kernels.cpu.activations import Activations, has_split_sums
+from quantkit.kernels.cpu import avx2
+from quantkit.kernels.cpu.activations import Activations
 from quantkit.kernels.cpu.compiler import simd
 from quantkit.kernels.cpu.compiler.flow import Variable
 from quantkit.kernels.cpu.compiler.memory import GROUP
@@ -39,6 +40,9 @@ def accumulate(
 
     Each token loads the groups' scales anew, as operands in memory: held in registers, they would be spilled.
     """
+    if avx2.is_used(coding):
+        avx2.accumulate(sums, load_groups, tokens, coding, meanwhile)
+        return
     groups = load_groups()
 
     def words(part: int) -> Iterator[tuple[int, tuple[Value, ...]]]:
@@ -118,28 +122,21 @@ def _is_signed(largest: int) -> bool:
 
 
 def _start(x: Activations, coding: Coding) -> Value:
-    """Cancels the zero point: in 16 bits, if a group's products then fit in those, as Q6_K's do."""
+    """Cancels the zero point."""
     assert coding.largest
     if not coding.zero or _is_signed(coding.largest):
         return constant(0, np.int32).broadcast(target().lanes)
-    fits = 2 * 127 * max(coding.zero, coding.largest - coding.zero) * coding.word_count <= 32767
-    return x.minus_sum_times(coding.zero, split=fits and coding.size < GROUP and has_split_sums())
+    return x.minus_sum_times(coding.zero)
 
 
 class IntegerDot:
-    """Adds `code * activation` over the four bytes of each lane to `start`, word after word.
-
-    If `start` is int16, the result must fit in 16 bits. Sums on the way there may wrap around.
-    """
+    """Adds `code * activation` over the four bytes of each lane to `start`, word after word."""
 
     def __init__(self, start: Value, largest: int) -> None:
         self._signed = _is_signed(largest)
         self._room = 32767 // (2 * 127 * (128 if self._signed else largest))
         self._pairs: list[Value] = []
         self._total = start
-        if start.dtype == np.int16:
-            self._room, self._pairs = GROUP, [start]
-            self._total = constant(0, np.int32).broadcast(target().lanes)
 
     def add(self, codes: Value, activations: Value) -> None:
         codes = (codes ^ 0x80808080 if self._signed else codes).view(np.int32)
@@ -149,7 +146,7 @@ class IntegerDot:
         elif target().has_sdot:
             self._total = _sdot(self._total, codes.view(np.int8), activations.view(np.int8))
         else:
-            self._pairs.append(_pair_products(codes.view(np.int8), activations.view(np.int8), self._signed))
+            self._pairs.append(_pair_products(codes.view(np.int8), activations.view(np.int8)))
             if len(self._pairs) > 1:
                 self._pairs[-1] += self._pairs[-2]
             if len(self._pairs) == self._room:
@@ -176,16 +173,11 @@ class IntegerDot:
             self._total += (both << 16 >> 16) + (both >> 16)
 
 
-def _pair_products(codes: Value, activations: Value, signed: bool) -> Value:
+def _pair_products(codes: Value, activations: Value) -> Value:
     """int16 sums of the products of neighbouring bytes."""
     if not target().has_avx2:
         left, right = codes.view(np.int16), activations.view(np.int16)
         return (left << 8 >> 8) * (right << 8 >> 8) + (left >> 8) * (right >> 8)
-    if signed:  # pmaddubsw wants its first operand unsigned, so the sign moves to the second
-        codes, activations = (
-            Value(intrinsic("llvm.x86.avx2.psign.b", codes.raw.type, operand, codes), np.int8)
-            for operand in (codes, activations)
-        )
     return simd.byte_products(codes, activations)
 
 

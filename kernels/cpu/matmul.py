@@ -14,11 +14,13 @@ x        Quantized as in `activations.py` for quantized types, and floats for pl
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from quantkit.kernels.cpu import amx
+from quantkit.kernels.cpu import amx, avx2
+from quantkit.kernels.cpu.activations import has_split_sums
 from quantkit.kernels.cpu.compiler import simd
 from quantkit.kernels.cpu.compiler.flow import Variable, in_batches, loop, when
 from quantkit.kernels.cpu.compiler.jit import Job, kernel
@@ -38,7 +40,7 @@ from quantkit.kernels.cpu.compiler.values import (
 from quantkit.kernels.cpu.dot import Sums, accumulate
 from quantkit.kernels.cpu.panel import PANEL_BYTES, Panel
 from quantkit.kernels.cpu.tiles import Tile
-from quantkit.kernels.cpu.unpack import CODINGS
+from quantkit.kernels.cpu.unpack import CODINGS, Group
 from quantkit.kernels.cpu.unpack.blocks import block_bytes, block_values
 from quantkit.reference.types import GGMLType
 
@@ -70,6 +72,8 @@ def matmul(
     matrix, first_token, tokens, lanes = batch[0], batch[1], batch[2], target().lanes
     out, addend = (s.starting_at(first_token, matrix * out_step + first_tile * lanes) for s in (out, addend))
     x = x.starting_at(0, matrix * x_step * _group_stride(ggml_type))
+    if ggml_type.is_quantized and not has_split_sums():  # the mark of bounded rows means nothing here
+        x = Rows(x.start.view(np.int32), x.stride)
 
     def inputs(token: Value) -> Pointer:
         return x[sources[first_token + token]]
@@ -114,6 +118,21 @@ def _prefetch(weights: Tile, block: Value, x_block: int, x_blocks: int, step: in
     weights.stream(block, x_block * steps + step, x_blocks * steps)
 
 
+def _zeros_like(sums: Sums) -> Sums:
+    return [[Variable(simd.zeros(target().lanes)) for _ in row] for row in sums]
+
+
+def _add_units(sums: Sums, counts: Sums, units: Sequence[Value | None]) -> None:
+    for row, own in zip(sums, counts, strict=True):
+        for total, count, unit in zip(row, own, units, strict=True):
+            assert unit is not None
+            total.set(simd.multiply_add(count.get(), unit, total.get()))
+
+
+def _signed(group: Group, zero: Value) -> Group:
+    return replace(group, words=[word.view(np.uint8) - zero for word in group.words])
+
+
 def _multiply_few(
     out: list[Pointer],
     x: list[Pointer],
@@ -126,15 +145,18 @@ def _multiply_few(
     for index in loop(0, TILES_PER_JOB):
         weights, sums = tile(index), [[Variable(simd.zeros(lanes))] for _ in x]
         for block in loop(0, blocks):
-            groups = coding.unpack(weights.block(block))
+            groups = (avx2.prepared(group, coding, x[0]) for group in coding.unpack(weights.block(block)))
+            own = _zeros_like(sums) if avx2.sums_in_units(coding) else sums
             for x_block in range(x_blocks):
                 parts = [[next(groups)] for _ in range(GROUP // coding.size)]
                 column = (block * x_blocks + x_block) * _group_stride(ggml_type)
                 operands, _ = _operands([source + column for source in x], 1, ggml_type, scratch)
                 accumulate(
-                    sums, parts.copy, operands, coding, partial(_prefetch, weights, block, x_block, x_blocks)
+                    own, parts.copy, operands, coding, partial(_prefetch, weights, block, x_block, x_blocks)
                 )
-                sums[0][0].set(simd.in_turn(sums[0][0].get()))
+                own[0][0].set(simd.in_turn(own[0][0].get()))
+            if own is not sums:
+                _add_units(sums, own, [parts[0][0].unit])
         for row, (total,) in zip(out, sums, strict=True):
             row[index * lanes] = total.get()
 
@@ -171,15 +193,16 @@ def _multiply_many(
     passes = (blocks + panel.capacity - 1) // panel.capacity
     blocks_per_pass = (blocks + passes - 1) // passes
     nothing = Rows(table(np.zeros(TILES_PER_JOB * target().lanes, np.float32)), as_index(0))
-    sweeps, on_amx, zero = tokens // max(_TOKENS_AT_ONCE), as_index(0), None
+    sweeps, on_amx = tokens // max(_TOKENS_AT_ONCE), as_index(0)
+    prepare = partial(avx2.prepared, coding=coding, x=x(as_index(0)))
     if amx.is_used(coding):
         is_large = tokens >= amx.LEAST_TOKENS
         sweeps, on_amx = select(is_large, tokens // amx.TOKENS, sweeps), select(is_large, tokens, 0)
-        zero = select(is_large, as_index(coding.zero), 0).astype(np.uint8)
+        prepare = partial(_signed, zero=select(is_large, as_index(coding.zero), 0).astype(np.uint8))
     for first_block in loop(0, blocks, blocks_per_pass):
         count = minimum(blocks - first_block, blocks_per_pass)
         for index in loop(0, TILES_PER_JOB):
-            panel.fill(tile(index), first_block, count, index, zero)
+            panel.fill(tile(index), first_block, count, index, prepare)
         # After the last panel comes the first of the next job.
         following = select(first_block + count < blocks, first_block + count, TILES_PER_JOB * blocks)
         lookahead = _Lookahead([tile(as_index(i)).start_of(following) for i in tiles], sweeps, ggml_type)
@@ -197,12 +220,27 @@ def _multiply_many(
             sources = [x(token + i) + column for i in range(size)]
             inputs, step = _operands(sources, x_blocks, ggml_type, scratch)
             upcoming = [x(minimum(token + size + i, tokens - 1)) + column for i in range(size)]
+            if has_split_sums():  # Zen 3 is faster when it prefetches x by itself
+                upcoming = []
+                for i in range(size):
+                    simd.prefetch(out[token + size + i], 0, 4 * TILES_PER_JOB * target().lanes)
             with _in_registers(so_far, out, [token + i for i in range(size)]) as sums:
-                for x_block in loop(0, x_blocks):
+                for x_block, own in _sweep(sums, panel, count, x_per_block):
                     for source in upcoming:
                         simd.prefetch(source + x_block * stride, 0, 4 * stride)
                     operands = [source + x_block * step for source in inputs]
-                    accumulate(sums, partial(panel.groups, x_block), operands, coding, lookahead.fetch)
+                    accumulate(own, partial(panel.groups, x_block), operands, coding, lookahead.fetch)
+
+
+def _sweep(sums: Sums, panel: Panel, blocks: Value, x_per_block: int) -> Iterator[tuple[Value, Sums]]:
+    """Each 32 columns of a panel, and the sums that their products go to."""
+    if not avx2.sums_in_units(panel.coding):
+        yield from ((x_block, sums) for x_block in loop(0, blocks * x_per_block))
+        return
+    for block in loop(0, blocks):
+        counts = _zeros_like(sums)
+        yield from ((x_block, counts) for x_block in loop(block * x_per_block, (block + 1) * x_per_block))
+        _add_units(sums, counts, panel.units(block))
 
 
 @contextmanager

@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 
 from quantkit.kernels.cpu import dequantize as dequantize_kernels
 from quantkit.kernels.cpu import rowwise
-from quantkit.kernels.cpu.compiler.memory import float_rows, quantized_rows
+from quantkit.kernels.cpu.bounds import rows_for
+from quantkit.kernels.cpu.compiler.memory import float_rows
 from quantkit.kernels.cpu.matrix import Matrix
 from quantkit.kernels.cpu.parallel.machine import usable_cores
 from quantkit.kernels.cpu.parallel.program import Program, run_once
@@ -44,7 +45,11 @@ class Product:
         self._first = first = matrices[0]
         self._inputs, self._out = float_rows(capacity, first.columns), float_rows(capacity, first.rows)
         self._tokens, self._batches = np.zeros(1, np.int64), Batches.empty(capacity, len(first.data))
-        x = quantized_rows(capacity, first.columns) if first.ggml_type.is_quantized else self._inputs
+        x = (
+            rows_for([first.ggml_type])(capacity, first.columns)
+            if first.ggml_type.is_quantized
+            else self._inputs
+        )
         self._programs = [Program(threads) for _ in matrices]
         for program, matrix in zip(self._programs, matrices, strict=True):
             if first.ggml_type.is_quantized:

@@ -1,7 +1,10 @@
 """Unpacked weights in a thread's scratch, small enough to stay in the first-level cache."""
 
+from collections.abc import Callable
+
 import numpy as np
 
+from quantkit.kernels.cpu.compiler import simd
 from quantkit.kernels.cpu.compiler.flow import loop
 from quantkit.kernels.cpu.compiler.memory import GROUP
 from quantkit.kernels.cpu.compiler.values import Index, Pointer, Value, target
@@ -14,7 +17,7 @@ PANEL_BYTES = 24 << 10
 
 
 class Panel:
-    """Vectors in the order [group][tile][words, scale, offset]."""
+    """Vectors in the order [group][tile][words, scale, offset]. Past PANEL_BYTES are the blocks' units."""
 
     def __init__(self, scratch: Pointer, ggml_type: GGMLType, tiles: int = 1) -> None:
         self.coding = CODINGS[ggml_type.name]
@@ -33,17 +36,32 @@ class Panel:
         return self._start + (group * self._tiles + tile) * (self._vectors * target().lanes)
 
     def fill(
-        self, source: Tile, first_block: Index, blocks: Index, tile: Index = 0, zero: Value | None = None
+        self,
+        source: Tile,
+        first_block: Index,
+        blocks: Index,
+        tile: Index = 0,
+        prepare: Callable[[Group], Group] = lambda group: group,
     ) -> None:
-        """`zero`, a byte, is taken off every code."""
         for block in loop(0, blocks):
-            for index, group in enumerate(self.coding.unpack(source.block(block + first_block))):
+            for index, group in enumerate(
+                map(prepare, self.coding.unpack(source.block(block + first_block)))
+            ):
                 source.prefetch(block + first_block, index, self._groups_per_block)
                 start = self.start_of(block * self._groups_per_block + index, tile)
                 factors = [factor for factor in (group.scale, group.offset) if factor is not None]
-                words = [word if zero is None else word.view(np.uint8) - zero for word in group.words]
-                for position, vector in enumerate([*words, *factors]):
+                for position, vector in enumerate([*group.words, *factors]):
                     start[position * target().lanes] = vector.view(np.float32)
+                simd.in_turn(vector)  # or LLVM would unpack far ahead, and spill
+            if group.unit is not None:
+                self._unit_place(block, tile)[0] = group.unit
+
+    def _unit_place(self, block: Index, tile: Index) -> Pointer:
+        return self._start + PANEL_BYTES // 4 + (block * self._tiles + tile) * target().lanes
+
+    def units(self, block: Index) -> list[Value]:
+        """Of each tile."""
+        return [self._unit_place(block, tile).load(0, target().lanes) for tile in range(self._tiles)]
 
     def groups(self, x_block: Index) -> list[list[Group]]:
         """Those of 32 columns, as [part][tile]."""

@@ -67,7 +67,7 @@ def byte_products(unsigned: Value, signed: Value) -> Value:
     return Value(intrinsic("llvm.x86.avx2.pmadd.ub.sw", ir_type(np.int16, 16), unsigned, signed), np.int16)
 
 
-def short_products(shorts: Value, factor: int) -> Value:
+def short_products(shorts: Value, factor: Operand) -> Value:
     """int32 sums of neighbouring int16, times a factor."""
     return Value(
         intrinsic("llvm.x86.avx2.pmadd.wd", ir_type(np.int32, 8), *matched(shorts, factor)), np.int32

@@ -21,6 +21,9 @@ class Group:
     """Four unsigned codes each, in order. For a plain type, one float32 weight each, with no scale."""
     scale: Value | None = None
     offset: Value | None = None
+    unit: Value | None = None
+    step: Value | None = None
+    """See `stepped`."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class Coding:
     size: int = GROUP
     has_offset: bool = False
     is_bf16: bool = False
+    is_stepped: bool = False
+    """Its groups come from `stepped`."""
 
     @property
     def in_pairs(self) -> bool:
@@ -63,8 +68,9 @@ def as_float(small: Value) -> Value:
     return small.view(np.int32).astype(np.float32)  # AVX2 converts only signed integers
 
 
-def byte_as_float(word: Value, index: int) -> Value:
-    return as_float(bit_field(word, 8 * index, 8))
+def stepped(words: Iterable[Value], unit: Value, step: Value, offset: Value | None = None) -> Group:
+    """A group whose scale is a unit that its whole block shares, times an integer that fits in a byte."""
+    return Group(words, unit * as_float(step), offset, unit, step.view(np.int32))
 
 
 def four_bits(word: Value, index: int) -> Value:

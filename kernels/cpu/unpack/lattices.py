@@ -15,10 +15,10 @@ from quantkit.kernels.cpu.unpack.groups import (
     EACH_BYTE,
     Coding,
     Group,
-    as_float,
     bit_field,
     byte_fields,
     spread,
+    stepped,
 )
 from quantkit.reference.codebooks import grid
 
@@ -54,13 +54,13 @@ class Lattice:
 
     @property
     def coding(self) -> Coding:
-        return Coding(self.unpack, largest=self.largest, zero=self.zero, size=self.size)
+        return Coding(self.unpack, largest=self.largest, zero=self.zero, size=self.size, is_stepped=True)
 
     def unpack(self, block: Block) -> Iterator[Group]:
         d, words = simd.from_half(self.d(block)), self._with_deltas(block)
         for group in range(4 * _WORDS // self.size):
-            codes, scale = list(islice(words, self.size // 4)), as_float(self.scale(block, group))
-            yield Group(codes, d * simd.multiply_add(scale, 2.0 * self.unit, 1.0 * self.unit))
+            codes = list(islice(words, self.size // 4))
+            yield stepped(codes, d * self.unit, 2 * self.scale(block, group) + 1)
 
     def _with_deltas(self, block: Block) -> Iterator[Value]:
         words = self.words(self, block)

@@ -7,7 +7,7 @@ import numpy as np
 from quantkit.kernels.cpu.compiler import simd
 from quantkit.kernels.cpu.compiler.values import Value, constant, select
 from quantkit.kernels.cpu.unpack.blocks import Block
-from quantkit.kernels.cpu.unpack.groups import Group, as_float, bit_field, nibbles
+from quantkit.kernels.cpu.unpack.groups import Group, as_float, bit_field, nibbles, stepped
 from quantkit.reference.codebooks import FP4_LEVELS, IQ4_LEVELS
 
 IQ4_ZERO = 128
@@ -28,8 +28,8 @@ def unpack_iq4_nl(block: Block) -> Iterator[Group]:
 def unpack_iq4_xs(block: Block) -> Iterator[Group]:
     d, low, high = block.half("d"), block.unit("scales_l"), block.unit("scales_h").astype(np.uint32)
     for group in range(8):
-        scale = bit_field(low, 4 * group, 4) | bit_field(high, 2 * group, 2) << 4
-        yield Group(_codes(_IQ4_CODES, block.words("qs", 4 * group, 4)), d * as_float(scale - 32))
+        step = bit_field(low, 4 * group, 4) | bit_field(high, 2 * group, 2) << 4
+        yield stepped(_codes(_IQ4_CODES, block.words("qs", 4 * group, 4)), d, step - 32)
 
 
 def unpack_mxfp4(block: Block) -> Iterator[Group]:

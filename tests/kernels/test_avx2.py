@@ -1,0 +1,84 @@
+"""Sums in 16 bits, and the bounded activations that lengthen them."""
+
+import numpy as np
+import pytest
+
+from quantkit.kernels.cpu import rowwise
+from quantkit.kernels.cpu.bounds import FOUR_MAGNITUDES, PAIR_SUM, rows_for
+from quantkit.kernels.cpu.compiler.memory import float_rows
+from quantkit.kernels.cpu.compiler.target import current_target
+from quantkit.kernels.cpu.matrix import Matrix
+from quantkit.kernels.cpu.operations import multiply
+from quantkit.kernels.cpu.parallel.program import run_once
+from quantkit.reference.decode import decode
+from quantkit.reference.samples import random_blocks
+from quantkit.reference.types import type_named
+from tests.cpus import require_cpu
+from tests.kernels.harness import Rounding, nmse
+
+IQ4_XS = type_named("IQ4_XS")
+
+
+@pytest.fixture(autouse=True)
+def avx2(monkeypatch):
+    if current_target().has_vnni or not current_target().has_avx2:
+        monkeypatch.setenv("QUANTKIT_CPU", "avx2")
+        require_cpu()
+
+
+def bounded(x):
+    """The rows, their codes, and the scale of each."""
+    floats, rows = float_rows(*x.shape), rows_for([IQ4_XS])(*x.shape)
+    floats[:, : x.shape[1]] = x
+    run_once(rowwise.copy(floats, rows, x.shape[1], floats, quantize=True), len(x), 1)
+    blocks = rows.reshape(len(x), -1, 16)[:, : x.shape[1] // 32]
+    codes = blocks[..., :8].copy().view(np.int8).reshape(x.shape).astype(int)
+    return rows, codes, np.repeat(blocks[..., 8].view(np.float32), 32, axis=1)
+
+
+def hard_rows(count):
+    """Few distinct values to a row, in patterns that fill a pair or a lane."""
+    rng = np.random.default_rng(0)
+    patterns = rng.choice([-1, -0.5, -0.06, 0, 0, 0.06, 0.5, 1], (count, 8))
+    return (np.tile(patterns, 32) * rng.uniform(0.98, 1, (count, 256))).astype(np.float32)
+
+
+def test_bounds_hold_and_are_reached():
+    x = hard_rows(2000)
+    _, codes, scales = bounded(x)
+    eights = codes.reshape(-1, 2, 2, 2)
+    assert np.abs(codes).max() == 127
+    assert PAIR_SUM - 1 <= np.abs(eights.sum(axis=3)).max() <= PAIR_SUM
+    assert FOUR_MAGNITUDES - 1 <= np.abs(eights).sum(axis=(1, 3)).max() <= FOUR_MAGNITUDES
+    np.testing.assert_allclose(scales, Rounding(bounded=True).int8_steps(x), rtol=1e-6)
+
+
+@pytest.mark.parametrize("freedom", [1000, 8, 3], ids=["normal", "heavy-tails", "outliers"])
+def test_bounding_loses_less_than_a_scale_for_256(freedom):
+    x = np.random.default_rng(1).standard_t(freedom, (2000, 256)).astype(np.float32)
+    _, codes, scales = bounded(x)
+    step = np.abs(x).max(axis=1, keepdims=True) / 127
+    assert nmse(codes * scales, x) < nmse(np.rint(x / step) * step, x)
+
+
+@pytest.mark.parametrize("name", ["IQ4_XS", "IQ3_XXS", "IQ2_S", "Q5_K", "Q2_K", "Q5_0", "Q8_0"])
+def test_any_type_multiplies_bounded_rows_exactly(name, monkeypatch):
+    """Matrices of several types may share them. Blocks of one byte repeated have the extreme codes."""
+    ggml_type = type_named(name)
+    monkeypatch.setattr("quantkit.kernels.cpu.operations.rows_for", lambda _: rows_for([IQ4_XS]))
+    data = random_blocks(ggml_type, 300, 256, np.random.default_rng(2))
+    data.view(ggml_type.layout)["qs"][:256] = np.arange(256).astype(np.uint8).reshape(-1, 1, 1)
+    x, w, matrix = hard_rows(500), decode(data, ggml_type), Matrix.of(data, ggml_type).repacked(1)
+    _, codes, scales = bounded(x)
+    got, rounded = multiply(x, matrix), codes * scales
+    assert (np.abs(got - rounded @ w.T) <= Rounding().limit(rounded, w)).all()
+    np.testing.assert_array_equal(multiply(x[:1], matrix), got[:1])
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_offsets_count_in_a_block_whose_unit_is_zero(tokens):
+    q4_k = type_named("Q4_K")
+    data = random_blocks(q4_k, 9, 512, np.random.default_rng(3))
+    data.view(q4_k.layout)["d"][:, 0] = 0
+    x, w = np.ones((tokens, 512), np.float32), decode(data, q4_k)
+    assert (np.abs(multiply(x, Matrix.of(data, q4_k).repacked(1)) - x @ w.T) <= Rounding().limit(x, w)).all()

@@ -89,8 +89,11 @@ def _hard_activations(tokens: int) -> list[Check]:
         """This shows errors that the rounding of activations would hide."""
         data, w = _weights(ggml_type, 40, 96, seed=4)
         x = np.random.default_rng(4).integers(-127, 128, (tokens, w.shape[1])).astype(np.float32)
-        x[:, ::32] = 127
         rounding = replace(backend.rounding(ggml_type, tokens), int8=False)
+        if rounding.bounded:
+            x = np.trunc(x / 2)
+            x[:, 1::32] = x[:, 4::32] = 0
+        x[:, ::32] = 127
         _assert_product(backend.matmul(x, data, ggml_type), x, w, rounding)
 
     def the_largest_products_do_not_saturate(backend: Backend, ggml_type: GGMLType) -> None:

@@ -34,6 +34,16 @@ class Rounding:
     """Activations, in steps of 1/127 of the largest in their group of 32."""
     bits: tuple[int, ...] = ()
     """The significant bits kept, for each operand that is rounded to a narrower float."""
+    bounded: bool = False
+    """Steps grow until neighbours sum to 134 at most, and the sizes of two pairs, four apart, to 252."""
+
+    def int8_steps(self, x: Array) -> Array:
+        eights = x.astype(np.float64).reshape(len(x), -1, 4, 2, 2, 2)
+        sizes = [np.abs(eights) / 127]
+        if self.bounded:
+            sizes += [np.abs(eights.sum(axis=5)) / 134, np.abs(eights).sum(axis=(3, 5)) / 252]
+        largest = np.max([each.reshape(*eights.shape[:2], -1).max(axis=2) for each in sizes], axis=0)
+        return np.repeat(largest, 32, axis=1)
 
     def limit(self, x: Array, w: Array, *, independent: bool = True) -> Array:
         """Rounding to a step s errs by s / 2 at most, with a deviation of s / sqrt(12).
@@ -41,10 +51,9 @@ class Rounding:
         Independent errors get six deviations of their sum; others, the worst case. Each float32 addition is
         an independent rounding of a sum that is no larger than the terms' total size.
         """
+        steps = [self.int8_steps(x)] if self.int8 else []
         x, w = np.abs(x, dtype=np.float64), np.abs(w, dtype=np.float64)
-        steps = [x * 2.0 ** (1 - bits) for bits in self.bits]
-        if self.int8:
-            steps.append(np.repeat(x.reshape(len(x), -1, 32).max(axis=2) / 127, 32, axis=1))
+        steps += [x * 2.0 ** (1 - bits) for bits in self.bits]
         step = np.array(steps).reshape(-1, *x.shape)
         rounding = 6 * np.sqrt(np.sum(step**2, 0) @ w.T**2 / 12) if independent else np.sum(step, 0) @ w.T / 2
         return np.asarray(rounding + 6 * np.sqrt((x.shape[1] + 4) / 12) * 2.0**-23 * x @ w.T)
@@ -62,8 +71,9 @@ class Backend:
 
 
 def _cpu_rounding(ggml_type: GGMLType, tokens: int) -> Rounding:
-    in_pairs = ggml_type.name == "BF16" and current_target().has_bf16
-    return Rounding(ggml_type.is_quantized, (8,) if in_pairs else ())
+    target, name = current_target(), ggml_type.name
+    bounded = name.startswith(("IQ2", "IQ3_XXS", "IQ4_XS")) and target.has_avx2 and not target.has_vnni
+    return Rounding(ggml_type.is_quantized, (8,) if name == "BF16" and target.has_bf16 else (), bounded)
 
 
 def _cuda_rounding(gpu: Gpu, ggml_type: GGMLType, tokens: int, experts: int = 1) -> Rounding:

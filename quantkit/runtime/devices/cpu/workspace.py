@@ -1,6 +1,6 @@
 """The arrays that a CPU program works in. Their pages cost nothing until used, so planning makes them too."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,7 +11,8 @@ from quantkit import graph
 from quantkit.graph import Node
 from quantkit.graph.recording import Segment
 from quantkit.graph.weights import Weights
-from quantkit.kernels.cpu.compiler.memory import GROUP, float_rows, integer_rows, quantized_rows, round_up
+from quantkit.kernels.cpu.bounds import rows_for
+from quantkit.kernels.cpu.compiler.memory import GROUP, float_rows, integer_rows, round_up
 from quantkit.kernels.cpu.shapes import BATCH_TOKENS, Heads, partial_rows
 from quantkit.reference.kv_cache import cache_formats
 from quantkit.runtime.cache.step import PAGE
@@ -85,7 +86,7 @@ class Workspace:
         self.nbytes = 0
         """What a full step touches, if it needs one row of logits."""
         self.capacity, self._weights, self._buffers = capacity, weights, Buffers()
-        self._needs_quantized: set[Node] = set()
+        self._readers: defaultdict[Node, list[str]] = defaultdict(list)
         self._counted: dict[int, int] = {}
         self._uses = Counter(node for segment in segments for node in segment.outputs)
         for node in (node for segment in segments for node in segment.nodes):
@@ -97,8 +98,10 @@ class Workspace:
                 self._deal(node, node in segment.kept)
             self._release(segment.outputs)
 
-    def is_quantized(self, name: str) -> bool:
-        return self._weights.form(name).ggml_type.is_quantized
+    def take_quantized(self, names: Sequence[str], rows: int, width: int, kept: bool = False) -> Any:
+        """For those matrices to multiply. None, if all are plain."""
+        types = [self._weights.form(name).ggml_type for name in names]
+        return self.take(rows_for(types), rows, width, kept) if any(t.is_quantized for t in types) else None
 
     def _note(self, node: Node) -> None:
         self._uses.update(node.inputs)
@@ -112,8 +115,7 @@ class Workspace:
             case _:
                 return
         self.multiplied.add(node.x)
-        if any(map(self.is_quantized, names)):
-            self._needs_quantized.add(node.x)
+        self._readers[node.x] += names
 
     def take(self, make: Callable[[int, int], Any], rows: int, width: int, kept: bool = False) -> Any:
         array = self._buffers.take(make, rows, width)
@@ -124,8 +126,9 @@ class Workspace:
 
     def _deal_result(self, node: Node, kept: bool) -> None:
         self.floats[node] = self.take(float_rows, self.capacity.rows, node.width, kept)
-        if node in self._needs_quantized:
-            self.quantized[node] = self.take(quantized_rows, self.capacity.rows, node.width, kept)
+        quantized = self.take_quantized(self._readers[node], self.capacity.rows, node.width, kept)
+        if quantized is not None:
+            self.quantized[node] = quantized
 
     def _deal(self, node: Node, kept: bool) -> None:
         if isinstance(node, graph.Vector | graph.Columns):  # the source of a view is released with it
@@ -158,7 +161,7 @@ def _head_arrays(space: Workspace, node: graph.HeadMatmul) -> HeadArrays:
     if node.x.width // node.heads % GROUP:
         shape = space.capacity.rows, node.heads * round_up(node.columns, GROUP)
         x = space.take(float_rows, *shape)
-        quantized = space.take(quantized_rows, *shape) if space.is_quantized(node.weight) else None
+        quantized = space.take_quantized([node.weight], *shape)
     if (size := node.width // node.heads) % GROUP:
         out = space.take(float_rows, space.capacity.rows, node.heads * round_up(size, GROUP))
     return HeadArrays(x, quantized, out)
@@ -176,7 +179,7 @@ def _expert_arrays(space: Workspace, node: graph.Experts) -> ExpertArrays:
         starts=take(integer_rows, 1, experts),
         gate=take(float_rows, pairs, first),
         up=take(float_rows, pairs, rest[0]) if rest else None,
-        quantized=take(quantized_rows, pairs, node.inner_width) if space.is_quantized(node.down) else None,
+        quantized=space.take_quantized([node.down], pairs, node.inner_width),
         down=take(float_rows, pairs, node.width),
     )
 

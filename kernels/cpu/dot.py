@@ -17,10 +17,8 @@ from quantkit.kernels.cpu.compiler.memory import GROUP
 from quantkit.kernels.cpu.compiler.values import (
     Pointer,
     Value,
-    concatenate,
     constant,
     intrinsic,
-    ir_type,
     target,
 )
 from quantkit.kernels.cpu.unpack import Coding, Group
@@ -143,8 +141,6 @@ class IntegerDot:
         if target().has_vnni:
             name = f"llvm.x86.avx512.vpdpbusd.{32 * codes.lanes}"
             self._total = Value(intrinsic(name, codes.raw.type, self._total, codes, activations), np.int32)
-        elif target().has_sdot:
-            self._total = _sdot(self._total, codes.view(np.int8), activations.view(np.int8))
         else:
             self._pairs.append(_pair_products(codes.view(np.int8), activations.view(np.int8)))
             if len(self._pairs) > 1:
@@ -179,9 +175,3 @@ def _pair_products(codes: Value, activations: Value) -> Value:
         left, right = codes.view(np.int16), activations.view(np.int16)
         return (left << 8 >> 8) * (right << 8 >> 8) + (left >> 8) * (right >> 8)
     return simd.byte_products(codes, activations)
-
-
-def _sdot(total: Value, codes: Value, activations: Value) -> Value:
-    pieces = zip(total.split(4), codes.split(16), activations.split(16), strict=True)
-    name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
-    return concatenate([Value(intrinsic(name, ir_type(np.int32, 4), *piece), np.int32) for piece in pieces])

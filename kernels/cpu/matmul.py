@@ -8,6 +8,7 @@ Few      With one token, memory sets the speed: each group is unpacked in regist
 Many     A few hundred columns are unpacked into a panel, and every token of the batch passes over it, several
          at a time with their sums in registers. Meanwhile the next panel's weights come from memory.
          With AMX, a large batch leaves the integer sums to the matrix unit.
+Arm      With `sdot`, both ways are those of `neon.py`.
 Same     All ways add the groups in order, so they give the same bits.
 x        Quantized as in `activations.py` for quantized types, and floats for plain ones.
 """
@@ -19,7 +20,7 @@ from functools import partial
 
 import numpy as np
 
-from quantkit.kernels.cpu import amx, avx2
+from quantkit.kernels.cpu import amx, avx2, neon
 from quantkit.kernels.cpu.activations import has_split_sums
 from quantkit.kernels.cpu.compiler import simd
 from quantkit.kernels.cpu.compiler.flow import Variable, in_batches, loop, when
@@ -81,15 +82,23 @@ def matmul(
     def tile(index: Value) -> Tile:
         return Tile(weights[matrix], rows, blocks, first_tile + index, ggml_type, tiled)
 
-    few = (1,) if ggml_type.is_quantized else (1, 2, 4)
-    for size in few:
-        with when((tokens > size // 2) & (tokens <= size)):
-            numbers = [minimum(as_index(i), tokens - 1) for i in range(size)]  # three make four
-            _multiply_few(
-                [out[i] for i in numbers], list(map(inputs, numbers)), tile, blocks, ggml_type, job.scratch
-            )
-    with when(tokens > few[-1]), amx.configured(CODINGS[ggml_type.name], tokens):
-        _multiply_many(out, inputs, tokens, tile, blocks, ggml_type, job.scratch)
+    if target().has_sdot:
+        neon.multiply(out, inputs, tokens, tile, TILES_PER_JOB, blocks, ggml_type, job.scratch)
+    else:
+        few = (1,) if ggml_type.is_quantized else (1, 2, 4)
+        for size in few:
+            with when((tokens > size // 2) & (tokens <= size)):
+                numbers = [minimum(as_index(i), tokens - 1) for i in range(size)]  # three make four
+                _multiply_few(
+                    [out[i] for i in numbers],
+                    list(map(inputs, numbers)),
+                    tile,
+                    blocks,
+                    ggml_type,
+                    job.scratch,
+                )
+        with when(tokens > few[-1]), amx.configured(CODINGS[ggml_type.name], tokens):
+            _multiply_many(out, inputs, tokens, tile, blocks, ggml_type, job.scratch)
     for token in loop(0, tokens):
         products, addends = (sums[token].load(0, TILES_PER_JOB * lanes) for sums in (out, addend))
         out[token][0] = simd.multiply_add(products, scale, addends)

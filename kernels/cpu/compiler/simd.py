@@ -184,9 +184,10 @@ def look_up(entries: Sequence[int] | NDArray[Any], words: Value) -> Value:
         repeated = constant(np.resize(levels, indices.lanes), np.uint8)
         return Value(intrinsic(name, indices.raw.type, repeated, indices), np.uint8).view(np.uint32)
     if target().is_arm:
-        name, one = "llvm.aarch64.neon.tbl1.v16i8", constant(levels, np.uint8)
+        flip = int(levels.max()) & 0x80  # `sdot` wants such codes signed, and the two flips cancel
+        name, one = "llvm.aarch64.neon.tbl1.v16i8", constant(levels ^ flip, np.uint8)
         parts = [Value(intrinsic(name, part.raw.type, one, part), np.uint8) for part in indices.split(16)]
-        return concatenate(parts).view(np.uint32)
+        return concatenate(parts).view(np.uint32) ^ flip * 0x01010101
     choices = [constant(level, np.uint8) for level in levels.tolist()]
     for bit in (1, 2, 4, 8):
         is_set = (indices & bit).differs(0)
@@ -295,7 +296,11 @@ def in_turn(value: Value) -> Value:
 
     Left alone, LLVM gathers all prefetches of an unrolled block into one burst, which the CPU mostly drops.
     """
-    if not target().has_avx2:
+    size = value.lanes * value.dtype.itemsize
+    if target().is_arm and size > 16:
+        return concatenate([in_turn(half) for half in value.split(value.lanes // 2)])
+    if not (target().has_avx2 or (target().is_arm and size == 16)):
         return value
     signature = ir.FunctionType(value.raw.type, [value.raw.type])
-    return Value(builder().asm(signature, "", "=v,0,~{memory}", [value.raw], side_effect=True), value.dtype)
+    rules = f"={'w' if target().is_arm else 'v'},0,~{{memory}}"
+    return Value(builder().asm(signature, "", rules, [value.raw], side_effect=True), value.dtype)

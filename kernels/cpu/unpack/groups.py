@@ -51,6 +51,10 @@ class Coding:
 
 def byte_fields(word: Value, shift: int, bits: int, to: int = 0) -> Value:
     """From each byte take `bits` bits starting at bit `shift`, and move them to bit `to`."""
+    if target().is_arm:  # which can shift bytes, so that a field at the top needs no mask
+        octets = word.view(np.uint8)
+        moved = octets >> shift - to if shift >= to else octets << to - shift
+        return (moved & (1 << bits) - 1 << to).view(word.dtype)
     moved = word >> shift - to if shift >= to else word << to - shift
     return moved & ((1 << bits) - 1 << to) * EACH_BYTE
 

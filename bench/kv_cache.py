@@ -34,7 +34,7 @@ class _Remembering(Engine):
     """Computes each chunk once, however many others are compared with it."""
 
     def logits_in_pieces(self, tokens: list[int], first: int) -> Iterator[Floats]:
-        known = vars(self).setdefault("known", {})
+        known: dict[tuple[int, ...], list[Floats]] = vars(self).setdefault("known", {})
         if tuple(tokens) not in known:
             known[tuple(tokens)] = [piece.copy() for piece in super().logits_in_pieces(tokens, first)]
         return iter(known[tuple(tokens)])
@@ -49,7 +49,8 @@ def divergences(
     score(base, tokens)
     formats = Capacity.formats
 
-    def measured(key: str, value: str, variant: _Variant) -> str:
+    def measured(pair: str, variant: _Variant) -> str:
+        key, value = pair.split(",")
         with patch.object(Capacity, "formats", lambda *arguments: variant(*formats(*arguments))):
             found = score(Engine(file, replace(settings, cache_type_k=key, cache_type_v=value)), tokens, base)
         return f"{found.kl_mean:.3g} ± {found.kl_mean_error:.1g}"
@@ -58,7 +59,7 @@ def divergences(
         variants = list(_VARIANTS.values())
         if "q4_0" not in pair:
             variants[-1] = variants[-2]
-        yield list(map(cache(partial(measured, *pair.split(","))), variants))
+        yield list(map(cache(partial(measured, pair)), variants))
 
 
 @click.command(context_settings={"show_default": True})

@@ -64,7 +64,7 @@ def nearest_q4_0(values: NDArray[np.float32], peaks: range = PEAKS) -> NDArray[n
         fine = np.rint(blocks * np.where(abs(peak) > 1e-30, -2048 / peak, 0)).astype(np.int32)
 
     def codes_at(eighths: int | NDArray[np.int32]) -> NDArray[np.int32]:
-        return np.clip((fine * eighths + (1 << 13)) >> 14, -8, 7)
+        return np.asarray(np.clip((fine * eighths + (1 << 13)) >> 14, -8, 7), np.int32)
 
     best = np.full(peak.shape, 64, np.int32)
     best_products, best_squares = np.full_like(peak, 256), np.ones_like(peak)

@@ -1,6 +1,7 @@
 """Puts LoRA adapters to a GGUF model: beside its weights to run it, or into them to write it."""
 
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -33,6 +34,8 @@ from quantkit.quantizer.source import Piece, Source, Stored, as_stored, gguf_sou
 from quantkit.runtime.options.adapters import ScaledAdapter
 
 _Updates = dict[str, list[Update]]
+_STACKS = re.compile(r"\.attn_(kv_b|output_a)\.|hc_(\w+_)?fn\.")
+"""They are stored as one matrix, but multiplied by parts."""
 
 
 def with_adapters(model: GGUFFile, adapters: Sequence[ScaledAdapter]) -> GGUFFile:
@@ -42,8 +45,8 @@ def with_adapters(model: GGUFFile, adapters: Sequence[ScaledAdapter]) -> GGUFFil
     updates, whole = _gathered(model, adapters)
     factors: list[Tensor] = []
     for name, own in updates.items():
-        if len(own[0].shape) > 2 or ".attn_kv_b." in name:
-            feature = f"changes to a stack of experts or heads ({name})"
+        if len(own[0].shape) > 2 or _STACKS.search(name):
+            feature = f"changes to a stack of experts, heads or streams ({name})"
             raise needs_merging(own[0].origin, feature, checkpoint=False)
         (rows, columns), rank, (a, b) = own[0].shape, sum(one.rank for one in own), factor_names(name)
         left, right = partial(joined_left, own), partial(joined_right, own)

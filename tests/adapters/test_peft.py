@@ -28,7 +28,7 @@ ONLY_MERGED = {
             "stacks-onto-stacks",
             "ungated-stacks",
         ],
-        "stack of experts or heads",
+        "stack of experts, heads or streams",
     ),
 }
 

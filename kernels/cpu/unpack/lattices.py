@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.kernels.cpu.compiler import simd
-from quantkit.kernels.cpu.compiler.values import Value, select
+from quantkit.kernels.cpu.compiler.values import Value
 from quantkit.kernels.cpu.unpack.blocks import Block
 from quantkit.kernels.cpu.unpack.grids import points, signed_points
 from quantkit.kernels.cpu.unpack.groups import (
@@ -41,9 +41,9 @@ class Lattice:
     """Of a group."""
     d: Callable[[Block], Value] = lambda block: block.unit("d")
     """The bits of a float16."""
-    is_lowered: Callable[[Block, int], Value] | None = None
+    delta_sign: Callable[[Block, int], tuple[Value, int]] | None = None
     """IQ1 adds an eighth to each value of a run, or takes one off. So its codes count eighths, and `words`
-    have one off. This is 0 for the runs that get one added instead."""
+    have one off. This gives a word, and its bit that is clear if the run gets one added instead."""
     run: int = 0
 
     @property
@@ -64,12 +64,14 @@ class Lattice:
 
     def _with_deltas(self, block: Block) -> Iterator[Value]:
         words = self.words(self, block)
-        if self.is_lowered is None:
+        if self.delta_sign is None:
             yield from words
             return
         for run in range(4 * _WORDS // self.run):
-            is_lowered = self.is_lowered(block, run)
-            delta = select(is_lowered.equals(0), 2 * EACH_BYTE, is_lowered & 0)
+            signs, bit = self.delta_sign(block, run)
+            octets = signs.view(np.uint8) ^ 0xFF
+            copies = octets.shuffle([at - at % 4 + bit // 8 for at in range(octets.lanes)])
+            delta = byte_fields(copies.view(np.uint32), bit % 8, 1, to=1)
             yield from (word + delta for word in islice(words, self.run // 4))
 
 
@@ -101,8 +103,8 @@ def _iq1_s_scale(block: Block, group: int) -> Value:
     return bit_field(block.unit("qh", group // 2), group % 2 * 16 + 12, 3)
 
 
-def _iq1_s_delta(block: Block, run: int) -> Value:
-    return block.unit("qh", run // 2) & 0x8000 << run % 2 * 16
+def _iq1_s_delta(block: Block, run: int) -> tuple[Value, int]:
+    return block.unit("qh", run // 2), run % 2 * 16 + 15
 
 
 def _iq1_m(lattice: Lattice, block: Block) -> Iterator[Value]:
@@ -118,8 +120,8 @@ def _iq1_m_d(block: Block) -> Value:
     return (a | b | c | e).astype(np.uint16)
 
 
-def _iq1_m_delta(block: Block, run: int) -> Value:
-    return block.unit("qh", run // 8) & 8 << run % 8 * 4
+def _iq1_m_delta(block: Block, run: int) -> tuple[Value, int]:
+    return block.unit("qh", run // 8), run % 8 * 4 + 3
 
 
 def _iq2_xxs(lattice: Lattice, block: Block) -> Iterator[Value]:
@@ -161,8 +163,8 @@ def _iq3_s(lattice: Lattice, block: Block) -> Iterator[Value]:
 LATTICES = {
     lattice.name: lattice
     for lattice in (
-        Lattice("IQ1_S", 25, 16, 1 / 8, 32, _iq1_s, _iq1_s_scale, is_lowered=_iq1_s_delta, run=32),
-        Lattice("IQ1_M", 25, 16, 1 / 8, 16, _iq1_m, _iq1_m_scale, _iq1_m_d, is_lowered=_iq1_m_delta, run=8),
+        Lattice("IQ1_S", 25, 16, 1 / 8, 32, _iq1_s, _iq1_s_scale, delta_sign=_iq1_s_delta, run=32),
+        Lattice("IQ1_M", 25, 16, 1 / 8, 16, _iq1_m, _iq1_m_scale, _iq1_m_d, delta_sign=_iq1_m_delta, run=8),
         Lattice("IQ2_XXS", 107, 64, 1 / 8, 32, _iq2_xxs, lambda block, i: block.unit("qs", 2 * i + 1) >> 28),
         Lattice("IQ2_XS", 107, 64, 1 / 8, 16, _iq2_xs, packed_scale),
         Lattice("IQ2_S", 107, 64, 1 / 8, 16, _iq2_s, packed_scale),

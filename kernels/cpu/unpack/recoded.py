@@ -17,10 +17,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.kernels.cpu.compiler import simd
-from quantkit.kernels.cpu.compiler.values import Value, constant, select
+from quantkit.kernels.cpu.compiler.values import Value
 from quantkit.kernels.cpu.recoding import RECODED_TYPES
 from quantkit.kernels.cpu.unpack.blocks import Block
-from quantkit.kernels.cpu.unpack.groups import Coding, byte_fields, nibbles
+from quantkit.kernels.cpu.unpack.groups import Coding, bit_field, byte_fields, nibbles
 from quantkit.kernels.cpu.unpack.lattices import LATTICES, Lattice, packed_scale
 
 _INDICES = np.arange(16)
@@ -65,10 +65,10 @@ def recoded_units(lattice: Lattice, block: Block) -> Iterator[tuple[str, int, Va
         yield from (("qs", bits * part + i, word) for i, word in enumerate(_stored(indices, bits)))
     for index in range(block.ggml_type.block_size // lattice.size // 8):
         yield "scales", index, _joined((lattice.scale(block, 8 * index + i) for i in range(8)), 4)
-    if lattice.is_lowered:
-        runs, one = block.ggml_type.block_size // lattice.run, constant(1, np.uint32)
-        flags = (select(lattice.is_lowered(block, run).equals(0), 0, one) for run in range(runs))
-        yield "deltas", 0, _joined(flags, 1).astype(f"u{runs // 8}")
+    if lattice.delta_sign:
+        runs = block.ggml_type.block_size // lattice.run
+        signs = (bit_field(*lattice.delta_sign(block, run), 1) for run in range(runs))
+        yield "deltas", 0, _joined(signs, 1).astype(f"u{runs // 8}")
 
 
 def _two_bit_codes(lattice: Lattice, block: Block) -> Iterator[Value]:
@@ -96,8 +96,8 @@ def _four_bit_codes(lattice: Lattice, block: Block) -> Iterator[Value]:
         yield from (simd.look_up(table, half) for half in nibbles([block.unit("qs", index)]))
 
 
-def _is_lowered(block: Block, run: int) -> Value:
-    return block.unit("deltas").astype(np.uint32) & 1 << run
+def _delta_sign(block: Block, run: int) -> tuple[Value, int]:
+    return block.unit("deltas").astype(np.uint32), run
 
 
 def _recoded(lattice: Lattice) -> Lattice:
@@ -106,7 +106,7 @@ def _recoded(lattice: Lattice) -> Lattice:
         words={2: _two_bit_codes, 3: _three_bit_codes, 4: _four_bit_codes}[_bits(lattice)],
         scale=packed_scale,
         d=lambda block: block.unit("d"),
-        is_lowered=lattice.is_lowered and _is_lowered,
+        delta_sign=_delta_sign if lattice.delta_sign else None,
     )
 
 

@@ -7,8 +7,8 @@ Each 32 values become a block of one cache line (an `x_block`), in 32-bit words:
     10-11  minus the sums of the first 16 codes and of the last 16: cancels a weight type's zero point
     12     minus the sum of all
     13-14  the sums of the halves, scaled and as floats
-With AVX2 alone, sums that cancel are in two int16 parts (see `has_split_sums`), and in place of the last three:
-    12-15  -128 times the sum of each 8 codes, if the block is bounded (see `bounds.py`)
+With AVX2 alone, sums that cancel are in two int16 parts (see `has_split_sums`), and a bounded block has:
+    12-15  -128 times the sum of each 8 codes (see `bounds.py`)
 Nothing is kept in float16, so large activations stay finite. A NaN or infinity reaches the scale.
 """
 

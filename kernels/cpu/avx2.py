@@ -20,12 +20,26 @@ from quantkit.kernels.cpu.bounds import FOUR_MAGNITUDES, PAIR_SUM
 from quantkit.kernels.cpu.compiler import simd
 from quantkit.kernels.cpu.compiler.flow import Variable
 from quantkit.kernels.cpu.compiler.memory import GROUP
-from quantkit.kernels.cpu.compiler.values import Pointer, Value, intrinsic, select, target
+from quantkit.kernels.cpu.compiler.values import Operand, Pointer, Value, intrinsic, select, target
 from quantkit.kernels.cpu.unpack import Coding, Group
 
 _INT16 = 32767
+_Sums: TypeAlias = Sequence[Sequence[Variable]]
 _Cells: TypeAlias = dict[tuple[int, int], Value]
 """By token and tile."""
+
+
+class _InMemory(Variable):
+    """A sum that leaves its register to the products. LLVM's own spills take more moves, unaligned."""
+
+    def __init__(self, initial: Value) -> None:
+        self._place, self._lanes = simd.in_memory(initial), initial.lanes
+
+    def get(self) -> Value:
+        return self._place.load(0, self._lanes)
+
+    def set(self, value: Operand) -> None:
+        self._place[0] = value
 
 
 def is_used(coding: Coding) -> bool:
@@ -63,8 +77,20 @@ def prepared(group: Group, coding: Coding, x: Pointer) -> Group:
     return Group(group.words, twice.view(np.float32), offset, unit)
 
 
+def new_counts(sums: _Sums) -> _Sums:
+    """For the products of one block, in its units."""
+    kind = _InMemory if len(sums) > 2 else Variable
+    return [[kind(simd.zeros(target().lanes)) for _ in row] for row in sums]
+
+
+def add_counts(sums: _Sums, counts: _Sums, units: Sequence[Value | None]) -> None:
+    for row, own in zip(sums, counts, strict=True):
+        for total, count, unit in zip(row, own, units, strict=True):
+            total.set(simd.multiply_add(count.get(), _present(unit), total.get()))
+
+
 def accumulate(
-    sums: Sequence[Sequence[Variable]],
+    sums: _Sums,
     load_groups: Callable[[], Sequence[Sequence[Group]]],
     tokens: Sequence[Pointer],
     coding: Coding,

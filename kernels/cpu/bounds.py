@@ -19,7 +19,7 @@ PAIR_SUM = 135
 FOUR_MAGNITUDES = 254
 """Of the codes 0, 1, 4 and 5 of each eight, or of the others: those that meet in a 16-bit lane."""
 BOUNDED = np.uint32
-"""The dtype that marks such rows for the kernels that write and read them. Only AVX2 without VNNI heeds it."""
+"""The dtype that marks such rows for the kernels that write and read them. Only plain AVX2 heeds it."""
 
 # IQ4_NL and Q8_0 would gain too, but llama.cpp gives them a step for each 32.
 _TYPES = {"IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ4_XS"}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from quantkit.kernels.cpu.compiler.jit import Call
 from quantkit.kernels.cpu.compiler.memory import GROUP, aligned_zeros, round_up, tiled_bytes, zero_rows
 from quantkit.kernels.cpu.compiler.target import current_target
 from quantkit.kernels.cpu.dequantize import gather_rows
+from quantkit.kernels.cpu.parallel.machine import usable_cores
 from quantkit.kernels.cpu.parallel.placement import first_touch
 from quantkit.kernels.cpu.parallel.program import run_once
 from quantkit.kernels.cpu.recoding import RECODED_TYPES
@@ -20,6 +22,7 @@ from quantkit.kernels.cpu.unpack.blocks import block_values
 from quantkit.reference.types import GGMLType
 
 _REPACK_BYTES = 32 << 20  # the most that is in memory twice
+_cores = cache(usable_cores)
 
 
 @dataclass(frozen=True)
@@ -96,7 +99,8 @@ class Matrix:
         shape = self.rows, self._blocks, self.jobs
         steps = head_stride // GROUP, round_up(self.rows, GROUP) if head_stride else 0
         inputs = addend, float(scale), x, batches.sources, batches.table, self.data
-        return matmul.matmul(out, *inputs, *shape, *steps, ggml_type=self.ggml_type, tiled=self.tiled)
+        constants = {"ggml_type": self.ggml_type, "tiled": self.tiled, "cores": _cores()}
+        return matmul.matmul(out, *inputs, *shape, *steps, **constants)
 
     def gather(self, out: NDArray[np.float32], numbers: NDArray[np.int64]) -> Call:
         return gather_rows(

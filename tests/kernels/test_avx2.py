@@ -82,3 +82,14 @@ def test_offsets_count_in_a_block_whose_unit_is_zero(tokens):
     data.view(q4_k.layout)["d"][:, 0] = 0
     x, w = np.ones((tokens, 512), np.float32), decode(data, q4_k)
     assert (np.abs(multiply(x, Matrix.of(data, q4_k).repacked(1)) - x @ w.T) <= Rounding().limit(x, w)).all()
+
+
+def test_joined_jobs_cover_a_ragged_matrix_once(monkeypatch):
+    """With 200 jobs on two cores, each third does three, if it has 32 tokens. A row has two panels."""
+    monkeypatch.setattr("quantkit.kernels.cpu.matrix._cores", lambda: 2)
+    q4_k, rng = type_named("Q4_K"), np.random.default_rng(4)
+    for jobs in (201, 202):
+        matrix = Matrix.of(random_blocks(q4_k, 16 * jobs - 5, 1280, rng), q4_k).repacked(2)
+        x = rng.standard_normal((33, 1280), dtype=np.float32)
+        want = np.concatenate([multiply(part, matrix) for part in (x[:20], x[20:])])
+        np.testing.assert_array_equal(multiply(x, matrix, threads=2), want)

@@ -17,6 +17,7 @@ from quantkit.kernels.cpu.compiler.memory import aligned_zeros, tiled_bytes
 from quantkit.kernels.cpu.compiler.target import current_target
 from quantkit.kernels.cpu.matrix import Matrix
 from quantkit.kernels.cpu.operations import Product
+from quantkit.kernels.cpu.recoding import RECODED_TYPES, wants_recoding
 from quantkit.reference.decode import decode
 from quantkit.reference.samples import random_blocks
 from quantkit.reference.types import QUANTIZED_TYPES, GGMLType, type_named
@@ -52,8 +53,11 @@ def _times(
     distinct = random_blocks(ggml_type, min(rows, _DISTINCT_ROWS), columns, random, deviation=1)
     data = distinct[np.arange(rows) % len(distinct)]
     copies = COLD_BYTES // data.size + 1
-    slabs = aligned_zeros((copies, tiled_bytes(ggml_type, rows, columns)), np.uint8)
-    matrices = [Matrix.of(data, ggml_type).repacked(threads, slab) for slab in slabs]
+    stored = RECODED_TYPES.get(ggml_type.name, ggml_type) if wants_recoding() else ggml_type
+    slabs = aligned_zeros((copies, tiled_bytes(stored, rows, columns)), np.uint8)
+    matrices = [
+        Matrix.of(data, ggml_type).repacked(threads, slab, recode=stored != ggml_type) for slab in slabs
+    ]
     with ggml.tensors() as tensors:
         kinds = ggml.buffer_kinds() if ggml.multiplies(ggml_type) else []
         layouts = [weights for kind in kinds if (weights := tensors.weights(data, ggml_type, kind, copies))]

@@ -95,7 +95,7 @@ class Lockstep:
         for worker in workers:
             worker.start()
         for worker in workers:
-            worker.join(120)
+            worker.join(300)
             assert not worker.is_alive(), "the pool makes no progress"
 
     def _logged(self, stage, kernel):

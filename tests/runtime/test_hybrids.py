@@ -21,7 +21,7 @@ from tests.kernels.harness import nmse
 from tests.runtime.chats import SYSTEM, after_last_question, question, write_thinker
 from tests.runtime.common import INT8_MODEL_NMSE, Recital, finish, some_tokens
 
-GREEDY = {"temperature": 0, "max_tokens": 12}
+GREEDY = {"temperature": 0, "max_tokens": 12, "draft_max": 0}
 
 
 @pytest.fixture(scope="module", params=["qwen35", "granitehybrid"])

@@ -14,7 +14,7 @@ from quantkit.runtime.plan import Plan
 from tests.runtime.common import ask, some_tokens
 from tests.tiny_models import write_llama
 
-GREEDY = {"temperature": 0, "max_tokens": 20}
+GREEDY = {"temperature": 0, "max_tokens": 20, "draft_max": 0}
 
 
 def reply(model, text="hello there", **options):

@@ -17,7 +17,7 @@ from quantkit.runtime.plan import Plan
 from tests.runtime.common import ask
 
 PROMPTS = ["the rain in spain " * 8, "hello there, world " * 8, "a stone and a tree " * 8]
-GREEDY = {"temperature": 0, "max_tokens": 40}
+GREEDY = {"temperature": 0, "max_tokens": 40, "draft_max": 0}
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 

@@ -124,7 +124,7 @@ def test_an_unknown_architecture_is_refused_before_any_weights_are_downloaded(hu
 @pytest.mark.parametrize(
     ("file", "settings", "scheme"),
     [
-        ("config.json", CONFIG | {"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ("config.json", CONFIG | {"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "NVFP4"),
     ],
 )

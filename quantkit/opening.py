@@ -16,17 +16,10 @@ from quantkit.runtime.fitting import announce_context, fitted
 from quantkit.runtime.options.drafting import HEAD
 from quantkit.runtime.options.settings import Settings
 from quantkit.runtime.precheck import precheck
+from quantkit.sources.adapted import adapted
 from quantkit.sources.drafts import draft_for
 from quantkit.sources.projectors import projector_for
 from quantkit.sources.resolve import resolve_model
-
-
-def adapted(file: GGUFFile, settings: Settings) -> GGUFFile:
-    if not settings.adapters:
-        return file
-    from quantkit.convert.applying import with_adapters
-
-    return with_adapters(file, settings.adapters)
 
 
 def open_engine(

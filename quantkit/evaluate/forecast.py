@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from quantkit.convert.applying import with_adapters
 from quantkit.errors import ArgumentError, Error
 from quantkit.format import GGUFFile
 from quantkit.graph.weights import Weights
@@ -22,6 +21,7 @@ from quantkit.runtime.placement.placer import Placer
 from quantkit.runtime.placement.recoding import recoded_matrices
 from quantkit.runtime.placement.traffic import decode_seconds
 from quantkit.runtime.placement.wording import contents_text, expert_layers_on, layers_on
+from quantkit.sources.adapted import adapted
 
 if TYPE_CHECKING:
     from quantkit.vision.projector import Projector
@@ -86,7 +86,7 @@ class Forecaster:
 
     def report(self, name: str, file: GGUFFile) -> dict[str, Any]:
         settings, least = self._settings, None
-        file = with_adapters(file, settings.adapters)
+        file = adapted(file, settings)
         if settings.context is None:
             with no_notices():
                 least = Engine(file, settings, self.projector, self.draft)
@@ -134,8 +134,7 @@ class Forecaster:
                 try:
                     if isinstance(file, Error):
                         raise file
-                    adapted = with_adapters(file, self._settings.adapters)
-                    engine = Engine(adapted, self._settings, self.projector, self.draft)
+                    engine = Engine(adapted(file, self._settings), self._settings, self.projector, self.draft)
                     quants.append({"name": label, **self._verdict(engine, self._parts(engine))})
                 except Error as error:
                     errors.append({"name": label, "fits": False, "error": str(error)})

@@ -51,11 +51,11 @@ def command(
 ) -> None:
     """Measure importance on a text, for `quantize --imatrix` or llama-quantize."""
     from quantkit.format import open_gguf
-    from quantkit.opening import adapted
     from quantkit.quantizer.calibration import Calibration
     from quantkit.quantizer.importance_files import write_importance
     from quantkit.runtime.options.settings import Settings
     from quantkit.runtime.precheck import precheck
+    from quantkit.sources.adapted import adapted
     from quantkit.sources.resolve import resolve_model
     from quantkit.text.chunks import Corpus
 

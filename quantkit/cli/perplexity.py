@@ -45,10 +45,10 @@ def command(
     from quantkit.evaluate.perplexity import check_vocabulary, score
     from quantkit.format import open_gguf
     from quantkit.notices import each_notice_once
-    from quantkit.opening import adapted
     from quantkit.runtime.engine import Engine
     from quantkit.runtime.options.settings import Settings
     from quantkit.runtime.precheck import precheck
+    from quantkit.sources.adapted import adapted
     from quantkit.sources.origin import open_base
     from quantkit.sources.resolve import resolve_model
     from quantkit.text.chunks import Corpus

@@ -88,9 +88,9 @@ def main(
     for model in models or (smollm("F16"), granite("Q8_0")):
         for pair, ours in zip(pairs, divergences(model, text, chunks, threads, pairs), strict=True):
             key, value = pair.split(",")
-            if not (theirs := peer.divergence(model, model, text, chunks, "-ctk", key, "-ctv", value)):
-                raise click.ClickException(f"llama-perplexity cannot score {model} with {pair}.")
-            rows.append([model.stem, key, value, *ours, f"{theirs['kl']:.3g} ± {theirs['error']:.1g}"])
+            theirs = peer.divergence(model, model, text, chunks, "-ctk", key, "-ctv", value)
+            figure = f"{theirs['kl']:.3g} ± {theirs['error']:.1g}" if theirs else "FAILS"
+            rows.append([model.stem, key, value, *ours, figure])
             click.echo("  ".join(rows[-1]), err=True)
     click.echo(f"The first {chunks} chunks of {text.name}.\n")
     print_table(["Model", "-ctk", "-ctv", *_VARIANTS, "llama.cpp"], rows)

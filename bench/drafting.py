@@ -22,6 +22,7 @@ _TASKS: dict[str, tuple[str, dict[str, Any]]] = {
         f"Rename `words` to `arguments` in this function, and give the whole of it:\n\n{_CODE}",
         {},
     ),
+    "Write code": ("Write a Python function that tests whether a number is prime.", {}),
     "Write freely": (_STORY, {}),
     "Write at temperature 1.5": (_STORY, {"temperature": 1.5, "seed": 1, "top_p": 1, "min_p": 0}),
 }

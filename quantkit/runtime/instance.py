@@ -127,7 +127,7 @@ class Instance:
 
     def _drafting_bytes(self, *, on_gpu: bool) -> int:
         """What the recording leaves out: all of a draft model, or the work buffers of the head's steps."""
-        model = self.draft_model or self
+        model: Instance = self.draft_model or self
         capacity = model.caches.capacity(pages_for(model.context), GPU_ROWS if on_gpu else CPU_ROWS)
         if self._head:
             return footprint_of(self.file, recording_of(self._head, self.ops), capacity, on_gpu).work_bytes

@@ -21,13 +21,23 @@ from quantkit.runtime.options.drafting import LOOKUP, MOST_DRAFTED
 _NETWORK = "network"
 _MOST_ROWS = 64
 _MOST_GPU_ROWS = 16  # a full GPU has room for only a few rows of logits
-_MARGIN = 1.02  # a forecast must beat a plain step by this
+_MARGIN = 1.04  # a forecast must beat a plain step by this
+_FIRST_MARGIN = 1.1  # and by this too, if it rests on no guess for this reply and a prompt must be read
 _HORIZON = 128  # tokens in which a draft model has to earn back its reading of the prompt
 _TRIAL_SHARE = 0.005  # of the time, for seeing whether a network that did not pay does now
 _USUAL_LAG = 2
 _CONFIDENCE_STEPS = 4
+_LOOKAHEADS = (1, 3, 7)
 
 _Chances: TypeAlias = Mapping[Stream, list[float]]
+
+
+def _hoped(odds: Mapping[Stream, tuple[list[float], float]], count: int) -> _Chances:
+    """The chances so far, and those of so many more guesses, each with the usual one."""
+    return {
+        stream: own + [min(own, default=1) * usual ** (n + 1) for n in range(count)]
+        for stream, (own, usual) in odds.items()
+    }
 
 
 class Drafter:
@@ -60,8 +70,11 @@ class Drafter:
             return None
         most = min(next(n for n in (most, options.most, MOST_DRAFTED) if n is not None), MOST_DRAFTED)
         looks_up = options.allows(LOOKUP)
+        self._account.begin()
         return (
-            Stream(tokens, most, tenant, looks_up=looks_up) if most and (looks_up or self._guesser) else None
+            Stream(tokens, most, tenant, sampling.temperature, looks_up=looks_up)
+            if most and (looks_up or self._guesser)
+            else None
         )
 
     def drafts(self, rooms: Mapping[Stream, int], replies: int, rows: int) -> dict[Stream, list[int]]:
@@ -119,7 +132,8 @@ class Drafter:
         return best, chosen
 
     def _guess_cost(self, guesser: Guesser, rows: int) -> float:
-        return self._guess_costs(rows) if self._guess_costs else guesser.usual_cost * self._costs(rows)
+        is_measured = self._guess_costs.is_settled
+        return self._guess_costs(rows) if is_measured else guesser.usual_cost * self._costs(rows)
 
     def _guessed(
         self, guesser: Guesser, rooms: Mapping[Stream, int], looked_up: _Chances
@@ -128,8 +142,9 @@ class Drafter:
         lags, usual, plain = {}, {}, self._costs(self._replies)
         for stream, room in rooms.items():
             stream.idle += plain
-            usual[stream] = stream.chance(_NETWORK, guesser.usual_chance)
+            usual[stream] = stream.chance(_NETWORK, stream.usual_chance)
             is_wanted = min(room, stream.most) > 0 and usual[stream] > max(looked_up[stream], default=0)
+            is_wanted &= stream.is_read or self._account.may_borrow
             if is_wanted and (lag := guesser.lag(stream, min(room, stream.most))):
                 lags[stream] = lag
         guesses: dict[Stream, list[Guess]] = {stream: [] for stream in lags}
@@ -141,13 +156,15 @@ class Drafter:
             whole = self._guess_cost(guesser, rows)
             each = self._guess_cost(guesser, min(rows, _USUAL_LAG * len(going)))
             seconds = spent + each + (whole - each) / min(_HORIZON, max(map(rooms.__getitem__, going)))
-            more = max(self._options.least - len(guesses[going[0]]), 1)
-            hoped = dict(chances)
-            for stream in going:
-                own = [] if is_first else chances[stream]
-                hoped[stream] = own + [min(own, default=1) * usual[stream] ** (n + 1) for n in range(more)]
+            odds = {stream: ([] if is_first else chances[stream], usual[stream]) for stream in going}
+            left = max(min(rooms[stream], stream.most) for stream in going) - len(guesses[going[0]])
+            # The first extra row of a step often costs the most, so longer drafts are weighed too.
+            later = self._guess_cost(guesser, len(going))
+            counts = {min(max(count, self._options.least), left) for count in _LOOKAHEADS}
+            rates = (self._best({**chances, **_hoped(odds, n)}, seconds + (n - 1) * later)[0] for n in counts)
             is_trial = is_first and _TRIAL_SHARE * min(stream.idle for stream in going) > whole
-            if self._best(hoped, seconds)[0] <= self._best(chances, spent)[0] and not is_trial:
+            margin = 1 if any(stream.is_read for stream in going) else _FIRST_MARGIN
+            if not (is_trial or max(rates) > margin * self._best(chances, spent)[0]):
                 break
             if not (fresh := self._next(guesser, {stream: guesses[stream] for stream in going}, rows, each)):
                 break
@@ -176,8 +193,10 @@ class Drafter:
             total = float(np.exp(row[row > row[token] - 8] - row[token]).sum())
             if total and (confidence := 1 / total) >= self._options.least_probability:
                 level = min(int(confidence * _CONFIDENCE_STEPS), _CONFIDENCE_STEPS - 1)
-                usual = stream.chance(_NETWORK, guesser.usual_chance)
+                usual = stream.chance(_NETWORK, stream.usual_chance)
                 fresh[stream] = Guess(token, (_NETWORK, level), (confidence + usual) / 2)
         self._guess_costs.add(rows, seconds := perf_counter() - start)
-        self._guess_seconds += usual_seconds if is_reading else seconds
+        reading = max(seconds - usual_seconds, 0) if is_reading else 0
+        self._account.borrow(reading / self._costs(self._replies))
+        self._guess_seconds += seconds - reading
         return fresh

@@ -18,8 +18,6 @@ class Text(Protocol):
 
 
 class Guesser(Protocol):
-    usual_chance: float
-    """Of a guess being right, until a reply shows otherwise."""
     usual_cost: float
     """Of a guess, in steps of the model, until it is measured."""
 
@@ -33,7 +31,7 @@ class Guesser(Protocol):
 
 
 class HeadGuesser:
-    usual_chance, usual_cost = 0.75, 0.15
+    usual_cost = 0.15
 
     def __init__(self, head: HeadRunner) -> None:
         self._head = head
@@ -59,8 +57,6 @@ class _Copy:
 
 class ModelGuesser:
     """It has a cache of its own, and reads a text only when a guess is wanted."""
-
-    usual_chance = 0.7
 
     def __init__(self, draft: Instance, model: Instance) -> None:
         self._draft, self._cache, self._rows = draft, draft.new_cache(), draft.loaded_plan().rows

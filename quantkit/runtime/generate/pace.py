@@ -28,8 +28,9 @@ class Costs:
         if self._seen_at[oldest := next(iter(self._seen_at))] < self._steps - _LIFETIME:
             del self._seen_at[oldest], self._samples[oldest]
 
-    def __bool__(self) -> bool:
-        return bool(self._samples)
+    @property
+    def is_settled(self) -> bool:
+        return self._steps >= _SAMPLES
 
     def knows(self, rows: int) -> bool:
         """A size's first step may have had to load or compile something."""
@@ -60,7 +61,7 @@ class Account:
     """In plain steps. Whatever the forecasts say, drafting pauses once it has lost its allowance."""
 
     def __init__(self) -> None:
-        self._balance = 0.0
+        self._balance = self._loan = 0.0
 
     @property
     def is_open(self) -> bool:
@@ -68,7 +69,22 @@ class Account:
 
     def step(self, extra: float) -> None:
         """One that took so much more than a plain step."""
-        self._balance = min(self._balance, _MOST_CREDIT) + _ALLOWANCE - extra
+        surplus = max(self._balance - _MOST_CREDIT, 0)
+        self._loan = max(self._loan - surplus - _ALLOWANCE, 0)
+        self._balance += _ALLOWANCE - surplus - extra
+
+    @property
+    def may_borrow(self) -> bool:
+        return self._loan < _MOST_DEBT
+
+    def borrow(self, steps: float) -> None:
+        """For reading a prompt. Drafting goes on, but no other is read until gains or time have paid it."""
+        self._loan += steps
+
+    def begin(self) -> None:
+        """A new reply may not lose what others have gained."""
+        self._loan = max(self._loan - max(self._balance, 0), 0)
+        self._balance = min(self._balance, 0)
 
     def save(self, steps: float) -> None:
         self._balance += steps

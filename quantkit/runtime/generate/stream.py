@@ -18,8 +18,12 @@ class Guess(NamedTuple):
 
 
 class Stream:
-    def __init__(self, tokens: list[int], most: int, tenant: Hashable, *, looks_up: bool) -> None:
+    def __init__(
+        self, tokens: list[int], most: int, tenant: Hashable, temperature: float, *, looks_up: bool
+    ) -> None:
         self.tokens, self.most, self.tenant = tokens, most, tenant
+        self.usual_chance = 0.85 / (1 + 0.3 * temperature * temperature)
+        """That a network guesses right, until the reply shows otherwise. Sampling strays from any guess."""
         self.sequence: Running | None = None
         """Its pages, for a draft head."""
         self.drafted = self.accepted = 0
@@ -45,7 +49,7 @@ class Stream:
         """A longer match is likelier to go on, and each right guess lengthens it."""
         matched, tokens = self._lookup.continuation(most) if self._lookup else (0, [])
         guesses = [
-            Guess(token, min(length, 32).bit_length(), length / (length + 4))
+            Guess(token, min(length, 32).bit_length(), length / (length + 6))
             for length, token in enumerate(tokens, matched)
         ]
         self.watch(guesses)

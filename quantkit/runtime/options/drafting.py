@@ -41,7 +41,7 @@ class Drafting:
         check_number("draft-p-min", self.least_probability, 0, 1)
         if self.gpu_layers is not None:
             parse_gpu_layers(self.gpu_layers)
-        if self.named == {MODEL} and self.model is None:
+        if self.named == frozenset([MODEL]) and self.model is None:
             raise ArgumentError(f"--spec-type {MODEL} needs a draft model. Give one with -md.")
 
     @cached_property

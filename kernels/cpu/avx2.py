@@ -10,13 +10,11 @@ Steps    Where a group's scale is its block's unit times a small integer, the wi
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
 from typing import TypeAlias
 
 import numpy as np
 
-from quantkit.kernels.cpu.activations import Activations, has_split_sums, is_bounded
-from quantkit.kernels.cpu.bounds import FOUR_MAGNITUDES, PAIR_SUM
+from quantkit.kernels.cpu.activations import Activations, bounds_of, has_split_sums
 from quantkit.kernels.cpu.compiler import simd
 from quantkit.kernels.cpu.compiler.flow import Variable
 from quantkit.kernels.cpu.compiler.memory import GROUP
@@ -53,11 +51,9 @@ def sums_in_units(coding: Coding) -> bool:
 def _run_length(coding: Coding, x: Pointer) -> int:
     """In words, or 1 for signed codes."""
     assert coding.largest
-    pair, two_words = (PAIR_SUM, FOUR_MAGNITUDES) if is_bounded(x) else (2 * 127, 4 * 127)
-    reach = max(coding.zero, coding.largest - coding.zero)
-    lengths = (8, 4, 2) if is_bounded(x) and coding.zero == 128 else (8, 4)  # a block has their starts
-    fitting = [n for n in lengths if n <= coding.word_count and n // 2 * two_words * reach <= _INT16]
-    return fitting[0] if fitting and pair * coding.largest <= _INT16 else 1
+    bounds, reach = bounds_of(x), max(coding.zero, coding.largest - coding.zero)
+    fitting = [n for n in (8, 4) if n <= coding.word_count and n // 4 * bounds.eight * reach <= _INT16]
+    return fitting[0] if fitting and bounds.pair * coding.largest <= _INT16 else 1
 
 
 def prepared(group: Group, coding: Coding, x: Pointer) -> Group:
@@ -135,24 +131,22 @@ def _runs(
 ) -> Iterator[tuple[tuple[int, int], Value]]:
     """The int32 sums of each run of one group, for each token and tile, as soon as they are complete."""
     length, settle = _run_length(coding, tokens[0]), _settler(tokens)
-    held = 2 if length == 2 else 1  # the words of each tile that stay in registers while tokens take turns
     words = zip(*(group.words for group in load_groups()[part]), strict=True)
     shorts: list[list[Value]] = [[] for _ in tokens]
-    for first in range(part * coding.word_count, (part + 1) * coding.word_count, held):
-        meanwhile(first // held, GROUP // 4 // held)
-        some, groups = list(islice(words, held)), load_groups()[part]
+    for index, each_tile in enumerate(words, part * coding.word_count):
+        meanwhile(index, GROUP // 4)
+        place, groups = index % length, load_groups()[part]
         for token, x_block in enumerate(tokens):
-            x = Activations(x_block, 4 * (first - first % length), 4 * length)
-            for index, each_tile in enumerate(some, first % length):
-                repeated = x.word(index).broadcast(target().lanes)
-                row = [settle(_products(codes, repeated, signed=length == 1)) for codes in each_tile]
-                if index or (coding.zero and length > 1):
-                    earlier = shorts[token] if index else [x.minus_sum_times(coding.zero)] * len(row)
-                    row = [settle(new + old) for new, old in zip(row, earlier, strict=True)]
-                shorts[token] = row
-            for tile, group in enumerate(groups if (first + held) % length == 0 else []):
+            x = Activations(x_block, 4 * (index - place), 4 * length)
+            repeated = x.word(place).broadcast(target().lanes)
+            row = [settle(_products(codes, repeated, signed=length == 1)) for codes in each_tile]
+            if place or (coding.zero and length > 1):
+                earlier = shorts[token] if place else [x.minus_sum_times(coding.zero)] * len(row)
+                row = [settle(new + old) for new, old in zip(row, earlier, strict=True)]
+            shorts[token] = row
+            for tile, group in enumerate(groups if place == length - 1 else []):
                 factor = _present(group.scale).view(np.int16) if coding.is_stepped else 1
-                yield (token, tile), simd.short_products(shorts[token][tile], factor)
+                yield (token, tile), simd.short_products(row[tile], factor)
 
 
 def _settler(tokens: Sequence[Pointer]) -> Callable[[Value], Value]:

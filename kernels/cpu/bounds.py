@@ -2,10 +2,12 @@
 
 AVX2 adds products in 16 bits, and a widening costs as much as a product. Wide codes would overflow after one
 word or two if all activations could be 127 at once, which they rarely are. So for those types a block's step
-grows, where it must, until the two limits below hold. That is still finer than one step for 256 values.
+grows, where it must, until its bounds hold. Real activations have outliers, so this is still finer than
+llama.cpp's one step for 256 values. Other paths need no bounds, and ignore them.
 """
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,25 +16,32 @@ from numpy.typing import NDArray
 from quantkit.kernels.cpu.compiler.memory import quantized_rows
 from quantkit.reference.types import GGMLType
 
-PAIR_SUM = 135
-"""Of two neighbouring codes, in magnitude."""
-FOUR_MAGNITUDES = 254
-"""Of the codes 0, 1, 4 and 5 of each eight, or of the others: those that meet in a 16-bit lane."""
-BOUNDED = np.uint32
-"""The dtype that marks such rows for the kernels that write and read them. Only plain AVX2 heeds it."""
+
+@dataclass(frozen=True)
+class Bounds:
+    pair: int
+    """On the magnitude of the sum of two neighbouring codes."""
+    eight: int
+    """On the summed magnitudes of every other pair of 16 codes: those that meet in a 16-bit lane."""
+    zero: int
+    """The zero point of the types that want these bounds. Sums of codes are stored times it."""
+    mark: np.dtype[Any]
+    """The dtype that such rows are given, which tells the kernels that write and read them."""
+
+    def rows(self, rows: int, width: int) -> NDArray[Any]:
+        return quantized_rows(rows, width).view(self.mark)
+
+
+UNBOUNDED = Bounds(2 * 127, 8 * 127, 1, np.dtype(np.int32))
+LOOSE = Bounds(2 * 127, 508, 64, np.dtype(np.float32))
+TIGHT = Bounds(135, 252, 128, np.dtype(np.uint32))
+BY_MARK = {bounds.mark: bounds for bounds in (UNBOUNDED, LOOSE, TIGHT)}
 
 # IQ4_NL and Q8_0 would gain too, but llama.cpp gives them a step for each 32.
-_TYPES = {"IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ4_XS"}
-
-
-def wants_bounds(ggml_type: GGMLType) -> bool:
-    return ggml_type.name.split()[0] in _TYPES  # recoded or not
-
-
-def _bounded_rows(rows: int, width: int) -> NDArray[Any]:
-    return quantized_rows(rows, width).view(BOUNDED)
+_WANTED = {**dict.fromkeys(("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS"), LOOSE), "IQ4_XS": TIGHT}
 
 
 def rows_for(types: Iterable[GGMLType]) -> Callable[[int, int], NDArray[Any]]:
-    """What makes the quantized rows that matrices of these types share."""
-    return _bounded_rows if any(map(wants_bounds, types)) else quantized_rows
+    """What makes the quantized rows that matrices of these types share, recoded or not."""
+    wanted = (_WANTED.get(ggml_type.name.split()[0], UNBOUNDED) for ggml_type in types)
+    return min(wanted, key=lambda bounds: bounds.eight).rows

@@ -22,7 +22,7 @@ SMALL_ROWS, SMALL_COLUMNS = 160, 1280
 
 # As parts of a result's root mean square. Halves in attention cost about 0.1%. Rounding 32 activations to
 # int8 costs about 2.3 / 127 / sqrt(12) = 0.5%, and in the worst row after a gate nearly 2%; bf16 costs less.
-# The bounded activations of AVX2 cost 0.7%, and little more than the others after a gate.
+# With AVX2, the bounded activations of IQ4_XS cost 1%, and little more than the others after a gate.
 _FLOAT_ERROR, _ROUNDING_ERROR = 0.005, 0.035
 _WORST_TO_TYPICAL = 5
 

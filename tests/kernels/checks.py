@@ -90,9 +90,9 @@ def _hard_activations(tokens: int) -> list[Check]:
         data, w = _weights(ggml_type, 40, 96, seed=4)
         x = np.random.default_rng(4).integers(-127, 128, (tokens, w.shape[1])).astype(np.float32)
         rounding = replace(backend.rounding(ggml_type, tokens), int8=False)
-        if rounding.bounded:
-            x = np.trunc(x / 2)
-            x[:, 1::32] = x[:, 4::32] = 0
+        if rounding.bounds:
+            x = np.trunc(x / 8)
+            x[:, 1::32] = 0
         x[:, ::32] = 127
         _assert_product(backend.matmul(x, data, ggml_type), x, w, rounding)
 

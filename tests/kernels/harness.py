@@ -22,8 +22,9 @@ from quantkit.reference.types import GGMLType
 
 Array = NDArray[Any]
 
-# Rounding 32 normal values to int8 leaves about 3e-5 of their energy as error.
+# Rounding 32 normal values to int8 leaves about 3e-5 of their energy as error; 9e-5 with the bounds of IQ4_XS.
 INT8_NMSE = 1e-4
+_AVX2_BOUNDS = {"IQ4_XS": (134, 248), **dict.fromkeys(("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS"), (254, 504))}
 
 
 @dataclass(frozen=True)
@@ -34,15 +35,16 @@ class Rounding:
     """Activations, in steps of 1/127 of the largest in their group of 32."""
     bits: tuple[int, ...] = ()
     """The significant bits kept, for each operand that is rounded to a narrower float."""
-    bounded: bool = False
-    """Steps grow until neighbours sum to 134 at most, and the sizes of two pairs, four apart, to 252."""
+    bounds: tuple[int, int] | None = None
+    """Steps grow to keep within these the sum of neighbours, and the sizes of every other pair of 16."""
 
     def int8_steps(self, x: Array) -> Array:
-        eights = x.astype(np.float64).reshape(len(x), -1, 4, 2, 2, 2)
-        sizes = [np.abs(eights) / 127]
-        if self.bounded:
-            sizes += [np.abs(eights.sum(axis=5)) / 134, np.abs(eights).sum(axis=(3, 5)) / 252]
-        largest = np.max([each.reshape(*eights.shape[:2], -1).max(axis=2) for each in sizes], axis=0)
+        pairs = x.astype(np.float64).reshape(len(x), -1, 2, 4, 2, 2)
+        sizes = [np.abs(pairs) / 127]
+        if self.bounds:
+            pair, eight = self.bounds
+            sizes += [np.abs(pairs.sum(axis=5)) / pair, np.abs(pairs).sum(axis=(3, 5)) / eight]
+        largest = np.max([each.reshape(*pairs.shape[:2], -1).max(axis=2) for each in sizes], axis=0)
         return np.repeat(largest, 32, axis=1)
 
     def limit(self, x: Array, w: Array, *, independent: bool = True) -> Array:
@@ -72,8 +74,8 @@ class Backend:
 
 def _cpu_rounding(ggml_type: GGMLType, tokens: int) -> Rounding:
     target, name = current_target(), ggml_type.name
-    bounded = name.startswith(("IQ2", "IQ3_XXS", "IQ4_XS")) and target.has_avx2 and not target.has_vnni
-    return Rounding(ggml_type.is_quantized, (8,) if name == "BF16" and target.has_bf16 else (), bounded)
+    bounds = _AVX2_BOUNDS.get(name) if target.has_avx2 and not target.has_vnni else None
+    return Rounding(ggml_type.is_quantized, (8,) if name == "BF16" and target.has_bf16 else (), bounds)
 
 
 def _cuda_rounding(gpu: Gpu, ggml_type: GGMLType, tokens: int, experts: int = 1) -> Rounding:

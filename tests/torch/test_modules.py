@@ -25,8 +25,8 @@ def weights(type_name="Q4_K", rows=70, columns=256, seed=0):
 
 def inputs(*shape):
     """Whole numbers that reach 127 in every group, so that int8 activations are exact, even if bounded."""
-    x = torch.randint(-63, 64, shape, generator=torch.Generator().manual_seed(0)).float()
-    x[..., ::32], x[..., 1::32], x[..., 4::32] = 127, 0, 0
+    x = torch.randint(-15, 16, shape, generator=torch.Generator().manual_seed(0)).float()
+    x[..., ::32], x[..., 1::32] = 127, 0
     return x.requires_grad_()
 
 

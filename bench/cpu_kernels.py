@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 from bench.common import COUNT, median_and_spread, plot_option, print_table, threads_option
 from bench.ggml import Ggml
 from bench.limits import COLD_BYTES, Limits
+from quantkit.kernels.common.recoded_types import RECODED_TYPES
 from quantkit.kernels.cpu.compiler.memory import aligned_zeros, tiled_bytes
 from quantkit.kernels.cpu.compiler.target import current_target
 from quantkit.kernels.cpu.matrix import Matrix
 from quantkit.kernels.cpu.operations import Product
-from quantkit.kernels.cpu.recoding import RECODED_TYPES, wants_recoding
+from quantkit.kernels.cpu.recoding import wants_recoding
 from quantkit.reference.decode import decode
 from quantkit.reference.samples import random_blocks
 from quantkit.reference.types import QUANTIZED_TYPES, GGMLType, type_named

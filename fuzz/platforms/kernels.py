@@ -13,11 +13,11 @@ from unittest.mock import patch
 
 import numpy as np
 
+from quantkit.kernels.common.recoded_types import RECODED_TYPES
 from quantkit.kernels.cpu.compiler.jit import Kernel
 from quantkit.kernels.cpu.compiler.target import current_target
 from quantkit.kernels.cpu.matrix import Matrix
 from quantkit.kernels.cpu.operations import multiply
-from quantkit.kernels.cpu.recoding import RECODED_TYPES
 from quantkit.reference.samples import random_blocks
 from quantkit.reference.types import GGMLType, type_named
 from tests.kernels.checks import CHECKS

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from quantkit.kernels.common.recoded_types import RECODED_TYPES
 from quantkit.kernels.cpu import matmul, tiles
 from quantkit.kernels.cpu.compiler.jit import Call
 from quantkit.kernels.cpu.compiler.memory import GROUP, aligned_zeros, round_up, tiled_bytes, zero_rows
@@ -16,7 +17,6 @@ from quantkit.kernels.cpu.dequantize import gather_rows
 from quantkit.kernels.cpu.parallel.machine import usable_cores
 from quantkit.kernels.cpu.parallel.placement import first_touch
 from quantkit.kernels.cpu.parallel.program import run_once
-from quantkit.kernels.cpu.recoding import RECODED_TYPES
 from quantkit.kernels.cpu.shapes import Batches
 from quantkit.kernels.cpu.unpack.blocks import block_values
 from quantkit.reference.types import GGMLType

@@ -14,6 +14,7 @@ from itertools import accumulate
 import numpy as np
 from llvmlite import ir
 
+from quantkit.kernels.common.recoded_types import RECODED_TYPES
 from quantkit.kernels.cpu.compiler import simd
 from quantkit.kernels.cpu.compiler.flow import loop
 from quantkit.kernels.cpu.compiler.jit import Job, kernel
@@ -28,7 +29,6 @@ from quantkit.kernels.cpu.compiler.values import (
     target,
     tracing,
 )
-from quantkit.kernels.cpu.recoding import RECODED_TYPES
 from quantkit.kernels.cpu.unpack import CODINGS
 from quantkit.kernels.cpu.unpack.blocks import Block, block_bytes
 from quantkit.kernels.cpu.unpack.lattices import LATTICES
@@ -164,7 +164,7 @@ class Tile:
 def repack(
     job: Job, tiles: Pointer, data: Pointer, rows: Value, blocks: Value, *, ggml_type: GGMLType, recode: bool
 ) -> None:
-    """One job reorders one tile. To `recode` is to give it the type that `recoding.py` names."""
+    """One job reorders one tile. To `recode` is to give it the type that `recoded_types.py` names."""
     stored = RECODED_TYPES[ggml_type.name] if recode else ggml_type
     tile = Tile(data, rows, blocks, job.index, ggml_type, tiled=False)
     for index in loop(0, blocks):

@@ -5,11 +5,11 @@ import pytest
 
 import quantkit
 from quantkit.graph.weights import Weights
+from quantkit.kernels.common.recoded_types import RECODED_TYPES
 from quantkit.kernels.cpu.compiler.memory import float_rows
 from quantkit.kernels.cpu.matrix import Matrix
 from quantkit.kernels.cpu.operations import multiply
 from quantkit.kernels.cpu.parallel.program import run_once
-from quantkit.kernels.cpu.recoding import RECODED_TYPES
 from quantkit.reference.decode import decode
 from quantkit.reference.samples import random_blocks
 from quantkit.reference.types import type_named

@@ -1,4 +1,4 @@
-"""Writes and reads the types of `recoding.py`. They give the same codes and scales as the file.
+"""Writes and reads the types of `recoded_types.py`. They give the same codes and scales as the file.
 
 A weight is stored as the top bits of its code, which differ for all codes of a type.
 2 bits   A byte has a weight of each of four words, from its low bits up.
@@ -16,9 +16,9 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
+from quantkit.kernels.common.recoded_types import RECODED_TYPES
 from quantkit.kernels.cpu.compiler import simd
 from quantkit.kernels.cpu.compiler.values import Value
-from quantkit.kernels.cpu.recoding import RECODED_TYPES
 from quantkit.kernels.cpu.unpack.blocks import Block
 from quantkit.kernels.cpu.unpack.groups import Coding, bit_field, byte_fields, nibbles
 from quantkit.kernels.cpu.unpack.lattices import LATTICES, Lattice, packed_scale

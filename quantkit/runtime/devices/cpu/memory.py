@@ -6,8 +6,8 @@ from dataclasses import replace
 from quantkit import graph
 from quantkit.graph.recording import Segment
 from quantkit.graph.weights import Form, Weights
+from quantkit.kernels.common.recoded_types import RECODED_TYPES
 from quantkit.kernels.cpu.compiler.memory import tiled_bytes
-from quantkit.kernels.cpu.recoding import RECODED_TYPES
 from quantkit.runtime.devices.cpu.states import slot_values
 from quantkit.runtime.devices.cpu.workspace import Workspace, cache_arrays
 from quantkit.runtime.devices.device import Capacity, Footprint

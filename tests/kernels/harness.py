@@ -22,7 +22,7 @@ from quantkit.reference.types import GGMLType
 
 Array = NDArray[Any]
 
-# Rounding 32 normal values to int8 leaves about 3e-5 of their energy as error; 9e-5 with the bounds of IQ4_XS.
+# Rounding 32 normal values to int8 leaves about 3e-5 of their energy as error; 9e-5 with the tightest bounds.
 INT8_NMSE = 1e-4
 _AVX2_BOUNDS = {"IQ4_XS": (134, 248), **dict.fromkeys(("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS"), (254, 504))}
 

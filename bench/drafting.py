@@ -16,6 +16,7 @@ from bench.standard_models import smollm
 from quantkit.runtime.generate.model import Model
 
 _CODE = inspect.getsource(common.output_of)
+_CONTROL = "None, to show the noise"
 _STORY = "Write a long story about a lighthouse keeper."
 _TASKS: dict[str, tuple[str, dict[str, Any]]] = {
     "Edit code": (
@@ -61,11 +62,12 @@ def main(model: Path | None, draft: Path | None, tokens: int, rounds: int, threa
     if not model:
         model, draft = smollm("Q8_0", "360M"), draft or smollm("Q8_0")
     ways: dict[str, dict[str, Any]] = {"Default": {}} | ({"Draft model": {"draft": draft}} if draft else {})
+    ways[_CONTROL] = {"spec_type": "none"}
     plain = quantkit.load(model, device="cpu", context=2048, threads=threads, spec_type="none")
     rows = []
     for way, chosen in ways.items():
         drafting = quantkit.load(model, device="cpu", context=2048, threads=threads, **chosen)
-        for name, (task, sampling) in _TASKS.items():
+        for name, (task, sampling) in list(_TASKS.items())[-1 if way == _CONTROL else 0 :]:
             options = {"temperature": 0, "max_tokens": tokens} | sampling
             runs = [_race([plain, drafting], task, options) for _ in range(rounds)]
             cells = [median_and_spread([speeds[index] for speeds, _ in runs], 1) for index in range(2)]

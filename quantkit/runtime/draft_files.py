@@ -83,7 +83,8 @@ def recording_of(head: DraftHead, ops: Ops) -> Recording:
 def footprint_of(file: GGUFFile, recording: Recording, capacity: Capacity, on_gpu: bool) -> Footprint:
     """With all of it on one device."""
     segments = [segment for _, segment in recording.cut(dict.fromkeys(recording.stages.values(), 0), {})]
-    return (gpu_memory if on_gpu else cpu_memory).footprint(Weights(file), segments, capacity)
+    count = gpu_memory.footprint if on_gpu else cpu_memory.footprint
+    return count(Weights(file), segments, capacity)
 
 
 def check_vocabularies(file: GGUFFile, draft: GGUFFile) -> None:

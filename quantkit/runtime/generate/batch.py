@@ -111,6 +111,7 @@ class Batch:
             span.stop == len(job.tokens) > job.prompt_length and self._is_replying(job)
             for job, span in spans.items()
         )
+        may_draft = may_draft and not self._drafter.sits_out()
         try:
             drafts = self._drafts(spans) if may_draft else {}
             start = perf_counter()

@@ -27,6 +27,7 @@ _HORIZON = 128  # tokens in which a draft model has to earn back its reading of 
 _TRIAL_SHARE = 0.005  # of the time, for seeing whether a network that did not pay does now
 _USUAL_LAG = 2
 _CONFIDENCE_STEPS = 4
+_PATIENCE, _REST = 8, 4  # after so many steps with no draft, one in so many looks for any
 _LOOKAHEADS = (1, 3, 7)
 
 _Chances: TypeAlias = Mapping[Stream, list[float]]
@@ -41,7 +42,7 @@ def _hoped(odds: Mapping[Stream, tuple[list[float], float]], count: int) -> _Cha
 
 
 class Drafter:
-    """For one thread, and a loaded model. A step is `drafts`, the step itself, `took`, and then `accept`."""
+    """For one thread, and a loaded model. A step that it joins is `drafts`, the step, `took` and `accept`."""
 
     def __init__(self, model: Instance, rows: int = _MOST_ROWS) -> None:
         self._options, self._is_exact, self._has_state = model.drafting, model.is_exact, model.state_slots > 0
@@ -58,7 +59,7 @@ class Drafter:
         """Whether each stream must be given its `sequence`, with pages for its draft."""
         self._costs, self._guess_costs, self._account = Costs(), Costs(), Account()
         self._replies = self._rows = 1
-        self._guess_seconds = 0.0
+        self._guess_seconds, self._plain_steps = 0.0, 0
 
     def stream(
         self, tokens: list[int], sampling: Sampling, tenant: Hashable = "", most: int | None = None
@@ -71,11 +72,17 @@ class Drafter:
         most = min(next(n for n in (most, options.most, MOST_DRAFTED) if n is not None), MOST_DRAFTED)
         looks_up = options.allows(LOOKUP)
         self._account.begin()
+        self._plain_steps = 0
         return (
             Stream(tokens, most, tenant, sampling.temperature, looks_up=looks_up)
             if most and (looks_up or self._guesser)
             else None
         )
+
+    def sits_out(self) -> bool:
+        """Whether to leave it out of this step. Even looking for guesses shows in a small model's speed."""
+        self._plain_steps += 1
+        return self._plain_steps > _PATIENCE and self._plain_steps % _REST > 0
 
     def drafts(self, rooms: Mapping[Stream, int], replies: int, rows: int) -> dict[Stream, list[int]]:
         """For a step that has so many rows without them. A room is the most that a stream can use."""
@@ -98,13 +105,13 @@ class Drafter:
         for stream, count in self._best(chances, 0.0)[1].items():
             if count >= self._options.least:
                 drafts[stream] = [guess.token for guess in guesses[stream][:count]]
-                stream.drafted += count
+                stream.drafted, self._plain_steps = stream.drafted + count, 0
         return drafts
 
     def took(self, rows: int, seconds: float) -> None:
         extra = 0.0
         if (rows > self._replies or self._guess_seconds) and self._costs.knows(self._replies):
-            plain = self._costs(self._replies)
+            plain = self._costs.least(self._replies)
             # A step that took longer than its rows would one by one was held up by something else.
             extra = min(seconds / plain, rows) - 1 + self._guess_seconds / plain
         self._account.step(extra)

@@ -5,6 +5,7 @@ from collections import deque
 from statistics import median_low
 
 _SAMPLES = 5
+_TICK = 1e-9  # a coarse clock may see no time pass
 _LIFETIME = 512  # steps. Costs move with the context's length, and with the machine's load
 _ROW_SHARE = 0.12  # of a step: what a further row is taken to cost until it is measured
 _ALLOWANCE = 0.01
@@ -22,7 +23,7 @@ class Costs:
 
     def add(self, rows: int, seconds: float) -> None:
         self._steps += 1
-        self._samples.setdefault(rows, deque(maxlen=_SAMPLES)).append(seconds)
+        self._samples.setdefault(rows, deque(maxlen=_SAMPLES)).append(max(seconds, _TICK))
         self._seen_at.pop(rows, None)
         self._seen_at[rows], self._curve = self._steps, None
         if self._seen_at[oldest := next(iter(self._seen_at))] < self._steps - _LIFETIME:
@@ -35,6 +36,10 @@ class Costs:
     def knows(self, rows: int) -> bool:
         """A size's first step may have had to load or compile something."""
         return len(self._samples.get(rows, ())) > 1
+
+    def least(self, rows: int) -> float:
+        """Of a size that it knows. Stalls only ever add."""
+        return min(self._samples[rows])
 
     def __call__(self, rows: int) -> float:
         sizes, seconds = self._curve or self._fit()

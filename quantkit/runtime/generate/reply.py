@@ -111,7 +111,7 @@ class Generation:
         drafter, rows = self._drafter(), 1
         stream = self._stream = drafter.stream(tokens, self._sampling, most=self._draft_max)
         while len(tokens) <= engine.context:
-            if not stream:
+            if not stream or drafter.sits_out():
                 yield engine.next_logits(tokens, growing=True)
                 continue
             if drafter.needs_pages:

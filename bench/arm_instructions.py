@@ -21,17 +21,17 @@ import click
 import numpy as np
 
 from fuzz.platforms.packages import BUILD, call, from_debian
+from quantkit.kernels.common.recoded_types import RECODED_TYPES
 from quantkit.kernels.cpu.compiler.jit import Kernel
 from quantkit.kernels.cpu.compiler.memory import float_rows, quantized_rows, tiled_bytes
 from quantkit.kernels.cpu.compiler.target import Target
 from quantkit.kernels.cpu.matrix import Matrix
-from quantkit.kernels.cpu.recoding import RECODED_TYPES
 from quantkit.kernels.cpu.shapes import Batches
 from quantkit.reference.types import GGMLType, type_named
 
 ROWS, COLUMNS, PROMPT_TOKENS = 16, 2048, 64
 _GRIDS = ("IQ3_S recoded", "IQ2_S recoded", "IQ2_XXS recoded", "IQ2_XXS")
-TYPES = ("Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4", *_GRIDS)
+TYPES = ("Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "MXFP4", *_GRIDS)
 FEATURES = {"sdot": ("dotprod",), "i8mm": ("dotprod", "i8mm")}
 
 _IS_SPILL = re.compile(r"(ld|st)u?[rp]\s+[qds]\d+,.*\[sp\b").match
@@ -62,17 +62,18 @@ class Tools:
         source.write_text(_PROGRAM.format(declarations, statements), "utf-8")
         flags = ("-O1", "-static", "-Wl,--gc-sections", f"--sysroot={self._root}")
         self.run("gcc", *flags, source, *objects, "-o", program)
-        listing = self.run("objdump", "-d", "--no-show-raw-insn", program)
-        code = {int(at, 16): text for at, text in re.findall(r"^ +(\w+):\t(.*)", listing, re.MULTILINE)}
         step = "-one-insn-per-tb" if "-one-insn-per-tb" in call(self._qemu, "-h") else "-singlestep"
         subprocess.run(
             [self._qemu, "-cpu", "max", step, "-d", "exec,nochain", "-D", log, program], check=True
         )
-        trace = re.findall(r"\[\w+/(\w+)/.*\] ?(.*)", log.read_text("utf-8"))
+        trace = re.findall(r"\[\w+/(\w+)/\S*\] ?(.*)", log.read_text("utf-8"))
         inside = [index for index, (_, function) in enumerate(trace) if function.startswith(prefix)]
-        runs = Counter(at for at, _ in trace[inside[0] : inside[-1] + 1])
-        # What runs once for each call, such as saving the caller's registers, is not in a loop.
-        spills = sum(times for at, times in runs.items() if times > ROWS and _IS_SPILL(code[int(at, 16)]))
+        runs = Counter({int(at, 16): n for (at, _), n in Counter(trace[inside[0] : inside[-1] + 1]).items()})
+        span = f"--start-address={min(runs)}", f"--stop-address={max(runs) + 4}"
+        listing = self.run("objdump", "-d", "--no-show-raw-insn", *span, program)
+        code = {int(at, 16): text for at, text in re.findall(r"^ +(\w+):\t(.*)", listing, re.MULTILINE)}
+        # What runs only once for each call or for each four rows, such as saving registers, is no spill.
+        spills = sum(times for at, times in runs.items() if times > ROWS // 4 and _IS_SPILL(code[at]))
         return Count(runs.total(), spills)
 
 

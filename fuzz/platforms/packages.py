@@ -13,6 +13,8 @@ import tomllib
 CHECKOUT = Path(__file__).resolve().parents[2]
 BUILD = CHECKOUT / "build" / "platforms"
 
+_PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text("utf-8"))["project"]
+
 
 def call(*command: object, env: dict[str, str] | None = None) -> str:
     words = [str(word) for word in command]
@@ -78,8 +80,7 @@ def from_pypi(name: str, python: str, platforms: Sequence[str], requirements: Se
 
 def dependencies(extra: str | None = None) -> list[str]:
     """quantkit's own, and those of one extra."""
-    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text("utf-8"))["project"]
-    return [*project["dependencies"], *project["optional-dependencies"].get(extra, ())]
+    return [*_PROJECT["dependencies"], *_PROJECT["optional-dependencies"].get(extra, ())]
 
 
 def copy_of_checkout(name: str) -> Path:
@@ -89,4 +90,8 @@ def copy_of_checkout(name: str) -> Path:
     for part in ("quantkit", "tests", "fuzz", "bench", "quantkit/kernels", "quantkit/reference"):
         source = CHECKOUT / Path(part).name
         shutil.copytree(source, folder / part, dirs_exist_ok=True)  # with their bytecode, which saves time
+    (info := folder / f"quantkit-{_PROJECT['version']}.dist-info").mkdir()
+    (info / "METADATA").write_text(
+        f"Metadata-Version: 2.1\nName: quantkit\nVersion: {_PROJECT['version']}\n", "utf-8"
+    )
     return folder

@@ -29,6 +29,7 @@ class ReplyParser:
         self._key: str | None = _CONTENT
         """Where the text in hand goes if the reply ends here."""
         self._skips_space, self._count = False, 0
+        self.is_reasoning = form.position == "reasoning"
         sections, known = form.sections, form.format
         first = triggers = ""
         if known:
@@ -65,6 +66,10 @@ class ReplyParser:
                 groups.append(f"(?P<{group}>{own})" + (r"(?=[^\w.:-])" if is_open else ""))
         return regex.compile(rf"\s{{0,{_MOST_HELD}}}(?:{'|'.join(groups)})" if groups else _NEVER)
 
+    @property
+    def may_be_in_marker(self) -> bool:
+        return bool(self._reader.text.strip())
+
     def feed(self, text: str, *, is_last: bool = False) -> list[Delta]:
         self._reader.text += text
         next(self._steps)
@@ -80,8 +85,9 @@ class ReplyParser:
             position = yield from self._section()
         while True:
             if position == "reasoning":
-                self._key = _REASONING if self._splits else _CONTENT
+                self._key, self.is_reasoning = _REASONING if self._splits else _CONTENT, True
                 found = yield from reader.until(self._think_end, self._say)
+                self.is_reasoning = False
             elif form.format and not form.is_free and (yield from self._calls()):
                 break
             else:

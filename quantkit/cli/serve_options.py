@@ -138,7 +138,13 @@ reply_options = _together(
         help="Sets enable_thinking.",
     ),
     click.option("--reasoning-effort", metavar="LEVEL", help="For templates that have levels."),
-    click.option("--reasoning-budget", type=int, default=-1, hidden=True),
+    click.option(
+        "--reasoning-budget",
+        type=click.IntRange(min=-1),
+        default=-1,
+        help="Its most tokens; -1 for no limit.",
+    ),
+    click.option("--reasoning-budget-message", metavar="TEXT", help="Ends reasoning that is cut short."),
     click.option(
         "--reasoning-format",
         type=click.Choice(["auto", "deepseek", "deepseek-legacy", "none"]),
@@ -215,10 +221,6 @@ def _variables(options: dict[str, Any]) -> dict[str, Any]:
         options.pop("chat_template_kwargs"), "--chat-template-kwargs", '{"enable_thinking": false}'
     )
     reasoning, effort, budget = (options.pop(f"reasoning{name}") for name in ("", "_effort", "_budget"))
-    if budget > 0:
-        raise click.UsageError(
-            f"--reasoning-budget {budget} is not supported: reasoning has no limit. Give -1, or 0 for none."
-        )
     if effort not in (None, "default", "none"):
         variables["reasoning_effort"] = effort
     if reasoning != "auto" or budget == 0 or effort == "none":
@@ -236,6 +238,8 @@ def _defaults(options: dict[str, Any]) -> dict[str, Any]:
             for name in ("presence_penalty", "frequency_penalty", "ignore_eos", "logit_bias", *OPTIONS)
         },
         "max_tokens": limit if limit >= 0 else None,
+        "reasoning_budget": options["reasoning_budget"] if options["reasoning_budget"] >= 0 else None,
+        "reasoning_budget_message": options.pop("reasoning_budget_message"),
         "stop": [text.replace("\\n", "\n") for text in options.pop("stop") if text] or None,
         "grammar": _text(options, "grammar"),
         "json_schema": schema and _object(schema, "--json-schema", '{"type": "object"}'),

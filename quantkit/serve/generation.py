@@ -11,6 +11,7 @@ from quantkit.runtime.devices.device import Floats
 from quantkit.runtime.generate.batch import Job
 from quantkit.runtime.generate.sampler import Sampler
 from quantkit.runtime.generate.sampling import Sampling
+from quantkit.serve.budget import Budget
 from quantkit.serve.calls.parsing import ReplyParser
 from quantkit.serve.constraint import Constraint
 from quantkit.serve.parts import Part, Piece, Score, parts_of
@@ -37,6 +38,9 @@ class Rules:
     tenant: Hashable = None
     """See `Job`."""
     continuing: bool = False
+    reasoning_budget: int = 0
+    reasoning_end: Sequence[int] = ()
+    """What closes reasoning that has spent its budget. Without it there is no limit."""
 
 
 class Generation(Job):
@@ -75,6 +79,11 @@ class Generation(Job):
         self.stops = Stops(rules.stop, list(named.values()))
         self._lines = (
             LineLimits(rules.indent, rules.seconds) if rules.indent > 0 or rules.seconds > 0 else None
+        )
+        self._budget = (
+            Budget(rules.reasoning_budget, rules.reasoning_end, parser, tokenizer)
+            if parser and rules.reasoning_end
+            else None
         )
         self._written, self._has_called = 0, False
         self._held_scores: deque[Score] = deque()
@@ -123,6 +132,9 @@ class Generation(Job):
         return logits
 
     def _choice(self, logits: Floats) -> int:
+        forced = self._budget.forced(self.tokens) if self._budget else None
+        if forced is not None and (not self._constraint or self._constraint.allows(forced)):
+            return forced
         if constraint := self._constraint:
             if constraint.is_slow and constraint.allows(token := self._sampler.choose(logits, self.tokens)):
                 return token

@@ -78,7 +78,8 @@ class Sampler:
             "typ_p": sampling.typical_p < 1,
         }
         self._options, stages = sampling, " ".join(one for one in sampling.stages if is_on.get(one, True))
-        self._stages = (stages.replace("top_p min_p", _BOTH_TAILS) if sampling.top_p < 1 else stages).split()
+        joins_tails = sampling.top_p < 1 and sampling.min_keep <= 1
+        self._stages = (stages.replace("top_p min_p", _BOTH_TAILS) if joins_tails else stages).split()
         self._tokenizer = tokenizer
         self._is_greedy = not (sampling.temperature or sampling.dynatemp_range or "infill" in self._stages)
         if self._is_greedy:
@@ -180,9 +181,12 @@ class Sampler:
             floor = options.min_p if stage == _BOTH_TAILS else 0
             order = _likeliest_first(scores, np.flatnonzero(weights >= floor))
             count = np.searchsorted(np.cumsum(weights[order]), options.top_p * weights.sum()) + 1
-            return np.sort(order[:count])
+            return np.sort(order[: max(int(count), options.min_keep)])
         if stage == "min_p" and options.min_p:
-            return np.flatnonzero(_gaps(scores) >= math.log(options.min_p))
+            kept = np.flatnonzero(_gaps(scores) >= math.log(options.min_p))
+            return (
+                kept if len(kept) >= options.min_keep else _best(scores, min(options.min_keep, len(scores)))
+            )
         if stage == "top_n_sigma":
             spread = scores[np.isfinite(scores)].std(dtype=np.float64)
             return np.flatnonzero(_gaps(scores) >= -options.top_n_sigma * spread)
@@ -190,11 +194,12 @@ class Sampler:
             surprises, entropy = _surprises(scores)
             order = np.argsort(np.abs(surprises - entropy), kind="stable")
             count = np.searchsorted(np.cumsum(np.exp(-surprises[order])), options.typical_p, "right") + 1
-            return np.sort(order[:count])
+            return np.sort(order[: max(int(count), options.min_keep)])
         if stage == "xtc" and options.xtc_probability and self._random.random() < options.xtc_probability:
             probabilities = _probabilities(scores)
             likely = np.flatnonzero((probabilities >= options.xtc_threshold) & (probabilities > 0))
-            return np.delete(np.arange(len(scores)), _likeliest_first(scores, likely)[:-1])
+            kept = np.delete(np.arange(len(scores)), _likeliest_first(scores, likely)[:-1])
+            return kept if len(kept) >= options.min_keep else None
         return None
 
     def _draw(self, scores: _Scores) -> int:

@@ -87,6 +87,8 @@ class Sampling:
     dry_allowed_length: int = 2
     dry_penalty_last_n: int = 64
     dry_sequence_breakers: Sequence[str] = ("\n", ":", '"', "*")
+    min_keep: int = 0
+    """The fewest candidates that top-p, min-p, typical-p and XTC leave. Only a request sets it."""
     sequence: tuple[str, ...] = tuple(_STAGES)
     suppressed: tuple[int, ...] = ()
     """Tokens that are never chosen."""

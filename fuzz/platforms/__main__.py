@@ -19,9 +19,19 @@ from quantkit.reference.types import ALL_TYPES
 Checks = dict[str, Callable[[Session], object]]
 
 _SAMPLE_TYPES = ("Q4_0", "Q4_K", "Q6_K", "IQ2_S")
-_ARM: Checks = {"chat": uses.chat, "quantize": uses.quantize}
-_WINDOWS: Checks = {**_ARM, "cache": uses.model_cache, "serve": uses.serve}
-_WINDOWS_MORE: Checks = {"images": uses.images, "calibrate": uses.calibrate, "doctor": uses.doctor}
+_ARM: Checks = {"chat": uses.chat, "quantize": uses.quantize, "hybrid": uses.hybrid}
+_WINDOWS: Checks = {
+    "chat": uses.chat,
+    "quantize": uses.quantize,
+    "cache": uses.model_cache,
+    "serve": uses.serve,
+}
+_WINDOWS_MORE: Checks = {
+    "hybrid": uses.hybrid,
+    "images": uses.images,
+    "calibrate": uses.calibrate,
+    "doctor": uses.doctor,
+}
 
 
 def _kernels(cpu: str, types: list[str], session: Session) -> None:

@@ -17,7 +17,6 @@ from fuzz.platforms.packages import BUILD
 ARM_CPUS = {"sdot": "neoverse-n1", "i8mm": "max,pauth-impdef=on", "portable": "cortex-a72"}
 """qemu's models, by the best instructions that they have."""
 
-_TESTING = ("pytest", "hypothesis")
 _WINDOWS_PYTHON = "3.11"
 
 
@@ -54,17 +53,16 @@ def arm(cpu: str, testing: bool) -> Guest:
     root = packages.from_debian("arm-root", "python3", "libstdc++6", architecture="arm64")
     real = (root / "usr/bin/python3").resolve()
     tags = [f"manylinux{release}_aarch64" for release in ("_2_28", "_2_27", "2014")]
-    needs = [*packages.dependencies(), *_TESTING * testing]
-    site = packages.from_pypi("arm-site" + "-tests" * testing, real.name.removeprefix("python"), tags, needs)
+    sites = _sites("arm", real.name.removeprefix("python"), tags, packages.dependencies(), testing)
     code = packages.copy_of_checkout("arm-code")
-    for folder in (root / "usr/lib" / real.name, site, code):  # far quicker here than under qemu
+    for folder in (root / "usr/lib" / real.name, *sites, code):  # far quicker here than under qemu
         compileall.compile_dir(folder, quiet=2, rx=re.compile(r"/(tests?|pygments|inference)/"))
     # Child processes need a `sys.executable` that the host can start.
     python = root / f"usr/bin/python-{cpu}"
     words = [qemu, "-cpu", ARM_CPUS[cpu], "-L", root, "-0", python, real]
     python.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, words))} "$@"\n', "utf-8")
     python.chmod(0o755)
-    variables = {"PYTHONPATH": f"{code}:{site}", "QUANTKIT_CACHE": str(BUILD / "arm-cache")}
+    variables = {"PYTHONPATH": ":".join(map(str, [code, *sites])), "QUANTKIT_CACHE": str(BUILD / "arm-cache")}
     return Guest(f"Arm with {cpu}", [str(python)], code, variables)
 
 
@@ -72,12 +70,8 @@ def arm(cpu: str, testing: bool) -> Guest:
 def windows(testing: bool) -> Iterator[Guest]:
     wine = packages.from_debian("wine", "wine64", "libwine") / "usr/lib"
     python = packages.from_conda_forge("windows-python", "win-64", f"python={_WINDOWS_PYTHON}")
-    needs = [
-        *packages.dependencies("serve"),
-        "colorama",
-        *_TESTING * testing,
-    ]  # pip judges markers as on Linux
-    site = packages.from_pypi("windows-site" + "-tests" * testing, _WINDOWS_PYTHON, ["win_amd64"], needs)
+    needs = [*packages.dependencies("serve"), "colorama"]  # pip judges markers as on Linux
+    sites = _sites("windows", _WINDOWS_PYTHON, ["win_amd64"], needs, testing)
     code, prefix = packages.copy_of_checkout("windows-code"), BUILD / "wine-prefix"
     if not list(wine.glob("*/wine/x86_64-windows/bcryptprimitives.dll")):
         _add_random_bytes(python)
@@ -92,19 +86,25 @@ def windows(testing: bool) -> Iterator[Guest]:
         "LD_LIBRARY_PATH": str(wine / "x86_64-linux-gnu"),
         "HF_HUB_DISABLE_SYMLINKS": "1",  # Wine 8 claims to make them, and does not
         "LC_ALL": "C.UTF-8",
-        "PYTHONPATH": f"{_on_drive_z(code)};{_on_drive_z(site)}",
+        "PYTHONPATH": ";".join(map(_on_drive_z, [code, *sites])),
         "QUANTKIT_CACHE": _on_drive_z(BUILD / "windows-cache"),
     }
     prefix.mkdir(exist_ok=True)
     # Wine's services inherit the streams of whatever starts them, so that must not be a pipe which is read.
     own, nothing = os.environ | variables, subprocess.DEVNULL
+    subprocess.run([server, "-k"], env=own, check=False)  # a run that was killed leaves its server
     try:
         for command in ([server, "-p"], [loader, "winecfg", "-v", "win10"]):
             if subprocess.run(command, env=own, stdin=nothing, stdout=nothing, stderr=nothing).returncode:
-                sys.exit(f"{shlex.join(map(str, command))} failed. Is another run using {prefix}?")
+                sys.exit(f"{shlex.join(map(str, command))} failed. Delete {prefix}, and try again.")
         yield Guest("Wine", [str(loader), str(python / "python.exe")], code, variables, is_windows=True)
     finally:
         subprocess.run([server, "-k"], env=own, check=False)  # ends the programs of this prefix alone
+
+
+def _sites(name: str, python: str, tags: list[str], needs: list[str], testing: bool) -> list[Path]:
+    lists = {"site": needs} | ({"tests": ["pytest", "hypothesis"]} if testing else {})
+    return [packages.from_pypi(f"{name}-{part}", python, tags, each) for part, each in lists.items()]
 
 
 def _add_random_bytes(folder: Path) -> None:

@@ -20,7 +20,7 @@ from tests.convert.checkpoints import write_checkpoint
 from tests.convert.mock_hub import MockHub
 from tests.embed.models import write_encoder
 from tests.images.checkpoints import noise, write_seeing
-from tests.tiny_models import write_llama
+from tests.tiny_models import CASES, write_llama
 
 _PATIENCE = 900
 _GREEDY = ("--temp", 0, "-n", 8, "-t", 2, "-c", 512)
@@ -90,6 +90,12 @@ def chat(session: Session) -> None:
     session.same_as_host("run", session.model, *_GREEDY, text=_TURNS)
 
 
+def hybrid(session: Session) -> None:
+    """Experts, recurrent state and a quantized KV cache."""
+    model = CASES["qwen3next"].write(session.folder / "hybrid.gguf", types="Q8_0")
+    session.same_as_host("run", model, "-p", "Hello", "-ctk", "q8_0", "-ctv", "q4_0", *_GREEDY)
+
+
 def quantize(session: Session) -> None:
     """The second time, it replaces its own output."""
     source = write_llama(session.folder / "source.gguf", layers=1)
@@ -112,7 +118,7 @@ def model_cache(session: Session) -> None:
             first = session.quantkit("inspect", "owner/tiny:F16", **variables)
             (model,) = cache.rglob("*.gguf")
             whole, downloads = model.read_bytes(), len(hub.downloads)
-            assert session.quantkit("inspect", "owner/tiny:F16", "--offline", **variables) == first
+            assert session.quantkit("inspect", "owner/tiny:F16", HF_HUB_OFFLINE="1", **variables) == first
             assert len(hub.downloads) == downloads > 0
             model.write_bytes(bytes(len(whole)))
             assert session.quantkit("inspect", "owner/tiny:F16", **variables) == first

@@ -77,7 +77,9 @@ def _add(changes: Changes, name: str, match: Match, origin: Path) -> None:
     slot, weight = match.slot, match.runs[0].weight
     is_recast = bool(slot.adjust or match.runs[0].transposed or match.runs[0].columns)
     if len(slot.shape) > 2:
-        raise needs_merging(origin, f"changes to a stack of experts or heads ({name})", checkpoint=True)
+        raise needs_merging(
+            origin, f"changes to a stack of experts, heads or streams ({name})", checkpoint=True
+        )
     while isinstance(weight, MergedWeight):
         change = weight.change
         if not (weight.base and isinstance(change, LowRank)) or is_recast:

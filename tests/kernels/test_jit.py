@@ -94,7 +94,7 @@ def test_other_cpus_compile(target):
         (recurrent.causal_conv, [*runs, FLOATS, FLOATS, NUMBER], {"taps": 4, "silu": True}),
         (recurrent.delta_rule, [*runs, *[FLOATS] * 5, *[NUMBER] * 3, "<f4"], shape),
         (recurrent.mamba2, [*runs, *[FLOATS] * 4, "<f4*", "<f4*", NUMBER, NUMBER], shape),
-        (replay.lead, [NUMBERS, NUMBER, NUMBER], {}),
+        (replay.lead, [NUMBERS, TABLE, NUMBERS, *[NUMBER] * 6], {}),
     ]
     for kernel, kinds, constants in cases:
         assert b"the_kernel" in kernel.compile(target, "the_kernel", kinds, constants)

@@ -134,7 +134,7 @@ def test_a_rule_that_comes_too_late_is_pointed_out(ling, caplog):
         ({"gpu_layers": 0, "device": "cuda"}, "nothing runs on a GPU"),
         ({"gpu_layers": 0, "backend": "triton"}, "nothing runs on a GPU"),
         ({"device": "cuda:1"}, "--vram does not describe"),
-        ({"cache_type_k": "q5_0"}, "Use f16 or q8_0 or q4_0"),
+        ({"cache_type_k": "q5_0"}, "Use one of f16, q8_0, q4_0"),
         ({"placement": 3}, "path of a YAML file"),
     ],
 )

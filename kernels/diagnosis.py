@@ -28,7 +28,7 @@ from quantkit.reference.samples import random_blocks
 from quantkit.reference.types import TYPES_BY_NAME
 
 _PACKAGES = ("quantkit", "numpy", "llvmlite", "triton", "torch")
-_FEATURES = ("avx", "avx2", "fma", "f16c", "avxvnni", "avx512f", "avx512bw", "avx512vnni", "neon", "dotprod")
+_FEATURES = ("avx", "avx2", "fma", "f16c", "avxvnni", "avx512f", "avx512bw", "avx512vnni", "dotprod", "i8mm")
 _TOKENS = (1, 12)  # a GEMV and a GEMM
 # Rounding 32 normal activations to int8 costs about 2.3 / 127 / sqrt(12) = 0.5% of the product.
 _MOST_ERROR = 0.02

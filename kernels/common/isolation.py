@@ -142,11 +142,15 @@ def with_warnings(work: Callable[[], _T]) -> tuple[_T | Error, list[str]]:
 def work_for_parent() -> None:
     answers, requests = os.fdopen(os.dup(1), "wb"), queue.SimpleQueue[bytes]()
     serve_parent()
+    # On Windows, a library that looks at standard input as it loads would wait for the pending read.
+    incoming = os.fdopen(os.dup(0), "rb")
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
 
     def listen() -> None:
         with suppress(EOFError, OSError, pickle.UnpicklingError):
             while True:
-                requests.put(pickle.load(sys.stdin.buffer))
+                requests.put(pickle.load(incoming))
         os._exit(1)  # the parent has gone
 
     threading.Thread(target=listen, daemon=True).start()

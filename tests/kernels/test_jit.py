@@ -65,8 +65,8 @@ AVX2 = frozenset({"avx", "avx2", "fma", "f16c"})
 AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"}
 VBMI = AVX512 | {"avx512vbmi", "avx512bitalg"}
 FOREIGN = {
-    "arm": Target("aarch64-unknown-linux-gnu", "cortex-a72"),
-    "apple": Target("arm64-apple-darwin", "apple-m1", frozenset({"dotprod"})),
+    "arm": Target("aarch64-unknown-linux-gnu", "generic"),
+    "apple": Target("arm64-apple-darwin", "generic", frozenset({"dotprod", "i8mm", "lse"})),
     "avx-vnni-windows": Target("x86_64-pc-windows-msvc", "alderlake", AVX2 | {"avxvnni"}),
     "avx512": Target("x86_64-unknown-linux-gnu", "cascadelake", AVX512),
     "vbmi": Target("x86_64-unknown-linux-gnu", "znver4", VBMI | {"avx512bf16"}),
@@ -103,7 +103,7 @@ def test_other_cpus_compile(target):
 @pytest.mark.parametrize("ggml_type", QUANTIZED_TYPES, ids=lambda ggml_type: ggml_type.name)
 def test_arm_multiplies_every_type_with_its_dot_product(ggml_type):
     kernel, kinds, constants = product(ggml_type)
-    target = Target("aarch64-unknown-linux-gnu", "neoverse-n1", frozenset({"dotprod"}))
+    target = Target("aarch64-unknown-linux-gnu", "generic", frozenset({"dotprod"}))
     code = kernel.compile(target, "the_kernel", kinds, constants)
     instructions = np.frombuffer(code, "<u4", len(code) // 4)
     by_vector, by_element = instructions & 0xFFE0FC00 == 0x4E809400, instructions & 0xFFC0F400 == 0x4F80E000

@@ -217,7 +217,7 @@ def test_the_trials_have_every_type_and_every_kind_of_node():
     found = gpu_samples.sample_trials(doctor_command._types(()))
     assert {trial.ggml_type for trial in found if isinstance(trial, MatmulTrial)} == set(GPU_TYPES)
     kinds = {part.kind for trial in found if isinstance(trial, NodeTrial) for part in trial.sketch.walk()}
-    assert set(graph.Node.__subclasses__()) - kinds == {graph.Columns}  # a view, with no kernel
+    assert set(graph.Node.__subclasses__()) - kinds == {graph.Columns, graph.Input}  # they have no kernel
 
 
 @pytest.mark.usefixtures("no_driver")

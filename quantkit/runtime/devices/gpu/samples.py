@@ -58,6 +58,7 @@ def sample_trials(types: Sequence[GGMLType]) -> list[Trial]:
         graph.RmsNorm(_WIDTH, x, graph.Vector(_WIDTH, "gain"), 1e-5, groups=8),
         graph.elementwise(formulas.softplus, x),
         *_sparse_nodes(kv),
+        graph.Hadamard(_WIDTH, x, graph.Vector(_WIDTH, "signs"), 256),
         ungated,
         *product(normed(x, _WIDTH)),
         *product(graph.Elementwise(_WIDTH, (x, x), formulas.SILU_GATED)),

@@ -10,7 +10,7 @@ import click
 from quantkit.cli.terminal import printable
 
 _ALWAYS_SO = """--jinja -cb --cont-batching -kvu --kv-unified -kvo --kv-offload --no-context-shift --metrics
---no-slots --mmap --repack --embedding --embeddings --models-autoload --mmproj-offload --no-skip-chat-parsing
+--slots --mmap --repack --embedding --embeddings --models-autoload --mmproj-offload --no-skip-chat-parsing
 --no-reasoning-preserve -no-ag --no-agent --no-ui-mcp-proxy --no-webui-mcp-proxy"""
 # They bear on speed, memory, logs or llama-server's own page.
 _HINTS = """--no-jinja -nocb --no-cont-batching -no-kvu --no-kv-unified -nkvo --no-kv-offload --mlock
@@ -18,7 +18,7 @@ _HINTS = """--no-jinja -nocb --no-cont-batching -no-kvu --no-kv-unified -nkvo --
 --no-perf -e --escape --no-escape --check-tensors --log-disable --log-jsonl --no-log-jsonl --log-prefix
 --no-log-prefix --log-timestamps --no-log-timestamps -bs --backend-sampling --cache-idle-slots
 --no-cache-idle-slots --no-mmproj-offload --reuse-port --cors-credentials --no-cors-credentials --props
---slots --media-allow-private-urls --no-models-autoload --ui-mcp-proxy-allow-private-urls
+--no-slots --media-allow-private-urls --no-models-autoload --ui-mcp-proxy-allow-private-urls
 --allow-unauthenticated-tools --tts-use-guide-tokens --spec-default --spec-draft-cpu-moe -cmoed
 --cpu-moe-draft --spec-draft-backend-sampling --no-spec-draft-backend-sampling"""
 _HINTS_WITH_VALUES = """-C --cpu-mask -Cr --cpu-range --cpu-strict --prio --poll -Cb --cpu-mask-batch -Crb
@@ -29,7 +29,7 @@ _HINTS_WITH_VALUES = """-C --cpu-mask -Cr --cpu-range --cpu-strict --prio --poll
 --checkpoint-min-step -cpent --checkpoint-every-n-tokens -mmdev --mmproj-device --mtmd-batch-max-tokens
 --video-fps --video-timestamp-interval --video-ffmpeg-dir --tags --path --cors-methods --cors-headers
 --ui-config --webui-config --ui-config-file --webui-config-file --tools-runtime --connect-code --threads-http
---cache-reuse --media-path --models-memory-margin --reasoning-budget-message -sps --slot-prompt-similarity
+--cache-reuse --media-path --models-memory-margin -sps --slot-prompt-similarity
 --tts-lang --tts-voice -ctkd -ctvd -td -tbd -Cd -Crd -Cbd -otd -ncmoed -devd -cd"""
 _DRAFTING = re.compile(r"--(?:spec-(?!synth|replace)|draft-)[\w-]+|--[\w-]+-draft")  # these have values too
 _SWITCHES = ("-fa", "--flash-attn", "-fit", "--fit", "--log-colors")

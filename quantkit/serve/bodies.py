@@ -9,14 +9,14 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from quantkit.serve.messages import Message, Tool, Tools, listed
+from quantkit.serve.messages import Message, Tool, Tools, functions_among, listed
 from quantkit.serve.reading import Json, Lenient
 
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "": 1}
 _AMOUNT = r"(\d{1,20}(?:\.\d{1,20})?)"
 _UNIT = r"([nuµm]?s|m|h)"
 _TEXT_ONLY = "replies are text"
-_NO_BUDGET = "reasoning has no limit of its own, but reasoning_effort none turns it off"
+_BUDGETS = ("reasoning_budget_tokens", "thinking_budget_tokens")
 _FORMATS = "grammar and json_schema are the ways to constrain a reply"
 
 
@@ -92,12 +92,11 @@ class Completing(Body):
         "best_of": ("n gives several replies to choose from", 0, 1),
         "lora": ("--lora sets the adapter of all requests", []),
         "image_data": ("images go in the messages of a chat", []),
-        "min_keep": ("a sampler always leaves one token, and no more", 0, 1),
         "min_tokens": ("only ignore_eos keeps a reply from ending", 0),
         "post_sampling_probs": ("probabilities are the model's own", False),
         "grammar_lazy": ("a grammar holds from the first token", False),
         "include_stop_str_in_output": ("a reply ends before its stop string", False),
-        **dict.fromkeys(("reasoning_budget_tokens", "thinking_budget_tokens"), (_NO_BUDGET, -1)),
+        **dict.fromkeys(_BUDGETS, ("only a chat tells reasoning from its answer", -1)),
         **dict.fromkeys(("guided_regex", "guided_choice", "structured_outputs"), (_FORMATS, "", [], {})),
     }
 
@@ -125,6 +124,7 @@ class Completing(Body):
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
+    min_keep: int = Field(0, ge=0)
     typical_p: float | None = None
     top_n_sigma: float | None = None
     dynatemp_range: float | None = None
@@ -163,6 +163,10 @@ class Completing(Body):
         for name, odd, usual in (("top_k", -1, 0), ("n_predict", -2, -1), ("num_predict", -2, -1)):
             if given.get(name) == odd:
                 given[name] = usual
+        # Front ends send these switches with every request, also where there is nothing to switch.
+        for name, needs in (("post_sampling_probs", "logprobs"), ("grammar_lazy", "grammar")):
+            if not given.get(needs):
+                given.pop(name, None)
         return given
 
     @property
@@ -184,6 +188,13 @@ class TextBody(Completing):
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=100)
 
+    @classmethod
+    def spelled_out(cls, given: Json) -> Json:
+        given = super().spelled_out(given)
+        if isinstance(asked := given.get("logprobs"), bool):  # as in a chat
+            given["logprobs"] = given.pop("top_logprobs", 0) if asked else None
+        return given
+
     @property
     def alternatives(self) -> int | None:
         return self.logprobs
@@ -195,29 +206,52 @@ class ChatBody(Completing):
     top_logprobs: int = Field(0, ge=0, le=100)
     tools: Tools = []
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    allowed_tools: Tools | None = None
+    """The model is told of the others too."""
     parallel_tool_calls: bool = True
+    reasoning_budget: int = Field(-1, ge=-1)
+    reasoning_budget_message: str = Field("", max_length=4096)
     reasoning_effort: str | None = None
     enable_thinking: bool | None = None
     reasoning_format: Literal["auto", "deepseek", "deepseek-legacy", "parsed", "none", "raw"] | None = None
     chat_template_kwargs: Json = {}
+    truncation: Literal["auto", "disabled"] = "disabled"
+    num_ctx: int = 0
+    """The context that an Ollama client counts on."""
     add_generation_prompt: bool = True
     continue_final_message: bool | Literal["content", "reasoning_content"] | None = None
 
     @classmethod
     def spelled_out(cls, given: Json) -> Json:
         given = super().spelled_out(given)
-        if given.get("tool_choice") == "any":
+        if isinstance(choice := given.get("tool_choice"), dict) and isinstance(
+            allowed := choice.get("allowed_tools"), dict
+        ):
+            given |= {"tool_choice": allowed.get("mode"), "allowed_tools": allowed.get("tools")}
+        if choice == "any":
             given["tool_choice"] = "required"
+        for name in ("tools", "allowed_tools"):
+            if isinstance(given.get(name), list):
+                given[name] = functions_among(given[name], may_call=choice != "none")
+        for name in _BUDGETS:
+            if (budget := given.pop(name, -1)) != -1:
+                given.setdefault("reasoning_budget", budget)
         for name in ("reasoning", "thinking", "think"):
             given = _thinking(given.pop(name, None)) | given
-        for name in ("reasoning_budget_tokens", "thinking_budget_tokens"):
-            if given.get(name) == 0:
-                given |= {name: -1, "enable_thinking": False}
+        if given.get("reasoning_budget") == 0:
+            given["enable_thinking"] = False
         return given
 
     @property
     def images(self) -> list[bytes]:
         return [part for one in self.messages for part in one.content or () if isinstance(part, bytes)]
+
+    @property
+    def thinks(self) -> bool | None:
+        """None if it is left to the server."""
+        if self.enable_thinking is None and self.reasoning_effort:
+            return self.reasoning_effort != "none"
+        return self.enable_thinking
 
     @property
     def alternatives(self) -> int | None:
@@ -229,5 +263,6 @@ def _thinking(asked: Any) -> Json:
     if not isinstance(asked, dict):
         asked = {"effort" if isinstance(asked, str) else "enabled": asked}
     is_on = asked["type"] != "disabled" if "type" in asked else asked.get("enabled")
-    meanings = {"reasoning_effort": asked.get("effort"), "enable_thinking": is_on}
+    budget = asked.get("budget_tokens", asked.get("max_tokens"))
+    meanings = {"reasoning_effort": asked.get("effort"), "enable_thinking": is_on, "reasoning_budget": budget}
     return {name: value for name, value in meanings.items() if value is not None}

@@ -116,12 +116,10 @@ class Chats:
             raise RequestError(
                 f"chat_template_kwargs cannot set {min(taken)}. Leave it out.", "chat_template_kwargs"
             )
-        effort, thinks = body.reasoning_effort, body.enable_thinking
-        if thinks is None and effort is not None:
-            thinks = effort != "none"
+        effort, thinks = body.reasoning_effort or None, body.thinks
         asked = {"reasoning_effort": effort, "enable_thinking": thinks}
         read = {name: value for name, value in asked.items() if value is not None and name in template.source}
-        if thinks is not None and not read:
+        if thinks and not read:
             note_ignored("reasoning_effort" if effort else "enable_thinking")
         # A grammar holds from the first token, which leaves no place for reasoning.
         return ({"enable_thinking": False} if body.grammar else {}) | variables | read
@@ -182,6 +180,9 @@ def _callable_tools(body: ChatBody) -> dict[str, Schema]:
         if (name := body.tool_choice.function.name) not in tools:
             raise RequestError(f"tool_choice names {name}, which is not among the tools.", "tool_choice")
         return {name: tools[name]}
+    if body.allowed_tools is not None:
+        allowed = {tool.function.name for tool in body.allowed_tools}
+        tools = {name: schema for name, schema in tools.items() if name in allowed}
     if body.tool_choice == "required" and not tools:
         raise RequestError("tool_choice is required, but there are no tools. Give some.", "tool_choice")
     return {} if body.tool_choice == "none" else tools

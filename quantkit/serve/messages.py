@@ -1,13 +1,16 @@
 """The messages and tools of a conversation."""
 
 import base64
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from quantkit.serve.reading import Json, Lenient, Open, arguments_of, note_ignored
+from quantkit.serve.reading import Json, Lenient, Open, arguments_of, note_ignored, unsupported
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+# The client runs these, but only their vendor's models know their parameters.
+_BUILT_IN = re.compile(r"custom|(local_)?shell|apply_patch|(bash|text_editor|computer)(_\w+)?")
 
 
 def listed(value: Any) -> Any:
@@ -100,15 +103,18 @@ class Tool(Lenient):
         }
 
 
-def _functions(tools: Any) -> Any:
-    """Coding agents always offer their vendor's hosted tools, such as web search. The model is not told."""
-    if not isinstance(tools, list):
-        return tools
+def functions_among(tools: list[Any], may_call: bool) -> list[Any]:
+    """Agents always offer their vendor's hosted tools, such as web search. The model is not told of them.
+
+    A request with no other tool is made for their sake, though, and the model would make up what they found.
+    """
     kinds = [tool.get("type") if isinstance(tool, dict) else None for tool in tools]
-    for kind in kinds:
-        if kind not in (None, "function"):
-            note_ignored(str(kind), "tool type")
-    return [tool for tool, kind in zip(tools, kinds, strict=True) if kind in (None, "function")]
+    functions = [tool for tool, kind in zip(tools, kinds, strict=True) if kind in (None, "function")]
+    for kind in (str(kind)[:60] for kind in kinds if kind not in (None, "function")):
+        if may_call and (not functions or _BUILT_IN.fullmatch(kind)):
+            raise unsupported(f"The tool type {kind!r}", "a model can call only functions here", "tools")
+        note_ignored(kind, "tool type")
+    return functions
 
 
-Tools = Annotated[list[Tool], BeforeValidator(_functions), Field(max_length=1024)]
+Tools = Annotated[list[Tool], Field(max_length=1024)]

@@ -5,7 +5,7 @@ import gc
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import TypeVar
@@ -20,7 +20,7 @@ from quantkit.runtime.placement.hardware import PROMISED_BYTES, host_memory
 from quantkit.serve.catalog import Card, Task, plain_name
 from quantkit.serve.config import Config
 from quantkit.serve.loaded import Loaded
-from quantkit.serve.refusals import RequestError, full
+from quantkit.serve.refusals import ClientGoneError, RequestError, full
 
 _LOG = logging.getLogger("quantkit")
 _Result = TypeVar("_Result")
@@ -91,9 +91,12 @@ class Pool:
         raise RequestError(message, "model", status=404, code="model_not_found")
 
     @asynccontextmanager
-    async def using(self, model: Model, keep_alive: float | None = None) -> AsyncIterator[Loaded]:
+    async def using(
+        self, model: Model, keep_alive: float | None, until_gone: Callable[[], Awaitable[None]]
+    ) -> AsyncIterator[Loaded]:
+        """No model is loaded, unloaded or held up for a client that has left."""
         if not model.loaded or model.is_leaving:
-            await self._wait_for(model)
+            await self._wait_for(model, until_gone)
         assert model.loaded
         model.users += 1
         model.idle_seconds = self._idle_seconds(keep_alive)
@@ -128,22 +131,29 @@ class Pool:
         loaded = (model for model in self.models if model.loaded)
         return sorted(loaded, key=lambda model: (model.users > 0, model.used_at))
 
-    async def _wait_for(self, model: Model) -> None:
+    async def _wait_for(self, model: Model, until_gone: Callable[[], Awaitable[None]]) -> None:
         if self._waiting >= self.config.places:
             raise full("too many requests wait for a model to load")
         self._waiting += 1
+        gone = asyncio.ensure_future(until_gone())
+        gone.add_done_callback(lambda _: self._released.set())
         try:
             async with self._turn:
+                if not (model.loaded or gone.done()):
+                    await self._load(model, gone)
                 if not model.loaded:
-                    await self._load(model)
+                    raise ClientGoneError
         finally:
             self._waiting -= 1
+            gone.cancel()
 
-    async def _load(self, model: Model) -> None:
+    async def _load(self, model: Model, gone: asyncio.Future[None]) -> None:
         card, most = model.card, self.config.max_models or math.inf
         try:
             while self.loaded and (len(self.loaded) >= most or not await self._beside(_has_room, model)):
-                await self._make_room(card)
+                await self._make_room(card, gone)
+                if gone.done():
+                    return
             loaded = await self._beside(self._opened, model)
         except (Error, MemoryError) as error:
             _LOG.warning("Cannot load %s. %s", card.name, error)
@@ -168,17 +178,19 @@ class Pool:
             model.planned_bytes = engine.placer().place(engine.context).shares[CPU].footprint.total
         return Loaded(model.card, engine, self.config, model.counts)
 
-    async def _make_room(self, card: Card) -> None:
-        """Unloads one model. A reply that is under way is never cut off."""
-        while (order := self._least_needed()) and order[0].users:
+    async def _make_room(self, card: Card, gone: asyncio.Future[None]) -> None:
+        """Unloads one model, unless one leaves meanwhile. A reply that is under way is never cut off."""
+        count = len(self.loaded)
+        while not gone.done() and 0 < len(order := self._least_needed()) == count:
+            if not order[0].users:
+                self._unload(order[0], f"{card.name} needs its place")
+                break
             if not any(model.is_leaving for model in order):
                 order[0].is_leaving = True
             self._released.clear()
             await self._released.wait()
         for model in self.models:
             model.is_leaving = False
-        if order:
-            self._unload(order[0], f"{card.name} needs its place")
 
     def _unload(self, model: Model, why: str) -> None:
         assert model.loaded

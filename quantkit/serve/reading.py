@@ -26,8 +26,9 @@ def note_ignored(name: str, what: str = "field") -> None:
         logging.getLogger("quantkit").warning("Ignoring the %s in requests.%s", shown, last)
 
 
-def unsupported(name: str, why: str) -> RequestError:
-    return RequestError(f"{name} is not supported: {why}. Leave it out.", name, code="unsupported_parameter")
+def unsupported(name: str, why: str, param: str = "") -> RequestError:
+    message = f"{name} is not supported: {why}. Leave it out."
+    return RequestError(message, param or name, code="unsupported_parameter")
 
 
 class Open(BaseModel):

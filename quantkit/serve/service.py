@@ -25,6 +25,7 @@ from quantkit.serve.grammars.schemas import Schema
 from quantkit.serve.infill import infill_prompt
 from quantkit.serve.reading import unsupported
 from quantkit.serve.refusals import RequestError, too_long
+from quantkit.serve.truncation import prompt_room, truncated
 from quantkit.text.tokenizer import Tokenizer
 
 _Body = TypeVar("_Body", bound=Completing)
@@ -73,6 +74,10 @@ class Service:
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs. Set that to true.", "top_logprobs")
         body = self._with_defaults(body, 1)
+        # A client that counts on a larger context is told that there is none, and loses no message.
+        if body.truncation == "auto" and min(body.num_ctx, self.engine.trained_context) <= self.context:
+            room = prompt_room(self.context, body.max_tokens)
+            body = truncated(body, room, lambda shorter: self.conversation(shorter).encode())
         conversation, rules = self.conversation(body), self._rules(body, key)
         prompt = conversation.encode()
         if earlier:
@@ -81,6 +86,11 @@ class Service:
         marks = conversation.marks(prompt) if self.engine.caches.takes_snapshots and rules.tenant else ()
         form = self._chats().form(body, conversation, prompt, _answer(body))
         constraint = self._constraint(body, form)
+        # Some templates cannot turn reasoning off, so it is closed at once.
+        if (budget := 0 if body.thinks is False else body.reasoning_budget) >= 0 and form.sections.think_end:
+            remark = self._tokens([body.reasoning_budget_message], is_code=True)
+            end = self.tokenizer.encode(form.sections.think_end, add_bos=False)
+            rules = replace(rules, reasoning_budget=budget, reasoning_end=remark + end)
         if prefill := conversation.prefill:
             rules = replace(rules, continuing=True)
             if constraint and (body.grammar or form.answer) and form.position == "answer":
@@ -120,7 +130,8 @@ class Service:
         given = body.model_fields_set
         if body.grammar or _answer(body) or getattr(body, "tools", None):
             given = given | _FORMS
-        return body.model_copy(update={k: v for k, v in self.config.defaults.items() if k not in given})
+        unset = type(body).model_fields.keys() - given
+        return body.model_copy(update={k: v for k, v in self.config.defaults.items() if k in unset})
 
     def _rules(self, body: Completing, key: str) -> Rules:
         if body.adaptive_target >= 0:
@@ -129,7 +140,7 @@ class Service:
         options["seed"] = None if body.seed in (-1, 2**32 - 1) else body.seed % 2**64
         is_cached = body.cache_prompt and self.config.cache_prompt
         return Rules(
-            self.sampling.but(options),
+            replace(self.sampling.but(options), min_keep=body.min_keep),
             self.context if body.max_tokens < 0 else body.max_tokens,
             self.tokenizer.stop_ids.union(self._known(body.stop_token_ids, "stop_token_ids")),
             body.stop,

@@ -64,6 +64,15 @@ def test_samplers_leave_the_same_logits(apply, tiny):
         for name, arguments, stage, options in [
             ("typical", [share := 0.2 + trial / 60, 0], "typ_p", {"typical_p": share}),
             ("xtc", [1.0, 0.03, 0, 0], "xtc", {"xtc_probability": 1, "xtc_threshold": 0.03}),
+            ("typical", [0.2, keep := 2 + trial], "typ_p", {"typical_p": 0.2, "min_keep": keep}),
+            ("top_p", [0.3, keep], "top_p", {"top_p": 0.3, "min_keep": keep}),
+            ("min_p", [0.2, keep], "min_p", {"min_p": 0.2, "min_keep": keep}),
+            (
+                "xtc",
+                [1.0, 0.1, 512 - trial % 3, 0],
+                "xtc",
+                {"xtc_probability": 1, "min_keep": 512 - trial % 3},
+            ),
             ("top_n_sigma", [1.5], "top_n_sigma", {"top_n_sigma": 1.5}),
             ("temp_ext", [0.8, 0.9, 1.5], "temperature", {"dynatemp_range": 0.9, "dynatemp_exponent": 1.5}),
             (
@@ -91,12 +100,12 @@ def test_samplers_leave_the_same_logits(apply, tiny):
         else:
             assert own == pytest.approx(theirs, rel=1e-4, abs=1e-5), name
         changed |= {name} if list(own.values()) != logits else set()
-    assert len(changed) == 6
+    assert len(changed) == 8
 
 
 def test_grammars_allow_the_same_tokens(apply, tiny):
     tokenizer, rng, cases, ours = Tokenizer(open_gguf(tiny)), np.random.default_rng(0), [], []
-    constraints, zeros = Constraints(tokenizer, ()), np.zeros(512, np.float32)
+    constraints, zeros = Constraints(tokenizer), np.zeros(512, np.float32)
     folder = os.environ.get("QUANTKIT_LLAMA_CPP_MODELS")
     published = sorted(Path(folder).parent.glob("grammars/*.gbnf")) if folder else []
     # llama.cpp takes control tokens for their spelling, and bytes that UTF-8 never has, but no NUL.

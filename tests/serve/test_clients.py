@@ -94,7 +94,11 @@ def test_responses_helpers_and_errors(client, say):
         with api.responses.stream(model="any", input="Hi", text_format=Place) as stream:
             assert stream.get_final_response().output_parsed == Place(city="Rome")
         reply = api.responses.create(
-            input="Hi", text={"format": {"type": "json_object"}}, max_output_tokens=3, top_logprobs=2
+            input="Hi",
+            text={"format": {"type": "json_object"}},
+            max_output_tokens=3,
+            top_logprobs=2,
+            extra_body={"logit_bias": {"{": 50}},  # or chance may begin it with white space
         )
         assert reply.output_text.startswith("{")
         assert len(reply.output[0].content[0].logprobs[0].top_logprobs) == 2

@@ -64,7 +64,6 @@ def test_other_flags(launch, tmp_path, monkeypatch):
     [
         ("--context-shift", "--context-shift is not supported: in quantkit, a reply always ends"),
         ("--yarn-beta-fast 16", "--yarn-beta-fast 16 is not supported"),
-        ("--reasoning-budget 100", "--reasoning-budget 100 is not supported"),
         ("--chat-template llama3", "no built-in template llama3"),
         ("--mlokc", "no flag --mlokc"),
         ("other.gguf -a one", "--alias is for one model"),
@@ -137,6 +136,8 @@ def test_flags_that_shape_replies(launch, start):
     flags = "--grammar root::=[ab]{4} -l 100+50 -r b --samplers edk --dry-sequence-breaker none"
     *_, config = launch(f"{flags} --chat-template chatml --reasoning-budget 0 --no-prefill-assistant")
     assert (config.template_variables, config.prefill) == ({"enable_thinking": False}, False)
+    *_, brief = launch("--reasoning-budget 100 --reasoning-budget-message So:")
+    assert (brief.defaults["reasoning_budget"], brief.defaults["reasoning_budget_message"]) == (100, "So:")
     client = start(defaults=config.defaults, template=config.template)
     assert client.ask(CHAT, HELLO | {"max_tokens": 9})[1]["choices"][0]["message"]["content"] == "aaaa"
     assert (

@@ -147,7 +147,11 @@ def test_lines_that_end_a_code_completion(start, tiny, monkeypatch):
 def test_a_silent_stream_is_kept_alive(start, monkeypatch):
     client, step = start(ping_seconds=0.05), Batch.step
     monkeypatch.setattr(Batch, "step", lambda batch: time.sleep(0.2) or step(batch))
-    pings = {"/v1/messages": b"event: ping\n", "/api/chat": b'"content":""},"done":false'}
+    pings = {
+        "/v1/responses": b'in_progress","sequence_number":2',
+        "/v1/messages": b"event: ping\n",
+        "/api/chat": b'"content":""},"done":false',
+    }
     for path, body in STREAMS.items():
         with client.sent(path, body | {"stream": True, "n_predict": 1}) as connection:
             assert pings.get(path, b": ping\n\n") in connection.getresponse().read()

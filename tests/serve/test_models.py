@@ -117,6 +117,20 @@ def test_a_busy_model_is_never_cut_off(start, cards):
         assert waiting.result(60)
 
 
+def test_a_client_that_leaves_holds_up_no_model(start, cards):
+    client = start(cards=cards, max_models=1, slots=2)
+    with client.sent(CHAT, ENDLESS | {"model": "a"}):
+        wait_for(client, requests_processing=1)
+        assert [slot["is_processing"] for slot in client.ask("/slots?model=a")[1]] == [True, False]
+        with client.sent(CHAT, HELLO | {"model": "b"}):
+            time.sleep(0.1)
+        text_from(client, "a")
+        with client.sent(CHAT, ENDLESS | {"model": "a"}):
+            wait_for(client, requests_processing=2)
+            assert client.ask("/slots?model=a&fail_on_no_slot=1")[0] == 503
+    assert in_memory(client) == ["a"]
+
+
 def test_a_request_can_name_nothing_else(start, cards, tiny):
     client = start(cards=cards)
     for name in (str(tiny), "../a.gguf", "broken", "owner/repo"):

@@ -4,12 +4,13 @@ import hashlib
 import json
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count, takewhile
 from typing import Any
 
 from quantkit.serve.calls.formats import CallFormat, Sections
 from quantkit.serve.calls.probing import REASONING, Message
+from quantkit.serve.calls.turns import Turns
 from quantkit.text.chat import Variables
 from quantkit.text.continuing import CONTINUE
 
@@ -28,7 +29,7 @@ class History:
     takes_json_text: bool = False
     takes_one_call: bool = False
     takes_short_ids: bool = False
-    takes_system: bool = True
+    turns: Turns = field(default_factory=Turns)
     takes_type_lists: bool = True
     shows_results: bool = True
     mixes_text_and_calls: bool = True
@@ -62,7 +63,7 @@ class History:
             variables = (
                 variables if self.takes_type_lists else {**variables, "tools": _with_single_types(tools)}
             )
-        return {**variables, "messages": messages}
+        return {**variables, "messages": self.turns.arranged(messages)}
 
     def _with_instructions(self, messages: list[Message], tools: list[Message]) -> list[Message]:
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
@@ -70,9 +71,7 @@ class History:
         first, *rest = messages
         if first["role"] == "system":
             return [first | {"content": f"{first['content']}\n\n{how}"}, *rest]
-        if self.takes_system or not isinstance(first["content"], str):
-            return [{"role": "system", "content": how}, *messages]
-        return [first | {"content": f"{how}\n\n{first['content']}"}, *rest]
+        return [{"role": "system", "content": how}, *messages]
 
     def named(self, variables: Variables) -> Variables:
         """With the names and ids that it needs. Kimi's ids name the tool; Mistral's have nine characters."""

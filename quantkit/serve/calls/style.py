@@ -11,7 +11,6 @@ from quantkit.serve.calls.probing import (
     EXAMPLE,
     NAMES,
     PURPOSE,
-    QUESTION,
     REASONING,
     RESULT,
     TEXT,
@@ -23,6 +22,7 @@ from quantkit.serve.calls.probing import (
     result,
     tools,
 )
+from quantkit.serve.calls.turns import Turns
 from quantkit.serve.grammars.patterns import Markers
 from quantkit.serve.grammars.schemas import Schema
 from quantkit.text.chat import ChatTemplate
@@ -47,7 +47,7 @@ class Style:
             example = known.write(EXAMPLE[:1])
         history.example = example if needs_listing else ""
         history.takes_one_call = bool(known and known.separator is None)
-        history.takes_system = bool(probe.whole(messages=[{"role": "system", "content": TEXT}, QUESTION]))
+        history.turns = Turns.of(probe)
         history.takes_type_lists = bool(probe.whole(tools=tools(["string", "null"])))
         self._learn_of_results(probe)
         self._learn_of_reasoning(probe, found)

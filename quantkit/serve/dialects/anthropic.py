@@ -209,9 +209,9 @@ class _Shape(BlockShape):
     def begin(self, number: int, block: Part) -> Iterable[Json]:
         yield {"type": "content_block_start", "index": number, "content_block": _block(block)}
 
-    def add(self, number: int, part: Part) -> Json:
+    def add(self, number: int, part: Part) -> Iterable[Json]:
         kind, key = _DELTAS[part.kind]
-        return {"type": "content_block_delta", "index": number, "delta": {"type": kind, key: part.text}}
+        yield {"type": "content_block_delta", "index": number, "delta": {"type": kind, key: part.text}}
 
     def end(self, number: int, block: Part, finish: str | None) -> Iterable[Json]:
         if block.kind == "reasoning":

@@ -118,7 +118,7 @@ class BlockShape(Shape):
                 yield from self.begin(self._blocks, part._replace(text=""))
             self._open.append(part)
             if part.text:
-                yield self.add(self._blocks, part)
+                yield from self.add(self._blocks, part)
         if piece.finish:
             yield from self._close(piece.finish) if self._open else ()
             yield from self.ending(piece.finish)
@@ -132,7 +132,7 @@ class BlockShape(Shape):
     def begin(self, number: int, block: Part) -> Iterable[Json]: ...
 
     @abstractmethod
-    def add(self, number: int, part: Part) -> Json: ...
+    def add(self, number: int, part: Part) -> Iterable[Json]: ...
 
     @abstractmethod
     def end(self, number: int, block: Part, finish: str | None) -> Iterable[Json]:

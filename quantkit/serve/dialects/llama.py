@@ -20,6 +20,7 @@ from quantkit.serve.pool import Pool
 from quantkit.serve.reading import Json, Lenient, Open, read, unsupported
 from quantkit.serve.refusals import RequestError
 from quantkit.serve.service import Order
+from quantkit.serve.truncation import prompt_room
 
 _Mixed = Annotated[list[str | int], BeforeValidator(listed)]
 _TYPES = {404: "not_found_error", 503: "unavailable_error"}
@@ -35,7 +36,7 @@ def _error(error: RequestError) -> Json:
 class _Completion(Open):
     n_probs: int = Field(0, ge=0, le=100)
     return_tokens: bool = False
-    response_fields: list[str] = []
+    response_fields: list[Annotated[str, Field(max_length=256)]] = Field([], max_length=256)
 
     def text(self, **fields: Any) -> TextBody:
         given = self.rest | fields | ({"logprobs": self.n_probs} if self.n_probs else {})
@@ -139,7 +140,7 @@ def _infill(given: Json) -> Work:
     def answer(model: Loaded, key: str) -> Shape:
         service, files = model.service, [(file.filename, file.text) for file in request.input_extra]
         # Editors send all that they have, and leave it to the server to fit.
-        room = service.context - min(service.context // 4, body.max_tokens if body.max_tokens >= 0 else 1024)
+        room = prompt_room(service.context, body.max_tokens)
         prompt = service.infill([*request.input_prefix, *request.prompt], request.input_suffix, files, room)
         return _Shape(
             service.complete(body.model_copy(update={"prompt": [prompt], "suffix": ""}), key), request
@@ -215,6 +216,19 @@ def _props(given: Json) -> Query:
     return answer
 
 
+def _slots(given: Json) -> Query:
+    """Only how many are busy: the rest is other clients' business."""
+
+    def answer(pool: Pool) -> list[Json]:
+        model, slots = pool.find(given.get("model", "")), pool.config.slots
+        busy = model.loaded.worker.open_jobs if model.loaded and model.loaded.worker else model.users
+        if busy >= slots and given.get("fail_on_no_slot"):
+            raise RequestError("No slot is free. Try again shortly.", status=503)
+        return [{"id": slot, "n_ctx": model.context, "is_processing": slot < busy} for slot in range(slots)]
+
+    return answer
+
+
 def _load(given: Json) -> Work:
     return Work(read(Body, given), lambda model, key: {"success": True}, None)
 
@@ -241,5 +255,5 @@ DIALECT = Dialect(
         "/models/load": _load,
         "/models/unload": _unload,
     },
-    {"/props": _props},
+    {"/props": _props, "/slots": _slots},
 )

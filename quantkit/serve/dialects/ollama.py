@@ -48,6 +48,7 @@ class _Request(Open):
 
 class _Chat(_Request):
     messages: list[_Message] = []
+    truncate: bool = True  # its clients send a whole chat, however long
 
 
 class _Generate(_Request):
@@ -158,7 +159,11 @@ def _chat(given: Json) -> Work | Query:
     request, now = read(_Chat, given), time.perf_counter()
     if not request.messages:
         return _loading(request, is_chat=True)
-    body = read(ChatBody, request.fields | {"messages": [message.plain for message in request.messages]})
+    fields = {
+        "messages": [message.plain for message in request.messages],
+        "truncation": "auto" if request.truncate else "disabled",
+    }
+    body = read(ChatBody, request.fields | fields)
     return Work(
         body, lambda model, key: _Shape(model.service.chat(body, key), now, is_chat=True), prompt="messages"
     )

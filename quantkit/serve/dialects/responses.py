@@ -2,60 +2,39 @@
 
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import count, takewhile
-from typing import Annotated, Any, ClassVar, Literal
-
-from pydantic import BeforeValidator, Field
+from functools import cached_property
+from itertools import count
+from typing import Any, ClassVar
 
 from quantkit.serve.bodies import ChatBody
 from quantkit.serve.dialects.dialect import BlockShape, Dialect, Work, single
 from quantkit.serve.dialects.openai import counting, error_of
-from quantkit.serve.messages import Content
+from quantkit.serve.dialects.response_items import (
+    Items,
+    MoreTools,
+    Offer,
+    Offered,
+    Said,
+    flattened,
+    messages_of,
+)
 from quantkit.serve.parts import Part, Piece
-from quantkit.serve.reading import Json, Lenient, Open, read
+from quantkit.serve.reading import Json, Lenient, Open, arguments_of, read
 from quantkit.serve.service import Order
 
 _NOT_STORED = "this server stores nothing, so send the whole conversation as input"
 _LOGPROBS = "message.output_text.logprobs"
 
 
-class _Said(Open):
-    type: Literal["message"]
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Content = []
-    status: str = ""
+class _Choice(Offer):
+    namespace: str = ""
+    mode: str = "auto"
 
-
-class _Called(Open):
-    type: Literal["function_call"]
-    call_id: str = ""
-    name: str
-    arguments: str = ""
-
-
-class _Result(Open):
-    type: Literal["function_call_output"]
-    call_id: str = ""
-    output: Content = []
-
-
-class _Passage(Open):
-    text: str = ""
-
-
-class _Thought(Open):
-    type: Literal["reasoning"]
-    content: list[_Passage] = []
-    summary: list[_Passage] = []
-
-
-def _items(value: Any) -> Any:
-    value = [{"role": "user", "content": value}] if isinstance(value, str) else value
-    if not isinstance(value, list):
-        return value
-    return [
-        item | {"type": item.get("type") or "message"} if isinstance(item, dict) else item for item in value
-    ]
+    @property
+    def plain(self) -> Json:
+        if self.type != "allowed_tools":
+            return self.tool(self.namespace)
+        return {"allowed_tools": {"mode": self.mode, "tools": [one.tool for one in flattened(self.tools)]}}
 
 
 class _Text(Lenient):
@@ -68,67 +47,32 @@ class _Request(Open):
         "background": ("a reply cannot be fetched later", False),
     }
 
-    input: Annotated[
-        list[Annotated[_Said | _Called | _Result | _Thought, Field(discriminator="type")]],
-        BeforeValidator(_items),
-        Field(min_length=1),
-    ]
+    input: Items
     instructions: str = ""
-    tools: list[Json] = []
-    tool_choice: str | Json = "auto"
+    tools: list[Offer] = []
+    tool_choice: str | _Choice = "auto"
     text: _Text = _Text()
     include: list[str] = []
 
+    @cached_property
+    def offered(self) -> list[Offered]:
+        more = (tool for item in self.input if isinstance(item, MoreTools) for tool in item.tools)
+        return list(flattened([*self.tools, *more]))
+
     def chat(self) -> ChatBody:
-        form, last = self.text.format, self.input[-1]
+        form, last, choice = self.text.format, self.input[-1], self.tool_choice
         schema = {name: value for name, value in form.items() if name != "type"}
         fields = {
-            "messages": self._messages(),
-            "tools": list(map(_nested, self.tools)),
-            "tool_choice": _nested(self.tool_choice)
-            if isinstance(self.tool_choice, dict)
-            else self.tool_choice,
+            "messages": messages_of(self.instructions, self.input),
+            "tools": [one.tool for one in self.offered],
+            "tool_choice": choice if isinstance(choice, str) else choice.plain,
             "response_format": {"type": form.get("type"), "json_schema": schema or None} if form else None,
             "logprobs": _LOGPROBS in self.include or bool(self.rest.get("top_logprobs")),
             "continue_final_message": False
-            if isinstance(last, _Said) and last.status == "completed"
+            if isinstance(last, Said) and last.status == "completed"
             else None,
         }
         return read(ChatBody, single(self.rest) | fields)
-
-    def _messages(self) -> list[Json]:
-        messages: list[Json] = (
-            [{"role": "system", "content": [self.instructions]}] if self.instructions else []
-        )
-
-        def assistant(*unless: str) -> Json:
-            """A turn's reasoning, text and calls are items of their own, in this order."""
-            if not messages or messages[-1]["role"] != "assistant" or any(map(messages[-1].get, unless)):
-                messages.append({"role": "assistant"})
-            return messages[-1]
-
-        for item in self.input:
-            if isinstance(item, _Thought):
-                text = "\n".join(part.text for part in item.content or item.summary)
-                assistant("reasoning_content", "content", "tool_calls")["reasoning_content"] = text
-            elif isinstance(item, _Called):
-                call = {"id": item.call_id, "function": {"name": item.name, "arguments": item.arguments}}
-                assistant().setdefault("tool_calls", []).append(call)
-            elif isinstance(item, _Result):
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
-            elif item.role == "assistant":
-                assistant("content")["content"] = item.content
-            else:
-                messages.append({"role": item.role, "content": item.content})
-        # Many templates take only one system message.
-        if rules := list(takewhile(lambda message: message["role"] in ("system", "developer"), messages)):
-            content = [part for message in rules for part in message["content"]]
-            messages[: len(rules)] = [{"role": "system", "content": content}]
-        return messages
-
-
-def _nested(tool: Json) -> Json:
-    return {"type": tool.get("type"), "function": {name: tool[name] for name in tool if name != "type"}}
 
 
 class _Shape(BlockShape):
@@ -138,6 +82,8 @@ class _Shape(BlockShape):
         self._output: list[Json] = []
         self._scores: list[Json] = []
         self._sent_scores = 0
+        self._tools = {one.tool["function"]["name"]: one for one in request.offered}
+        self._echoed = request.model_dump(include={"tools", "tool_choice"}, exclude_unset=True)
 
     def whole(self, choices: Sequence[Piece]) -> Json:
         (reply,) = choices
@@ -164,11 +110,13 @@ class _Shape(BlockShape):
         if block.kind != "call":
             yield self._event("content_part.added", **self._place(number, block), part=_content(block, []))
 
-    def add(self, number: int, part: Part) -> Json:
+    def add(self, number: int, part: Part) -> Iterable[Json]:
+        if self._is_custom(self._open[0]):  # its text is still in JSON, and comes at its end
+            return
         fields = self._place(number, part) | {"delta": part.text}
         if part.kind == "text":
             fields["logprobs"], self._sent_scores = self._scores[self._sent_scores :], len(self._scores)
-        return self._event(f"{_EVENTS[part.kind]}.delta", **fields)
+        yield self._event(f"{_EVENTS[part.kind]}.delta", **fields)
 
     def end(self, number: int, block: Part, finish: str | None) -> Iterable[Json]:
         item, place, done = (
@@ -176,8 +124,11 @@ class _Shape(BlockShape):
             self._place(number, block),
             _EVENTS[block.kind],
         )
-        if block.kind == "call":
-            yield self._event(f"{done}.done", **place, name=block.name, arguments=block.text)
+        if self._is_custom(block):
+            yield self._event("custom_tool_call_input.delta", **place, delta=item["input"])
+            yield self._event("custom_tool_call_input.done", **place, input=item["input"])
+        elif block.kind == "call":
+            yield self._event(f"{done}.done", **place, name=item["name"], arguments=block.text)
         else:
             scores = {"logprobs": self._scores} if block.kind == "text" else {}
             yield self._event(f"{done}.done", **place, text=block.text, **scores)
@@ -187,12 +138,19 @@ class _Shape(BlockShape):
     def ending(self, finish: str) -> Iterable[Json]:
         yield self._event(_status(finish), response=self._response(_status(finish)))
 
+    def ping(self) -> str:
+        """Codex times the silence between events, and a comment is none."""
+        return self.frame(self._event("in_progress", response=self._response("in_progress")))
+
     def failure(self, error: Json) -> Json:
         cause = {"code": "server_error", "message": error["error"]["message"]}
         return self._event("failed", response=self._response("failed") | {"error": cause})
 
     def _event(self, kind: str, **fields: Any) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+
+    def _is_custom(self, block: Part) -> bool:
+        return block.kind == "call" and self._tools[block.name].offer.type == "custom"
 
     def _place(self, number: int, part: Part) -> Json:
         place = {"item_id": f"{_PREFIXES[part.kind]}_{self._id}{number}", "output_index": number}
@@ -205,12 +163,13 @@ class _Shape(BlockShape):
     def _item(self, number: int, block: Part, status: str) -> Json:
         item = {"id": self._place(number, block)["item_id"], "status": status}
         if block.kind == "call":
-            return item | {
-                "type": "function_call",
-                "call_id": block.id,
-                "name": block.name,
-                "arguments": block.text,
-            }
+            namespace, offer, _ = self._tools[block.name]
+            item |= {"call_id": block.id, "name": offer.name} | (
+                {"namespace": namespace} if namespace else {}
+            )
+            if self._is_custom(block):
+                return item | {"type": "custom_tool_call", "input": arguments_of(block.text).get("input", "")}
+            return item | {"type": "function_call", "arguments": block.text}
         own: Json = (
             {"type": "message", "role": "assistant"}
             if block.kind == "text"
@@ -238,8 +197,8 @@ class _Shape(BlockShape):
             "output": list(self._output),
             "usage": None if status == "in_progress" else usage,
             "instructions": request.instructions or None,
-            "tools": request.tools,
-            "tool_choice": request.tool_choice,
+            "tools": self._echoed.get("tools", []),
+            "tool_choice": self._echoed.get("tool_choice", "auto"),
             "parallel_tool_calls": request.rest.get("parallel_tool_calls", True),
             "text": {"format": request.text.format or {"type": "text"}},
             "temperature": body.temperature,

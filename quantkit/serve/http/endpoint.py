@@ -12,7 +12,7 @@ from quantkit.errors import Error
 from quantkit.serve.dialects.dialect import Query, Shape, Translation, Work
 from quantkit.serve.http.exchange import Exchange
 from quantkit.serve.http.metrics import Metrics
-from quantkit.serve.http.preparation import Limit, Preparer, check_client
+from quantkit.serve.http.preparation import Limit, Preparer, check_client, until_gone
 from quantkit.serve.loaded import Loaded
 from quantkit.serve.pool import Pool
 from quantkit.serve.reading import object_of
@@ -35,7 +35,7 @@ class Endpoint:
             model = pool.find(asked.body.model, asked.task)
             if model.card.task != "generate" and model.users >= pool.config.places:
                 raise full(f"its slots and queue hold {pool.config.places} requests")
-            async with pool.using(model, asked.body.keep_alive) as loaded:
+            async with pool.using(model, asked.body.keep_alive, partial(until_gone, receive)) as loaded:
                 await (await self._answer(asked, loaded, request))(scope, receive, send)
         except ClientGoneError:
             self._metrics.disconnects.inc()

@@ -11,6 +11,7 @@ from quantkit.serve.config import Config
 from quantkit.serve.dialects.dialect import Shape
 from quantkit.serve.dialects.table import dialect_of
 from quantkit.serve.http.metrics import Metrics
+from quantkit.serve.http.preparation import until_gone
 from quantkit.serve.parts import Piece, whole
 from quantkit.serve.reading import Json
 from quantkit.serve.refusals import ClientGoneError, RequestError
@@ -53,8 +54,7 @@ class Exchange:
             self._report()
 
     async def _watch(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+        await until_gone(receive)
         self._alarm.set()
 
     def _tick(self, seconds: float) -> None:
@@ -108,10 +108,16 @@ class Exchange:
             self._tick(max(seconds, _LEAST_PING_SECONDS))
         try:
             async for news in self._news():
-                await write(chunk for index, piece in news for chunk in shape.chunks(index, piece))
+                await write(self._chunks(news))
         except RequestError as failure:
             await write([shape.failure(dialect_of(scope["path"]).error(failure))])
         await send({"type": "http.response.body", "body": shape.END.encode()})
+
+    def _chunks(self, news: list[tuple[int, Piece]]) -> list[Json]:
+        try:
+            return [chunk for index, piece in news for chunk in self._shape.chunks(index, piece)]
+        except Exception as error:  # or the stream would break off without a word
+            raise RequestError.of(error) from None
 
     def _report(self) -> None:
         prompt, cached, reply = self._shape.usage

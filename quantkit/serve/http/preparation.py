@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
+from starlette.types import Receive
 
 from quantkit.serve.loaded import Loaded
 from quantkit.serve.refusals import ClientGoneError, too_long
@@ -46,6 +47,11 @@ def check_client(*progress: int) -> None:
         watcher(0, "")
 
 
+async def until_gone(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
 class Preparer:
     def __init__(self) -> None:
         self._small_turns, self._large_turns = asyncio.Semaphore(_THREADS), asyncio.Semaphore(1)
@@ -73,8 +79,7 @@ class Preparer:
                 return await run_in_threadpool(work)
 
         async def notice_leaving() -> None:
-            while (await request.receive())["type"] != "http.disconnect":
-                pass
+            await until_gone(request.receive)
             is_gone.set()
             if not has_started:  # a thread cannot be cancelled, and keeps its turn until `watch` ends it
                 task.cancel()

@@ -5,7 +5,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -25,16 +25,12 @@ _WINDOWS: Checks = {
     "quantize": uses.quantize,
     "cache": uses.model_cache,
     "serve": uses.serve,
-}
-_WINDOWS_MORE: Checks = {
-    "hybrid": uses.hybrid,
-    "images": uses.images,
-    "calibrate": uses.calibrate,
     "doctor": uses.doctor,
 }
+_WINDOWS_MORE: Checks = {"hybrid": uses.hybrid, "images": uses.images, "calibrate": uses.calibrate}
 
 
-def _kernels(cpu: str, types: list[str], session: Session) -> None:
+def _kernels(cpu: str, types: Sequence[str], session: Session) -> None:
     session.python("-m", "fuzz.platforms.kernels", cpu, sys.executable, *types)
 
 

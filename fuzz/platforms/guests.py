@@ -94,9 +94,9 @@ def windows(testing: bool) -> Iterator[Guest]:
     own, nothing = os.environ | variables, subprocess.DEVNULL
     subprocess.run([server, "-k"], env=own, check=False)  # a run that was killed leaves its server
     try:
-        for command in ([server, "-p"], [loader, "winecfg", "-v", "win10"]):
+        for command in ([str(server), "-p"], [str(loader), "winecfg", "-v", "win10"]):
             if subprocess.run(command, env=own, stdin=nothing, stdout=nothing, stderr=nothing).returncode:
-                sys.exit(f"{shlex.join(map(str, command))} failed. Delete {prefix}, and try again.")
+                sys.exit(f"{shlex.join(command)} failed. Delete {prefix}, and try again.")
         yield Guest("Wine", [str(loader), str(python / "python.exe")], code, variables, is_windows=True)
     finally:
         subprocess.run([server, "-k"], env=own, check=False)  # ends the programs of this prefix alone

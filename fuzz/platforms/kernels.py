@@ -38,8 +38,11 @@ def _check_bits(ggml_type: GGMLType) -> None:
 
 
 def _compile_for_guest() -> None:
-    while sys.stdin.buffer.peek(1):
-        module, name, arguments = pickle.load(sys.stdin.buffer)
+    while True:
+        try:
+            module, name, arguments = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            return
         pickle.dump(getattr(import_module(module), name).compile(*arguments), sys.stdout.buffer)
         sys.stdout.buffer.flush()
 

@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import gguf
 import numpy as np
 
 from bench.server import Client, chunks_of
@@ -96,6 +97,12 @@ def hybrid(session: Session) -> None:
     session.same_as_host("run", model, "-p", "Hello", "-ctk", "q8_0", "-ctv", "q4_0", *_GREEDY)
 
 
+def _errors(quantized: Path, source: Path) -> list[float]:
+    exact = {tensor.name: tensor.data for tensor in gguf.GGUFReader(source).tensors}
+    tensors = gguf.GGUFReader(quantized).tensors
+    return [float(np.linalg.norm(gguf.dequantize(t.data, t.tensor_type) - exact[t.name])) for t in tensors]
+
+
 def quantize(session: Session) -> None:
     """The second time, it replaces its own output."""
     source = write_llama(session.folder / "source.gguf", layers=1)
@@ -103,7 +110,10 @@ def quantize(session: Session) -> None:
     session.quantkit("quantize", source, "-o", got, "--type", "Q8_0")
     session.quantkit("quantize", source, "-o", got, "--type", "Q4_K_M")
     session.host.quantkit("quantize", source, "-o", want, "--type", "Q4_K_M")
-    assert got.read_bytes() == want.read_bytes(), "The file differs from the host's."
+    if session.guest.is_windows:
+        assert got.read_bytes() == want.read_bytes(), "The file differs from the host's."
+    else:  # the estimate of importance goes through BLAS, whose last bits depend on the CPU
+        np.testing.assert_allclose(_errors(got, source), _errors(want, source), rtol=0.01)
     assert not list(session.folder.glob(".*")), "Temporary files were left."
 
 
@@ -188,7 +198,9 @@ def calibrate(session: Session) -> None:
 
 
 def doctor(session: Session) -> None:
-    assert "cpu" in session.quantkit("doctor")
+    """It tries each backend in a process of its own."""
+    report = session.quantkit("doctor")
+    assert re.search(r"\bcpu\W+works", report), report
 
 
 def real_chat(session: Session, model: Path) -> None:

@@ -12,8 +12,9 @@ Only tensor names and shapes are used, so this serves any architecture. docs/qua
 """
 
 import re
+import weakref
 from concurrent.futures import Executor
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -79,7 +80,8 @@ class Estimate:
         }
         self._downs = sorted(name for name in self._matrices if ".ffn_down" in name)
         self._written: dict[str, Factors] = {}
-        self._statistics = lru_cache(_KEPT)(self._measure)
+        # A cycle would keep the source open until the next collection.
+        self._statistics = lru_cache(_KEPT)(partial(Estimate._measure, weakref.proxy(self)))
 
     def weights(self, name: str) -> Floats | None:
         """[experts or 1, columns], with a median near 1. None for a matrix outside the blocks."""

@@ -69,6 +69,7 @@ class Pipeline:
     def __exit__(self, *exception: object) -> None:
         self._pool.shutdown(cancel_futures=True)
         self._blas.restore_original_limits()
+        self.tensors = []  # a cycle would keep the source open, and Windows would let nobody replace it
 
     def _chunks(self, choice: Choice) -> Iterator[NDArray[np.uint8]]:
         left, samples = choice.nbytes, []

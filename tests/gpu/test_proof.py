@@ -113,6 +113,13 @@ def sample_of(kind, **parts):
     return next(t for t in found if t.sketch.kind is kind and parts.items() <= dict(t.sketch.parts).items())
 
 
+def test_a_sound_card_passes_the_hadamard_transforms_trial(faulty, caplog):
+    card = faulty()
+    proof.prove(GPU, [sample_of(graph.Hadamard)])
+    assert "hadamard" in {launch.entry for launch in card.launches}
+    assert not caplog.text
+
+
 def test_a_sound_card_is_checked_once(faulty, model, caplog):
     first = faulty()
     assert_right(model)

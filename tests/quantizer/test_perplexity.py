@@ -39,8 +39,11 @@ def scored(model, text, *options):
 def test_llama_cpps_figures(llama_cpp, text, tmp_path, adds_bos, size, limit):
     model = write_llama(tmp_path / "m.gguf", layers=1, metadata={"tokenizer.ggml.add_bos_token": adds_bos})
     options = ("-c", size, "--chunks", limit, "-t", 1)
-    log = llama_cpp.run("llama-perplexity", "-m", model, "-f", text, "-b", size, *options)
-    want = re.search(r"PPL = (\S+) \+/- (\S+)", log.stdout + log.stderr).groups()
+    for _ in range(30):  # on a busy machine it may exit before its log is written
+        log = llama_cpp.run("llama-perplexity", "-m", model, "-f", text, "-b", size, *options)
+        if found := re.search(r"PPL = (\S+) \+/- (\S+)", log.stdout + log.stderr):
+            break
+    want = found.groups()
     got = scored(model, text, *options)
     assert [got["perplexity"], got["perplexity_error"]] == pytest.approx(list(map(float, want)), rel=0.005)
     assert got["kl_mean"] is got["top1_agreement"] is None

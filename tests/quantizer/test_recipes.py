@@ -98,7 +98,7 @@ def oracles_types(llama_cpp, file, recipe, *options):
 def compare(llama_cpp, file, selection, *options):
     name = selection.recipe.name
     if name not in llama_cpp.recipes or not (found := oracles_types(llama_cpp, file, name, *options)):
-        assert name in ("Q1_0", "Q2_0")
+        assert name in ("Q1_0", "Q2_0", "F8_E4M3")
         return
     choices = selection.choose(file, has_importance="--imatrix" in options)
     want, wants_importance = found

@@ -57,9 +57,12 @@ class CalledFunction(Open):
     arguments: Annotated[Json, BeforeValidator(_arguments)] = {}
 
 
+_Kind = Annotated[Literal["function"], BeforeValidator(lambda kind: kind or "function")]  # Go sends ""
+
+
 class Call(Open):
     id: str = ""
-    type: Literal["function"] = "function"
+    type: _Kind = "function"
     function: CalledFunction
 
 
@@ -85,14 +88,14 @@ class Message(Open):
 
 
 class Function(Lenient):
-    name: str = Field(pattern=r"^[\w.:-]{1,128}$")
+    name: str = Field(pattern=r"^[\w.:/-]{1,128}$")
     description: str = ""
     parameters: Json = {"type": "object", "properties": {}}
     strict: bool = False
 
 
 class Tool(Lenient):
-    type: Literal["function"] = "function"
+    type: _Kind = "function"
     function: Function
 
     @property
@@ -108,9 +111,9 @@ def functions_among(tools: list[Any], may_call: bool) -> list[Any]:
 
     A request with no other tool is made for their sake, though, and the model would make up what they found.
     """
-    kinds = [tool.get("type") if isinstance(tool, dict) else None for tool in tools]
-    functions = [tool for tool, kind in zip(tools, kinds, strict=True) if kind in (None, "function")]
-    for kind in (str(kind)[:60] for kind in kinds if kind not in (None, "function")):
+    kinds = [(isinstance(tool, dict) and tool.get("type")) or "function" for tool in tools]
+    functions = [tool for tool, kind in zip(tools, kinds, strict=True) if kind == "function"]
+    for kind in (str(kind)[:60] for kind in kinds if kind != "function"):
         if may_call and (not functions or _BUILT_IN.fullmatch(kind)):
             raise unsupported(f"The tool type {kind!r}", "a model can call only functions here", "tools")
         note_ignored(kind, "tool type")

@@ -3,9 +3,10 @@
 import codecs
 import logging
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import from_json
 
 from quantkit.serve.refusals import RequestError
@@ -69,7 +70,14 @@ class Lenient(Open):
 
     def model_post_init(self, context: Any) -> None:
         for name in self.rest:
-            note_ignored(name)
+            if name not in _spellings(type(self)):  # a second spelling of a field that counts
+                note_ignored(name)
+
+
+@cache
+def _spellings(kind: type[BaseModel]) -> list[Any]:
+    aliases = (field.validation_alias for field in kind.model_fields.values())
+    return [name for alias in aliases if isinstance(alias, AliasChoices) for name in alias.choices]
 
 
 def _decoded(data: bytes, *, partial: bool = False) -> Any:

@@ -8,6 +8,7 @@ from bench.server import chunks_of
 from tests.runtime.common import ask
 from tests.serve.common import AGENTIC, CHAT, HELLO, dictate, official
 from tests.serve.replies import Speaker, calling, vocabulary_for
+from tests.serve.test_call_formats import reply_of
 
 RULES = {"role": "system", "content": "Rules"}
 PATCH = {
@@ -64,6 +65,15 @@ def test_a_reply_that_needs_a_vendors_tool_is_refused(start):
     ]:
         got, reply = client.ask("/v1/messages", HELLO | {"tools": tools, "tool_choice": {"type": choice}})
         assert (got, tools[0]["type"] in str(reply)) == (status, status == 400)
+    history = [*ask("Hi"), said("assistant", [{"type": "server_tool_use"}, {"type": "text", "text": "So"}])]
+    assert client.ask("/v1/messages", HELLO | {"messages": history})[0] == 200
+
+
+@pytest.mark.parametrize("style", ["glm", "gpt-oss"])
+def test_a_tools_name_may_have_a_slash(speaker, style):
+    tools, calls = {"notes": {}, "notes/list": {}}, [("notes/list", {})]
+    reply, _ = reply_of(speaker(style), calling(calls), tools)
+    assert speaker(style).listener(tools)(reply) == ("", "", calls)
 
 
 @pytest.mark.parametrize(
@@ -72,6 +82,11 @@ def test_a_reply_that_needs_a_vendors_tool_is_refused(start):
         ("", "s:A|s:B|a:C|u:D|u:E|s:F|a:|t:G|u:H|"),
         (
             "{% if m.role == 'system' and loop.index0 %}{% continue %}{% endif %}",
+            "s:AB|a:C|u:D|u:E|u:F|a:|t:G|u:H|",
+        ),
+        (
+            "{% if m.role == 'system' and messages[loop.index:] | selectattr('role', 'eq', m.role) | list %}"
+            "{% continue %}{% endif %}",
             "s:AB|a:C|u:D|u:E|u:F|a:|t:G|u:H|",
         ),
         (
@@ -85,7 +100,7 @@ def test_a_reply_that_needs_a_vendors_tool_is_refused(start):
             "s:AB|u:|a:C|u:DEF|a:|t:GH|",
         ),
     ],
-    ids=["any-order", "drops-later-rules", "no-system", "alternates"],
+    ids=["any-order", "drops-later-rules", "keeps-last-rules", "no-system", "alternates"],
 )
 def test_roles_in_an_order_that_the_template_does_not_take(tmp_path, guard, want):
     source = (

@@ -44,6 +44,7 @@ def test_hints_and_neutral_values_change_nothing(start):
         {"stop": [""], "max_completion_tokens": 8, "n_predict": 8, "min_keep": 0, "top_n_sigma": -1},
         {"messages": ask([{"type": "text", "text": "Hi", **CACHED}]), "modalities": ["text"]},
         {"tools": [{"type": "function", "function": {"name": "f"}, **CACHED}], "tool_choice": "none"},
+        {"tools": [{"type": "", "function": {"name": "notes/list"}}], "tool_choice": "none"},
         {"messages": [*ask("Hi"), {"role": "assistant", "content": None}]},
     ]:
         assert message_of(client, **{"max_tokens": 8, "top_k": -1} | hints) == want, hints
@@ -54,7 +55,7 @@ def test_ignored_fields_are_named_once_as_plain_text_and_within_bounds(start, ca
     monkeypatch.setattr(reading, "_noted", set())
     client, odd = start(), "\x1b[2J\n" + "y" * 5000
     for _ in range(2):
-        message_of(client, max_tokens=0, temprature=2, **{odd: "secret"})
+        message_of(client, max_tokens=0, n_predict=0, temprature=2, **{odd: "secret"})
     lines = [line for line in caplog.messages if line.startswith("Ignoring")]
     assert lines[0] == "Ignoring the field 'temprature' in requests."
     assert (len(lines), lines[1].isprintable(), len(lines[1]) < 120) == (2, True, True)

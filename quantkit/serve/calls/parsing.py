@@ -63,7 +63,7 @@ class ReplyParser:
                 is_open = pattern.rstrip(CLOSE).endswith(NAME) or (
                     group == "answer" and pattern[-1].isalnum()
                 )
-                groups.append(f"(?P<{group}>{own})" + (r"(?=[^\w.:-])" if is_open else ""))
+                groups.append(f"(?P<{group}>{own})" + (r"(?=[^\w.:/-])" if is_open else ""))
         return regex.compile(rf"\s{{0,{_MOST_HELD}}}(?:{'|'.join(groups)})" if groups else _NEVER)
 
     @property

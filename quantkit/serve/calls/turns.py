@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from quantkit.serve.calls.probing import QUESTION, RESULT, TEXT, Message, Probe
+from quantkit.serve.calls.probing import QUESTION, RESULT, TEXT, THOUGHT, Message, Probe
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Turns:
         first, later = ({"role": "system", "content": text} for text in (TEXT, RESULT))
         return cls(
             shows(first, QUESTION),
-            shows(first, QUESTION, {"role": "assistant", "content": TEXT}, later, QUESTION),
+            shows(first, QUESTION, {"role": "assistant", "content": THOUGHT}, later, QUESTION),
             not shows(QUESTION, QUESTION | {"content": TEXT}),
         )
 
@@ -52,7 +52,7 @@ class Turns:
             return not self.takes_later_system
         # An answer that was made up to follow a result would teach the model to give such answers.
         is_same_side = roles in (("user", "user"), ("tool", "user"), ("assistant", "assistant"))
-        return self.alternates and is_same_side and not last.get("tool_calls")
+        return self.alternates and is_same_side and not (last.get("tool_calls") or message.get("tool_calls"))
 
 
 def _is_system(run: list[Message]) -> bool:

@@ -100,6 +100,12 @@ class _Thinking(Open):
     thinking: str = ""
 
 
+class _Hosted(Open):
+    """In a conversation that began with Anthropic. What was found is in the text that follows."""
+
+    type: Literal["server_tool_use", "web_search_tool_result", "web_fetch_tool_result"]
+
+
 class _Use(Lenient):
     type: Literal["tool_use"]
     id: str = ""
@@ -125,7 +131,7 @@ class _Result(Lenient):
 class _Turn(Lenient):
     role: Literal["user", "assistant", "system"]
     content: Annotated[
-        list[Annotated[_Shown | _Thinking | _Use | _Result, Field(discriminator="type")]],
+        list[Annotated[_Shown | _Thinking | _Use | _Result | _Hosted, Field(discriminator="type")]],
         BeforeValidator(_blocks),
     ] = []
 

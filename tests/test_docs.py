@@ -39,7 +39,7 @@ def commands(page):
 def stand_ins(tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
     shape = {"width": 256, "ffn": 256, "heads": 4, "types": "F16"}
-    write_llama(folder / "model.gguf", **shape, metadata={"general.url": "none"})
+    write_llama(folder / "model.gguf", **shape, context_length=2048, metadata={"general.url": "none"})
     write_checkpoint(folder / "checkpoint", hidden_size=256, intermediate_size=256)
     write_encoder(folder / "embedder.gguf")
     write_encoder(folder / "reranker.gguf", "bert-reranker")
@@ -94,7 +94,8 @@ def check_quantkit(name, *words):
 
 def check_script(module, *words):
     """Benchmarks take too long, so only their options are checked."""
-    main = importlib.import_module(module).main
+    is_package = hasattr(importlib.import_module(module), "__path__")
+    main = importlib.import_module(f"{module}.__main__" if is_package else module).main
     if isinstance(main, click.Command):
         known = {name for option in main.params for name in option.opts}
     else:

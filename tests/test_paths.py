@@ -59,6 +59,7 @@ def commands(folder):
         ["perplexity", model, "--base", folder / "q é.gguf", *measuring],
         ["plan", model, "--ram", "1GiB", "--placement", rules],
         ["run", model, "-p", "猫", "-n", 2, *REFERENCE],
+        ["embed", model, "-f", text, "--pooling", "mean", "--truncate", *REFERENCE],
         ["bench", model, "-p", 2, "-n", 1, "-r", 1, *REFERENCE],
         ["tokenize", model, "-p", PROMPT, "--chat"],
         ["dequant", folder / "names.gguf", "-o", folder / "é 猫.safetensors", *REFERENCE],

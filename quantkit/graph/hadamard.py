@@ -6,7 +6,6 @@ each block of columns. Both are their own inverses, so the product takes H D x i
 
 import re
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -59,7 +58,8 @@ class Rotation:
         self.names: set[str] = set()
         self._signs: dict[int, NDArray[np.float32]] | None = None
         self._is_embedding_rotated, self._ssm_heads = False, (1, 1)
-        self._rotated = lru_cache(4)(self._rotate)  # so that Q, K and V share one node
+        self._rotated: dict[tuple[Node, tuple[int, int]], Node] = {}
+        """The latest few, so that Q, K and V share one node."""
         if is_rotated(file):
             self._read_transform()
             self._read_names()
@@ -70,7 +70,11 @@ class Rotation:
             return x
         if not self.names.issuperset(weights):
             raise self._unsupported(f"only one of {' and '.join(weights)} rotated")
-        return self._rotated(x, self._ssm_heads if ".ssm_out." in weights[0] else (1, 1))
+        heads = self._ssm_heads if ".ssm_out." in weights[0] else (1, 1)
+        if (x, heads) not in self._rotated:
+            node = Hadamard(x.width, x, self._signs_of(x.width), self.block, heads)
+            self._rotated = {**dict([*self._rotated.items()][-3:]), (x, heads): node}
+        return self._rotated[x, heads]
 
     def embedded(self, rows: Node, weight: str) -> Node:
         if weight != _EMBEDDING or not self._is_embedding_rotated:
@@ -81,9 +85,6 @@ class Rotation:
     def of_experts(self, down: str, width: int) -> dict[str, Any]:
         """The fields of `Experts`."""
         return {"down_block": self.block, "down_signs": self._signs_of(width)} if down in self.names else {}
-
-    def _rotate(self, x: Node, heads: tuple[int, int]) -> Node:
-        return Hadamard(x.width, x, self._signs_of(x.width), self.block, heads)
 
     def _signs_of(self, width: int) -> Vector | None:
         return None if self._signs is None else Vector(width, f"{SIGNS}{width}")

@@ -1,7 +1,9 @@
 """What quantkit.load returns."""
 
+import gc
 import itertools
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -173,3 +175,16 @@ def test_a_broken_template_stops_chat_only(tmp_path):
     assert list(model.complete("the", **GREEDY))
     with pytest.raises(quantkit.Error, match="does not compile"):
         model.chat(ask("hi"))
+
+
+def test_a_deleted_model_lets_go_of_its_file_at_once(tmp_path):
+    """Windows lets nobody replace a file that is mapped."""
+    gc.disable()
+    try:
+        model = quantkit.load(write_llama(tmp_path / "m.gguf", layers=1))
+        assert "".join(model.complete("a", max_tokens=3, temperature=0))
+        file = weakref.ref(model._loaded.file)
+        del model
+        assert file() is None
+    finally:
+        gc.enable()

@@ -1,6 +1,5 @@
 """Prefixes on disk."""
 
-import gc
 import math
 import os
 import re
@@ -140,7 +139,6 @@ def test_whatever_shapes_the_cache_is_in_the_key(tmp_path):
     for options in [*others, yarn | {"context": 2048}]:
         assert [reuse(path, tmp_path, tokens, **options)[0] for _ in range(2)] == [0, 64]
     before = path.stat()
-    gc.collect()  # Windows keeps a mapped file from being written
     write_llama(path, layers=1, seed=1)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert reuse(path, tmp_path, tokens)[0] == 0

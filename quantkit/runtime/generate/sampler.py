@@ -1,4 +1,7 @@
-"""Chooses the next token with llama.cpp's samplers."""
+"""Chooses the next token with llama.cpp's samplers.
+
+The usual stages call arrays' methods: a step leaves the caches cold, and NumPy's wrappers then take long.
+"""
 
 import math
 from collections.abc import Sequence
@@ -30,9 +33,12 @@ def _best(logits: _Scores, count: int) -> _Ids:
     # Partitioning a whole vocabulary is slow. Each column's maximum is a logit, so `count` reach the floor.
     columns = min(len(logits), max(_COLUMNS, 4 * count))
     maxima = logits[: len(logits) // columns * columns].reshape(-1, columns).max(axis=0)
-    ids = np.flatnonzero(logits >= np.partition(maxima, -count)[-count])
-    values = logits[ids]
-    best: _Ids = ids[values >= np.partition(values, -count)[-count]]
+    maxima.partition(-count)
+    ids = (logits >= maxima[-count]).nonzero()[0]
+    if len(ids) == count:
+        return ids
+    (ranked := logits[ids]).partition(-count)
+    best: _Ids = ids[logits[ids] >= ranked[-count]]
     return best
 
 
@@ -43,7 +49,7 @@ def _all_ids(count: int) -> _Ids:
 
 def _gaps(scores: _Scores) -> NDArray[np.float64]:
     gaps = scores.astype(np.float64)
-    gaps -= gaps.max()
+    gaps -= gaps[gaps.argmax()]
     return gaps
 
 
@@ -62,7 +68,7 @@ def _surprises(scores: _Scores) -> tuple[NDArray[np.float64], float]:
 
 
 def _likeliest_first(scores: _Scores, among: _Ids) -> _Ids:
-    order: _Ids = among[np.argsort(-scores[among], kind="stable")]
+    order: _Ids = among[(-scores[among]).argsort(kind="stable")]
     return order
 
 
@@ -179,9 +185,10 @@ class Sampler:
         if stage in ("top_p", _BOTH_TAILS) and options.top_p < 1:
             weights = np.exp(_gaps(scores))
             floor = options.min_p if stage == _BOTH_TAILS else 0
-            order = _likeliest_first(scores, np.flatnonzero(weights >= floor))
-            count = np.searchsorted(np.cumsum(weights[order]), options.top_p * weights.sum()) + 1
-            return np.sort(order[: max(int(count), options.min_keep)])
+            order = _likeliest_first(scores, (weights >= floor).nonzero()[0])
+            count = weights[order].cumsum().searchsorted(options.top_p * weights.sum()) + 1
+            (kept := order[: max(int(count), options.min_keep)]).sort()
+            return kept
         if stage == "min_p" and options.min_p:
             kept = np.flatnonzero(_gaps(scores) >= math.log(options.min_p))
             return (
@@ -203,9 +210,9 @@ class Sampler:
         return None
 
     def _draw(self, scores: _Scores) -> int:
-        order = np.argsort(-scores, kind="stable")
-        cumulative = np.cumsum(np.exp(_gaps(scores[order])))
-        return int(order[np.searchsorted(cumulative, self._random.random() * cumulative[-1])])
+        order = (-scores).argsort(kind="stable")
+        cumulative = np.exp(_gaps(scores[order])).cumsum()
+        return int(order[cumulative.searchsorted(self._random.random() * cumulative[-1])])
 
     def _mirostat(self, scores: _Scores, vocabulary: int) -> int:
         """Draws from so many of the likeliest that the mean surprise stays near tau (arXiv:2007.14966)."""

@@ -8,6 +8,7 @@ import regex
 
 from quantkit.serve.calls.arguments import ArgumentReader
 from quantkit.serve.calls.form import Form, Position
+from quantkit.serve.calls.formats import THINK_TAGS
 from quantkit.serve.calls.reader import Reader, Step
 from quantkit.serve.grammars.patterns import CLOSE, NAME, any_of, either, spaced
 
@@ -46,8 +47,10 @@ class ReplyParser:
         # Functionary ends an answer with ">>>", which is ordinary text where no call can follow.
         ends = has_channels and ((known and form.is_free) or form.markers.has_token(sections.answer_end))
         self._first = self._pattern(call=first)
-        self._header = self._pattern(think=sections.think_start, answer=sections.answer_start)
-        self._think_end = self._pattern(end=sections.think_end, call=form.call_in_reasoning)
+        # A model may have been tuned to reason, and its template left as it was.
+        start, end = (sections.think_start, sections.think_end) if sections.think_start else THINK_TAGS[0]
+        self._header = self._pattern(think=start, answer=sections.answer_start)
+        self._think_end = self._pattern(end=end, call=form.call_in_reasoning)
         self._answer_end = self._pattern(
             end=sections.answer_end if ends else "",
             call=triggers if form.is_free and not has_channels else "",

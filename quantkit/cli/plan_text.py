@@ -36,7 +36,7 @@ def lines_of(report: _Report) -> Iterator[str]:
         copies = f"{report['state_sequences']:,} sequence(s) and {report['state_snapshots']:,} snapshot(s)"
         yield f"State:           {size_text(report['state_bytes'])}, for {copies}, whatever the context"
     if encoder := report["image_encoder"]:
-        yield f"Images:          {size_text(encoder['bytes'])} on {encoder['device']}, from the first image on"
+        yield f"Images:          {size_text(encoder['bytes'])} on {encoder['device']}, from the first image"
     yield f"Largest context: {_largest(report)}"
     if empty := report["estimated_decode_tokens_per_s"]:
         full = report["estimated_decode_tokens_per_s_when_full"]

@@ -1,7 +1,6 @@
 """A sample of the GPU matrix, with each type, operation and code path. `python -m bench.matrix` runs all."""
 
 import shutil
-
 from itertools import product
 
 import numpy as np

@@ -220,9 +220,9 @@ class Ops:
         soft_cap: float = 0.0,
     ) -> Attention:
         """Attend to the keys and values of the earlier attention whose `cache` equals `source`."""
-        width, place = q.width // source.key_size * source.value_size, (source.layer, source.kv_heads)
+        width, rope = q.width // source.key_size * source.value_size, rope or NO_ROPE
         options = source.window, sight, sinks, soft_cap, source
-        return Attention(width, q, None, None, *place, rope or NO_ROPE, scale, *options)
+        return Attention(width, q, None, None, source.layer, source.kv_heads, rope, scale, *options)
 
     def latent_attention(
         self, q: Node, k: Node, value_size: int, *, layer: int, rope: Rope, scale: float

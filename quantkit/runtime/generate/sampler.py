@@ -34,7 +34,7 @@ def _best(logits: _Scores, count: int) -> _Ids:
     columns = min(len(logits), max(_COLUMNS, 4 * count))
     maxima = logits[: len(logits) // columns * columns].reshape(-1, columns).max(axis=0)
     maxima.partition(-count)
-    ids = (logits >= maxima[-count]).nonzero()[0]
+    ids: _Ids = (logits >= maxima[-count]).nonzero()[0]
     if len(ids) == count:
         return ids
     (ranked := logits[ids]).partition(-count)

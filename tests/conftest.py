@@ -25,6 +25,10 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     """Keep out of the user's cache. A fixture would come too late for code that runs at collection."""
+    if name := os.environ.get("QUANTKIT_TEST_CPU"):
+        from tests.kernels.modelled import model_cpu
+
+        model_cpu(name, pytest.MonkeyPatch())
     if hasattr(config, "workerinput"):  # workers inherit the settings, and so compile each kernel only once
         return
     folder = tempfile.mkdtemp(prefix="quantkit-cache-")

@@ -1,5 +1,7 @@
 """The matrix unit beside other code. `test_cpu_matmul.py` shows that it gives the vector unit's bits."""
 
+import os
+
 import numpy as np
 import pytest
 from llvmlite import ir
@@ -13,7 +15,9 @@ from quantkit.kernels.cpu.parallel.program import run_once
 from quantkit.reference.samples import random_blocks
 from quantkit.reference.types import type_named
 
-pytestmark = pytest.mark.skipif(not target.current_target().has_amx, reason="needs AMX")
+pytestmark = pytest.mark.skipif(
+    bool(os.environ.get("QUANTKIT_TEST_CPU")) or not target.current_target().has_amx, reason="needs real AMX"
+)
 
 
 @kernel("found")

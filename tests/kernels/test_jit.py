@@ -14,6 +14,7 @@ from quantkit.kernels.cpu.parallel import replay
 from quantkit.kernels.cpu.shapes import Heads, StateHeads
 from quantkit.reference.kv_cache import CacheFormat
 from quantkit.reference.types import QUANTIZED_TYPES, type_named
+from tests.kernels.modelled import MODELS
 
 SCRIPT = """
 import logging, numpy, quantkit
@@ -61,16 +62,11 @@ def test_an_unknown_cpu_is_refused(monkeypatch):
         current_target()
 
 
-AVX2 = frozenset({"avx", "avx2", "fma", "f16c"})
-AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"}
-VBMI = AVX512 | {"avx512vbmi", "avx512bitalg"}
 FOREIGN = {
     "arm": Target("aarch64-unknown-linux-gnu", "generic"),
     "apple": Target("arm64-apple-darwin", "generic", frozenset({"dotprod", "i8mm", "lse"})),
-    "avx-vnni-windows": Target("x86_64-pc-windows-msvc", "alderlake", AVX2 | {"avxvnni"}),
-    "avx512": Target("x86_64-unknown-linux-gnu", "cascadelake", AVX512),
-    "vbmi": Target("x86_64-unknown-linux-gnu", "znver4", VBMI | {"avx512bf16"}),
-    "amx": Target("x86_64-unknown-linux-gnu", "sapphirerapids", VBMI | {"amx-tile", "amx-int8"}),
+    "avx-vnni-windows": Target("x86_64-pc-windows-msvc", *MODELS["avx-vnni"]),
+    **{name: Target("x86_64-unknown-linux-gnu", *MODELS[name]) for name in ("avx512", "vbmi", "amx")},
 }
 FLOATS, WORDS, OCTETS, TABLE, NUMBERS, NUMBER = "<f4**", "<i4**", "|u1**", "<i8**", "<i8*", "<i8"
 

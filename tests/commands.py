@@ -1,5 +1,6 @@
 """Runs the command line inside the test's process."""
 
+import click
 from click.testing import CliRunner, Result
 
 from quantkit.cli import cli
@@ -11,3 +12,8 @@ def run_cli(*args, input=None, env=None) -> Result:
     return CliRunner().invoke(
         cli, arguments, input=input, env=env, catch_exceptions=False, prog_name="quantkit"
     )
+
+
+def root_context() -> click.Context:
+    """A command remembers the help flags of its first context, so that must have `quantkit` as its parent."""
+    return click.Context(cli, **cli.context_settings)

@@ -13,7 +13,7 @@ import pytest
 from bench.common import output_of
 from quantkit.cli import cli
 from quantkit.reference.types import ALL_TYPES
-from tests.commands import run_cli
+from tests.commands import root_context, run_cli
 from tests.convert.checkpoints import write_checkpoint
 from tests.embed.models import write_encoder
 from tests.gpu import ON_HARDWARE
@@ -83,7 +83,7 @@ def check_quantkit(name, *words):
     words = with_stand_ins(name, list(words))
     # The first never ends, the second takes minutes, and the stand-in cannot see.
     if name == "serve" or "--compile-for" in words or "--image" in words:
-        cli.get_command(click.Context(cli), name).make_context(name, words)
+        cli.get_command(click.Context(cli), name).make_context(name, words, root_context())
         return
     result = run_cli(name, *words, input="Hello\n")
     if re.search(r"cuda|-ts\b|triton", " ".join(words), re.I) and name != "plan" and not ON_HARDWARE:

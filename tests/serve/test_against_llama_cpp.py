@@ -21,6 +21,7 @@ from quantkit.runtime.generate.sampler import Sampler
 from quantkit.runtime.generate.sampling import Sampling
 from quantkit.serve.constraint import Constraints
 from quantkit.text.tokenizer import Tokenizer
+from tests.commands import root_context
 from tests.llama_cpp import CHECKOUT
 from tests.runtime.common import ask
 from tests.serve.common import CHAT
@@ -236,7 +237,9 @@ def test_every_flag_of_llama_server_is_known(llama_cpp):
         word = "on" if "on" in re.findall(r"\w+", value) else "VALUE"
         for flag in set(re.split(", +", names)) - {"-h", "--help"}:
             try:
-                own, _ = command.sorted_out(click.Context(command), [flag, *[word] * bool(value), "MODEL"])
+                own, _ = command.sorted_out(
+                    click.Context(command, root_context()), [flag, *[word] * bool(value), "MODEL"]
+                )
             except click.UsageError as error:
                 own = ["MODEL"] if "is not supported" in error.message else [error.message]
             assert own in (["MODEL"], [own[0], *[word] * bool(value), "MODEL"]), line

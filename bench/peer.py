@@ -8,14 +8,16 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import click
 
 from bench.common import MODEL_FOLDER, output_of
+from bench.texts import has_chats, parsing_special_tokens, rendered
 
 Figures = dict[str, Any]
 
@@ -79,8 +81,16 @@ class Peer:
     def importance(self, model: Path, text: Path, chunks: int) -> tuple[Path, Figures]:
         program = self.programs / "llama-imatrix"
         target = self.folder / f"imatrix-{state(program, model, text, chunks)}.gguf"
-        command = [program, "-m", model, "-f", text, "-o", target, "--no-ppl", *self._running(chunks)]
-        return target, self.timed(command, target)
+        command = [program, "-m", model, "-f", self._plain(text, model), "-o", target, "--no-ppl"]
+        command += ["--parse-special", "--no-escape"] if has_chats(text) else []
+        return target, self.timed([*command, *self._running(chunks)], target)
+
+    def _plain(self, text: Path, model: Path) -> Path:
+        if not has_chats(text):
+            return text
+        path = self.folder / f"text-{state(text, model)}.txt"
+        path.write_text(rendered(text, model), encoding="utf-8")
+        return path
 
     def quantized(
         self, model: Path, recipe: str, importance: Path | None, afresh: bool = False
@@ -101,21 +111,35 @@ class Peer:
         return ["-c", 512, "-b", 512, "--chunks", chunks, "-t", self.threads]
 
     def divergence(self, model: Path, base: Path, text: Path, chunks: int, *options: str) -> Figures:
-        """The mean KL divergence, as `kl`, and its standard `error`. Empty if llama.cpp cannot run it."""
+        """The mean KL divergence, as `kl`, its standard `error`, and that of each of the `chunks`.
+
+        Empty if llama.cpp cannot run it.
+        """
         logits = self.folder / f"logits-{state(base, text, chunks)}"
         run = [self.programs / "llama-perplexity", *self._running(chunks), "--kl-divergence-base"]
         if not logits.exists():
-            output_of(*run, partial := logits.with_suffix(".partial"), "-m", base, "-f", text)
+            copy, partial = logits.with_suffix(".gguf"), logits.with_suffix(".partial")
+            with parsing_special_tokens(base, copy) if has_chats(text) else nullcontext(base) as reader:
+                output_of(*run, partial, "-m", reader, "-f", self._plain(text, base), "--no-escape")
             partial.replace(logits)
 
         def measure() -> Figures:
             words = [str(word) for word in (*run, logits, "--kl-divergence", "-m", model, *options)]
             done = subprocess.run(words, capture_output=True, encoding="utf-8", errors="replace")
-            found = re.search(r"Mean +KLD: +(-?[\d.]+) +± +([\d.]+)", done.stdout + done.stderr)
-            return {"kl": float(found[1]), "error": float(found[2])} if found and not done.returncode else {}
+            return {} if done.returncode else _divergence_in(done.stdout + done.stderr)
 
         name = f"kl-{state(model, logits, *options)}"
         return self.kept(name, measure) or self.kept(name, measure, afresh=True)
+
+
+def _divergence_in(said: str) -> Figures:
+    """The table has a row for each chunk, with the means so far. Its third figure is the divergence."""
+    if not (found := re.search(r"Mean +KLD: +(-?[\d.]+) +± +([\d.]+)", said)):
+        return {}
+    rows = re.findall(r"^ *(\d+)(?: +\S+ +± +\S+){2} +(\S+) +±", said, re.MULTILINE)
+    totals = [0.0, *(int(count) * float(mean) for count, mean in rows)]
+    chunks = [after - before for before, after in pairwise(totals)]
+    return {"kl": float(found[1]), "error": float(found[2]), "chunks": chunks}
 
 
 def shown(divergence: Figures) -> str:

@@ -58,8 +58,8 @@ class Quantization:
     def _has_importance(self) -> bool:
         return self.importance is not None or self.text is not None
 
-    def lay_out(self, header: GGUFFile) -> Result:
-        choices = self.selection.choose(header, self._has_importance)
+    def lay_out(self, header: GGUFFile, *, as_with_importance: bool = False) -> Result:
+        choices = self.selection.choose(header, self._has_importance or as_with_importance)
         tensors = [TensorSource(c.tensor.name, c.ggml_type, c.tensor.shape, tuple) for c in choices]
         return Result(choices, self.output.lay_out(self._metadata(header, choices), tensors))
 

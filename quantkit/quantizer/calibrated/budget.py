@@ -4,6 +4,10 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
+
+Costs = NDArray[np.float64]
+"""Of one item's options."""
 
 _MOST_CELLS = 1 << 17
 

@@ -9,10 +9,12 @@ from quantkit.errors import ArgumentError
 from quantkit.files import cache_folder
 from quantkit.format import GGUFFile, Tensor
 from quantkit.format.header import aligned
-from quantkit.quantizer.calibrated.budget import cheapest
+from quantkit.quantizer.calibrated.budget import Costs, cheapest
 from quantkit.quantizer.calibrated.layers import Q8_0, Trial
+from quantkit.quantizer.calibrated.prior import estimated_costs, guessed_costs, reached_by
 from quantkit.quantizer.calibrated.resume import Records, key_of
 from quantkit.quantizer.calibrated.survey import Survey
+from quantkit.quantizer.importance import Importance
 from quantkit.quantizer.mix import Mix
 from quantkit.quantizer.quantization import Quantization, Result
 from quantkit.quantizer.roles import places
@@ -71,70 +73,89 @@ class SizeTarget:
         return f"{size} bytes ({size / 1e6:,.1f} MB)"
 
 
-class Sizing:
-    """Construction refuses an impossible target, from the headers alone."""
+def _with(quantization: Quantization, types: Mapping[str, GGMLType]) -> Quantization:
+    return replace(quantization, selection=replace(quantization.selection, mix=Mix(types)))
 
-    def __init__(
-        self, target: SizeTarget, quantization: Quantization, header: GGUFFile, trial: Trial
-    ) -> None:
-        self._target, self._quantization, self._header, self._trial = target, quantization, header, trial
-        self._most = target.most_bytes(header)
-        self._options = {
-            name: _options(header.tensors[name], header.architecture) for name in places(header, True)
+
+class Sizing:
+    """Costs come from `measure` or `estimate`, and then serve `meet` for any number of targets."""
+
+    def __init__(self, header: GGUFFile, runs: Trial | Importance) -> None:
+        """`runs` tells which matrices a text reaches. Only headers are read."""
+        self._header, found = header, places(header, True)
+        reached = runs.running() if isinstance(runs, Trial) else reached_by(runs, found)
+        self._options = {name: _options(header.tensors[name], header.architecture) for name in found}
+        self._costed = {
+            name: own
+            for name, own in self._options.items()
+            if name in reached and header.tensors[name].shape[-1] % Q8_0.block_size == 0
         }
-        running = {n for n in trial.running() if header.tensors[n].shape[-1] % Q8_0.block_size == 0}
-        self._measured = {name: own for name, own in self._options.items() if name in running}
-        for name in self._options.keys() - self._measured.keys():
+        for name in self._options.keys() - self._costed.keys():
             own = self._options[name]
             self._options[name] = [next((one for one in own if one.name in _UNMEASURED), own[-1])]
-        self.smallest = self._with({name: own[0] for name, own in self._options.items()})
-        for choice in self.smallest.selection.choose(header, has_importance=True):
-            if quantization.selection.stated_type(choice.tensor.name) and choice.tensor.name in self._options:
-                self._options[choice.tensor.name] = [choice.ggml_type]
-        if (least := self._size(self.smallest)) > self._most:
+
+    def measure(
+        self, source: Source, trial: Trial, compensated: bool, progress: Callable[[int, int], None]
+    ) -> Mapping[str, Costs]:
+        """Runs the model, unless the cache has the answer."""
+        records = Records(cache_folder() / "sensitivities", key_of(source, trial, compensated))
+        return Survey(trial, source, self._costed, compensated).run(records, progress)
+
+    def estimate(
+        self, source: Source, importance: Importance, threads: int, progress: Callable[[int, int], None]
+    ) -> Mapping[str, Costs]:
+        """For plain rounding with that importance. The model is not run."""
+        return estimated_costs(source, importance, self._costed, threads, progress)
+
+    def smallest(self, quantization: Quantization) -> Quantization:
+        return _with(quantization, {name: own[0] for name, own in self._options.items()})
+
+    def largest(self, quantization: Quantization) -> Quantization:
+        return _with(quantization, {name: own[-1] for name, own in self._options.items()})
+
+    def check(self, target: SizeTarget, quantization: Quantization) -> None:
+        """Refuses an impossible target, from the headers alone."""
+        header, limit = self._header, target.most_bytes(self._header)
+        if (size := target.bytes_of(self.smallest(quantization).lay_out(header))) > limit:
             raise ArgumentError(
-                f"{header.path} cannot be made that small: the least is {target.described(least, header)}. "
+                f"{header.path} cannot be made that small: the least is {target.described(size, header)}. "
                 "Give a larger target."
             )
-        if (most := self._size(self._with({n: own[-1] for n, own in self._options.items()}))) <= self._most:
+        if (size := target.bytes_of(self.largest(quantization).lay_out(header))) <= limit:
             raise ArgumentError(
-                f"{header.path} gains nothing beyond {target.described(most, header)}. Give a smaller "
+                f"{header.path} gains nothing beyond {target.described(size, header)}. Give a smaller "
                 "target, or keep its precision with --type COPY or F16."
             )
 
-    def _with(self, types: Mapping[str, GGMLType]) -> Quantization:
-        selection = replace(self._quantization.selection, mix=Mix(types))
-        return replace(self._quantization, selection=selection)
-
-    def _size(self, quantization: Quantization) -> int:
-        return self._target.bytes_of(quantization.lay_out(self._header))
-
-    def run(self, source: Source, compensated: bool, progress: Callable[[int, int], None]) -> Quantization:
-        records = Records(cache_folder() / "sensitivities", key_of(source, self._trial, compensated))
-        found = Survey(self._trial, source, self._measured, compensated).run(records, progress)
-        costs = [found[name].tolist() if len(own) > 1 else [0.0] for name, own in self._options.items()]
-        planned = self.smallest.lay_out(self._header)
-        alignment = 1 if self._target.bits_per_weight else planned.files[0].alignment
+    def meet(
+        self, target: SizeTarget, quantization: Quantization, costs: Mapping[str, Costs] | None
+    ) -> Quantization:
+        """`target` has passed `check`. Without costs, the mix is a guess from the headers, for forecasts."""
+        header, limit = self._header, target.most_bytes(self._header)
+        planned = self.smallest(quantization).lay_out(header)
+        options = self._options | {
+            choice.tensor.name: [choice.ggml_type]
+            for choice in planned.choices
+            if choice.is_matrix and quantization.selection.stated_type(choice.tensor.name)
+        }
+        known = guessed_costs(header, self._costed) if costs is None else costs
+        prices = [known[name].tolist() if len(own) > 1 else [0.0] for name, own in options.items()]
+        alignment = 1 if target.bits_per_weight else planned.files[0].alignment
         sizes = [
-            [aligned(one.row_bytes(self._header.tensors[name].size), alignment) for one in own]
-            for name, own in self._options.items()
+            [aligned(one.row_bytes(header.tensors[name].size), alignment) for one in own]
+            for name, own in options.items()
         ]
-        least, rest = (
-            math.ceil(self._most * (1 - _TOLERANCE)),
-            self._target.bytes_of(planned) - sum(map(min, sizes)),
-        )
-        most = self._most
+        rest = target.bytes_of(planned) - sum(map(min, sizes))
+        least, most = math.ceil(limit * (1 - _TOLERANCE)), limit
         while True:
-            picks = cheapest(sizes, costs, least - rest, max(most - rest, sum(map(min, sizes))))
-            chosen = self._with(
-                {name: own[pick] for (name, own), pick in zip(self._options.items(), picks, strict=True)}
-            )
-            if (size := self._size(chosen)) <= self._most:
+            picks = cheapest(sizes, prices, least - rest, max(most - rest, sum(map(min, sizes))))
+            types = {name: own[pick] for (name, own), pick in zip(options.items(), picks, strict=True)}
+            chosen = _with(quantization, types)
+            if (size := target.bytes_of(chosen.lay_out(header))) <= limit:
                 break
-            most -= size - self._most  # the headers of further shards
-        if size < least:
+            most -= size - limit  # the headers of further shards
+        if size < least and costs is not None:
             _LOG.warning(
-                "No mix comes within 1 %% of the target. This one has %s.",
-                self._target.described(size, self._header),
+                "No mix comes within 1 %% of the target. This one has %s.", target.described(size, header)
             )
         return chosen

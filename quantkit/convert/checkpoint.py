@@ -27,6 +27,7 @@ from quantkit.convert.generation import add_generation
 from quantkit.convert.lora import merged
 from quantkit.convert.matching import Match, expected_tensors, match_weights, plain_name
 from quantkit.convert.mixtures import take_constants, with_usual_scales
+from quantkit.convert.model_card import add_provenance, read_card
 from quantkit.convert.pooling import Modules
 from quantkit.convert.schemes import read_scheme
 from quantkit.convert.special_tokens import add_chat_template, add_special_tokens
@@ -60,7 +61,7 @@ _log = logging.getLogger("quantkit")
 class Checkpoint:
     """Opening reads only the small files, so a model can be refused before its weights are downloaded."""
 
-    def __init__(self, folder: Path, name: str, base: Path | None = None) -> None:
+    def __init__(self, folder: Path, name: str, base: Path | None = None, *, on_hub: bool = False) -> None:
         """`base` is the folder with the weights that an adapter changes, if they are not its own folder's."""
         self.folder, self.name, self.weights_folder = folder, name, base or folder
         self.adapter = adapter_in(folder)
@@ -74,6 +75,7 @@ class Checkpoint:
         storage = _read_required(base, CONFIG) if base else stated
         storage.require_neutral({"transformers_weights": (SINGLE_FILE, INDEX)})
         self._scheme = read_scheme(storage)
+        self._card, self._repository = read_card(folder), name if on_hub else None
         self._describe(config)
 
         self._text_keys = writer = GGUFWriter(None, self._architecture)
@@ -102,11 +104,15 @@ class Checkpoint:
         if not any(".nextn." in name for name in self.header().tensors):
             raise ArgumentError(f"{self.name} has no draft head that quantkit runs. Leave --keep-mtp out.")
 
+    def add_origin(self, writer: GGUFWriter) -> None:
+        writer.add_name(self.name)
+        add_provenance(writer, self._card, self._repository)
+
     def _describe(self, config: Settings) -> None:
         # The writer only collects metadata, under gguf's key names and types.
         self._config, self._model_keys = config, GGUFWriter(None, self._architecture)
         self._model_keys.add_type(GGUFType.MODEL)
-        self._model_keys.add_name(self.name)
+        self.add_origin(self._model_keys)
         self._layout = self.modules.added_to(
             self._family.describe(config, self._model_keys), self._model_keys
         )

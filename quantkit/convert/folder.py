@@ -22,6 +22,8 @@ SENTENCE_CONFIG = "sentence_bert_config.json"
 SENTENCE_OPTIONS = "config_sentence_transformers.json"
 QUANT_CONFIG = "hf_quant_config.json"  # only ever a reason to refuse
 HADAMARD_MANIFEST = "hadamard_packing.json"  # so is this
+CARD, MAX_CARD_BYTES = "README.md", 4 << 20
+"""It is none of SMALL_FILES, since a change to it should not cost a conversion."""
 PROCESSOR_FILES = PREPROCESSOR_CONFIG, PROCESSOR_CONFIG = "preprocessor_config.json", "processor_config.json"
 """Only a projector is made from these."""
 # All that a conversion is made from, other than weights. A cached one is named after these files.

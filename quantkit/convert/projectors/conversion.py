@@ -39,7 +39,7 @@ class ProjectorConversion:
         text = checkpoint.header()
         layout.text_width = text.get(f"{text.architecture}.embedding_length", int)
         layout.writer.add_type(GGUFType.MMPROJ)
-        layout.writer.add_name(checkpoint.name)
+        checkpoint.add_origin(layout.writer)
         layout.writer.add_file_type(LlamaFileType.ALL_F32 if exact else LlamaFileType.MOSTLY_F16)
         self._family.describe(layout)
         projector_in(self.header())

@@ -3,20 +3,26 @@
 import math
 import re
 from collections.abc import Callable
-from fractions import Fraction
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
-from quantkit.checks import CACHE_TYPES, CHUNK_SIZE, MAX_CONTEXT, MAX_SNAPSHOTS, MAX_THREADS, POOLINGS
+from quantkit.checks import (
+    CACHE_TYPES,
+    CHUNK_SIZE,
+    MAX_CONTEXT,
+    MAX_SNAPSHOTS,
+    MAX_THREADS,
+    POOLINGS,
+    bytes_of,
+)
 from quantkit.cli.terminal import printable
 from quantkit.errors import ArgumentError
 from quantkit.kernels.names import BACKEND_NAMES, DEVICE_PATTERN
 from quantkit.runtime.options import rules
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
-_SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?) ?(?:([kmgt])(i?))?b?", re.I)
 
 
 def _checked_device(context: click.Context, parameter: click.Parameter, value: str) -> str:
@@ -65,13 +71,10 @@ class FiniteFloat(click.FloatRange):
 
 
 def parse_size(text: str) -> int:
-    """24GiB counts in powers of 1024. 24GB and 24G count in powers of 1000, as llama.cpp does."""
-    if not (match := _SIZE.fullmatch(text.strip())):
-        raise click.BadParameter(f"{text!r} is not a size. Write it like 24GiB, 24GB, 800M or in bytes.")
-    number, prefix, binary = match.groups()
-    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-    base: int = 1024 if binary else 1000
-    return int(Fraction(number) * base**power)
+    try:
+        return bytes_of(text)
+    except ArgumentError as error:
+        raise click.BadParameter(str(error)) from error
 
 
 def _shard_size(context: click.Context, parameter: click.Parameter, value: str | None) -> int | None:

@@ -49,7 +49,7 @@ from quantkit.models.mapping.decoder import OUTPUT
 from quantkit.models.mapping.draft_head import KEEPS_HEAD
 from quantkit.models.mapping.settings import Settings, read_settings
 from quantkit.quantizer.quantization import Quantization
-from quantkit.quantizer.recipes import Recipe, plain_recipe_named
+from quantkit.quantizer.recipes import Recipe, find_recipe, plain_recipe_named
 from quantkit.quantizer.selection import Selection
 from quantkit.quantizer.source import Piece, Source
 from quantkit.reference.types import type_named
@@ -203,7 +203,8 @@ def _read_required(folder: Path, name: str) -> Settings:
 
 
 def outlined(checkpoint: Checkpoint, quant: str) -> GGUFFile:
-    """The file that conversion would write."""
-    conversion = Quantization(Selection(plain_recipe_named(quant)), Output(Path(checkpoint.name)))
-    (file,) = conversion.plan(checkpoint.header()).files
+    """The file that conversion would write, or `quantize` for a recipe that needs importance."""
+    recipe = found if (found := find_recipe(quant)) and found.base else plain_recipe_named(quant)
+    conversion = Quantization(Selection(recipe), Output(Path(checkpoint.name)))
+    (file,) = conversion.lay_out(checkpoint.header(), as_with_importance=recipe.needs_importance).files
     return header_of(file)

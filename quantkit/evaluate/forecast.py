@@ -84,6 +84,11 @@ class Forecaster:
             parts.append(_Part(placer, layout, recoded_matrices(layout, weights, self._settings)))
         return parts
 
+    def fits(self, file: GGUFFile) -> bool:
+        """The report's verdict alone."""
+        engine = Engine(file, self._settings, self.projector, self.draft)
+        return all(part.layout.fits for part in self._parts(engine))
+
     def report(self, name: str, file: GGUFFile) -> dict[str, Any]:
         settings, least = self._settings, None
         file = adapted(file, settings)

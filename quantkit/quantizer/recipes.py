@@ -294,7 +294,7 @@ def plain_recipe_named(name: str) -> Recipe:
     if recipe and recipe.needs_importance:
         raise UnsupportedError(
             f"{recipe.name} needs importance weights. Make the file with `quantkit quantize MODEL --type "
-            f"{recipe.name} --calibration TEXT_FILE -o OUT`."
+            f"{recipe.name} -o OUT`, which measures them on text that the model writes, or on --calibration."
         )
     raise UnsupportedError(
         f"quantkit cannot encode a checkpoint as {name!r}. Use one of {', '.join(PLAIN_RECIPES)}, "

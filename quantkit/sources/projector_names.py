@@ -8,7 +8,8 @@ from quantkit.format.sidecars import models_among
 # Projectors lose much by quantizing, and F16 runs on every device.
 _BEST_FIRST = ("f16", "fp16", "bf16", "f32", "fp32", "q8_0")
 _NOT_THE_NAME = re.compile(
-    r"(?<![a-z0-9])(?:mmproj|model|gguf|ud|i1|imatrix|\d{5}-of-\d{5}|[it]?q\d\w*|b?fp?16|fp?32|(?:mx|nv)fp4\w*)"
+    r"(?<![a-z0-9])(?:mmproj|model|gguf|ud|i1|imatrix|\d{5}-of-\d{5}|[it]?q\d\w*|b?fp?16|fp?32|(?:mx|nv)fp4\w*"
+    r"|\d+(?:\.\d+)?(?:bpw|[kmgt]i?b)|auto)"  # what `quantize` calls its targets
     r"(?![a-z0-9])"
 )
 

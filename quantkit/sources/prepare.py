@@ -170,7 +170,10 @@ def _not_on_offer(repository: "Repository", quant: str, choice: GGUFChoice) -> U
         recipe = find_recipe(quant)
         cause = ", and quantkit cannot encode that type"
         if recipe and recipe.needs_importance:
-            cause = ", and making one takes `quantkit quantize --calibration TEXT_FILE`"
+            cause = (
+                f". Make one with `quantkit quantize {repository.id} --type {recipe.name} -o OUT`, which "
+                "measures importance on text that the model writes, or on --calibration"
+            )
     return UnsupportedError(
         f"{repository.id} has no {quant} file{cause}. Use {repository.id}:QUANT with one of: "
         f"{', '.join(offered)}."

@@ -41,7 +41,7 @@ def _from_hub(repo: str, quant: str | None, progress: Progress) -> GGUFFile | di
         return open_gguf(cached)
 
     from quantkit.convert.checkpoint import Checkpoint, outlined
-    from quantkit.quantizer.recipes import is_plain_recipe
+    from quantkit.quantizer.recipes import find_recipe
     from quantkit.sources import hub, prepare
     from quantkit.sources.remote import remote_file
 
@@ -62,7 +62,7 @@ def _from_hub(repo: str, quant: str | None, progress: Progress) -> GGUFFile | di
         return remote_file(found, choice.files(model))
     if cached:
         return open_gguf(cached)
-    if not found.has_checkpoint or not is_plain_recipe(wanted):
+    if not found.has_checkpoint or not ((recipe := find_recipe(wanted)) and recipe.base):
         raise prepare._not_on_offer(found, wanted, choice)
     return outlined(found.checkpoint_without_weights(), wanted)
 

@@ -189,10 +189,10 @@ def _fault_of(backend: Backend, is_reference: bool) -> str | None:
 
 def _cpu() -> Cpu:
     total = psutil.virtual_memory().total
-    return Cpu(_cpu_name(), usable_cores(), psutil.cpu_count() or 1, total, available_memory())
+    return Cpu(cpu_name(), usable_cores(), psutil.cpu_count() or 1, total, available_memory())
 
 
-def _cpu_name() -> str:
+def cpu_name() -> str:
     with suppress(OSError):
         if sys.platform == "win32":
             import winreg

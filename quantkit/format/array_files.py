@@ -14,9 +14,15 @@ from quantkit.format.writer import TensorSource, write_data
 Progress = Callable[[int, int], None]
 
 
-def write_safetensors(path: Path, tensors: Sequence[TensorSource], progress: Progress | None = None) -> None:
+def write_safetensors(
+    path: Path,
+    tensors: Sequence[TensorSource],
+    progress: Progress | None = None,
+    metadata: dict[str, str] | None = None,
+) -> None:
     """For plain types, which safetensors names as ggml does."""
-    entries, offset = {}, 0
+    entries: dict[str, object] = {"__metadata__": metadata} if metadata else {}
+    offset = 0
     for tensor in tensors:
         if tensor.name == "__metadata__" or spell_stray_bytes(tensor.name) != tensor.name:
             raise ArgumentError(

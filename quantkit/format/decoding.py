@@ -32,16 +32,22 @@ class Decoding:
     def chunks(self, tensor: Tensor, output: GGMLType) -> Iterator[NDArray[Any]]:
         stored, has_warned = tensor.ggml_type, False
         for piece in pieces(tensor):
-            rows = piece.reshape(-1, stored.row_bytes(math.gcd(stored.columns(piece.size), _ROW_VALUES)))
-            values = self.dequantize(rows, stored.name)
-            if self.verify:
-                self._compare(tensor, values, decode(rows, stored))
-            self._refuse_overflow(tensor, rows.view("<f8") if stored.name == "F64" else values, output)
+            values = self.values(tensor, piece)
+            self.refuse_overflow(tensor, piece.view("<f8") if stored.name == "F64" else values, output)
             rounded = ROUNDERS[output.name](values)
-            if is_integer(stored) and not has_warned and _differ(rows.view(stored.layout), rounded, output):
+            if is_integer(stored) and not has_warned and _differ(piece.view(stored.layout), rounded, output):
                 _log.warning("Tensor %r has integers that %s can only round.", tensor.name, output.name)
                 has_warned = True
             yield rounded
+
+    def values(self, tensor: Tensor, piece: NDArray[np.uint8]) -> Floats:
+        """Of a flat run of its blocks."""
+        stored = tensor.ggml_type
+        rows = piece.reshape(-1, stored.row_bytes(math.gcd(stored.columns(piece.size), _ROW_VALUES)))
+        values = self.dequantize(rows, stored.name)
+        if self.verify:
+            self._compare(tensor, values, decode(rows, stored))
+        return values.reshape(-1)
 
     def _compare(self, tensor: Tensor, got: Floats, want: Floats) -> None:
         if (wrong := (got != want) & ~(np.isnan(got) & np.isnan(want))).any():
@@ -51,7 +57,7 @@ class Decoding:
                 "Use --backend reference, and report this as a bug."
             )
 
-    def _refuse_overflow(self, tensor: Tensor, values: NDArray[Any], output: GGMLType) -> None:
+    def refuse_overflow(self, tensor: Tensor, values: NDArray[Any], output: GGMLType) -> None:
         if (peak := finite_peak(values)) >= OVERFLOW[output.name]:
             wider = " or ".join(name.lower() for name, limit in OVERFLOW.items() if peak < limit)
             raise NumericError(

@@ -16,8 +16,10 @@ from quantkit.convert.adapter import Adapter, adapter_in
 from quantkit.convert.checkpoint import Checkpoint
 from quantkit.convert.folder import (
     ADAPTER_CONFIG,
+    CARD,
     CONFIG,
     INDEX,
+    MAX_CARD_BYTES,
     PROCESSOR_FILES,
     QUANT_CONFIG,
     TOKENIZER_CONFIG,
@@ -130,7 +132,13 @@ class Repository:
                 "Give a repository that has one."
             )
         folder = self._folder_with(*filter(is_small_file, self.sizes), *PROCESSOR_FILES)
-        return Checkpoint(folder, self.id, self._base._folder_with(INDEX) if self._base else None)
+        if self.sizes.get(CARD, MAX_CARD_BYTES) < MAX_CARD_BYTES:
+            try:
+                self.download([CARD])
+            except StorageError:
+                _log.warning(f"The model card of {self.id} did not arrive, so the model gets no licence key.")
+        base = self._base._folder_with(INDEX) if self._base else None
+        return Checkpoint(folder, self.id, base, on_hub=True)
 
     def _folder_with(self, *names: str) -> Path:
         with _explained(self.id):
@@ -176,7 +184,7 @@ def downloaded_checkpoint(repo: str) -> Checkpoint | None:
             if adapter:
                 adapter_file(file_names(folder), repo)
             weight_files(base or folder, file_names(base or folder), repo)
-            checkpoint = Checkpoint(folder, repo, base)
+            checkpoint = Checkpoint(folder, repo, base, on_hub=True)
             _log.info(f"The hub cannot be reached; using the copy of {repo} that was downloaded earlier")
             return checkpoint
     return None

@@ -106,13 +106,13 @@ class Scheme(ABC):
 class SentencePiece(Scheme):
     def __init__(self, vocabulary: Vocabulary, scores: Sequence[float]) -> None:
         super().__init__(vocabulary)
-        self._ranks = {token: -score for token, score in zip(vocabulary.tokens, scores, strict=True)}
+        self.ranks = {token: -score for token, score in zip(vocabulary.tokens, scores, strict=True)}
 
     def words(self, text: str) -> list[str]:
         return self._safe_cuts.split(text.replace(" ", SPACE))
 
     def _pieces(self, word: str) -> list[str]:
-        return merge(word, self._ranks, "")
+        return merge(word, self.ranks, "")
 
     def _byte_token(self, byte: int) -> int | None:
         token = super()._byte_token(byte)
@@ -125,8 +125,8 @@ class CharacterBPE(Scheme):
     def __init__(self, vocabulary: Vocabulary, merges: Sequence[str], rule: PreTokenizer) -> None:
         super().__init__(vocabulary)
         # Backwards, so that a merge listed twice keeps its first rank.
-        self._ranks = dict(zip(reversed(merges), reversed(range(len(merges))), strict=True))
-        self._rule = rule
+        self.ranks = dict(zip(reversed(merges), reversed(range(len(merges))), strict=True))
+        self.rule = rule
         self._splits = [regex.compile(f"({split})").split for split in rule.splits]
 
     def words(self, text: str) -> list[str]:
@@ -140,8 +140,8 @@ class CharacterBPE(Scheme):
         return words
 
     def _pieces(self, word: str) -> list[str]:
-        whole = self._rule.whole_words or (self._rule.whole_line_breaks and not word.strip("\n"))
-        return [word] if whole and word in self._vocabulary.ids else merge(word, self._ranks, " ")
+        whole = self.rule.whole_words or (self.rule.whole_line_breaks and not word.strip("\n"))
+        return [word] if whole and word in self._vocabulary.ids else merge(word, self.ranks, " ")
 
 
 class ByteLevelBPE(CharacterBPE):

@@ -44,6 +44,15 @@ class SpecialTokens:
         )
         """The spellings that give a prompt its structure, longest first."""
 
+    def matching_options(self, token: int, spelling: str) -> dict[str, bool]:
+        """As tokenizer.json states them."""
+        eats = self._eat_spaces and spelling not in _KEEP_SPACE_AFTER
+        return {
+            "single_word": token in self._single_word,
+            "lstrip": token in self._lstrip,
+            "rstrip": token in self._rstrip or eats,
+        }
+
     def partition(self, text: str, parse_special: bool, literal: Sequence[Span]) -> Iterator[str | int]:
         """Yield ids and the text between them. No token that overlaps a `literal` span is recognised."""
         taken = bytearray(len(text))

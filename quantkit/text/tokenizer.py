@@ -56,32 +56,32 @@ class Tokenizer:
         self.eos_id = self.vocabulary.roles.get("eos")
         self.stop_ids = self.vocabulary.stop_ids
 
-        self._scheme: Scheme | Subwords
-        self._space_before_each_part = self._space_before_text = self._scheme_adds_space = False
+        self.scheme: Scheme | Subwords
+        self.space_before_each_part = self.space_before_text = self._scheme_adds_space = False
         self.adds_eos = file.get(KEY_PREFIX + "add_eos_token", bool, model == "t5")
         if model == "bert":  # [CLS] and [SEP] stand around every text, whatever the flags say
-            self._scheme, self._scheme_adds_space = WordPiece(file, self.vocabulary), True
+            self.scheme, self._scheme_adds_space = WordPiece(file, self.vocabulary), True
             self.eos_id, self.adds_bos, self.adds_eos = self.vocabulary.roles.get("seperator"), True, True
         elif model == "t5":
-            self._scheme = Unigram(file, self.vocabulary, _read_scores(file, self.vocab_size))
+            self.scheme = Unigram(file, self.vocabulary, _read_scores(file, self.vocab_size))
             self._scheme_adds_space = file.get(KEY_PREFIX + "add_space_prefix", bool, False)
             self.adds_bos = file.get(KEY_PREFIX + "add_bos_token", bool, False)
         elif model == "llama":
-            self._scheme = SentencePiece(self.vocabulary, _read_scores(file, self.vocab_size))
+            self.scheme = SentencePiece(self.vocabulary, _read_scores(file, self.vocab_size))
             usual = not is_ollamas_gemma(file)
-            self._space_before_each_part = file.get(KEY_PREFIX + "add_space_prefix", bool, usual)
+            self.space_before_each_part = file.get(KEY_PREFIX + "add_space_prefix", bool, usual)
             self.adds_bos = file.get(KEY_PREFIX + "add_bos_token", bool, True)
         else:
             rule = _read_pre_tokenizer(file, model, self.vocabulary)
             rule = replace(rule, whole_words=file.get(OWN_PREFIX + "ignore_merges", bool, rule.whole_words))
             kind = ByteLevelBPE if rule.byte_level else CharacterBPE
-            self._scheme = kind(self.vocabulary, read_array(file, "merges", {str}), rule)
+            self.scheme = kind(self.vocabulary, read_array(file, "merges", {str}), rule)
             prepending = file.get(_PREPEND_KEY, str, "never")
             if prepending not in ("never", "first"):
                 raise unhonoured(file, _PREPEND_KEY)
-            self._space_before_text = prepending == "first"
+            self.space_before_text = prepending == "first"
             self.adds_bos = file.get(KEY_PREFIX + "add_bos_token", bool, rule.add_bos) or rule.needs_bos
-        self._composes = file.get(KEY_PREFIX + "normalizer.nfc", bool, False)
+        self.composes = file.get(KEY_PREFIX + "normalizer.nfc", bool, False)
         for name, wanted, token in (("bos", self.adds_bos, self.bos_id), ("eos", self.adds_eos, self.eos_id)):
             if wanted and token is None:
                 raise malformed(file, f"it needs {KEY_PREFIX}{name}_token_id, which is missing")
@@ -113,18 +113,16 @@ class Tokenizer:
             watcher(0, text)
         # In some vocabularies merges alone can rebuild a control token from its spelling.
         avoid = frozenset(self.special.markers if literal else ())
-        encode_word = cache(partial(self._scheme.encode_word, avoid=avoid))
+        encode_word = cache(partial(self.scheme.encode_word, avoid=avoid))
         ids = list(self.around[0]) if add_bos else []
         for index, part in enumerate(self.special.partition(text, parse_special, literal)):
             if isinstance(part, int):
                 ids.append(part)
                 continue
-            if self._composes:
+            if self.composes:
                 part = unicodedata.normalize("NFC", part)
-            needs_space = self._space_before_text and index == 0 and not part.startswith((" ", SPACE))
-            for word in self._scheme.words(
-                " " + part if self._space_before_each_part or needs_space else part
-            ):
+            needs_space = self.space_before_text and index == 0 and not part.startswith((" ", SPACE))
+            for word in self.scheme.words(" " + part if self.space_before_each_part or needs_space else part):
                 if watcher:
                     watcher(len(ids), word)
                 ids += encode_word(word)
@@ -151,7 +149,7 @@ class Tokenizer:
             raise ArgumentError(f"There is no token {token}. Use ids from 0 to {self.vocab_size - 1:,}.")
         spelling, token_type = self.vocabulary.tokens[token], self.vocabulary.types[token]
         if token_type == TokenType.NORMAL:
-            return self._scheme.token_bytes(spelling)
+            return self.scheme.token_bytes(spelling)
         if token_type in SPECIAL_TYPES and (special or not self.vocabulary.is_hidden(token)):
             return spelling.encode("utf-8", "surrogateescape")
         if token_type == TokenType.BYTE and (match := _BYTE_TOKEN.fullmatch(spelling)):
@@ -160,7 +158,7 @@ class Tokenizer:
 
     @property
     def _prefixes_space(self) -> bool:
-        return self._space_before_each_part or self._space_before_text or self._scheme_adds_space
+        return self.space_before_each_part or self.space_before_text or self._scheme_adds_space
 
 
 class StreamDecoder:

@@ -80,7 +80,7 @@ def test_a_checkpoint_is_downloaded_once_and_then_needs_no_network(hub, disconne
     path = resolve_model(REPO.lower())
     assert (matrix_type(path), matrix_type(resolve_model(f"{REPO}:f16"))) == ("Q8_0", "F16")
     small = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors.index.json"]
-    assert hub.downloads == small + SHARDS
+    assert hub.downloads == [*small, "README.md", *SHARDS]
     disconnect()
     assert resolve_model(f"{REPO.upper()}:q8_0", never) == path
     assert matrix_type(resolve_model(f"{REPO}:Q4_0")) == "Q4_0"

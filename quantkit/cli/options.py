@@ -147,10 +147,7 @@ def _chunk_limit(context: click.Context, parameter: click.Parameter, value: int)
     return None if value < 0 else value
 
 
-chunk_options = _together(
-    click.option(
-        "-f", "--file", "text_file", required=True, type=click.Path(path_type=Path), help="The text to run."
-    ),
+chunk_size_options = _together(
     click.option(
         "-c",
         "--ctx-size",
@@ -167,6 +164,12 @@ chunk_options = _together(
         callback=_chunk_limit,
         help="Use only the first so many.  [default: all]",
     ),
+)
+chunk_options = _together(
+    click.option(
+        "-f", "--file", "text_file", required=True, type=click.Path(path_type=Path), help="The text to run."
+    ),
+    chunk_size_options,
 )
 
 _SHARE = FiniteFloat(0, 1)

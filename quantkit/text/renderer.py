@@ -110,6 +110,8 @@ def _compile(source: str) -> Template:
 
 
 def _render(template: Template, variables: dict[str, Any]) -> str:
+    if "fixed_date" in variables:  # for text that must be the same each day
+        variables["strftime_now"] = datetime.fromisoformat(variables["fixed_date"]).strftime
     parts, length = [], 0
     for part in template.generate(variables):
         if (length := length + len(part)) > MAX_CHARACTERS:

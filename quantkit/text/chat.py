@@ -53,15 +53,7 @@ class ChatTemplate:
             self._template = SandboxedTemplate(source.removeprefix("\ufeff"))
         except TemplateError as error:
             raise self._failure("does not compile", error, f"Use {_REMEDY}") from None
-        vocabulary = tokenizer.vocabulary
-        # As in Transformers, a token that the model lacks is undefined. llama.cpp's stand-in may be a comma.
-        self._special_tokens = {
-            name: vocabulary.tokens[token]
-            for role, name in _TOKEN_VARIABLES.items()
-            if (token := vocabulary.roles.get(role)) is not None
-            if vocabulary.types[token] != TokenType.NORMAL
-            or file.metadata.get(f"{KEY_PREFIX}{role}_token_id") == token
-        }
+        self._special_tokens = token_variables(file, tokenizer)
 
     @cached_property
     def for_tools(self) -> "ChatTemplate":
@@ -150,6 +142,18 @@ class ChatTemplate:
 def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
     text = message.get("content")
     return {**message, "content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
+
+
+def token_variables(file: GGUFFile, tokenizer: Tokenizer) -> dict[str, str]:
+    vocabulary = tokenizer.vocabulary
+    # As in Transformers, a token that the model lacks is undefined. llama.cpp's stand-in may be a comma.
+    return {
+        name: vocabulary.tokens[token]
+        for role, name in _TOKEN_VARIABLES.items()
+        if (token := vocabulary.roles.get(role)) is not None
+        if vocabulary.types[token] != TokenType.NORMAL
+        or file.metadata.get(f"{KEY_PREFIX}{role}_token_id") == token
+    }
 
 
 def _stored(file: GGUFFile, key: str) -> str | None:

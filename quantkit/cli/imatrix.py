@@ -4,6 +4,7 @@ import logging
 import os
 import tempfile
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import click
 from quantkit.cli.adapters import adapter_options
 from quantkit.cli.options import (
     cache_options,
-    chunk_options,
+    chunk_size_options,
     device_options,
     placement_options,
     rope_options,
@@ -31,7 +32,17 @@ _LOG = logging.getLogger("quantkit")
 @click.option(
     "-o", "--output", required=True, type=click.Path(path_type=Path), help="The GGUF file to write."
 )
-@chunk_options
+@click.option(
+    "-f",
+    "--file",
+    "--calibration",
+    "sources",
+    multiple=True,
+    default=["auto"],
+    metavar="TEXT",
+    help="A text file, a chat log, or auto for text that the model writes. Repeatable.  [default: auto]",
+)
+@chunk_size_options
 @click.option("--parse-special", is_flag=True, help="Read spellings such as <|im_start|> as control tokens.")
 @click.option("--process-output", is_flag=True, help="Measure the output head too.")
 @rope_options
@@ -43,45 +54,46 @@ _LOG = logging.getLogger("quantkit")
 def command(
     model: str,
     output: Path,
-    text_file: Path,
+    sources: tuple[str, ...],
     chunks: int | None,
     parse_special: bool,
     process_output: bool,
     **options: Any,
 ) -> None:
-    """Measure importance on a text, for `quantize --imatrix` or llama-quantize."""
+    """Measure importance, for `quantize --imatrix` or llama-quantize."""
     from quantkit.format import open_gguf
+    from quantkit.notices import each_notice_once
     from quantkit.quantizer.calibration import Calibration
     from quantkit.quantizer.importance_files import write_importance
+    from quantkit.quantizer.texts import Texts
+    from quantkit.runtime.engine import Engine
     from quantkit.runtime.options.settings import Settings
     from quantkit.runtime.precheck import precheck
     from quantkit.sources.adapted import adapted
     from quantkit.sources.resolve import resolve_model
-    from quantkit.text.chunks import Corpus
 
-    output, settings, corpus = output.expanduser(), Settings(**options), Corpus(text_file.expanduser())
-    _refuse_inputs(output, [corpus.path, *filter(None, [options["placement"]]), *_checkpoint_files(model)])
+    output, settings = output.expanduser(), Settings(**options)
+    texts = Texts(sources, parse_special=parse_special)
+    _refuse_inputs(output, [*texts.files, *filter(None, [options["placement"]]), *_checkpoint_files(model)])
     _try_writing(output, 1)
     with progress_bar("Preparing") as advance:
         file = open_gguf(resolve_model(model, advance, lambda headers: precheck(settings, headers)))
     _refuse_inputs(output, [*file.shards, *(adapter.path for adapter in settings.adapters)])
-    calibration = Calibration(
-        adapted(file, settings),
-        settings,
-        corpus,
-        chunks,
-        parse_special=parse_special,
-        with_head=process_output,
-    )
-    _try_writing(output, sum(entry.sums.nbytes for entry in calibration.entries.values()))
-    if output.suffix.lower() == ".dat":
-        _LOG.warning("%s is written as GGUF, not in the older format that its name suggests.", output)
-    with progress_bar("Measuring") as advance:
-        importance = calibration.run(advance)
+    with each_notice_once():
+        size = Engine(runnable := adapted(file, settings), settings).context
+        calibration = partial(Calibration, runnable, settings, datasets=texts.names, with_head=process_output)
+        entries = calibration(texts.outline(runnable, settings, size, chunks)).entries
+        _try_writing(output, sum(entry.sums.nbytes for entry in entries.values()))
+        if output.suffix.lower() == ".dat":
+            _LOG.warning("%s is written as GGUF, not in the older format that its name suggests.", output)
+        tokens = texts.chunks(runnable, settings, size, chunks, progress_bar)
+        with progress_bar("Measuring") as advance:
+            importance = calibration(tokens).run(advance)
     importance.warn_of_unreached({name: tensor.shape for name, tensor in file.tensors.items()})
     write_importance(output, importance)
-    tokens = importance.chunk_count * importance.chunk_size
-    click.echo(printable(f"Wrote {output}: {len(importance.entries):,} tensors, from {tokens:,} tokens."))
+    click.echo(
+        printable(f"Wrote {output}: {len(importance.entries):,} tensors, from {tokens.size:,} tokens.")
+    )
 
 
 def _checkpoint_files(model: str) -> list[Path]:

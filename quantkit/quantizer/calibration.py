@@ -15,30 +15,25 @@ from quantkit.quantizer.importance import Entry, Importance
 from quantkit.runtime.devices.device import Floats
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.options.settings import Settings
-from quantkit.text.chunks import Corpus
-from quantkit.text.tokenizer import Tokenizer
+from quantkit.text.chunks import Chunks
 
 _LOG = logging.getLogger("quantkit")
 
 
 class Calibration:
-    """Construction checks the model and the text, and loads no weight. A chunk fills the context."""
+    """Construction checks the model, and loads no weight. `datasets` names the texts of the chunks."""
 
     def __init__(
         self,
         file: GGUFFile,
         settings: Settings,
-        corpus: Corpus,
-        limit: int | None = None,
+        chunks: Chunks,
+        datasets: tuple[str, ...],
         *,
-        parse_special: bool = False,
         with_head: bool = False,
     ) -> None:
         self._engine = Engine(file, replace(settings, ctx_checkpoints=0))  # no chunk resumes another
-        self._corpus, self._with_head = corpus, with_head
-        self._chunks = corpus.chunks(
-            Tokenizer(file), self._engine.context, limit, parse_special=parse_special
-        )
+        self._chunks, self._datasets, self._with_head = chunks, datasets, with_head
         self.entries: dict[str, Entry] = {}
         self._siblings: dict[tuple[graph.Node, graph.Node | None], Entry] = {}
         nodes = self._engine.recording.nodes
@@ -90,8 +85,7 @@ class Calibration:
                 for _ in engine.logits_in_pieces(chunk.tolist(), 0 if self._with_head else size):
                     pass
                 self._check_finite()
-        path = self._corpus.path
-        return Importance(str(path), self.entries, (path.name,), count, size)
+        return Importance(", ".join(self._datasets), self.entries, self._datasets, count, size)
 
     def _rehearse(self) -> None:
         """A full GPU repeats its first step with fewer rows of logits, which the taps would count twice."""

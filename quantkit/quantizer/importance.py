@@ -3,13 +3,14 @@
 import logging
 import math
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.errors import ArgumentError
+from quantkit.format import GGUFFile
 
 _LOG = logging.getLogger("quantkit")
 _BLOCK = re.compile(r"blk\.\d+\.")
@@ -28,6 +29,14 @@ class Entry:
     """[len(counts), values]: the squares of the inputs, summed."""
     counts: NDArray[np.float64]
     """How many inputs each row sums."""
+
+    def resized(self, matrices: int, columns: int) -> "Entry":
+        """For another tensor of the same input. Experts' inputs, taken together, are those of all tokens."""
+        if self.sums.size == matrices * columns:
+            return self
+        rows = self.sums.reshape(-1, columns)
+        count = self.counts.mean() * len(rows)
+        return Entry(np.tile(rows.sum(axis=0), (matrices, 1)), np.full(matrices, count))
 
 
 @dataclass(frozen=True)
@@ -56,6 +65,30 @@ class Importance:
         means = means.reshape(-1, shape[-1])
         means[~means.any(axis=1)] = 1
         return means
+
+    def completed(self, header: GGUFFile) -> "Importance":
+        """A matrix without an entry takes that of another with its input, fused or not."""
+        from quantkit.quantizer.shared_inputs import family_of, inputs_of
+
+        shapes = {name: tensor.shape for name, tensor in header.tensors.items()}
+        lacking = [n for n, shape in shapes.items() if n not in self and len(shape) > 1 and _is_multiplied(n)]
+        if not (lacking or any(map(family_of, self.entries.keys() - shapes.keys()))):
+            return self
+        inputs, entries = inputs_of(header), dict(self.entries)
+        members = {family_of(name): name for name in sorted(inputs) if family_of(name)}
+        lenders: dict[Hashable, list[Entry]] = {}
+        for name, entry in self.entries.items():
+            member = name if name in shapes else members.get(family_of(name), "")
+            if member in inputs and _has_rows_of(entry, shapes[member][-1], name):
+                lenders.setdefault(inputs[member], []).append(entry)
+                if name not in shapes:  # another conversion of the model fuses or splits it
+                    del entries[name]
+        for name in lacking:
+            if name in inputs and (offered := lenders.get(inputs[name])):
+                matrices, columns = math.prod(shapes[name][:-2]), shapes[name][-1]
+                alike = (entry for entry in offered if entry.sums.size == matrices * columns)
+                entries[name] = next(alike, offered[0]).resized(matrices, columns)
+        return replace(self, entries=entries)
 
     def check(self, model: object, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Refuse another model's, and warn of gaps. `shapes` has all the tensors of `model`, a name."""
@@ -117,6 +150,16 @@ def warn_of_unreached(experts: Sequence[tuple[str, int]]) -> None:
             "They get a neutral weight. A longer or more varied text may reach them.",
             *(len(experts), len({block for block, _ in experts}), expert, block.rstrip(".")),
         )
+
+
+def _is_multiplied(name: str) -> bool:
+    return "blk." in name and name.endswith(".weight") and not re.search("norm|conv1d|ffn_gate_inp", name)
+
+
+def _has_rows_of(entry: Entry, columns: int, name: str) -> bool:
+    """The older format lays experts end to end."""
+    values = entry.sums.shape[1]
+    return values == columns or ("exps" in name and columns > 0 and values % columns == 0)
 
 
 def _block_of(name: str) -> str:

@@ -1,0 +1,5 @@
+"""What a model is calibrated on: text that it writes itself, and users' texts and chat logs."""
+
+from quantkit.quantizer.texts.mixture import AUTO, Texts
+
+__all__ = ["AUTO", "Texts"]

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
 
     from quantkit.format import GGUFFile
+    from quantkit.quantizer.report import Quantized
     from quantkit.runtime.generate.model import Model
     from quantkit.runtime.options.adapters import Lora
 
@@ -48,6 +49,49 @@ def quantize(values: ArrayLike, type_name: str, importance: ArrayLike | None = N
 
     with reading_arrays(values, importance):
         return quantizer.quantize(values, type_name, importance)
+
+
+def quantize_model(
+    source: str | os.PathLike[str],
+    output: str | os.PathLike[str] | None = None,
+    type: str | Sequence[str] | None = None,
+    *,
+    target_size: int | str | Sequence[int | str] | None = None,
+    target_bpw: float | Sequence[float] | None = None,
+    mix: str | os.PathLike[str] | None = None,
+    save_mix: str | os.PathLike[str] | None = None,
+    pure: bool = False,
+    tensor_type: str | Sequence[str] | Mapping[str, str] | None = None,
+    imatrix: str | os.PathLike[str] | None = None,
+    calibration: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
+    effort: str | None = None,
+    no_compensation: bool = False,
+    chunks: int | None = None,
+    chunk_size: int | None = None,
+    context: int | None = None,
+    cache_type_k: str | None = None,
+    cache_type_v: str | None = None,
+    gpu_layers: int | str | None = None,
+    ram: int | str | None = None,
+    vram: int | str | Sequence[int | str] | None = None,
+    lora: Lora = None,
+    shard_size: int | str | None = None,
+    dry_run: bool = False,
+    device: str = "auto",
+    backend: str = "auto",
+    threads: int | None = None,
+) -> list[Quantized]:
+    """Do what `quantkit quantize` does with the options of these names, and give a record of each model.
+
+    `type` is a recipe, by default Q4_K_M. It and the targets may be lists, for a model of each. Sizes are
+    bytes or text such as "4GB", and `target_size` may be "auto". `calibration` is "auto", a text file, a chat
+    log, or a list of those. `tensor_type` maps regular expressions to types. `context` is -c.
+    """
+    options = dict(locals())
+    from quantkit.quantizing.job import Job
+    from quantkit.quantizing.request import Request
+
+    return Job(Request(**options)).run()
 
 
 def matmul(x: Any, data: Any, type_name: str, backend: str = "auto", device: str = "auto") -> Any:

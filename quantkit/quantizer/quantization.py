@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,15 +15,15 @@ from quantkit.format.output import Output, OutputFile
 from quantkit.format.values import Field, ValueType
 from quantkit.quantizer.error_sample import RelativeError
 from quantkit.quantizer.importance import Importance
+from quantkit.quantizer.provenance import Calibrated, with_provenance
 from quantkit.quantizer.scales import rescaled
-from quantkit.quantizer.selection import Choice, Selection, bits_per_weight, some_names, warn_of_losses
+from quantkit.quantizer.selection import Choice, Selection, bits_per_weight, warn_of_losses
 from quantkit.quantizer.source import Source, stacked_shape
 
 ProgressBars = Callable[[str], AbstractContextManager[Callable[[int, int], None]]]
 """Given a label, a block in which `advance(done, total)` may be called."""
 
 _QUANTIZATION_VERSION = 2
-_IMPORTANCE_KEYS = "quantize.imatrix."
 _LOG = logging.getLogger("quantkit")
 
 
@@ -33,6 +33,10 @@ class Result:
     files: Sequence[OutputFile]
     errors: dict[str, RelativeError] = field(default_factory=dict)
     """Empty if nothing was written."""
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
 
 
 @dataclass(frozen=True)
@@ -48,15 +52,12 @@ class Quantization:
     selection: Selection
     output: Output
     importance: Importance | None = None
-    text: Path | None = None
-    """To calibrate on. With it, plans are made as with importance."""
-    chunk_count: int = 0
-    """Of that text."""
-    other_inputs: tuple[Path, ...] = ()
+    calibrated: Calibrated | None = None
+    """With it, plans are made as with importance."""
 
     @property
     def _has_importance(self) -> bool:
-        return self.importance is not None or self.text is not None
+        return self.importance is not None or self.calibrated is not None
 
     def lay_out(self, header: GGUFFile, *, as_with_importance: bool = False) -> Result:
         choices = self.selection.choose(header, self._has_importance or as_with_importance)
@@ -74,23 +75,10 @@ class Quantization:
             self.importance.check(header.path, {name: stacked_shape(header, name) for name in header.tensors})
         return planned
 
-    def lack_of_importance(self, choices: Sequence[Choice]) -> str | None:
-        needy = [choice for choice in choices if choice.needs_importance]
-        if self._has_importance or not needy:
-            return None
-        name = self.selection.recipe.name
-        types = " and ".join(sorted({choice.ggml_type.name for choice in needy}))
-        return (
-            f"{name[0].upper()}{name[1:]} needs importance weights for its {types} tensors "
-            f"({some_names(needy)}). Add --calibration TEXT_FILE, or --imatrix FILE."
-        )
-
     def check(self, header: GGUFFile, inputs: Sequence[Path] = ()) -> Result:
         """Refuse all that can be foreseen without the weights."""
         planned = self.plan(header)
-        if lack := self.lack_of_importance(planned.choices):
-            raise ArgumentError(lack)
-        self.output.check(planned.files, [*inputs, *self.other_inputs])
+        self.output.check(planned.files, inputs)
         return planned
 
     def run(
@@ -135,18 +123,6 @@ class Quantization:
             keys["general.file_type"] = Field(ValueType.UINT32, file_type)
         if file_type is not None or any(choice.uses_importance for choice in choices):
             keys["general.quantization_version"] = Field(ValueType.UINT32, _QUANTIZATION_VERSION)
-        if self.text:
-            names, counts = {"dataset": self.text.name}, {"chunks_count": self.chunk_count}
-        elif importance := self.importance:
-            names = {"file": importance.source, "dataset": next(iter(importance.datasets), "")}
-            counts = {"entries_count": len(importance.entries), "chunks_count": importance.chunk_count}
-        else:
+        if not any(choice.uses_importance or choice.is_rescaled for choice in choices):
             return keys
-        keys = {key: value for key, value in keys.items() if not key.startswith(_IMPORTANCE_KEYS)}
-        for key, name in names.items():
-            if name:  # only names: a model that is shared should not tell of its maker's folders
-                keys[_IMPORTANCE_KEYS + key] = Field(ValueType.STRING, PureWindowsPath(name).name)
-        for key, count in counts.items():
-            if 0 < count < 1 << 32:
-                keys[_IMPORTANCE_KEYS + key] = Field(ValueType.UINT32, count)
-        return keys
+        return with_provenance(keys, self.selection, choices, self.calibrated or self.importance)

@@ -1,8 +1,12 @@
-"""What a quantization gave, or would give, as lines for a person to read."""
+"""What a quantization gave, or would give, for a program and for a person to read."""
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
+from quantkit.format import open_gguf
+from quantkit.format.output import described
 from quantkit.format.report import readable_size, table
 from quantkit.quantizer.error_sample import RelativeError
 from quantkit.quantizer.quantization import Result
@@ -10,7 +14,45 @@ from quantkit.quantizer.roles import block_of
 from quantkit.quantizer.selection import Choice, bits_per_weight
 
 
-def tensor_lines(result: Result) -> Iterator[str]:
+@dataclass(frozen=True)
+class Quantized:
+    """One model of `quantize_model`."""
+
+    paths: tuple[Path, ...]
+    """Its file, or its shards."""
+    size: int
+    bits_per_weight: float
+    types: dict[str, str] = field(repr=False)
+    report: tuple[str, ...] = field(repr=False)
+    """The lines that the command prints."""
+
+    @property
+    def path(self) -> Path:
+        return self.paths[0]
+
+
+def reported(result: Result, dry_run: bool, is_mix: bool) -> Quantized:
+    details = [*(_tensor_lines if dry_run else _mix_lines)(result), ""] if dry_run or is_mix else []
+    last = f"{'Would write' if dry_run else 'Wrote'} {described(result.files)}"
+    paths = [file.path for file in result.files]
+    return _quantized(paths, result.size, result.choices, *details, *_type_lines(result), "", last)
+
+
+def found_written(paths: Sequence[Path]) -> Quantized:
+    with open_gguf(paths[0]) as file:
+        choices = [Choice(tensor, tensor.ggml_type, tensor.ggml_type) for tensor in file.tensors.values()]
+    size = sum(path.stat().st_size for path in paths)
+    return _quantized(
+        paths, size, choices, f"Kept {paths[0]}, which was finished before: {readable_size(size)}"
+    )
+
+
+def _quantized(paths: Sequence[Path], size: int, choices: Sequence[Choice], *report: str) -> Quantized:
+    types = {choice.tensor.name: choice.ggml_type.name for choice in choices}
+    return Quantized(tuple(paths), size, bits_per_weight(choices), types, report)
+
+
+def _tensor_lines(result: Result) -> Iterator[str]:
     rows = [
         (
             choice.tensor.name,
@@ -24,7 +66,7 @@ def tensor_lines(result: Result) -> Iterator[str]:
     return table("<<<><", [("Tensor", "Shape", "Type", "Size", ""), *rows])
 
 
-def mix_lines(result: Result) -> Iterator[str]:
+def _mix_lines(result: Result) -> Iterator[str]:
     """A row for each block and a column for each of its matrices. The other matrices follow."""
     types = {c.tensor.name: c.ggml_type.name for c in result.choices if c.is_matrix}
     blocks: dict[int, dict[str, str]] = {}
@@ -37,7 +79,7 @@ def mix_lines(result: Result) -> Iterator[str]:
     yield from (f"{name}: {type_name}" for name, type_name in types.items() if block_of(name) < 0)
 
 
-def type_lines(result: Result) -> Iterator[str]:
+def _type_lines(result: Result) -> Iterator[str]:
     by_type: dict[str, list[Choice]] = {}
     for choice in result.choices:
         by_type.setdefault(choice.ggml_type.name, []).append(choice)

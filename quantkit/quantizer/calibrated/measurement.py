@@ -1,72 +1,94 @@
-"""The steps that `quantize --calibration` adds. `file` is the source in a form that can run."""
+"""The steps that calibration adds to quantizing. `file` is the source in a form that can run."""
 
 import logging
-from contextlib import ExitStack
+import shutil
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.errors import NumericError
-from quantkit.format import GGUFFile
+from quantkit.checks import EFFORTS
+from quantkit.errors import NumericError, UnsupportedError
+from quantkit.format import GGUFFile, Tensor, open_gguf
+from quantkit.format.output import Output
 from quantkit.format.room import require_room
+from quantkit.quantizer.calibrated import distillation
 from quantkit.quantizer.calibrated.compensation import Compensation
 from quantkit.quantizer.calibrated.layers import Trial
 from quantkit.quantizer.calibrated.openings import openings_of
 from quantkit.quantizer.calibrated.resume import Records, key_of
-from quantkit.quantizer.calibrated.sizing import SizeTarget, Sizing
 from quantkit.quantizer.calibration import Calibration
-from quantkit.quantizer.quantization import Finished, ProgressBars, Quantization
+from quantkit.quantizer.importance import Importance
+from quantkit.quantizer.provenance import Calibrated
+from quantkit.quantizer.quantization import Finished, ProgressBars, Quantization, Result
 from quantkit.quantizer.source import Source
+from quantkit.quantizer.texts import Texts
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.options.settings import Settings
-from quantkit.text.chunks import Corpus
-from quantkit.text.tokenizer import Tokenizer
+from quantkit.text.chunks import Chunks
 
 _USUAL_TOKENS = 1 << 16
 """Compensation holds hidden states for all of them, and gains little from more."""
+_TUNING = "tuning"
+
+
+def resume_folder(output: Path) -> Path:
+    return output.with_name(f"{output.name}.resume")
 
 
 class Measurement:
+    """Serves any number of quantizations of one model, which share the chunks and the importance."""
+
     def __init__(
-        self,
-        text: Path,
-        target_size: int | None,
-        target_bpw: float | None,
-        chunks: int | None,
-        no_compensation: bool,
-        progress_bar: ProgressBars,
-        **options: Any,
+        self, texts: Texts, settings: Settings, limit: int | None, effort: str, progress_bar: ProgressBars
     ) -> None:
-        self._corpus, self._limit, self._settings = Corpus(text), chunks, Settings(**options)
-        self._compensates, self._progress_bar = not no_compensation, progress_bar
-        self.target = (
-            None if target_size is None and target_bpw is None else SizeTarget(target_size, target_bpw)
-        )
-        self._chunks: NDArray[np.int32] | None = None
+        self.texts, self.settings, self._limit, self._effort = texts, settings, limit, effort
+        self.compensates, self.tunes = effort != EFFORTS[0], effort == EFFORTS[-1]
+        self._progress_bar = progress_bar
+        self._chunks: Chunks | None = None
+        self._importance: Importance | None = None
 
-    def _trial(self, file: GGUFFile) -> Trial:
+    def _most(self, size: int) -> int | None:
+        return max(_USUAL_TOKENS // size, 1) if self.compensates else None
+
+    def outline(self, header: GGUFFile) -> Trial:
+        """Headers are enough to refuse a model that cannot run, or too short a text."""
+        try:
+            size = Engine(header, self.settings).context
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{error} Calibration runs the model; --imatrix FILE does not.") from error
+        chunks = self.texts.outline(header, self.settings, size, self._limit, self._most(size))
+        trial = Trial(header, self.settings, chunks)
+        if self.tunes:
+            distillation.check(trial)
+        return trial
+
+    def described(self, trial: Trial) -> Calibrated:
+        return Calibrated(self.texts.name, self._effort, len(trial.chunks))
+
+    def trial(self, file: GGUFFile) -> Trial:
+        """The first call has the model write its text."""
         if self._chunks is None:
-            size = Engine(file, self._settings).context
-            self._chunks = self._corpus.chunks(Tokenizer(file), size, self._limit)
-            if self._compensates and not self._limit:
-                count = min(len(self._chunks), max(_USUAL_TOKENS // size, 1))
-                self._chunks = self._chunks[np.arange(count) * len(self._chunks) // count]
-        return Trial(file, self._settings, self._chunks)
+            size = Engine(file, self.settings).context
+            self._chunks = self.texts.chunks(
+                file, self.settings, size, self._limit, self._progress_bar, self._most(size)
+            )
+        return Trial(file, self.settings, self._chunks)
 
-    def prepare(self, quantization: Quantization, header: GGUFFile) -> Quantization:
-        """Headers are enough to refuse a model that cannot run, too short a text or an impossible target."""
-        trial = self._trial(header)
-        quantization = replace(quantization, chunk_count=len(trial.chunks))
-        return Sizing(self.target, quantization, header, trial).smallest if self.target else quantization
-
-    def meet_target(self, quantization: Quantization, source: Source, file: GGUFFile) -> Quantization:
-        assert self.target
-        with file.reading(), self._progress_bar("Choosing types") as advance:
-            sizing = Sizing(self.target, quantization, source.header, self._trial(file))
-            return sizing.run(source, self._compensates, advance)
+    def scratch_bytes(self, trial: Trial, planned: Result, output: Path) -> int:
+        """What the disk must still find beside the model, until that is written."""
+        if not self.compensates:
+            return 0
+        snapshots = 16 * trial.chunks.size * trial.engine.architecture.width  # the old and the new
+        needed = planned.size + snapshots
+        if self.tunes:
+            needed += planned.size + distillation.room(trial, planned.size)
+        with suppress(OSError):  # they will be used or removed
+            needed -= sum(path.stat().st_size for path in resume_folder(output).glob("*.npz"))
+        return max(needed, 0)
 
     def run(
         self, quantization: Quantization, source: Source, file: GGUFFile, cleanup: ExitStack
@@ -74,27 +96,55 @@ class Measurement:
         """`cleanup` must stay open until the model has been written."""
         planned, output = quantization.check(source.header, source.files), quantization.output.path
         with file.reading():
-            if not self._compensates:
-                with self._progress_bar("Measuring") as advance:
-                    importance = Calibration(file, self._settings, self._corpus, self._limit).run(advance)
-                return replace(quantization, importance=importance), {}
-            chunks, types = self._trial(file).chunks, [choice.ggml_type.name for choice in planned.choices]
-            openings = openings_of(file, chunks)
-            trial = Trial(file, self._settings, np.concatenate([openings, chunks]), len(openings))
-            records = Records(output.with_name(f"{output.name}.resume"), key_of(source, trial, types))
+            teacher = self.trial(file)
+            if not self.compensates:
+                return replace(quantization, importance=self._importance_on(teacher)), {}
+            openings, types = openings_of(file, teacher.chunks), [c.ggml_type.name for c in planned.choices]
+            trial = Trial(file, self.settings, np.concatenate([openings, teacher.chunks]), len(openings))
+            records = Records(resume_folder(output), key_of(source, trial, types))
             records.clear(keep_own=True)
-            snapshots = 16 * trial.chunks.size * trial.engine.architecture.width  # the old and the new
-            require_room(
-                output.parent, 2 * sum(one.size for one in planned.files) + snapshots - records.size()
-            )
+            require_room(output.parent, planned.size + self.scratch_bytes(teacher, planned, output))
             cleanup.push(lambda kind, *_: _close(records, kind))
             with self._progress_bar("Compensating") as advance:
-                return quantization, Compensation(trial, source, planned.choices, records).run(advance)
+                finished = Compensation(trial, source, planned.choices, records).run(advance)
+        if self.tunes:
+            finished = self._tuned(quantization, source, finished, teacher, cleanup)
+        return quantization, finished
+
+    def _tuned(
+        self,
+        quantization: Quantization,
+        source: Source,
+        finished: dict[str, Finished],
+        teacher: Trial,
+        cleanup: ExitStack,
+    ) -> dict[str, Finished]:
+        """All tensors. Their errors stay those from before."""
+        folder = resume_folder(quantization.output.path)
+        untuned = replace(quantization, output=Output(folder / "untuned.gguf"))
+        cleanup.callback(untuned.output.path.unlink, missing_ok=True)
+        with self._progress_bar("Quantizing") as advance:
+            errors = untuned.run(source, self.settings.threads, advance, finished).errors
+        student = cleanup.enter_context(open_gguf(untuned.output.path))
+        tuned = distillation.tune(student, teacher, folder / _TUNING, self._progress_bar)
+        return {name: Finished(partial(_bytes_of, one), errors[name]) for name, one in tuned.tensors.items()}
+
+    def _importance_on(self, trial: Trial) -> Importance:
+        if self._importance is None:
+            with self._progress_bar("Measuring") as advance:
+                calibration = Calibration(trial.file, self.settings, trial.chunks, self.texts.names)
+                self._importance = calibration.run(advance)
+        return self._importance
+
+
+def _bytes_of(tensor: Tensor) -> list[NDArray[np.uint8]]:
+    return [tensor.data]
 
 
 def _close(records: Records, failure: type[BaseException] | None) -> None:
     """Damaged weights would only fail again."""
     if failure is None or issubclass(failure, NumericError):
+        shutil.rmtree(records.folder / _TUNING, ignore_errors=True)
         records.clear()
     elif records.size():
         logging.getLogger("quantkit").info("The same command goes on from %s.", records.folder)

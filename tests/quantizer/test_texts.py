@@ -63,8 +63,8 @@ def test_a_chunk_is_the_same_however_it_is_written(model, entries, monkeypatch):
     assert (whole.shape, whole.dtype, len(np.unique(whole, axis=0))) == ((5, SIZE), np.int32, 5)
     assert [path.suffix for path in entries.iterdir() if path.suffix != ".lock"] == [".npz"]
     next(entries.glob("*.npz")).unlink()
-    monkeypatch.setattr(writer, "_CACHE_BYTES", 1)  # one at a time
-    monkeypatch.setattr(writer, "_LOADED_BYTES", 1)  # from the file
+    monkeypatch.setattr(writer, "CACHE_BYTES", 1)  # one at a time
+    monkeypatch.setattr(writer, "LOADED_BYTES", 1)  # from the file
     np.testing.assert_array_equal(chunks(model, 2, threads=2), whole[:2])
     assert Texts(["auto"]).unwritten(model, Settings(), SIZE, 5) == 3 * SIZE
     np.testing.assert_array_equal(chunks(model, 5), whole)

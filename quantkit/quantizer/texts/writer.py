@@ -23,10 +23,10 @@ from quantkit.runtime.options.settings import Settings
 from quantkit.runtime.placement.caches import caches_of, page_bytes
 from quantkit.runtime.placement.hardware import gpus_for, host_memory
 
-_MOST_SEQUENCES = 64
-_CACHE_BYTES = 2 << 30
+MOST_SEQUENCES = 64
+CACHE_BYTES = 2 << 30
 """Of keys, values and recurrent state. A deeper model writes fewer chunks at once."""
-_LOADED_BYTES = 3 << 29
+LOADED_BYTES = 3 << 29
 """Larger weights stay in their file."""
 _WORTH_A_COPY = 0.8
 
@@ -50,11 +50,11 @@ def _bytes_of(file: GGUFFile) -> int:
 def quick_copy(file: GGUFFile, settings: Settings, path: Path, bars: ProgressBars) -> Iterator[GGUFFile]:
     """In Q8_0, or in Q4_0 if memory could not hold that, as each step reads every weight. Else itself."""
     with no_notices():
-        room = host_memory(None).capacity + sum(gpu.capacity for gpu in gpus_for(settings)) - _CACHE_BYTES
+        room = host_memory(None).capacity + sum(gpu.capacity for gpu in gpus_for(settings)) - CACHE_BYTES
     for recipe in ("Q8_0", "Q4_0"):
         selection = Selection(RECIPES[recipe])
         size = sum(choice.nbytes for choice in selection.choose(file))
-        if min(size, _bytes_of(file)) <= max(room, _LOADED_BYTES):
+        if min(size, _bytes_of(file)) <= max(room, LOADED_BYTES):
             break
     else:
         logging.getLogger("quantkit").warning(
@@ -79,10 +79,10 @@ def write(file: GGUFFile, settings: Settings, jobs: Sequence[Writing], step: Cal
         one = Engine(file, settings)
         page = sum(page_bytes(cache, settings.capacity(1)) for cache in caches_of(one.recording.nodes))
         each = page * sum(pages) // len(pages) + one.state_bytes
-        rounds = -(-len(jobs) // min(max(_CACHE_BYTES // each, 1), _MOST_SEQUENCES))
+        rounds = -(-len(jobs) // min(max(CACHE_BYTES // each, 1), MOST_SEQUENCES))
         sequences = -(-len(jobs) // rounds)
         context = PAGE * (sum(pages[:sequences]) + 1)
-        kind = _MappedEngine if _bytes_of(file) > _LOADED_BYTES else Engine
+        kind = _MappedEngine if _bytes_of(file) > LOADED_BYTES else Engine
         engine = kind(file, replace(settings, context=context, parallel=sequences))
     batch = Batch(engine, sequences)
     batch.waiting += jobs

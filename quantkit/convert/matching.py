@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from quantkit.convert.mixtures import IntegerTable
 from quantkit.convert.weights import NeedlessWeight, Weight
@@ -29,6 +30,14 @@ class Run:
     transposed: bool = False
     columns: slice | None = None
     """Those to take, before any transposing."""
+
+
+class Region(NamedTuple):
+    """A run's place in its weight."""
+
+    rows: range
+    transposed: bool = False
+    columns: slice | None = None
 
 
 @dataclass(frozen=True)
@@ -108,13 +117,7 @@ def _runs(named: dict[str, Weight], prefix: str, source: str | Part, slot: Slot)
     if isinstance(source, Part):
         weight = named[prefix + source.name]
         weight.check(source.shape)
-        stride = weight.row_count // math.prod(shape[:-2])
-        count = shape[-1] if source.transposed != source.of_columns else shape[-2]
-        taken = slice(source.first_row, source.first_row + count * source.step, source.step)
-        for start in range(0, weight.row_count, stride):
-            matrix = range(start, start + stride)
-            rows, columns = (matrix, taken) if source.of_columns else (matrix[taken], None)
-            yield Run(weight, rows, source.transposed, columns)
+        yield from (Run(weight, *region) for region in regions(slot, source, weight.row_count))
         return
     if SHARD in source:
         yield from _shards(named, prefix + source, *shape)
@@ -124,9 +127,23 @@ def _runs(named: dict[str, Weight], prefix: str, source: str | Part, slot: Slot)
         weight = named[prefix + source.replace(EXPERT, str(expert))]
         weight = IntegerTable(**vars(weight)) if slot.stored == "I32" else weight
         weight.check(shape[1:] if is_stack else shape)
-        height = slot.shape[-2] if len(slot.shape) > 2 else weight.row_count
-        for rows in slot.rows or [range(top, top + height) for top in range(0, weight.row_count, height)]:
-            yield Run(weight, rows)
+        yield from (Run(weight, *region) for region in regions(slot, source, weight.row_count))
+
+
+def regions(slot: Slot, source: str | Part, row_count: int) -> Iterator[Region]:
+    """What the slot takes, in its order, of one weight with so many rows."""
+    if not isinstance(source, Part):
+        height = slot.shape[-2] if len(slot.shape) > 2 else row_count
+        yield from map(Region, slot.rows or [range(top, top + height) for top in range(0, row_count, height)])
+        return
+    shape = slot.source_shape or slot.shape
+    stride = row_count // math.prod(shape[:-2])
+    count = shape[-1] if source.transposed != source.of_columns else shape[-2]
+    taken = slice(source.first_row, source.first_row + count * source.step, source.step)
+    for start in range(0, row_count, stride):
+        matrix = range(start, start + stride)
+        rows, columns = (matrix, taken) if source.of_columns else (matrix[taken], None)
+        yield Region(rows, source.transposed, columns)
 
 
 def _shards(named: dict[str, Weight], source: str, rows: int, columns: int) -> Iterator[Run]:

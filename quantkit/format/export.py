@@ -26,6 +26,7 @@ from quantkit.reference.types import TYPES_BY_NAME, GGMLType
 if TYPE_CHECKING:
     import gguf
 
+SUFFIXES = (".safetensors", ".npy", ".gguf")
 _F32 = TYPES_BY_NAME["F32"]
 _FILE_TYPES = {"F32": "ALL_F32", "F16": "MOSTLY_F16", "BF16": "MOSTLY_BF16"}
 # Matrices that llama.cpp feeds to operations that it has only in float32.
@@ -43,9 +44,10 @@ class ExportFile:
     dtype: GGMLType
 
     def __post_init__(self) -> None:
-        if self.suffix not in (".safetensors", ".npy", ".gguf"):
+        if self.suffix not in SUFFIXES:
             raise ArgumentError(
-                f"Cannot tell the format of {self.path} from its name. End it in .safetensors, .npy or .gguf."
+                f"Cannot tell the format of {self.path} from its name. End it in .safetensors, .npy or "
+                ".gguf, or in / for a checkpoint folder."
             )
         if self.suffix == ".npy" and self.dtype.name == "BF16":
             raise ArgumentError(f"Cannot write {self.path}: npy has no bf16. Use f32, f16 or .safetensors.")
@@ -94,7 +96,7 @@ def export(
         t.type != "F32" and (t.refusal or not is_integer(t.ggml_type)) for t in file.tensors.values()
     )
     sources = [_source(tensor, _output_type(tensor, target, is_mixed), decoding) for tensor in tensors]
-    _require_room(target.path, sum(source.nbytes for source in sources))
+    require_room_for(target.path, sum(source.nbytes for source in sources))
 
     if target.suffix == ".gguf":
         write_gguf(target.path, _metadata(file, target.dtype), sources, progress)
@@ -136,7 +138,7 @@ def _metadata(file: GGUFFile, dtype: GGMLType) -> "dict[str, gguf.GGUFValue]":
     return metadata
 
 
-def _require_room(path: Path, nbytes: int) -> None:
+def require_room_for(path: Path, nbytes: int) -> None:
     try:
         disk = shutil.disk_usage(path.parent)
     except OSError:

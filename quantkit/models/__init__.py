@@ -2,7 +2,7 @@
 
 graph.py          `GRAPH`: the forward pass, written against `graph.Ops` and knowing no backend
 checkpoint.py     `FAMILIES`: the checkpoints that convert to it, and where they have each tensor
-torch_config.py   `describe`: the transformers model that `quantkit.torch` fills, if there is one
+torch_config.py   `describe`: the transformers model that `quantkit.torch` and `dequant` fill, if there is one
 """
 
 from collections.abc import Callable

@@ -34,6 +34,11 @@ def describe(file: GGUFFile, model: Decoder) -> TorchModel:
         **mlp_fills("mlp.shared_experts", "_shexp"),
     }
     built = usual_model(file, model, "deepseek_v3", any_heads=True).but(arguments, layer)
+    slope = stated_key(file, "rope.scaling.yarn_log_multiplier")
+    if slope and stated_key(file, "rope.scaling.type") == "yarn":
+        built = replace(
+            built, rope_arguments=dict.fromkeys(("mscale", "mscale_all_dim"), round(10 * slope, 6))
+        )
     if not (mixture := model.mixture):
         return built
     router = mixture.router

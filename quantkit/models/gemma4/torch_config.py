@@ -68,6 +68,7 @@ def describe(file: GGUFFile, model: Decoder) -> TorchModel:
     built = with_windows(usual_model(file, model, "gemma4_text", any_sizes=True), model).but(
         arguments, _LAYER
     )
+    built = replace(built, rope_arguments={"rope_type": "proportional"})
     scales = {"embed_tokens_per_layer": size**0.5} if size else {}
     return replace(
         built, body=built.body | _BODY, embedding_scale=model.width**0.5, other_embedding_scales=scales

@@ -1,4 +1,4 @@
-"""What an architecture's torch_config.py gives `quantkit.torch`, from what its graph has read of a file."""
+"""What an architecture's torch_config.py gives `quantkit.torch` and `dequant`, from its graph and a file."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -49,6 +49,8 @@ class TorchModel:
     embedding_scale: float = 1.0
     other_embedding_scales: Mapping[str, float] = field(default_factory=dict)
     """By their paths in `body`."""
+    rope_arguments: dict[str, Any] = field(default_factory=dict)
+    """What only this model type has among the `rope_parameters` of a config.json."""
 
     def but(self, arguments: Mapping[str, Any], layer: Fills | None = None) -> "TorchModel":
         return replace(self, arguments={**self.arguments, **arguments}, layer=self.layer | (layer or {}))

@@ -27,6 +27,7 @@ _COMMANDS = (
     "dequant",
     "imatrix",
     "perplexity",
+    "compare",
     "tokenize",
     "bench",
     "doctor",

@@ -59,7 +59,7 @@ def check_vocabulary(engine: Engine, tokenizer: Tokenizer, base: Engine) -> None
     if fault:
         raise ArgumentError(
             f"{base.file.path} has another vocabulary than {engine.file.path}: {fault}. "
-            "Give as --base the model that this one was made from."
+            "Compare only files that were made from one model."
         )
 
 
@@ -92,17 +92,16 @@ def score(
     return Score(
         *own,
         *_perplexity(base, base_losses),
-        *_mean_and_error(divergences),
+        *mean_and_error(divergences),
         float(np.quantile(divergences, 0.99)),
-        *_mean_and_error(agreements),
+        *mean_and_error(agreements),
     )
 
 
 def _measure(engines: Sequence[Engine], chunk: list[int]) -> Iterator[tuple[float, ...]]:
     """For each scored token its loss; with a base, also the base's, the divergence and the agreement."""
-    first = len(chunk) // 2
-    streams = [_predictions(engine, chunk[:-1], first) for engine in engines]
-    for token, own, *others in zip(chunk[first + 1 :], *streams, strict=True):
+    streams = [predictions(engine, chunk) for engine in engines]
+    for token, own, *others in zip(chunk[len(chunk) // 2 + 1 :], *streams, strict=True):
         if others:
             base = others[0]
             yield own.loss(token), base.loss(token), base.divergence_of(own), base.top == own.top
@@ -110,35 +109,36 @@ def _measure(engines: Sequence[Engine], chunk: list[int]) -> Iterator[tuple[floa
             yield (own.loss(token),)
 
 
-class _Prediction:
+class Prediction:
     """One row of logits at a time, which stays in cache through the passes over it."""
 
     def __init__(self, logits: Floats) -> None:
         self.top = int(logits.argmax())
-        self._shifted = logits - logits[self.top]
-        self._odds = np.exp(self._shifted)
+        self.shifted = logits - logits[self.top]
+        self._odds = np.exp(self.shifted)
         self._total = float(self._odds.sum(dtype=np.float64))
 
     def loss(self, token: int) -> float:
-        return math.log(self._total) - float(self._shifted[token])
+        return math.log(self._total) - float(self.shifted[token])
 
-    def divergence_of(self, other: "_Prediction") -> float:
-        gap = float((self._odds * (self._shifted - other._shifted)).sum(dtype=np.float64)) / self._total
+    def divergence_of(self, other: "Prediction") -> float:
+        gap = float((self._odds * (self.shifted - other.shifted)).sum(dtype=np.float64)) / self._total
         return max(0.0, gap + math.log(other._total / self._total))
 
 
-def _predictions(engine: Engine, tokens: list[int], first: int) -> Iterator[_Prediction]:
-    for piece in engine.logits_in_pieces(tokens, first):
-        yield from map(_Prediction, piece)
+def predictions(engine: Engine, chunk: list[int]) -> Iterator[Prediction]:
+    """Those that are scored."""
+    for piece in engine.logits_in_pieces(chunk[:-1], len(chunk) // 2):
+        yield from map(Prediction, piece)
         del piece  # before the next is made
 
 
-def _mean_and_error(samples: NDArray[np.float64]) -> tuple[float, float]:
+def mean_and_error(samples: NDArray[np.float64]) -> tuple[float, float]:
     return float(samples.mean()), float(samples.std(ddof=1)) / math.sqrt(len(samples))
 
 
 def _perplexity(engine: Engine, losses: NDArray[np.float64]) -> tuple[float, float]:
-    mean, error = _mean_and_error(losses)
+    mean, error = mean_and_error(losses)
     if not mean < _LARGEST_LOSS:
         raise NumericError(
             f"{engine.file.path} loses {mean:.3g} nats a token, so its perplexity is beyond any number. "

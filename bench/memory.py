@@ -21,8 +21,8 @@ MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0", "ibm-granite/granite-3.1-1
 _REPLY_TOKENS = 16
 
 
-def peak_anonymous_bytes(command: Sequence[str]) -> int:
-    """The system keeps no peak of it, so it is read every 2 ms."""
+def watched(command: Sequence[str]) -> tuple[int, str]:
+    """Its peak of anonymous memory, and its output. The system keeps no peak, so it is read every 2 ms."""
     peak = 0
     with tempfile.TemporaryFile() as log:
         with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as process:
@@ -31,10 +31,15 @@ def peak_anonymous_bytes(command: Sequence[str]) -> int:
                     status = Path(f"/proc/{process.pid}/status").read_text()
                     peak = max(peak, 1024 * int(status.split("RssAnon:")[1].split()[0]))
                 time.sleep(0.002)
-        if process.returncode:
-            log.seek(0)
-            raise click.ClickException(f"quantkit run failed:\n{log.read().decode(errors='replace')[-2000:]}")
-    return peak
+        log.seek(0)
+        output = log.read().decode(errors="replace")
+    if process.returncode:
+        raise click.ClickException(f"{' '.join(command)} failed:\n{output[-2000:]}")
+    return peak, output
+
+
+def peak_anonymous_bytes(command: Sequence[str]) -> int:
+    return watched(command)[0]
 
 
 def memory_row(model: str, context: int, cache_type: str, folder: Path) -> list[object]:

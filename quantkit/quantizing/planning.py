@@ -1,5 +1,6 @@
 """Settles from the headers how each model is to be made, and refuses whatever can be foreseen to fail."""
 
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -104,15 +105,26 @@ class Planner:
         for task in tasks:
             if task.save_mix:
                 _check_mix_path(task.save_mix, [*outputs, *header.shards, *task.inputs])
+        calibrated = [(task, planned) for task, planned in pending if task.quantization.calibrated]
         scratch = [
             self.measurement.scratch_bytes(self._trial, planned, task.quantization.output.path)
-            for task, planned in pending
-            if self._trial and task.quantization.calibrated
+            for task, planned in calibrated
+            if self._trial
         ]
         disk = sum(planned.size for _, planned in pending) + max(scratch, default=0)
         if outputs and not self._request.dry_run:
             require_room(outputs[0].parent, disk)
+        if calibrated and not self._has_forecast:
+            self._announce(calibrated, disk)
         return tasks
+
+    def _announce(self, calibrated: Sequence[tuple[Task, Result]], disk: int) -> None:
+        from quantkit.quantizer.calibrated.forecast import forecast
+
+        assert self._trial
+        self._has_forecast, models = True, [planned.choices for _, planned in calibrated]
+        chooses = any(task.goal.is_target for task, _ in calibrated)
+        logging.getLogger("quantkit").info(forecast(self.measurement, self._trial, models, chooses, disk))
 
     def _planned(self, task: Task, header: GGUFFile) -> Result:
         quantization = task.quantization

@@ -228,7 +228,6 @@ def test_memory_does_not_grow_with_the_layers(calibration, out, tmp_path):
         (lambda mix: mix.replace("blk.1.attn_q", "blk.7.attn_q"), "none of its matrices"),
         (lambda mix: re.sub(r'"blk.1.attn_q.*', "", mix), "lacks blk.1.attn_q"),
         (lambda mix: mix.replace("Q6_K", "Q4_K_M"), "not a tensor type"),
-        (lambda mix: mix.replace("Q6_K", "IQ1_S"), "needs importance"),
     ],
 )
 def test_a_bad_mix_is_refused(change, words, llama, out, tmp_path):

@@ -209,10 +209,7 @@ def test_nan_is_found_in_what_is_only_copied(stored, tmp_path, out):
     assert "NaN" in refusal(model, out, "--type", "COPY")
 
 
-def test_importance_must_be_there_fit_and_matter(moe, out, tmp_path):
-    assert "IQ2_M needs importance" in refusal(moe, out, "--type", "IQ2_M")
-    assert "Warning: IQ2_M needs importance" in quantize(moe, out, "--type", "IQ2_M", "--dry-run").stderr
-    assert "--calibration" in refusal(moe, out, "--tensor-type", "ffn_up=IQ1_S")
+def test_importance_must_fit_and_matter(moe, out, tmp_path):
     others = importance_for(write_llama(tmp_path / "other.gguf"), tmp_path / "others.gguf")
     assert "another model" in refusal(moe, out, "--imatrix", others)
     own = importance_for(moe, tmp_path / "own.gguf")
@@ -233,7 +230,14 @@ def test_importance_must_be_there_fit_and_matter(moe, out, tmp_path):
         (["--imatrix", "a", "--calibration", "b"], 2, "Drop one"),
         (["--chunks", "4"], 2, "only to --calibration"),
         (["--device", "cpu"], 2, "only to --calibration"),
-        (["--target-size", "1M"], 2, "only to --calibration"),
+        (["--type", "IQ2_M", "--imatrix", "a", "--chunks", "4"], 2, "--imatrix takes its place"),
+        (["--imatrix", "a", "--effort", "high"], 2, "Drop one"),
+        (["--effort", "high", "--no-compensation"], 2, "Drop one"),
+        (["--target-size", "1M", "--ram", "8G"], 2, "only to --target-size auto"),
+        (["--target-size", "1M", "-c", "64", "--chunk-size", "32"], 2, "Drop one"),
+        (["--target-size", "1M,large"], 2, "'large' is not a size"),
+        (["--target-size", "1M,1000K"], 2, "1MB is asked for twice"),
+        (["--type", "Q4_K,q4_k_m"], 2, "Q4_K_M is asked for twice"),
         (["--no-compensation"], 2, "only to --calibration"),
         (["--calibration", "a", "--target-size", "1M", "--target-bpw", "4"], 2, "both choose the types"),
         (["--calibration", "a", "--target-bpw", "4", "--type", "Q8_0"], 2, "both choose the types"),

@@ -1,7 +1,7 @@
 """Products with a model's matrices and with their transposes.
 
 Quantized ones go through our int8 kernels. Blocks run along rows, so the way back needs a transposed copy,
-which is in Q8_0. Plain ones are multiplied in floats.
+which is in Q5_0: with AVX2, Q8_0 is hardly quicker than floats. Plain ones are multiplied in floats.
 """
 
 from collections.abc import Container, Iterator, Sequence
@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from quantkit.graph.weights import Weight, Weights
 from quantkit.kernels.cpu import rowwise
 from quantkit.kernels.cpu.bounds import rows_for
-from quantkit.kernels.cpu.compiler.memory import GROUP, X_BLOCK_WORDS, round_up, tiled_bytes
-from quantkit.kernels.cpu.encode.launch import run_jobs
+from quantkit.kernels.cpu.compiler.memory import GROUP, float_rows, round_up, tiled_bytes
 from quantkit.kernels.cpu.matrix import Matrix
+from quantkit.kernels.cpu.parallel.program import Program
 from quantkit.kernels.cpu.shapes import BATCH_TOKENS, Batches
 from quantkit.quantizer.algebra import Workers
 from quantkit.quantizer.encoders import Floats, encode, floats_of
@@ -25,8 +25,8 @@ from quantkit.quantizer.source import row_ranges
 from quantkit.reference.types import type_named
 
 Indices = NDArray[np.int64]
-Q8_0 = type_named("Q8_0")
-_BLOCK = np.dtype((np.void, Q8_0.block_bytes))
+Q8_0, TRANSPOSED = type_named("Q8_0"), type_named("Q5_0")
+_BLOCK = np.dtype((np.void, TRANSPOSED.block_bytes))
 
 
 def runs_of(counts: Sequence[int]) -> Iterator[tuple[int, slice]]:
@@ -98,30 +98,26 @@ class Matrices:
 
     def _transpose(self, weight: Weight, members: int) -> Matrix:
         height, columns = len(weight.data) // members, weight.shape[1]
-        data = np.empty((members, columns, Q8_0.row_bytes(round_up(height, GROUP))), np.uint8)
+        data = np.empty((members, columns, TRANSPOSED.row_bytes(round_up(height, GROUP))), np.uint8)
 
         def convert(rows: range) -> None:
             member, first = divmod(rows.start, height)
             values = _decoded(weight, rows)
             if padding := -len(rows) % GROUP:
                 values = np.pad(values, ((0, padding), (0, 0)))
-            blocks = encode(values.reshape(-1, GROUP, columns).swapaxes(1, 2), Q8_0).view(_BLOCK)[..., 0]
+            blocks = encode(values.reshape(-1, GROUP, columns).swapaxes(1, 2), TRANSPOSED).view(_BLOCK)[
+                ..., 0
+            ]
             data.view(_BLOCK)[member, :, first // GROUP :][:, : len(blocks)] = blocks.T
 
         wholes = (range(member * height, (member + 1) * height) for member in range(members))
         self.workers.map(convert, [rows for whole in wholes for rows in row_ranges(whole, columns, GROUP)])
-        size = members * tiled_bytes(Q8_0, columns, height)
+        size = members * tiled_bytes(TRANSPOSED, columns, height)
         into = mapped_zeros(self._folder, [size], np.uint8) if self._folder else None
-        return Matrix.of(data.reshape(members * columns, -1), Q8_0, members).repacked(1, into)
+        return Matrix.of(data.reshape(members * columns, -1), TRANSPOSED, members).repacked(1, into)
 
     def _in_int8(self, matrix: Matrix, x: Floats, counts: Sequence[int], sources: Indices | None) -> Floats:
-        x = np.require(x, np.float32, ["C", "W"])
-        codes, words = rows_for([matrix.ggml_type])(len(x), x.shape[1]), x.shape[1] // GROUP * X_BLOCK_WORDS
-        # A job for each row would spend its time in Python, so runs of rows are rounded as one.
-        run = np.gcd(len(x), GROUP).item()
-        codes = codes.reshape(-1)[: len(x) * words].reshape(-1, run * words)
-        long = x.reshape(len(codes), -1)
-        run_jobs(rowwise.copy(long, codes, long.shape[1], long, quantize=True), len(long), 1)
+        x, codes = np.require(x, np.float32, ["C", "W"]), rows_for([matrix.ggml_type])(*x.shape)
         table = [
             (member, first, min(BATCH_TOKENS, rows.stop - first))
             for member, rows in runs_of(counts)
@@ -129,9 +125,10 @@ class Matrices:
         ]
         sources = np.arange(len(x), dtype=np.int64) if sources is None else sources
         batches = Batches(np.array(table, np.int64), np.array([len(table)], np.int64), sources)
-        out = np.empty((len(sources), round_up(matrix.rows, GROUP)), np.float32)
-        call = matrix.multiply(out, codes.reshape(len(x), words), batches)
-        run_jobs(call, matrix.jobs * len(table), self._threads)
+        out, program = float_rows(len(sources), matrix.rows), Program(self._threads)
+        program.add(rowwise.copy(x, codes, x.shape[1], x, quantize=True), len(x))
+        program.add(matrix.multiply(out, codes, batches), matrix.jobs * len(table))
+        program.run()
         return out[:, : matrix.rows]
 
     def _in_floats(self, name: str, x: Floats, counts: Sequence[int], *, transposed: bool) -> Floats:

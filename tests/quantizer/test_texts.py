@@ -122,6 +122,13 @@ def test_a_chat_goes_on_in_turns_without_its_boilerplate(tmp_path):
     assert not middle.startswith("<|im_start|>")
 
 
+def test_a_long_system_prompt_is_left_out_and_a_refused_opening_is_simplified(tmp_path):
+    fussy = "{{ raise_exception('No') if 'assistant' in messages | map(attribute='role') }}"
+    file = with_template(tmp_path / "m", "Boilerplate. " * 200 + fussy + CHATML)
+    assert "Boilerplate" not in scripted(file, 9, "Yes.<|im_end|>", 256)
+    assert "And in Seville?" in scripted(file, 7, "Yes.<|im_end|>", 256)
+
+
 def test_a_document_that_loops_gives_way_to_the_next(model):
     text = scripted(model, 0, "again <|im_start|>and <|im_end|>")
     assert all(opening in text for opening in islice(prompts_for(0, False), 2))
@@ -152,6 +159,7 @@ def test_an_encoder_reads_the_prompts(tmp_path):
             "{{ 'Call ' + c.function.arguments }}{% endfor %}{% endfor %}",
             ['Call {"city": "Oslo"}'],
         ),
+        ("Tools {{ tools }}" + CHATML, ["Tools [{", 'assistant\n{"name": "get_weather"', 'tool\n{"temp']),
         (CHATML, ["system\nTo use one", 'assistant\n{"name": "get_weather"', 'user\n{"temperature_c"']),
         ("{{ raise_exception('No') if messages[0].role != 'user' }}" + CHATML, ["user\nTo use one"]),
     ],

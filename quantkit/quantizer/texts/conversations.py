@@ -51,8 +51,7 @@ class Conversations:
     def encode(self, conversation: Conversation, *, reply: bool = False, thinks: bool = True) -> list[int]:
         """With `reply`, it is the assistant's turn. What the template refuses or drops is spelled out."""
         template = self._template.for_tools if conversation.tools else self._template
-        forms: list[Callable[[Conversation], Conversation]] = [_as_given, _with_json_text]
-        for form in forms:
+        for form in (_as_given, _with_json_text, _with_calls_as_text, _with_results_as_text):
             with suppress(TemplateError):
                 if self._shows_tools(template, form(_marked(conversation))):
                     return _encoded(template, form(conversation), reply, thinks)
@@ -106,6 +105,20 @@ def _with_json_text(conversation: Conversation) -> Conversation:
     return Conversation(messages, conversation.tools)
 
 
+def _with_calls_as_text(conversation: Conversation) -> Conversation:
+    messages = [
+        {"role": one["role"], "content": "\n\n".join(_texts(one))} if one.get("tool_calls") else one
+        for one in conversation.messages
+    ]
+    return Conversation(messages, conversation.tools)
+
+
+def _with_results_as_text(conversation: Conversation) -> Conversation:
+    return Conversation(
+        _spelled_out(Conversation(conversation.messages), "system").messages, conversation.tools
+    )
+
+
 def _marked(conversation: Conversation) -> Conversation:
     """Each tool, call and result has a mark, to look for in the template's text."""
     messages = _with_calls(conversation, lambda one: one | {"arguments": {"mark": _OTHER_MARK}})
@@ -120,12 +133,16 @@ def _spelled_out(conversation: Conversation, system_role: str) -> Conversation:
     tools = "\n".join(_json(tool["function"]) for tool in conversation.tools)
     said = [(system_role, f"To use one of these tools, give its name and arguments as JSON:\n{tools}")]
     said = said if tools else []
+    roles = {"assistant": "assistant", "system": system_role, "developer": system_role}
     for message in conversation.messages:
-        roles = {"assistant": "assistant", "system": system_role, "developer": system_role}
-        calls = [_json(call["function"]) for call in message.get("tool_calls", ())]
-        said += [(roles.get(message["role"], "user"), text) for text in (message["content"], *calls) if text]
+        said += [(roles.get(message["role"], "user"), text) for text in _texts(message)]
     turns = groupby(said, lambda one: one[0])
     return Conversation([{"role": role, "content": "\n\n".join(t for _, t in own)} for role, own in turns])
+
+
+def _texts(message: Json) -> list[str]:
+    calls = [_json(call["function"]) for call in message.get("tool_calls", ())]
+    return [text for text in (message["content"], *calls) if text]
 
 
 def _json(value: object) -> str:

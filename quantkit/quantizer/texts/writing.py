@@ -4,13 +4,15 @@ A chunk depends only on its number, not on which others are written beside it.
 """
 
 from collections import Counter
+from contextlib import suppress
 from itertools import chain
 
 import numpy as np
 
+from quantkit.errors import TemplateError
 from quantkit.format import GGUFFile
-from quantkit.quantizer.texts.conversations import Conversations
-from quantkit.quantizer.texts.prompts import Chat, passage_length, prompts_for, texts_of
+from quantkit.quantizer.texts.conversations import Conversation, Conversations
+from quantkit.quantizer.texts.prompts import Chat, Prompt, passage_length, prompts_for, texts_of
 from quantkit.runtime.devices.device import Floats
 from quantkit.runtime.generate.batch import Job
 from quantkit.runtime.generate.sampler import Sampler
@@ -27,6 +29,8 @@ _LOOP_TOKENS, _LOOP_TIMES = 16, 3
 _STARTS_EVERY = 3
 """The other chunks lose their first tokens, as those do that are cut from a long text."""
 _SKIPPED = 32
+_MOST_BOILERPLATE = 0.25
+"""Of a chunk. Some default system prompts would fill one."""
 
 
 class Author:
@@ -36,11 +40,19 @@ class Author:
         self.tokenizer = tokenizer = Tokenizer(file)
         self.conversations = Conversations(file, tokenizer)
         self.size, self.held_out = size, held_out
-        self.most_skipped = max(min(size // 2, trained_context - size), 0)
+        self.most_skipped = max(trained_context - size, 0)
         types, self.suppressed = np.array(tokenizer.vocabulary.types), Sampling.of_file(file).suppressed
         self.stops = np.isin(np.arange(len(types)), list(tokenizer.stop_ids))
         self.unused = (types == TokenType.UNUSED) & ~self.stops
         self.controls = np.isin(types, list(HIDDEN_TYPES)) & ~self.stops
+
+    def opening(self, prompt: Prompt, thinks: bool) -> list[int]:
+        if isinstance(prompt, str):
+            return self.tokenizer.around[0] + self.tokenizer.encode(prompt, add_bos=False)
+        with suppress(TemplateError):  # it may ask more of the assistant's turns than ours have
+            return self.conversations.encode(prompt.opening, reply=True, thinks=thinks)
+        alone = Conversation([{"role": "user", "content": prompt.turns[0]}])
+        return self.conversations.encode(alone, reply=True, thinks=thinks)
 
 
 class Writing(Job):
@@ -52,17 +64,14 @@ class Writing(Job):
         self._thinks = self._passage is None  # a thought would be cut off, and no reply ever reached
         prompts = prompts_for(number, author.held_out)
         first = next(prompts)
-        if isinstance(first, Chat):
-            tokens = author.conversations.encode(first.opening, reply=True, thinks=self._thinks)
-            boilerplate, self._is_chat = author.conversations.boilerplate(tokens), True
-        else:
-            tokens = author.tokenizer.around[0] + author.tokenizer.encode(first, add_bos=False)
-            boilerplate, self._is_chat = 0, False
-        super().__init__(tokens, len(tokens) - 1, tenant=None)
+        self._is_chat, tokens = isinstance(first, Chat), author.opening(first, self._thinks)
+        boilerplate = author.conversations.boilerplate(tokens) if self._is_chat else 0
+        super().__init__(tokens, len(tokens) - 1)
         self._later = chain(texts_of(first)[1:], chain.from_iterable(map(texts_of, prompts)))
         reach = max(_SKIPPED, (len(tokens) - boilerplate) // 2)
         skipped = boilerplate + int(np.random.default_rng([seed, 0]).integers(1, reach))
-        self._skipped = min(skipped, author.most_skipped) if number % _STARTS_EVERY else 0
+        is_whole = number % _STARTS_EVERY == 0 and boilerplate <= author.size * _MOST_BOILERPLATE
+        self._skipped = 0 if is_whole else min(skipped, author.most_skipped)
         self.length = self._skipped + author.size
         self._start_passage()
         self.is_over = len(tokens) >= self.length

@@ -61,7 +61,7 @@ def folder(stand_ins, tmp_path, monkeypatch):
 
 def with_stand_ins(name, words):
     """What an earlier command of the page wrote is used as it is."""
-    words = ["text.txt" if word.endswith(".txt") else word for word in words]
+    words = ["text.txt" if word.endswith((".txt", ".jsonl")) else word for word in words]
     if name != "doctor":
         place = words.index("-m") + 1 if "-m" in words else 0
         if not Path(words[place]).exists():
@@ -72,6 +72,8 @@ def with_stand_ins(name, words):
         words[words.index("--target-size") + 1] = "800K"
     if "--calibration" in words:
         words += ["--backend", "reference"]  # which spares compiling a product for each type of a mix
+    if name == "imatrix":
+        words += ["-c", "32", "--chunks", "3"]  # or the model would write for long
     if "--base" in words:
         words[words.index("--base") + 1] = "model.gguf"
     if "-o" in words and words[words.index("-o") + 1] == "model.gguf":

@@ -1,4 +1,4 @@
-"""Intel's matrix unit, for the integer sums of a quantized matmul. Callers check `is_used`.
+"""Intel's matrix unit, for activations with a scale for each 32. `planes.py` takes the others.
 
 Operands  A panel's words, made signed, are one operand of `tdpbssd`, and the codes of a few tokens the other.
 Scales    change with every group, so each group's sums go through memory to the vector unit. That takes the
@@ -8,11 +8,12 @@ Stages    Matrix loads and stores are not forwarded. So copying a block of x, mu
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 from llvmlite import ir
 
+from quantkit.kernels.cpu import super_blocks
 from quantkit.kernels.cpu.activations import Activations
 from quantkit.kernels.cpu.compiler import simd
 from quantkit.kernels.cpu.compiler.flow import loop, when
@@ -28,39 +29,44 @@ LEAST_TOKENS = 32
 """Of a batch. With fewer, padding to a multiple of TOKENS costs more than the unit gains."""
 
 _SUMS, _WEIGHTS, _INPUTS = (0, 1), (2, 3), 4  # registers
+_SHAPES = [(TOKENS, 64)] * 2 + [(GROUP // 4, 64)] * 2 + [(TOKENS, GROUP)]
 _COPY_AHEAD, _MULTIPLY_AHEAD, _STORE_AHEAD = 4, 2, 1  # in blocks of x, before the scaling
 _KEPT_BLOCKS, _KEPT_SUMS = 8, 2
 
 
-def is_used(coding: Coding) -> bool:
+def is_used(coding: Coding, x: Pointer) -> bool:
     """Groups of 16 have twice the sums to store, which makes them slower than with VNNI."""
-    return target().has_amx and coding.largest is not None and coding.size == GROUP
+    suits = coding.largest is not None and coding.size == GROUP
+    return target().has_amx and suits and not super_blocks.is_used(x)
 
 
-def _run(instruction: str, *operands: int | Pointer | Value) -> None:
+def run(instruction: str, *operands: int | Pointer | Value) -> None:
     """Plain numbers name registers."""
     arguments = (constant(o, np.int8) if isinstance(o, int) else o for o in operands)
     intrinsic(f"llvm.x86.{instruction}", ir.VoidType(), *arguments)
 
 
 @contextmanager
-def configured(coding: Coding, tokens: Value) -> Iterator[None]:
-    """Puts the thread's settings back afterwards: ggml, if in the same process, makes its own only once."""
-    if not is_used(coding):
-        yield
-        return
-    lanes, settings = target().lanes, np.zeros(64, np.uint8)
+def set_to(shapes: Sequence[tuple[int, int]], is_needed: Value) -> Iterator[None]:
+    """Gives each register so many rows and bytes.
+
+    Puts the thread's settings back afterwards: ggml, if in the same process, makes its own only once.
+    """
+    settings = np.zeros(64, np.uint8)
     palette, row_bytes, rows = settings[:1], settings[16:48].view(np.uint16), settings[48:]
     palette[0] = 1
-    rows[[*_SUMS, _INPUTS]], rows[[*_WEIGHTS]] = TOKENS, GROUP // 4
-    row_bytes[[*_SUMS, *_WEIGHTS]], row_bytes[_INPUTS] = 4 * lanes, GROUP
-    found = simd.in_memory(simd.zeros(lanes))
-    with when(tokens >= LEAST_TOKENS):
-        _run("sttilecfg", found)
-        _run("ldtilecfg", table(settings))
+    rows[: len(shapes)], row_bytes[: len(shapes)] = zip(*shapes, strict=True)
+    found = simd.in_memory(simd.zeros(target().lanes))
+    with when(is_needed):
+        run("sttilecfg", found)
+        run("ldtilecfg", table(settings))
     yield
-    with when(tokens >= LEAST_TOKENS):
-        _run("ldtilecfg", found)
+    with when(is_needed):
+        run("ldtilecfg", found)
+
+
+def configured(coding: Coding, x: Pointer, tokens: Value) -> AbstractContextManager[None]:
+    return set_to(_SHAPES, tokens >= LEAST_TOKENS) if is_used(coding, x) else nullcontext()
 
 
 def accumulate(
@@ -87,15 +93,15 @@ def accumulate(
             copy_of(x_block, token)[0] = source.load(x_block * X_BLOCK_WORDS, X_BLOCK_WORDS)
 
     def multiply(x_block: Value) -> None:
-        _run("tileloadd64", _INPUTS, copy_of(x_block), stride)
+        run("tileloadd64", _INPUTS, copy_of(x_block), stride)
         for tile, (total, weights) in enumerate(zip(_SUMS, _WEIGHTS, strict=True)):
-            _run("tileloadd64", weights, panel.start_of(x_block, tile), stride)
-            _run("tilezero", total)
-            _run("tdpbssd", total, _INPUTS, weights)
+            run("tileloadd64", weights, panel.start_of(x_block, tile), stride)
+            run("tilezero", total)
+            run("tdpbssd", total, _INPUTS, weights)
 
     def store(x_block: Value) -> None:
         for tile, total in enumerate(_SUMS):
-            _run("tilestored64", total, dots_of(x_block, tile), stride)
+            run("tilestored64", total, dots_of(x_block, tile), stride)
 
     def scale(x_block: Value) -> None:
         (groups,) = panel.groups(x_block)

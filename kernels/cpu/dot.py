@@ -5,7 +5,8 @@ it was computed in.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeAlias
+from functools import partial
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
@@ -27,6 +28,23 @@ Sums: TypeAlias = Sequence[Sequence[Variable]]
 """[token][tile]"""
 
 
+class Inputs(Protocol):
+    """The activations that meet one group of weights."""
+
+    def word(self, index: int) -> Value: ...
+
+    def minus_sum_times(self, zero: int) -> Value: ...
+
+
+def each_word(
+    groups: Sequence[Sequence[Group]], part: int, coding: Coding, meanwhile: Callable[[int, int], None]
+) -> Iterator[tuple[int, tuple[Value, ...]]]:
+    """Of one part of 32 columns: its number, and that word of each tile."""
+    for index, each_tile in enumerate(zip(*(group.words for group in groups[part]), strict=True)):
+        meanwhile(part * coding.word_count + index, len(groups) * coding.word_count)
+        yield index, each_tile
+
+
 def accumulate(
     sums: Sums,
     load_groups: Callable[[], Sequence[Sequence[Group]]],
@@ -41,13 +59,7 @@ def accumulate(
     if avx2.is_used(coding):
         avx2.accumulate(sums, load_groups, tokens, coding, meanwhile)
         return
-    groups = load_groups()
-
-    def words(part: int) -> Iterator[tuple[int, tuple[Value, ...]]]:
-        for index, each_tile in enumerate(zip(*(group.words for group in groups[part]), strict=True)):
-            meanwhile(part * coding.word_count + index, len(groups) * coding.word_count)
-            yield index, each_tile
-
+    words = partial(each_word, load_groups(), coding=coding, meanwhile=meanwhile)
     if coding.largest is None:
         _accumulate_floats(sums, words(0), tokens)
         return
@@ -55,7 +67,7 @@ def accumulate(
     for part, first in enumerate(range(0, GROUP, coding.size)):
         inputs = [Activations(x_block, first, coding.size) for x_block in tokens]
         for token, (x, dots) in enumerate(
-            zip(inputs, _dots(inputs, words(part), len(sums[0]), coding), strict=True)
+            zip(inputs, integer_dots(inputs, words(part), len(sums[0]), coding), strict=True)
         ):
             for tile, (group, dot, total) in enumerate(
                 zip(load_groups()[part], dots, sums[token], strict=True)
@@ -82,8 +94,8 @@ def add_scaled(
     return scaled
 
 
-def _dots(
-    inputs: Sequence[Activations], words: Iterator[tuple[int, tuple[Value, ...]]], tiles: int, coding: Coding
+def integer_dots(
+    inputs: Sequence[Inputs], words: Iterator[tuple[int, tuple[Value, ...]]], tiles: int, coding: Coding
 ) -> "list[list[IntegerDot]]":
     assert coding.largest
     dots = [[IntegerDot(_start(x, coding), coding.largest) for _ in range(tiles)] for x in inputs]
@@ -119,7 +131,7 @@ def _is_signed(largest: int) -> bool:
     return largest > 127 and not target().has_vnni
 
 
-def _start(x: Activations, coding: Coding) -> Value:
+def _start(x: Inputs, coding: Coding) -> Value:
     """Cancels the zero point."""
     assert coding.largest
     if not coding.zero or _is_signed(coding.largest):

@@ -6,10 +6,10 @@ Jobs     Two tiles of rows by one batch. Rows are padded to whole jobs, in `out`
 Few      With one token, memory sets the speed: each group is unpacked in registers and used at once. Plain
          types, which have little to unpack, take up to four tokens that way.
 Many     A few hundred columns are unpacked into a panel, which every token then passes over (`sweeps.py`).
-         With AVX2 alone, and if there are jobs to spare, the first of a few jobs does the work of them all.
+         With AVX2 alone or `planes.py`, and jobs to spare, the first of a few jobs does the work of them all.
 Arm      With `sdot`, both ways are those of `neon.py`.
 Same     All ways add the groups in order, so they give the same bits.
-x        Quantized as in `activations.py` for quantized types, and floats for plain ones.
+x        Quantized as in `activations.py` or `super_blocks.py` for quantized types, and floats for plain ones.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from functools import partial
 
 import numpy as np
 
-from quantkit.kernels.cpu import amx, avx2, neon
+from quantkit.kernels.cpu import amx, avx2, neon, planes, super_blocks
 from quantkit.kernels.cpu.activations import has_split_sums
 from quantkit.kernels.cpu.compiler import simd
 from quantkit.kernels.cpu.compiler.flow import Variable, loop, when
@@ -70,7 +70,8 @@ def matmul(
     matrix, first_token, tokens, lanes = batch[0], batch[1], batch[2], target().lanes
     out, addend = (s.starting_at(first_token, matrix * out_step + first_tile * lanes) for s in (out, addend))
     x = x.starting_at(0, matrix * x_step * group_stride(ggml_type))
-    if ggml_type.is_quantized and not has_split_sums():  # the mark of bounded rows means nothing here
+    has_planes = super_blocks.is_used(x.start)
+    if ggml_type.is_quantized and not (has_split_sums() or has_planes):  # the mark of bounds means nothing
         x = Rows(x.start.view(np.int32), x.stride)
 
     def inputs(token: Value) -> Pointer:
@@ -79,9 +80,17 @@ def matmul(
     def tile(index: Value) -> Tile:
         return Tile(weights[matrix], rows, blocks, first_tile + index, ggml_type, tiled)
 
-    pairs = _joined(number, jobs_per_batch, tokens, cores) if has_split_sums() else as_index(1)
+    pairs = _joined(number, jobs_per_batch, tokens, cores) if has_split_sums() or has_planes else as_index(1)
+    many = out, inputs, tokens, tile, pairs, blocks, ggml_type, job.scratch
     if target().has_sdot:
         neon.multiply(out, inputs, tokens, tile, TILES_PER_JOB, blocks, ggml_type, job.scratch)
+    elif has_planes:
+        with when(tokens.equals(1)):
+            _multiply_one(out[0], inputs(as_index(0)), tile, blocks, ggml_type)
+        with when((tokens > 1) & (tokens < planes.LEAST_TOKENS)):
+            multiply_many(*many)
+        with when((tokens >= planes.LEAST_TOKENS) & (pairs > 0)):
+            planes.multiply(*many)
     else:
         few = (1,) if ggml_type.is_quantized else (1, 2, 4)
         for size in few:
@@ -89,8 +98,8 @@ def matmul(
                 numbers = [minimum(as_index(i), tokens - 1) for i in range(size)]  # three make four
                 own = [out[i] for i in numbers], list(map(inputs, numbers))
                 _multiply_few(*own, tile, blocks, ggml_type, job.scratch)
-        with when((tokens > few[-1]) & (pairs > 0)), amx.configured(CODINGS[ggml_type.name], tokens):
-            multiply_many(out, inputs, tokens, tile, pairs, blocks, ggml_type, job.scratch)
+        with when((tokens > few[-1]) & (pairs > 0)), amx.configured(CODINGS[ggml_type.name], x.start, tokens):
+            multiply_many(*many)
     width = TILES_PER_JOB * lanes
     for token in loop(0, select(pairs > 0, tokens, 0)):
         for column in loop(0, pairs * width, width):
@@ -107,6 +116,23 @@ def _joined(number: Value, jobs: Value, tokens: Value, cores: int) -> Value:
 
 def _prefetch(weights: Tile, block: Value, x_block: int, x_blocks: int, step: int, steps: int) -> None:
     weights.stream(block, x_block * steps + step, x_blocks * steps)
+
+
+def _multiply_one(
+    out: Pointer, x: Pointer, tile: Callable[[Value], Tile], blocks: Value, ggml_type: GGMLType
+) -> None:
+    """A token in super-blocks."""
+    coding, lanes, x_blocks = CODINGS[ggml_type.name], target().lanes, super_blocks.X_BLOCKS
+    for index in loop(0, TILES_PER_JOB):
+        weights, total = tile(index), Variable(simd.zeros(lanes))
+        for block in loop(0, blocks):
+            groups = map(super_blocks.prepared, coding.unpack(weights.block(block)))
+            counts = super_blocks.Counts([[total]], [x + block * super_blocks.WORDS], coding)
+            for x_block in range(x_blocks):
+                parts = [[next(groups)] for _ in range(GROUP // coding.size)]
+                counts.add(x_block, parts.copy, partial(_prefetch, weights, block, x_block, x_blocks))
+            counts.finish([parts[0][0].unit])
+        out[index * lanes] = total.get()
 
 
 def _multiply_few(

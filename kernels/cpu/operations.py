@@ -9,6 +9,7 @@ from quantkit.kernels.cpu import dequantize as dequantize_kernels
 from quantkit.kernels.cpu import rowwise
 from quantkit.kernels.cpu.bounds import rows_for
 from quantkit.kernels.cpu.compiler.memory import float_rows
+from quantkit.kernels.cpu.compiler.target import current_target
 from quantkit.kernels.cpu.matrix import Matrix
 from quantkit.kernels.cpu.parallel.machine import usable_cores
 from quantkit.kernels.cpu.parallel.program import Program, run_once
@@ -46,7 +47,7 @@ class Product:
         self._inputs, self._out = float_rows(capacity, first.columns), float_rows(capacity, first.rows)
         self._tokens, self._batches = np.zeros(1, np.int64), Batches.empty(capacity, len(first.data))
         x = (
-            rows_for([first.ggml_type])(capacity, first.columns)
+            rows_for([first.ggml_type], for_amx=current_target().has_amx)(capacity, first.columns)
             if first.ggml_type.is_quantized
             else self._inputs
         )

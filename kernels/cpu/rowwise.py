@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from quantkit.kernels.cpu import super_blocks
 from quantkit.kernels.cpu.activations import write_x_block
 from quantkit.kernels.cpu.compiler import simd
 from quantkit.kernels.cpu.compiler.flow import Variable, loop
 from quantkit.kernels.cpu.compiler.jit import Argument, Call, Job, Kernel, kernel
-from quantkit.kernels.cpu.compiler.memory import GROUP, X_BLOCK_WORDS
+from quantkit.kernels.cpu.compiler.memory import GROUP, SUPER_BLOCK, X_BLOCK_WORDS
 from quantkit.kernels.cpu.compiler.values import (
     Index,
     Pointer,
@@ -75,8 +76,10 @@ def write_row(
     for column in loop(0, width, GROUP):
         out[column] = _inside(compute(column), column, width)
     if quantized is not None:  # in a loop of its own, several groups' long reductions overlap
-        for column in loop(0, width, GROUP):
-            write_x_block(quantized + column // GROUP * X_BLOCK_WORDS, out.load(column, GROUP))
+        is_wide = super_blocks.is_used(quantized)
+        write, size = (super_blocks.write, SUPER_BLOCK) if is_wide else (write_x_block, GROUP)
+        for column in loop(0, width, size):
+            write(quantized + column // GROUP * X_BLOCK_WORDS, out.load(column, size))
 
 
 def finish_row(out: Pointer, quantized: Pointer | None, width: Value) -> None:

@@ -3,7 +3,7 @@
 Pairs    A panel has a few hundred columns of a pair of tiles. A job's pairs take turns at the same columns,
          for which the tokens then come from the second-level cache.
 Memory   The next panel's weights are fetched during the sweeps.
-AMX      A large batch leaves the integer sums to the matrix unit.
+AMX      A large batch leaves the integer sums to the matrix unit, here or in `planes.py`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +13,7 @@ from functools import partial
 
 import numpy as np
 
-from quantkit.kernels.cpu import amx, avx2
+from quantkit.kernels.cpu import amx, avx2, super_blocks
 from quantkit.kernels.cpu.activations import has_split_sums
 from quantkit.kernels.cpu.compiler import simd
 from quantkit.kernels.cpu.compiler.flow import Variable, in_batches, loop, when
@@ -136,6 +136,19 @@ class _Pass:
                     groups = partial(self.panel.groups, x_block)
                     accumulate(own, groups, operands, self.panel.coding, self.lookahead.fetch)
 
+    def on_super_blocks(self, tokens: Value) -> None:
+        for token, size in in_batches(0, tokens, _TOKENS_AT_ONCE):
+            numbers = [token + i for i in range(size)]
+            sources = list(map(self.x, numbers))
+            with self._in_registers(numbers) as sums:
+                for block in loop(0, self.blocks):
+                    inputs = [source + block * super_blocks.WORDS for source in sources]
+                    counts = super_blocks.Counts(sums, inputs, self.panel.coding)
+                    for x_block in loop(0, self._x_per_block):
+                        groups = partial(self.panel.groups, block * self._x_per_block + x_block)
+                        counts.add(x_block, groups, self.lookahead.fetch)
+                    counts.finish(self.panel.units(block))
+
     def _sweep(self, sums: Sums) -> Iterator[tuple[Value, Sums]]:
         """Each 32 columns, and the sums that their products go to."""
         size = self._x_per_block
@@ -168,6 +181,12 @@ def _signed(group: Group, zero: Value) -> Group:
     return replace(group, words=[word.view(np.uint8) - zero for word in group.words])
 
 
+def sums_so_far(out: Rows, first_block: Value) -> Rows:
+    """Of a pair of tiles: zeros at first."""
+    nothing = Rows(table(np.zeros(PAIR * target().lanes, np.float32)), as_index(0))
+    return nothing.where(first_block.equals(0), out)
+
+
 def multiply_many(
     out: Rows,
     x: Callable[[Value], Pointer],
@@ -182,10 +201,12 @@ def multiply_many(
     coding, block_stride = panel.coding, block_values(ggml_type) // GROUP * group_stride(ggml_type)
     passes = (blocks + panel.capacity - 1) // panel.capacity
     blocks_per_pass = (blocks + passes - 1) // passes
-    nothing = Rows(table(np.zeros(PAIR * lanes, np.float32)), as_index(0))
     sweeps, on_amx = tokens // max(_TOKENS_AT_ONCE), as_index(0)
-    prepare = partial(avx2.prepared, coding=coding, x=x(as_index(0)))
-    if amx.is_used(coding):
+    first = x(as_index(0))
+    prepare: Callable[[Group], Group] = partial(avx2.prepared, coding=coding, x=first)
+    if super_blocks.is_used(first):
+        prepare = super_blocks.prepared
+    if amx.is_used(coding, first):
         is_large = tokens >= amx.LEAST_TOKENS
         sweeps, on_amx = select(is_large, tokens // amx.TOKENS, sweeps), select(is_large, tokens, 0)
         prepare = partial(_signed, zero=select(is_large, as_index(coding.zero), 0).astype(np.uint8))
@@ -206,8 +227,11 @@ def multiply_many(
         for index in loop(0, PAIR):
             panel.fill(tile(first_tile + index), first_block, count, index, prepare)
         ahead = _Lookahead([tile(next_tile + i).start_of(next_block) for i in range(PAIR)], sweeps, ggml_type)
-        so_far = nothing.where(first_block.equals(0), own)
+        so_far = sums_so_far(own, first_block)
         each = _Pass(panel, count, partial(from_block, first_block), so_far, own, ahead, ggml_type, scratch)
-        if amx.is_used(coding):
+        if amx.is_used(coding, first):
             each.on_amx(on_amx)
-        each.on_vectors(on_amx, tokens)
+        if super_blocks.is_used(first):
+            each.on_super_blocks(tokens)
+        else:
+            each.on_vectors(on_amx, tokens)

@@ -25,6 +25,10 @@ Array = NDArray[Any]
 # Rounding 32 normal values to int8 leaves about 3e-5 of their energy as error; 9e-5 with the tightest bounds.
 INT8_NMSE = 1e-4
 _AVX2_BOUNDS = {"IQ4_XS": (134, 248), **dict.fromkeys(("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS"), (254, 504))}
+AMX_BY_256 = [
+    *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
+    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_XS"),
+]
 
 
 @dataclass(frozen=True)
@@ -32,20 +36,22 @@ class Rounding:
     """What a matmul rounds, and so how far each result may be from the exact one."""
 
     int8: bool = False
-    """Activations, in steps of 1/127 of the largest in their group of 32."""
+    """Activations, in steps of 1/127 of the largest in their group."""
     bits: tuple[int, ...] = ()
     """The significant bits kept, for each operand that is rounded to a narrower float."""
     bounds: tuple[int, int] | None = None
     """Steps grow to keep within these the sum of neighbours, and the sizes of every other pair of 16."""
+    group: int = 32
+    """How many activations share a step."""
 
     def int8_steps(self, x: Array) -> Array:
-        pairs = x.astype(np.float64).reshape(len(x), -1, 2, 4, 2, 2)
+        pairs = x.astype(np.float64).reshape(len(x), -1, self.group // 16, 4, 2, 2)
         sizes = [np.abs(pairs) / 127]
         if self.bounds:
             pair, eight = self.bounds
             sizes += [np.abs(pairs.sum(axis=5)) / pair, np.abs(pairs).sum(axis=(3, 5)) / eight]
         largest = np.max([each.reshape(*pairs.shape[:2], -1).max(axis=2) for each in sizes], axis=0)
-        return np.repeat(largest, 32, axis=1)
+        return np.repeat(largest, self.group, axis=1)
 
     def limit(self, x: Array, w: Array, *, independent: bool = True) -> Array:
         """Rounding to a step s errs by s / 2 at most, with a deviation of s / sqrt(12).
@@ -75,7 +81,9 @@ class Backend:
 def _cpu_rounding(ggml_type: GGMLType, tokens: int) -> Rounding:
     target, name = current_target(), ggml_type.name
     bounds = _AVX2_BOUNDS.get(name) if target.has_avx2 and not target.has_vnni else None
-    return Rounding(ggml_type.is_quantized, (8,) if name == "BF16" and target.has_bf16 else (), bounds)
+    bits = (8,) if name == "BF16" and target.has_bf16 else ()
+    group = 256 if target.has_amx and name in AMX_BY_256 else 32
+    return Rounding(ggml_type.is_quantized, bits, bounds, group)
 
 
 def _cuda_rounding(gpu: Gpu, ggml_type: GGMLType, tokens: int, experts: int = 1) -> Rounding:

@@ -2,15 +2,7 @@
 
 import re
 
-import numpy as np
-from llvmlite import ir
-
-from quantkit.kernels.cpu import amx
-from quantkit.kernels.cpu.compiler.flow import loop
-from quantkit.kernels.cpu.compiler.values import Pointer, builder, constant
-
 _BYTES, _WORDS, _FLOATS = "<64 x i8>", "<16 x i32>", "<16 x float>"
-_TILE_SHAPES = [(amx.TOKENS, 64)] * 2 + [(8, 64)] * 2 + [(amx.TOKENS, 32)]  # rows and bytes
 
 
 def _numbers(kind, numbers):
@@ -47,6 +39,21 @@ def _byte_dot(lanes):
         for n in range(4)
     )
     return "".join(steps) + f"ret {vector} %sum3"
+
+
+def _byte_products():
+    shorts = "<32 x i16>"
+    return f"""%left = bitcast {_BYTES} %a to {shorts}
+        %right = bitcast {_BYTES} %b to {shorts}
+        %unsigned0 = and {shorts} %left, splat (i16 255)
+        %unsigned1 = lshr {shorts} %left, splat (i16 8)
+        %top = shl {shorts} %right, splat (i16 8)
+        %signed0 = ashr {shorts} %top, splat (i16 8)
+        %signed1 = ashr {shorts} %right, splat (i16 8)
+        %product0 = mul {shorts} %unsigned0, %signed0
+        %product1 = mul {shorts} %unsigned1, %signed1
+        %result = call {shorts} @llvm.sadd.sat.v32i16({shorts} %product0, {shorts} %product1)
+        ret {shorts} %result"""
 
 
 def _bits_from(quads, starts):
@@ -91,6 +98,7 @@ def _pair_dot():
 _BODIES = {
     "avx512.vpdpbusd.256": _byte_dot(8),
     "avx512.vpdpbusd.512": _byte_dot(16),
+    "avx512.pmaddubs.w.512": _byte_products(),
     "avx512.permvar.si.512": _picked("i32", 16, ["%a"], "%b", 15) + f"ret {_WORDS} %picked",
     "avx512.permvar.qi.512": _picked("i8", 64, ["%a"], "%b", 63) + f"ret {_BYTES} %picked",
     "avx512.vpermi2var.qi.512": _picked("i8", 64, ["%a", "%c"], "%b", 127) + f"ret {_BYTES} %picked",
@@ -140,35 +148,3 @@ def defined(source):
     # Empty assembly only orders instructions, but needs a register of the vector's width.
     source = re.sub(r'call <[^>]*> asm sideeffect "", "=v,0,~\{memory\}"\s*\((.*)\)', r"freeze \1", source)
     return re.sub(r'declare (.*) @"model\.(.*)"\((.*)\)', define, source)
-
-
-def _row_of(register, row):
-    """The registers are on the kernel's stack, so each thread has its own."""
-    function = builder().function
-    if not hasattr(function, "registers"):
-        with builder().goto_entry_block():
-            function.registers = builder().alloca(ir.IntType(8), 1024 * len(_TILE_SHAPES))
-    start = Pointer(function.registers, np.int8).address()
-    return Pointer.at(start, np.int8) + 1024 * register + 64 * row
-
-
-def run_on_tiles(instruction, register, first=None, second=None):
-    """Stands in for `amx._run`. The unit's settings are not modelled."""
-    if instruction.endswith("cfg"):
-        return
-    rows, size = _TILE_SHAPES[register]
-    for row in loop(0, rows):
-        own = _row_of(register, row)
-        if instruction == "tilezero":
-            own[0] = constant(0, np.int8).broadcast(size)
-        elif instruction == "tileloadd64":
-            own[0] = first.view(np.int8).load(row * second, size)
-        elif instruction == "tilestored64":
-            first.view(np.int8)[row * second] = own.load(0, size)
-        else:
-            assert instruction == "tdpbssd"
-            for k in loop(0, _TILE_SHAPES[first][1]):
-                words = _row_of(second, k // 4).view(np.int32).load(0, 16)
-                codes = words << (24 - k % 4 * 8).astype(np.int32) >> 24
-                sums = own.view(np.int32)
-                sums[0] = sums.load(0, 16) + codes * _row_of(first, row)[k].astype(np.int32)

@@ -1,7 +1,7 @@
 """Runs the kernels of wider x86 CPUs on any with AVX2: `QUANTKIT_TEST_CPU=vbmi pytest ...`.
 
 Each kernel is compiled for the real CPU, where a missing instruction would abort LLVM, and then again with
-the functions of `instructions.py`. Processes that a test starts still see the host.
+the functions of `instructions.py` and `matrix_unit.py`. Processes that a test starts still see the host.
 """
 
 import hashlib
@@ -12,7 +12,7 @@ from unittest import mock
 from quantkit.forking import NO_FORK
 from quantkit.kernels.cpu import amx
 from quantkit.kernels.cpu.compiler import jit, target
-from tests.kernels import instructions
+from tests.kernels import instructions, matrix_unit
 
 AVX2 = frozenset({"avx", "avx2", "fma", "f16c"})
 AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"}
@@ -35,7 +35,7 @@ def _compile(kernel, wanted, *arguments):
     with NO_FORK:
         jit._object_file(source, wanted)
     if "tilecfg" in source:
-        with mock.patch.object(amx, "_run", instructions.run_on_tiles):
+        with mock.patch.object(amx, "run", matrix_unit.run):
             source = str(kernel._trace(wanted, *arguments))
     with NO_FORK:
         return jit._object_file(instructions.defined(source), target.Target(wanted.triple, "x86-64", AVX2))
@@ -43,7 +43,8 @@ def _compile(kernel, wanted, *arguments):
 
 def model_cpu(name, monkeypatch):
     modelled = target.Target(target.current_target().triple, *MODELS[name])
-    digest = _real_digest() + hashlib.sha256(Path(instructions.__file__).read_bytes()).hexdigest()
+    models = b"".join(Path(module.__file__).read_bytes() for module in (instructions, matrix_unit))
+    digest = _real_digest() + hashlib.sha256(models).hexdigest()
     monkeypatch.delenv("QUANTKIT_CPU", raising=False)
     monkeypatch.setattr(target, "_host", lambda: modelled)
     monkeypatch.setattr(target, "_target_named", cache(_target_named))

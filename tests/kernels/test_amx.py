@@ -1,4 +1,4 @@
-"""The matrix unit beside other code. `test_cpu_matmul.py` shows that it gives the vector unit's bits."""
+"""The matrix unit beside other code. `test_cpu_matmul.py` shows that it gives the bits of a single token."""
 
 import os
 

@@ -79,7 +79,7 @@ def test_with_outliers_bounding_loses_less_than_a_scale_for_256():
 def test_any_type_multiplies_bounded_rows_exactly(name, bounds, monkeypatch):
     """Matrices of several types may share them. Blocks of one byte repeated have the extreme codes."""
     ggml_type = type_named(name)
-    monkeypatch.setattr("quantkit.kernels.cpu.operations.rows_for", lambda _: bounds.rows)
+    monkeypatch.setattr("quantkit.kernels.cpu.operations.rows_for", lambda _, for_amx: bounds.rows)
     data = random_blocks(ggml_type, 300, 256, np.random.default_rng(2))
     data.view(ggml_type.layout)["ql" if name == "Q6_K" else "qs"][:256] = (
         np.arange(256).astype(np.uint8).reshape(-1, 1, 1)

@@ -13,6 +13,9 @@ GROUP = 32
 """Kernels work on this many values of a row at a time, so rows have room for a whole number of groups."""
 X_BLOCK_WORDS = 16
 """Of a group of activations as int8: see `activations.py`."""
+SUPER_BLOCK = 256
+SUPER_BLOCK_MARK = np.dtype("V4")
+"""The dtype of the rows of `super_blocks.py`, which tells the kernels that write and read them."""
 
 _ALIGNMENT = 128
 
@@ -47,6 +50,10 @@ def zero_rows(like: NDArray[np.float32]) -> NDArray[np.float32]:
 def quantized_rows(rows: int, width: int) -> NDArray[np.int32]:
     """An odd number of blocks to a row keeps the rows out of each other's cache sets."""
     return aligned_zeros((rows, (round_up(width, GROUP) // GROUP | 1) * X_BLOCK_WORDS), np.int32)
+
+
+def super_block_rows(rows: int, width: int) -> NDArray[Any]:
+    return quantized_rows(rows, width).view(SUPER_BLOCK_MARK)
 
 
 def integer_rows(rows: int, width: int) -> NDArray[np.int64]:

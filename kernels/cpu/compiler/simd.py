@@ -64,7 +64,8 @@ def multiply_add_pairs(left: Value, right: Value, addend: Value) -> Value:
 
 def byte_products(unsigned: Value, signed: Value) -> Value:
     """int16 sums of the products of neighbouring bytes. This and `short_products` need `Target.has_avx2`."""
-    return Value(intrinsic("llvm.x86.avx2.pmadd.ub.sw", ir_type(np.int16, 16), unsigned, signed), np.int16)
+    name = "llvm.x86.avx512.pmaddubs.w.512" if unsigned.lanes == 64 else "llvm.x86.avx2.pmadd.ub.sw"
+    return Value(intrinsic(name, ir_type(np.int16, unsigned.lanes // 2), unsigned, signed), np.int16)
 
 
 def short_products(shorts: Value, factor: Operand) -> Value:

@@ -20,8 +20,10 @@ CODINGS: dict[str, Coding] = {
     "Q8_K": Coding(uniform.unpack_q8_k, largest=255, zero=128),
     "TQ1_0": Coding(uniform.unpack_tq1_0, largest=2, zero=1),
     "TQ2_0": Coding(uniform.unpack_tq2_0, largest=3, zero=1),
-    "Q2_K": Coding(k_quants.unpack_q2_k, largest=3, size=16, has_offset=True, is_stepped=True),
-    "Q3_K": Coding(k_quants.unpack_q3_k, largest=7, zero=4, size=16, is_stepped=True),
+    "Q2_K": Coding(
+        k_quants.unpack_q2_k, largest=3, size=16, has_offset=True, is_stepped=True, fits_byte=True
+    ),
+    "Q3_K": Coding(k_quants.unpack_q3_k, largest=7, zero=4, size=16, is_stepped=True, fits_byte=True),
     "Q4_K": Coding(k_quants.unpack_q4_k, largest=15, has_offset=True, is_stepped=True),
     "Q5_K": Coding(k_quants.unpack_q5_k, largest=31, has_offset=True, is_stepped=True),
     "Q6_K": Coding(k_quants.unpack_q6_k, largest=63, zero=32, size=16, is_stepped=True),

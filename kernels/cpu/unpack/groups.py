@@ -38,6 +38,8 @@ class Coding:
     is_bf16: bool = False
     is_stepped: bool = False
     """Its groups come from `stepped`."""
+    fits_byte: bool = False
+    """Minus `step * (code - zero)` is always an int8."""
 
     @property
     def in_pairs(self) -> bool:

@@ -11,6 +11,7 @@ from quantkit.graph.recording import Segment
 from quantkit.kernels.cpu import rowwise
 from quantkit.kernels.cpu.compiler.jit import Argument, Kernel
 from quantkit.kernels.cpu.compiler.memory import GROUP, round_up, zero_rows
+from quantkit.kernels.cpu.compiler.target import current_target
 from quantkit.kernels.cpu.parallel.program import Program
 from quantkit.kernels.cpu.pieces import columnwise, piece_count
 from quantkit.kernels.cpu.shapes import Batches
@@ -43,7 +44,7 @@ class Lowering:
         self.stages = Program(device.threads)
         self.step = StepArrays(device.capacity)
         self.device, self.taps = device, taps
-        self._space = Workspace(device.weights, segments, device.capacity)
+        self._space = Workspace(device.weights, segments, device.capacity, current_target().has_amx)
         self.floats, self.scratch = dict(self._space.floats), self._space.scratch
         self.counts = {
             node: self.step.kept_rows if node in segment.kept else self.step.all_rows

@@ -12,7 +12,7 @@ from quantkit.graph import Node
 from quantkit.graph.recording import Segment
 from quantkit.graph.weights import Weights
 from quantkit.kernels.cpu.bounds import rows_for
-from quantkit.kernels.cpu.compiler.memory import GROUP, float_rows, integer_rows, round_up
+from quantkit.kernels.cpu.compiler.memory import GROUP, SUPER_BLOCK, float_rows, integer_rows, round_up
 from quantkit.kernels.cpu.shapes import BATCH_TOKENS, Heads, partial_rows
 from quantkit.reference.kv_cache import cache_formats
 from quantkit.runtime.cache.step import PAGE
@@ -77,7 +77,9 @@ def cache_arrays(cache: graph.CacheShape, capacity: Capacity) -> list[tuple[int,
 class Workspace:
     """Deals arrays to the nodes in order, reusing each once its last reader has run."""
 
-    def __init__(self, weights: Weights, segments: Sequence[Segment], capacity: Capacity) -> None:
+    def __init__(
+        self, weights: Weights, segments: Sequence[Segment], capacity: Capacity, has_amx: bool = False
+    ) -> None:
         self.floats: dict[Node, Floats] = {}
         self.quantized: dict[Node, Quantized] = {}
         self.scratch: dict[Node, Any] = {}
@@ -87,6 +89,9 @@ class Workspace:
         """What a full step touches, if it needs one row of logits."""
         self.capacity, self._weights, self._buffers = capacity, weights, Buffers()
         self._readers: defaultdict[Node, list[str]] = defaultdict(list)
+        self._has_amx = has_amx
+        self._parts: defaultdict[Node, list[int]] = defaultdict(list)
+        """The widths that a result is written or multiplied in, if not whole."""
         self._counted: dict[int, int] = {}
         self._uses = Counter(node for segment in segments for node in segment.outputs)
         for node in (node for segment in segments for node in segment.nodes):
@@ -98,13 +103,22 @@ class Workspace:
                 self._deal(node, node in segment.kept)
             self._release(segment.outputs)
 
-    def take_quantized(self, names: Sequence[str], rows: int, width: int, kept: bool = False) -> Any:
+    def take_quantized(
+        self, names: Sequence[str], rows: int, width: int, kept: bool = False, parts: Sequence[int] = ()
+    ) -> Any:
         """For those matrices to multiply. None, if all are plain."""
         types = [self._weights.form(name).ggml_type for name in names]
-        return self.take(rows_for(types), rows, width, kept) if any(t.is_quantized for t in types) else None
+        if not any(each.is_quantized for each in types):
+            return None
+        make = rows_for(types, for_amx=self._has_amx and not any(part % SUPER_BLOCK for part in parts))
+        return self.take(make, rows, width, kept)
 
     def _note(self, node: Node) -> None:
         self._uses.update(node.inputs)
+        if isinstance(node, graph.Attention):
+            self._parts[node].append(node.width // heads_of(node, self.capacity).pieces(node.kv_heads))
+        if isinstance(node, graph.HeadMatmul):
+            self._parts[node.x].append(node.x.width // node.heads)
         match node:
             case graph.HeadMatmul() if node.x.width // node.heads % GROUP:
                 return
@@ -126,7 +140,9 @@ class Workspace:
 
     def _deal_result(self, node: Node, kept: bool) -> None:
         self.floats[node] = self.take(float_rows, self.capacity.rows, node.width, kept)
-        quantized = self.take_quantized(self._readers[node], self.capacity.rows, node.width, kept)
+        quantized = self.take_quantized(
+            self._readers[node], self.capacity.rows, node.width, kept, self._parts[node]
+        )
         if quantized is not None:
             self.quantized[node] = quantized
 

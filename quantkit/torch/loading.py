@@ -6,20 +6,15 @@ from typing import Any
 
 import torch
 
+from quantkit.convert.export.model import described_model, generation_settings, refuse_left_over
 from quantkit.errors import ArgumentError, DeviceError, UnsupportedError
 from quantkit.format import GGUFFile, open_gguf
-from quantkit.graph.derived import source_of, tensor_of
-from quantkit.graph.hadamard import is_rotated
+from quantkit.graph.derived import tensor_of
 from quantkit.kernels.backends import Choice, asked_choice
 from quantkit.kernels.proof import proven_for
 from quantkit.kernels.trials import DequantizeTrial, MatmulTrial
-from quantkit.models import architectures, part_of
-from quantkit.models.decoder import Decoder
-from quantkit.models.mapping.torch_model import TorchModel, unsupported
 from quantkit.notices import no_notices
 from quantkit.runtime.engine import Engine
-from quantkit.runtime.generate.sampling import Sampling
-from quantkit.runtime.options.settings import Settings
 from quantkit.sources.resolve import resolve_model
 from quantkit.text.tokenizer import Tokenizer
 from quantkit.torch.filling import Filler
@@ -41,7 +36,7 @@ def load(
         raise ArgumentError(f"dtype is {dtype!r}. Give torch.float32, torch.bfloat16 or torch.float16.")
     device = _checked_device(device)
     file = open_gguf(resolve_model(model, check=_precheck))
-    engine, decoder, described = _described(file)
+    engine, decoder, described = described_model(file)
     model_type = described.model_type
     if device.type == "cuda":
         _prove(Choice("cuda", device.index), engine)
@@ -54,10 +49,7 @@ def load(
     tensors = Tensors(file, decoder)
     with file.reading():
         Filler(tensors, decoder, device, dtype).fill(built, described)
-    blocks = tuple(f"blk.{index}." for index in range(decoder.layer_count))
-    running = {source_of(name) for node in engine.recording.nodes for name in node.weights}
-    if left := sorted(name for name in running - tensors.used if name.startswith(blocks)):
-        raise unsupported(file, f"the tensor {left[0]}")
+    refuse_left_over(engine, tensors.used)
     if empty := [
         name for name, tensor in (*built.named_parameters(), *built.named_buffers()) if tensor.is_meta
     ]:
@@ -65,32 +57,14 @@ def load(
             f"This version of transformers has a {model_type} with {empty[0]}, for which {file.path} has no "
             'weights. Install the one that pip install ".[transformers]" gives.'
         )
-    built.generation_config.eos_token_id = sorted(tokenizer.stop_ids) or None
-    built.generation_config.pad_token_id = tokenizer.vocabulary.roles.get("padding", tokenizer.eos_id)
-    _set_sampling(built.generation_config, file)
+    for name, value in generation_settings(file, tokenizer).items():
+        setattr(built.generation_config, name, value)
     return built.requires_grad_(False).eval()
-
-
-def _described(file: GGUFFile) -> tuple[Engine, Decoder, TorchModel]:
-    engine = Engine(file, Settings(device="cpu"))  # which checks every tensor
-    if engine.pooling:
-        raise unsupported(file, "no logits, only vectors or scores")
-    decoder = engine.architecture
-    assert isinstance(decoder, Decoder)
-    if file.architecture not in architectures("torch_config"):
-        raise unsupported(file, f"the architecture {file.architecture}")
-    if is_rotated(file):
-        raise unsupported(file, "rotated weights (prism.hadamard.version)")
-    described = part_of(file.architecture, "torch_config").describe(file, decoder)
-    placed = tuple(f".{fill.tensors}" for fill in described.layer.values())
-    if scale := next((n for n in file.tensors if n.endswith(".scale") and not n.endswith(placed)), None):
-        raise unsupported(file, f"scales beside its matrices ({scale})")
-    return engine, decoder, described
 
 
 def _precheck(headers: GGUFFile) -> None:
     with no_notices():
-        _described(headers)
+        described_model(headers)
 
 
 def _prove(choice: Choice, engine: Engine) -> None:
@@ -99,18 +73,6 @@ def _prove(choice: Choice, engine: Engine) -> None:
     types = [tensor.ggml_type for tensor in tensors if len(tensor.shape) > 1]
     for trial in (DequantizeTrial, MatmulTrial):
         proven_for(choice, trial, *types)
-
-
-def _set_sampling(config: Any, file: GGUFFile) -> None:
-    """Only what the file states: the other defaults stay those of transformers."""
-    sampling = Sampling.of_file(file)
-    config.suppress_tokens = list(sampling.suppressed) or None
-    if "general.sampling.penalty_repeat" in file.metadata:
-        config.repetition_penalty = sampling.repeat_penalty
-    for key, name in {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}.items():
-        if f"general.sampling.{key}" in file.metadata and sampling.temperature > 0:
-            config.do_sample = True
-            setattr(config, name, getattr(sampling, name))
 
 
 def _checked_device(device: str | torch.device) -> torch.device:

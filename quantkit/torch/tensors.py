@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from quantkit.format import GGUFFile, Tensor
 from quantkit.models.decoder import Decoder
-from quantkit.models.mixers import DeltaNet
+from quantkit.models.mapping.fused import fusions_of
 from quantkit.reference.decode import decode
 
 _WHOLE = slice(None)
@@ -16,7 +16,7 @@ class Tensors:
     def __init__(self, file: GGUFFile, decoder: Decoder) -> None:
         self._places: dict[str, tuple[Tensor, slice]] = {}
         for index in range(decoder.layer_count):
-            for fused, parts in _fusions(decoder, index).items():
+            for fused, parts in fusions_of(decoder, index).items():
                 for suffix in ("weight", "bias"):
                     if tensor := file.tensors.get(f"blk.{index}.{fused}.{suffix}"):
                         self._places |= {
@@ -43,22 +43,3 @@ class Tensors:
     def _take(self, name: str) -> tuple[Tensor, slice]:
         self.used.add(self._places[name][0].name)
         return self._places[name]
-
-
-def _fusions(decoder: Decoder, index: int) -> dict[str, dict[str, slice]]:
-    """The rows that each part has in the matrices that a file may fuse."""
-
-    def two(first: str, second: str, first_rows: int) -> dict[str, slice]:
-        return {first: slice(first_rows), second: slice(first_rows, None)}
-
-    fusions = {}
-    if mixture := decoder.mixture_of(index):
-        fusions["ffn_gate_up_exps"] = two("ffn_gate_exps", "ffn_up_exps", mixture.width)
-    if index not in decoder.recurrent_layers:
-        v = -decoder.kv_heads[index] * decoder.value_size
-        k = v - decoder.kv_heads[index] * decoder.key_size
-        fusions["attn_qkv"] = {"attn_q": slice(k), "attn_k": slice(k, v), "attn_v": slice(v, None)}
-    elif isinstance(net := decoder.mixer, DeltaNet):
-        fusions["attn_qkv_gate"] = two("attn_qkv", "attn_gate", net.channels)
-        fusions["ssm_beta_alpha"] = two("ssm_beta", "ssm_alpha", net.heads)
-    return fusions

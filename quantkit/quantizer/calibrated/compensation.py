@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.errors import StorageError
-from quantkit.graph import Node
+from quantkit.graph import Columns, Matmul, Node
 from quantkit.graph.weights import Weight
 from quantkit.quantizer.algebra import ALONE, Workers, started_workers
 from quantkit.quantizer.calibrated.hessian import Sums, output_error
@@ -36,6 +36,8 @@ from quantkit.runtime.devices.device import Floats
 
 _LOG = logging.getLogger("quantkit")
 _PILOT_ROWS = 16
+_MOST_KEPT = 1 << 28
+"""Values of a writer's input. More are computed twice."""
 _ERRORS, _UNREACHED = "errors of ", "unreached"
 
 
@@ -133,10 +135,22 @@ class _LayerWork:
         inputs = inputs_of(layer, self._types, self._workers)
         goals = {} if layer.is_head else self._run_exact([one.writer for one in inputs if one.writer])
         while inputs:  # each one's samples are freed once it is done
+            writer = inputs[0].writer
+            self._keep_input(writer)
             self._encode_readers(inputs.pop(0), goals)
+            if writer and writer is not layer.output:
+                layer.remember(writer, self._rounded, room=goals.pop(writer))
+                layer.known.pop(writer.x, None)
         if not layer.is_head:
             layer.advance(self._rounded)
         return self._record
+
+    def _keep_input(self, writer: Node | None) -> None:
+        """A writer runs before it is rounded and after. What leads up to it need run only once."""
+        tokens = self._rounded[..., 0].size
+        x = writer.x if isinstance(writer, Matmul) else None
+        if x and x.inputs and not isinstance(x, Columns) and tokens * x.width <= _MOST_KEPT:
+            self._layer.remember(x, self._rounded)
 
     def _run_exact(self, writers: list[Node]) -> dict[Node | None, Floats]:
         """Gives the exact hidden states that follow each writer."""

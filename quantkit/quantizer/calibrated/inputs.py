@@ -31,7 +31,7 @@ class Input(ABC):
 
     def __init__(self, names: list[str], watched: list[Watched], workers: Workers, members: int = 1) -> None:
         self.names, self.watched, self.members, self._workers = names, watched, members, workers
-        self.writer: Node | None = None
+        self.writer: graph.Matmul | graph.Experts | None = None
         """The node, if there is one matrix and that adds to the hidden state."""
 
     @abstractmethod

@@ -1,6 +1,6 @@
 """Runs a model one part at a time, over hidden states that the caller keeps: [sequences, tokens, width]."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -32,6 +32,16 @@ Watched = Node | str
 
 def _keep(kept: list[Floats], rows: Floats) -> None:
     kept.append(rows.copy())
+
+
+def _needed(ends: Iterable[Node], known: Collection[Node]) -> set[Node]:
+    """The nodes that `ends` depend on, and themselves, back to those that are `known`."""
+    found, pending = set[Node](), list(ends)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += () if node in known else node.inputs
+    return found
 
 
 class Trial:
@@ -71,6 +81,8 @@ class Layer:
         self.matrices = [name for name in names if name in trial.matrices]
         self.weights: dict[str, Weight] = {}
         """Those in Q8_0, before any was replaced."""
+        self.known: dict[Node, Floats] = {}
+        """Results for the sequences that will be watched, so that runs need not start from the beginning."""
         for name in self.matrices:
             if trial.file.tensors[name].shape[-1] % Q8_0.block_size == 0:
                 parts = workers.map(_in_q8_0, gguf_source(trial.file).pieces(name))
@@ -91,6 +103,13 @@ class Layer:
         for index, (rows,) in enumerate(self.watch(hidden, [self.output], tokens)):
             hidden[index] = rows
 
+    def remember(self, node: Node, hidden: Floats, room: Floats | None = None) -> None:
+        """Make a node `known`. The weights before it must be final."""
+        kept = np.empty((*hidden.shape[:2], node.width), np.float32) if room is None else room
+        for index, (rows,) in enumerate(self.watch(hidden, [node])):
+            kept[index] = rows
+        self.known[node] = kept
+
     def after_first_tokens(self, rows: Floats | Tokens, tokens: Tokens) -> Floats:
         """The layer's output for tokens, or their hidden states, that each start a sequence."""
         return next(self.watch(rows[None], [self.output], tokens[None], openings=1))[0]
@@ -109,12 +128,13 @@ class Layer:
         tokens = self._trial.chunks if tokens is None else tokens
         found: dict[Watched, list[Floats]] = {key: [] for key in watched}
         hidden, names = self.recording.hidden, [key for key in found if isinstance(key, str)]
-        outputs = tuple(node for node in self.recording.nodes if node in found)
-        ends = [*outputs, *(node for node in self.recording.nodes if set(names) & set(node.weights))]
-        needed = {node for end in ends for node in graph.in_order(end)}
-        nodes = [node for node in self.recording.nodes if node in needed]
+        ends = [node for node in self.recording.nodes if node in found or set(names) & set(node.weights)]
+        needed = _needed(ends, self.known)
+        known = {node: rows for node, rows in self.known.items() if node in needed}
+        nodes = [node for node in self.recording.nodes if node in needed and node not in known]
+        outputs = tuple(node for node in nodes if node in found)
         made = [node for node in self.recording.inputs if node in needed or node in found]
-        inputs = tuple(node for node in (hidden, *made) if node and (node is hidden or node in needed))
+        inputs = tuple(x for x in (hidden, *made, *known) if x and (x is hidden or x in needed))
         segment = Segment(inputs, tuple(nodes), outputs, frozenset(graph.logit_nodes(nodes)))
         taps: Taps = {name: partial(_keep, found[name]) for name in names}
         program = self._device.load([segment], taps)
@@ -129,6 +149,7 @@ class Layer:
                 step = first_step(ids) if are_apart else steps.step(ids, first, slice(None))
                 given: dict[Node, Floats] = {node: node.make(step, self._device.weights) for node in made}
                 given |= {hidden: np.array(part, np.float32)} if hidden else {}
+                given |= {node: rows[index, first : first + most] for node, rows in known.items()}
                 for node in given.keys() & found.keys():  # BERT's matrices read `hidden` itself
                     found[node].append(given[node])
                 program.begin(step)

@@ -18,6 +18,7 @@ from quantkit.quantizer.texts.prompts import Chat, all_prompts, prompts_for
 from quantkit.quantizer.texts.writing import Author, Writing
 from quantkit.runtime.generate.batch import Batch
 from quantkit.runtime.options.settings import Settings
+from quantkit.runtime.placement.hardware import Memory
 from quantkit.text.chunks import Corpus
 from quantkit.text.tokenizer import Tokenizer
 from tests.commands import run_cli
@@ -42,9 +43,13 @@ def model(tmp_path_factory):
     return open_gguf(write_llama(tmp_path_factory.mktemp("model") / "m.gguf", layers=1))
 
 
+def no_bars(label):
+    return nullcontext(lambda *_: None)
+
+
 def chunks(file, limit, sources=("auto",), size=SIZE, threads=1, most=None, **options):
     texts, settings = Texts(sources, **options), Settings(threads=threads)
-    found = texts.chunks(file, settings, size, limit, lambda _: nullcontext(lambda *_: None), most)
+    found = texts.chunks(file, settings, size, limit, no_bars, most)
     assert texts.outline(file, settings, size, limit, most).shape == found.shape
     return found
 
@@ -64,7 +69,6 @@ def test_a_chunk_is_the_same_however_it_is_written(model, entries, monkeypatch):
     assert [path.suffix for path in entries.iterdir() if path.suffix != ".lock"] == [".npz"]
     next(entries.glob("*.npz")).unlink()
     monkeypatch.setattr(writer, "CACHE_BYTES", 1)  # one at a time
-    monkeypatch.setattr(writer, "LOADED_BYTES", 1)  # from the file
     np.testing.assert_array_equal(chunks(model, 2, threads=2), whole[:2])
     assert Texts(["auto"]).unwritten(model, Settings(), SIZE, 5) == 3 * SIZE
     np.testing.assert_array_equal(chunks(model, 5), whole)
@@ -85,6 +89,14 @@ def test_the_cache_serves_a_copy_but_no_other_model_and_is_repaired(model, entri
     assert not killed.exists()
     assert (chunks(open_gguf(write_llama(tmp_path / "o", layers=1, seed=1)), 1) != whole[0]).any()
     assert (chunks(model, 1, held_out=True) != whole[0]).any()
+
+
+def test_a_model_that_memory_cannot_hold_is_copied_in_fewer_bits(model, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(writer, "CACHE_BYTES", 0)
+    for room, name, warns in ((10**7, "Q8_0", False), (8 * 10**5, "Q4_0", False), (10**5, "Q4_0", True)):
+        monkeypatch.setattr(writer, "host_memory", lambda _, room=room: Memory("cpu", room))
+        with writer.quick_copy(model, Settings(), tmp_path / name, no_bars) as copy:
+            assert (copy.tensors["blk.0.ffn_up.weight"].type, "very slow" in caplog.text) == (name, warns)
 
 
 def test_a_cache_that_cannot_be_written(model, entries):
@@ -138,8 +150,8 @@ def test_a_document_that_loops_gives_way_to_the_next(model):
 
 def test_recurrent_state_and_no_template(tmp_path):
     file = open_gguf(CASES["lfm2"].write(tmp_path / "m.gguf", metadata={TEMPLATE: None}))
-    settings, bars = Settings(backend="reference"), lambda _: nullcontext(lambda *_: None)
-    text = Tokenizer(file).decode(Texts(["auto"]).chunks(file, settings, 96, 2, bars)[1].tolist())
+    settings = Settings(backend="reference")
+    text = Tokenizer(file).decode(Texts(["auto"]).chunks(file, settings, 96, 2, no_bars)[1].tolist())
     assert "wrong?\n\nAssistant:" in text
 
 

@@ -1,4 +1,4 @@
-"""Runs a model to write many chunks at once, in memory that is bounded whatever its size."""
+"""Runs a model to write many chunks at once, in memory that is bounded whatever its depth."""
 
 import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -24,14 +24,15 @@ from quantkit.runtime.placement.caches import caches_of, page_bytes
 from quantkit.runtime.placement.hardware import gpus_for, host_memory
 
 MOST_SEQUENCES = 64
-CACHE_BYTES = 2 << 30
-"""Of keys, values and recurrent state. A deeper model writes fewer chunks at once."""
-LOADED_BYTES = 3 << 29
-"""Larger weights stay in their file."""
+CACHE_BYTES, _CACHE_WIDTH = 1 << 30, 2048
+"""Of keys, values and recurrent state; more for a wider model. A deeper one writes fewer chunks at once."""
+LOADED_BYTES = 0
 _WORTH_A_COPY = 0.8
 
 
 class _MappedEngine(Engine):
+    """On the CPU its weights stay in their file, which costs little with many rows in a step."""
+
     def new_device(
         self,
         choice: Choice | None = None,
@@ -54,7 +55,7 @@ def quick_copy(file: GGUFFile, settings: Settings, path: Path, bars: ProgressBar
     for recipe in ("Q8_0", "Q4_0"):
         selection = Selection(RECIPES[recipe])
         size = sum(choice.nbytes for choice in selection.choose(file))
-        if min(size, _bytes_of(file)) <= max(room, LOADED_BYTES):
+        if min(size, _bytes_of(file)) <= max(room, CACHE_BYTES):
             break
     else:
         logging.getLogger("quantkit").warning(
@@ -71,19 +72,25 @@ def quick_copy(file: GGUFFile, settings: Settings, path: Path, bars: ProgressBar
         yield file
 
 
+def at_once(engine: Engine, chunks: int, tokens: int) -> tuple[int, int]:
+    """How many chunks of so many tokens are written together, and the bytes that each takes."""
+    page = sum(page_bytes(cache, Capacity(1)) for cache in caches_of(engine.recording.nodes))
+    each = page * pages_for(tokens) + engine.state_bytes
+    room = CACHE_BYTES * max(engine.architecture.width, _CACHE_WIDTH) // _CACHE_WIDTH
+    rounds = -(-chunks // min(max(room // max(each, 1), 1), MOST_SEQUENCES))
+    return -(-chunks // max(rounds, 1)), each
+
+
 def write(file: GGUFFile, settings: Settings, jobs: Sequence[Writing], step: Callable[[], None]) -> None:
     """Runs the jobs to their end. `step` is called after each of the model's."""
     settings = replace(settings, ctx_checkpoints=0, cache_type_k=None, cache_type_v=None, swa_full=True)
     pages = sorted((pages_for(job.length) for job in jobs), reverse=True)
     with no_notices():  # the context is that of all sequences together, and may pass the trained one
-        one = Engine(file, settings)
-        page = sum(page_bytes(cache, settings.capacity(1)) for cache in caches_of(one.recording.nodes))
-        each = page * sum(pages) // len(pages) + one.state_bytes
-        rounds = -(-len(jobs) // min(max(CACHE_BYTES // each, 1), MOST_SEQUENCES))
-        sequences = -(-len(jobs) // rounds)
+        sequences, _ = at_once(
+            Engine(file, settings), len(jobs), sum(job.length for job in jobs) // len(jobs)
+        )
         context = PAGE * (sum(pages[:sequences]) + 1)
-        kind = _MappedEngine if _bytes_of(file) > LOADED_BYTES else Engine
-        engine = kind(file, replace(settings, context=context, parallel=sequences))
+        engine = _MappedEngine(file, replace(settings, context=context, parallel=sequences))
     batch = Batch(engine, sequences)
     batch.waiting += jobs
     with file.reading():

@@ -12,10 +12,9 @@ from quantkit.quantizer.calibrated.layers import Q8_0, Trial
 from quantkit.quantizer.calibrated.measurement import Measurement
 from quantkit.quantizer.calibrated.rates import Rates, Untimed
 from quantkit.quantizer.selection import Choice
-from quantkit.quantizer.texts.writer import CACHE_BYTES, LOADED_BYTES, MOST_SEQUENCES
+from quantkit.quantizer.texts.writer import at_once
 from quantkit.reference.types import GGMLType
-from quantkit.runtime.cache.step import CPU_ROWS, PAGE
-from quantkit.runtime.placement.caches import caches_of, page_bytes
+from quantkit.runtime.cache.step import CPU_ROWS
 
 _Q8_BYTES = Q8_0.block_bytes / Q8_0.block_size
 _FEW_WEIGHTS, _FEW_TOKENS = 1 << 24, 1 << 12
@@ -101,16 +100,12 @@ class _Forecast:
         return one.columns**3 * self._rates.algebra + 20 * one.columns**2 * self._rates.exponential
 
     def writing(self, chunks: int) -> tuple[float, float]:
-        tokens, engine = chunks * self._trial.chunks.shape[1], self._trial.engine
-        capacity = self._trial.settings.capacity(1)
-        cache = sum(page_bytes(one, capacity) for one in caches_of(engine.recording.nodes)) * tokens / PAGE
-        cache += chunks * engine.state_bytes
-        rows = max(min(chunks, MOST_SEQUENCES, int(chunks * CACHE_BYTES / (cache or 1))), 1)
+        size = self._trial.chunks.shape[1]
+        tokens, (rows, each) = chunks * size, at_once(self._trial.engine, chunks, size)
         sampling = 4 * tokens * self._vocabulary * self._rates.exponential
-        attention = tokens * cache / chunks / 2 * self._rates.reading
+        attention = tokens * each / 2 * self._rates.reading
         seconds = self._loading + self._pass(self._all, tokens, rows) + attention + sampling
-        weights = self._values * _Q8_BYTES
-        return seconds, cache * rows / chunks + weights * (weights <= LOADED_BYTES)
+        return seconds, rows * each
 
     def choosing(self) -> tuple[float, float]:
         matrices = sum(one.matrices for one in self._blocks) / self._trial.layer_count

@@ -68,7 +68,7 @@ def test_a_chunk_is_the_same_however_it_is_written(model, entries, monkeypatch):
     assert (whole.shape, whole.dtype, len(np.unique(whole, axis=0))) == ((5, SIZE), np.int32, 5)
     assert [path.suffix for path in entries.iterdir() if path.suffix != ".lock"] == [".npz"]
     next(entries.glob("*.npz")).unlink()
-    monkeypatch.setattr(writer, "CACHE_BYTES", 1)  # one at a time
+    monkeypatch.setattr(writer, "_CACHE_BYTES", 1)  # one at a time
     np.testing.assert_array_equal(chunks(model, 2, threads=2), whole[:2])
     assert Texts(["auto"]).unwritten(model, Settings(), SIZE, 5) == 3 * SIZE
     np.testing.assert_array_equal(chunks(model, 5), whole)
@@ -92,7 +92,7 @@ def test_the_cache_serves_a_copy_but_no_other_model_and_is_repaired(model, entri
 
 
 def test_a_model_that_memory_cannot_hold_is_copied_in_fewer_bits(model, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(writer, "CACHE_BYTES", 0)
+    monkeypatch.setattr(writer, "_CACHE_BYTES", 0)
     for room, name, warns in ((10**7, "Q8_0", False), (8 * 10**5, "Q4_0", False), (10**5, "Q4_0", True)):
         monkeypatch.setattr(writer, "host_memory", lambda _, room=room: Memory("cpu", room))
         with writer.quick_copy(model, Settings(), tmp_path / name, no_bars) as copy:

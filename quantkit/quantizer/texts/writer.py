@@ -23,10 +23,9 @@ from quantkit.runtime.options.settings import Settings
 from quantkit.runtime.placement.caches import caches_of, page_bytes
 from quantkit.runtime.placement.hardware import gpus_for, host_memory
 
-MOST_SEQUENCES = 64
-CACHE_BYTES, _CACHE_WIDTH = 1 << 30, 2048
+_MOST_SEQUENCES = 64
+_CACHE_BYTES, _CACHE_WIDTH = 1 << 30, 2048
 """Of keys, values and recurrent state; more for a wider model. A deeper one writes fewer chunks at once."""
-LOADED_BYTES = 0
 _WORTH_A_COPY = 0.8
 
 
@@ -51,11 +50,11 @@ def _bytes_of(file: GGUFFile) -> int:
 def quick_copy(file: GGUFFile, settings: Settings, path: Path, bars: ProgressBars) -> Iterator[GGUFFile]:
     """In Q8_0, or in Q4_0 if memory could not hold that, as each step reads every weight. Else itself."""
     with no_notices():
-        room = host_memory(None).capacity + sum(gpu.capacity for gpu in gpus_for(settings)) - CACHE_BYTES
+        room = host_memory(None).capacity + sum(gpu.capacity for gpu in gpus_for(settings)) - _CACHE_BYTES
     for recipe in ("Q8_0", "Q4_0"):
         selection = Selection(RECIPES[recipe])
         size = sum(choice.nbytes for choice in selection.choose(file))
-        if min(size, _bytes_of(file)) <= max(room, CACHE_BYTES):
+        if min(size, _bytes_of(file)) <= max(room, _CACHE_BYTES):
             break
     else:
         logging.getLogger("quantkit").warning(
@@ -76,8 +75,8 @@ def at_once(engine: Engine, chunks: int, tokens: int) -> tuple[int, int]:
     """How many chunks of so many tokens are written together, and the bytes that each takes."""
     page = sum(page_bytes(cache, Capacity(1)) for cache in caches_of(engine.recording.nodes))
     each = page * pages_for(tokens) + engine.state_bytes
-    room = CACHE_BYTES * max(engine.architecture.width, _CACHE_WIDTH) // _CACHE_WIDTH
-    rounds = -(-chunks // min(max(room // max(each, 1), 1), MOST_SEQUENCES))
+    room = _CACHE_BYTES * max(engine.architecture.width, _CACHE_WIDTH) // _CACHE_WIDTH
+    rounds = -(-chunks // min(max(room // max(each, 1), 1), _MOST_SEQUENCES))
     return -(-chunks // max(rounds, 1)), each
 
 

@@ -19,6 +19,8 @@ from tests.quantizer.texts import write_text
 from tests.tiny_models import CASES, write_llama
 
 TOKENS = list(range(3, 40))
+QUICKEST = "--backend", "cpu", "-t", 1
+"""For many tokens in few types, whose kernels other tests need too."""
 
 
 @pytest.fixture(scope="module")
@@ -49,9 +51,7 @@ def divergence(path, base, text):
     """On text that calibration has not seen."""
     other = path.with_name("held-out.txt")
     other.write_text(text.read_text(encoding="utf-8")[-800:], encoding="utf-8")
-    result = run_cli(
-        "perplexity", path, "--base", base, "-f", other, "-c", 64, "--json", "--backend", "reference"
-    )
+    result = run_cli("perplexity", path, "--base", base, "-f", other, "-c", 64, "--json", *QUICKEST)
     return json.loads(result.stdout)["kl_mean"]
 
 
@@ -79,9 +79,9 @@ def interrupt_at(monkeypatch, layer):
 )
 def test_compensation_beats_importance_alone(case, text, out, tmp_path):
     model, plain = CASES[case].write(tmp_path / "model.gguf", types="F16"), tmp_path / "plain.gguf"
-    options = ("--type", "Q4_K_S", "--pure", "--calibration", text, "-c", 64, "--chunks", 24)
-    assert "Weighted error" in quantize(model, out, *options, "--backend", "reference").stdout
-    quantize(model, plain, *options, "--no-compensation", "--backend", "reference")
+    options = ("--type", "Q4_K_S", "--pure", "--calibration", text, "-c", 64, "--chunks", 24, *QUICKEST)
+    assert "Weighted error" in quantize(model, out, *options).stdout
+    quantize(model, plain, *options, "--no-compensation")
     assert (types_of(out), list(out.parent.iterdir())) == (types_of(plain), [out])
     assert divergence(out, model, text) < 0.85 * divergence(plain, model, text)
 

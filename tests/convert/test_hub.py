@@ -76,7 +76,7 @@ def failure(spec):
 
 def test_a_checkpoint_is_downloaded_once_and_then_needs_no_network(hub, disconnect, convert):
     for name in ("consolidated.safetensors", "pytorch_model.bin", "README.md"):
-        (hub.root / REPO / name).touch()
+        (hub.root / REPO / name).write_bytes(b"text")
     path = resolve_model(REPO.lower())
     assert (matrix_type(path), matrix_type(resolve_model(f"{REPO}:f16"))) == ("Q8_0", "F16")
     small = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors.index.json"]

@@ -22,6 +22,7 @@ from tests.tiny_models import CHATML, write_llama
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
 TEXT = " ".join(f"On day {day} the river rose {day * 37 % 101} inches." for day in range(40))
+CALIBRATING = {"--calibration", "--effort", "--target-size", "--target-bpw", "IQ2_M"}
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 
@@ -68,14 +69,11 @@ def with_stand_ins(name, words):
             words[place] = "checkpoint" if name == "convert" else "model.gguf"
     if name == "embed":
         words = ["reranker.gguf" if "--query" in words else "embedder.gguf", *words[1:]]
-    if "--target-size" in words:
-        words[words.index("--target-size") + 1] = "800K"
-    if "--calibration" in words:
-        words += ["--backend", "reference"]  # which spares compiling a product for each type of a mix
-    if name == "imatrix":
-        words += ["-c", "32", "--chunks", "3"]  # or the model would write for long
-    if name == "compare":
-        words += ["-c", "32", "--chunks", "1", "-r", "0", "--backend", "reference"]
+    if "--target-size" in words and words[place := words.index("--target-size") + 1] != "auto":
+        words[place] = "800K"
+    if name == "quantize" and "--imatrix" not in words and CALIBRATING & set(words):
+        # The reference backend spares compiling a product for each type of a mix.
+        words += ["--chunks", "4", "--chunk-size", "16", "--backend", "reference"]
     if "--base" in words:
         words[words.index("--base") + 1] = "model.gguf"
     if "-o" in words and words[words.index("-o") + 1] == "model.gguf":

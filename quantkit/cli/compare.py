@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -138,11 +137,7 @@ def _opened(base: str, specs: Sequence[str], settings: "Settings") -> list["GGUF
         precheck(settings, file)
         (engine := Engine(file, settings)).check_generates()
         if files:
-            check_vocabulary(*first(), engine)
-
-    @cache
-    def first() -> tuple[Engine, Tokenizer]:
-        return Engine(files[0], settings), Tokenizer(files[0])
+            check_vocabulary(Engine(files[0], settings), Tokenizer(files[0]), engine)
 
     for spec in specs:
         with progress_bar("Preparing") as advance:

@@ -74,6 +74,10 @@ def with_stand_ins(name, words):
     if name == "quantize" and "--imatrix" not in words and CALIBRATING & set(words):
         # The reference backend spares compiling a product for each type of a mix.
         words += ["--chunks", "4", "--chunk-size", "16", "--backend", "reference"]
+    if name == "imatrix":
+        words += ["-c", "32", "--chunks", "3"]  # or the model would write for long
+    if name == "compare":
+        words += ["-c", "32", "--chunks", "1", "-r", "0", "--backend", "reference"]
     if "--base" in words:
         words[words.index("--base") + 1] = "model.gguf"
     if "-o" in words and words[words.index("-o") + 1] == "model.gguf":

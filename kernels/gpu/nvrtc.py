@@ -1,7 +1,6 @@
 """Finds the NVRTC from pip that serves a card and its driver, and compiles with it."""
 
 import ctypes
-import hashlib
 import logging
 import os
 import re
@@ -28,6 +27,7 @@ _TEGRA = (62, 72, 87, 88, 101, 110)
 _LOG = logging.getLogger("quantkit")
 # Under site-packages/nvidia: CUDA 12 has a folder for each library, and CUDA 13 one for all.
 _PATTERNS = ("*/lib/libnvrtc.so.[0-9]*", "*/bin/**/nvrtc64_*_0.dll")
+_INCLUDE = re.compile(rb'#\s*include\s*"([^"]+)"')
 _OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v")
 
 
@@ -77,13 +77,13 @@ class Nvrtc:
         return f"NVRTC {self.version[0]}.{self.version[1]}"
 
     def compile(self, kernel: Source, architecture: int, *, only_ptx: bool = False) -> Compiled:
-        program, names, texts = c_void_p(), *zip(*_sources(kernel.folder).items(), strict=True)
+        program, headers = c_void_p(), included(kernel.folder, kernel.text())
         # 9.0's own instructions need the suffix, and then the code runs on no other capability.
         suffix = "a" if kernel.name == "wgmma" else ""
         text, target = kernel.text().encode(), f"{'compute' if only_ptx else 'sm'}_{architecture}{suffix}"
         options = _strings(*(option.encode() for option in (f"--gpu-architecture={target}", *self.options)))
         status = self._library.nvrtcCreateProgram(
-            byref(program), text, b"unit.cu", len(names), _strings(*texts), _strings(*names)
+            byref(program), text, b"unit.cu", len(headers), _strings(*headers.values()), _strings(*headers)
         )
         try:
             status = status or self._library.nvrtcCompileProgram(program, len(options), options)
@@ -126,7 +126,7 @@ class Compiler:
             return compiled.ptx if self.only_ptx else compiled.cubin
 
         identity = (
-            _source_digest(kernel.folder),
+            included(kernel.folder, kernel.text()),
             kernel.text(),
             self.nvrtc.version,
             self.architecture,
@@ -269,12 +269,21 @@ def _strings(*texts: bytes) -> "ctypes.Array[c_char_p]":
     return (c_char_p * len(texts))(*texts)
 
 
+def included(folder: Path, text: str) -> dict[bytes, bytes]:
+    """The files that `text` includes, directly or not, under any #if.
+
+    NVRTC is given no others, so none that the cache's key leaves out can change the code. They are handed
+    over in memory, so that the install folder's path may hold any letter.
+    """
+    sources, found, unread = _sources(folder), {}, [text.encode()]
+    while unread:
+        for name in _INCLUDE.findall(unread.pop()):
+            if name in sources and name not in found:
+                found[name] = sources[name]
+                unread.append(sources[name])
+    return found
+
+
 @cache
 def _sources(folder: Path) -> dict[bytes, bytes]:
-    """Handed over in memory, so that the install folder's path may hold any letter."""
-    return {path.name.encode(): path.read_bytes() for path in sorted(folder.glob("*.cu*"))}
-
-
-@cache
-def _source_digest(folder: Path) -> str:
-    return hashlib.sha256(repr(_sources(folder)).encode()).hexdigest()
+    return {path.name.encode(): path.read_bytes() for path in folder.glob("*.cu*")}

@@ -86,5 +86,7 @@ class TritonKernel:
 
 @cache
 def _source_digest() -> str:
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    """Of what the compiler reads: the modules that only choose and launch kernels are left out."""
+    paths = sorted(Path(__file__).parent.glob("*.py"))
+    sources = [path.read_bytes() for path in paths if path.stem not in ("catalog", "products")]
     return hashlib.sha256(repr(sources).encode()).hexdigest()

@@ -258,8 +258,7 @@ def test_a_failure_is_one_line_that_names_the_kernel_and_cause(real):
 def test_the_cache_is_keyed_by_source_options_compiler_and_target(real, tmp_path, monkeypatch):
     monkeypatch.setenv("QUANTKIT_CACHE", str(tmp_path))
     compiler, kernel = nvrtc.Compiler(real, 80, False), splits.REDUCE
-    sources = nvrtc._sources(SOURCES) | {b"common.cuh": nvrtc._sources(SOURCES)[b"common.cuh"] + b"\n"}
-    counts = []
+    sources, counts = dict(nvrtc._sources(SOURCES)), []
 
     def compile(compiler=compiler, kernel=kernel):
         compiler.image(kernel)
@@ -277,6 +276,7 @@ def test_the_cache_is_keyed_by_source_options_compiler_and_target(real, tmp_path
     monkeypatch.setattr(real, "version", (12, 0))
     compile()
     monkeypatch.setattr(nvrtc, "_sources", lambda _: sources)
-    monkeypatch.setattr(nvrtc, "_source_digest", nvrtc._source_digest.__wrapped__)
-    compile()
-    assert counts == [1, 1, 2, 3, 4, 5, 6, 7]
+    for edited in (b"gemm.cu", b"weights.cuh", b"ptx.cuh"):  # it includes the last, through two others
+        sources[edited] += b"\n"
+        compile()
+    assert counts == [1, 1, 2, 3, 4, 5, 6, 6, 6, 7]

@@ -101,11 +101,10 @@ class _Forecast:
 
     def writing(self, chunks: int) -> tuple[float, float]:
         size = self._trial.chunks.shape[1]
-        tokens, (rows, each) = chunks * size, at_once(self._trial.engine, chunks, size)
+        tokens, (rows, cache) = chunks * size, at_once(self._trial.engine, chunks, size)
         sampling = 4 * tokens * self._vocabulary * self._rates.exponential
-        attention = tokens * each / 2 * self._rates.reading
-        seconds = self._loading + self._pass(self._all, tokens, rows) + attention + sampling
-        return seconds, rows * each
+        attention = tokens * cache / 2 * self._rates.reading
+        return self._loading + self._pass(self._all, tokens, rows) + attention + sampling, rows * cache
 
     def choosing(self) -> tuple[float, float]:
         matrices = sum(one.matrices for one in self._blocks) / self._trial.layer_count

@@ -39,10 +39,11 @@ class Choices:
     triton_fill: float = 2
     triton_stages: int = 3
     # Attention takes these as they are: nothing else is tried.
-    token_attention_fill: int = 1
-    token_attention_splits: int = 32
-    prompt_attention_fill: int = 2
-    plain_attention_warps: int = 16
+    token_splits: int = 32
+    """The most parts of a context, when decoding."""
+    prompt_fill: int = 2
+    plain_warps: int = 16
+    """Wanted for each processor, by attention in float32."""
 
     def is_few(self, count: int, experts: int) -> bool:
         """Whether so many tokens, or pairs of token and expert, suit the GEMV."""

@@ -7,8 +7,8 @@ from quantkit.runtime.devices.device import Floats
 
 # What is added to each column's energy, as shares of its own and of the median column's. Each has a constant
 # part, since other texts have other moments, and a part that grows with columns over samples.
-_OWN_DAMPING = (0.15, 0.4)
-_EVEN_DAMPING = (0.3, 1.2)
+_OWN_DAMPING = (0.03, 0.1)
+_EVEN_DAMPING = (0.1, 0.6)
 _DOUBT = 3
 """The samples for each column at which half of a correction is applied."""
 _EXAMPLES = 128
@@ -25,6 +25,16 @@ def per_norm(hidden: Floats) -> Floats:
 def output_error(misses: Floats, hessian: Floats) -> float:
     """The mean square that these changes to a matrix's rows make in its output."""
     return float((misses @ hessian * misses).sum(dtype=np.float64))
+
+
+def thinned(factors: Floats, most: int) -> Floats:
+    """Zero for all but `most` samples or fewer. Light ones go first, and those that stay stand for them."""
+    weights = np.square(factors, dtype=np.float64)
+    if len(weights) <= most or not weights.any():
+        return factors
+    chances = np.clip(weights * (most / weights.sum()), _TINY, 1)
+    stays = np.diff(np.floor(np.cumsum(chances)), prepend=0) > 0
+    return np.where(stays, factors / np.sqrt(chances), 0).astype(np.float32)
 
 
 class Sums:

@@ -11,7 +11,7 @@ from quantkit import graph
 from quantkit.graph import Node
 from quantkit.graph.derived import source_of
 from quantkit.quantizer.algebra import Workers
-from quantkit.quantizer.calibrated.hessian import Sums, per_norm
+from quantkit.quantizer.calibrated.hessian import Sums, per_norm, thinned
 from quantkit.quantizer.calibrated.layers import Layer, Tokens, Watched
 from quantkit.runtime.devices.device import Floats
 from quantkit.runtime.devices.reference.experts import route
@@ -19,6 +19,8 @@ from quantkit.runtime.devices.reference.experts import route
 _BATCH_TOKENS = 2048
 _PRIOR = 0.5
 """The samples, for each column, that the moments of all tokens count as in an expert's."""
+_ENOUGH, _ENOUGH_TO_CORRECT = 4, 16
+"""The most samples, for each column, that an expert's moments are made of."""
 
 
 def _per_larger_norm(hidden: Floats, goal: Floats | None) -> Floats:
@@ -108,9 +110,12 @@ class _Experts(Input):
 
     def sums(self, member: int) -> Sums:
         sums, parts = Sums(self._columns), []
-        for number, (chosen, x, factors, gaps) in enumerate(self._batches, 1):
-            tokens, ranks = np.nonzero(chosen == member)
-            part = [x[tokens, ranks % x.shape[1]], factors[tokens, ranks, None]]
+        own = [factors[chosen == member] for chosen, _, factors, _ in self._batches]
+        most = (_ENOUGH_TO_CORRECT if self.writer else _ENOUGH) * self._columns
+        own = np.split(thinned(np.concatenate(own), most), np.cumsum(list(map(len, own[:-1])), dtype=int))
+        for number, ((chosen, x, _, gaps), factors) in enumerate(zip(self._batches, own, strict=True), 1):
+            tokens, ranks = np.argwhere(chosen == member)[factors != 0].T
+            part = [x[tokens, ranks % x.shape[1]], factors[factors != 0, None]]
             parts.append(part if gaps is None else [*part, gaps[tokens]])
             # Enough at a time for quick products, but not all: each thread has its own copy.
             if sum(len(part[0]) for part in parts) >= (_BATCH_TOKENS if number < len(self._batches) else 1):

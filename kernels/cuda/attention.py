@@ -31,8 +31,6 @@ SHORT_CONTEXT = 256
 MAX_HEAD_SIZE = 2048
 
 _TOKEN_POSITIONS = 16 * TOKEN_THREADS // 32  # that a block of attend_token takes at a time
-_MOST_TOKEN_SPLITS = 32
-_WARPS_PER_PROCESSOR = 16
 
 
 @dataclass(frozen=True)
@@ -132,7 +130,7 @@ def _attend_token(
     assert out.floats.buffer.address % 16 == out.floats.stride % 4 == 0
     heads, queries = layer.heads, dict(kernel.constants)["queries"]
     units = out.rows * heads.kv_heads * blocks_for(heads.group, queries)
-    splits = _splits(heads, places, min(gpu.processors // units, _MOST_TOKEN_SPLITS), _TOKEN_POSITIONS)
+    splits = _splits(heads, places, min(gpu.processors // units, gpu.choices.token_splits), _TOKEN_POSITIONS)
     partial = workspace.take(4 * units * queries * splits * (heads.value_size + 4))[0] if splits > 1 else None
     layout = (*_sight(layer, places), splits)
     return Launch(kernel, units * splits, *strided(out.floats), partial, places.arrivals, *sources, *layout)
@@ -153,10 +151,11 @@ def _attend_blocks(
     units = places.block_count * parts * heads.kv_heads
     if prompt:
         units *= blocks_for(heads.value_size, constants["slice"])
-        splits = _splits(heads, places, min(2 * gpu.processors // units, MOST_SPLITS), SHORT_CONTEXT // 2)
+        wanted = min(gpu.choices.prompt_fill * gpu.processors // units, MOST_SPLITS)
+        splits = _splits(heads, places, wanted, SHORT_CONTEXT // 2)
         blocks = units * splits
     else:
-        wanted = min(_WARPS_PER_PROCESSOR * gpu.processors // units, MOST_SPLITS)
+        wanted = min(gpu.choices.plain_warps * gpu.processors // units, MOST_SPLITS)
         splits = max(1, min(wanted, blocks_for(_seen(heads, places), 32)))
         blocks = blocks_for(units * splits, THREADS // 32)
     # Only merge pads a row of quantized activations.

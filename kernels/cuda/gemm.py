@@ -13,8 +13,6 @@ from quantkit.kernels.gpu.paths import FastPath
 from quantkit.reference.types import GGMLType
 
 WGMMA_BATCHES = (64, 128, 256)
-WGMMA_FROM = 33
-"""Tokens."""
 
 _BAND_ROWS = 128
 _16_BIT_FORMATS = {"F16": ("f16", 70), "F8_E4M3": ("f16", 70), "BF16": ("bf16", 80)}
@@ -52,10 +50,10 @@ def has_wgmma(ggml_type: GGMLType, architecture: int) -> bool:
     return architecture == 90 and ggml_type.name not in ("F16", "F32")
 
 
-def wgmma_kernel(ggml_type: GGMLType, batch: int) -> CudaKernel:
+def wgmma_kernel(ggml_type: GGMLType, batch: int, most_stages: int = 8) -> CudaKernel:
     """The sums of the largest batch leave registers for only one warpgroup to fill the stages."""
     fillers = 2 if batch < 256 and span_values(ggml_type) > 64 else 1
-    shared = _WGMMA_STAGES[batch] * 128 * (_BAND_ROWS + batch) + 1024
+    shared = min(_WGMMA_STAGES[batch], most_stages) * 128 * (_BAND_ROWS + batch) + 1024
     return CudaKernel.of("wgmma", 128 * (2 + fillers), ggml_type, tokens=batch, dynamic_shared=shared)
 
 
@@ -66,7 +64,7 @@ def takes_wgmma(gpu: Gpu, shape: Shape, tokens: int) -> bool:
         and has_wgmma(shape.ggml_type, gpu.architecture)
         and FastPath.WGMMA not in gpu.avoided
         and shape.experts == 1
-        and tokens >= WGMMA_FROM
+        and tokens >= gpu.choices.wgmma_tokens
     )
 
 
@@ -76,12 +74,14 @@ def input_format(gpu: Gpu, shape: Shape, tokens: int) -> str:
 
 def _mma_batch(gpu: Gpu, shape: Shape, tokens: int) -> int:
     small, large = mma_batches(shape.ggml_type, gpu.architecture)
-    return large if 2 * tokens > large else small
+    return min(gpu.choices.gemm_batch, large) or (large if 2 * tokens > large else small)
 
 
 def mma_schedule(gpu: Gpu, shape: Shape, batch: int, batches: int) -> Schedule:
     blocks = batches * blocks_for(shape.rows, _BAND_ROWS)
-    splits = splits_for(shape, blocks, (4 if batch <= 16 else 2) * gpu.processors)
+    splits = splits_for(
+        shape, blocks, int((2 if batch <= 16 else 1) * gpu.choices.gemm_fill * gpu.processors)
+    )
     return Schedule(mma_kernel(shape.ggml_type, batch, gpu.architecture), batch, splits)
 
 
@@ -95,9 +95,11 @@ def wgmma_schedule(gpu: Gpu, shape: Shape, tokens: int) -> Schedule:
         adding = 4000 + splits * tokens * shape.rows / 400 if splits > 1 else 0
         return blocks_for(units, gpu.processors) * unit + adding
 
-    choices = [(batch, splits + 1) for batch in WGMMA_BATCHES for splits in range(splits_for(shape, 1, 8))]
-    batch, splits = min(choices, key=cycles)
-    return Schedule(wgmma_kernel(shape.ggml_type, batch), batch, splits)
+    chosen, most = gpu.choices, splits_for(shape, 1, 8)
+    batches = [chosen.wgmma_batch] if chosen.wgmma_batch else WGMMA_BATCHES
+    counts = [min(chosen.wgmma_splits, most)] if chosen.wgmma_splits else range(1, most + 1)
+    batch, splits = min(((batch, splits) for batch in batches for splits in counts), key=cycles)
+    return Schedule(wgmma_kernel(shape.ggml_type, batch, chosen.wgmma_stages), batch, splits)
 
 
 def launches(

@@ -32,10 +32,10 @@ def kernel_for(ggml_type: GGMLType, tokens: int) -> CudaKernel:
 def schedule(gpu: Gpu, shape: Shape, tokens: int, pairs: int, may_split: bool) -> Schedule:
     kernel = kernel_for(shape.ggml_type, tokens)
     blocks = pairs * shape.tiles
-    splits = splits_for(shape, blocks, gpu.processors // 2) if may_split else 1
+    splits = splits_for(shape, blocks, int(gpu.choices.gemv_fill * gpu.processors)) if may_split else 1
     spans = blocks_for(shape.spans, splits)
     most = max(2, kernel.threads // 32 // blocks_for(blocks * splits, gpu.processors))
-    return Schedule(kernel, blocks_for(spans, blocks_for(spans, most)), splits)
+    return Schedule(kernel, blocks_for(spans, blocks_for(spans, min(most, gpu.choices.gemv_warps))), splits)
 
 
 def launches(

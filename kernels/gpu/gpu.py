@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from quantkit.errors import DeviceError, DeviceMemoryError
 from quantkit.kernels.gpu import nvrtc
+from quantkit.kernels.gpu.choices import Choices, defaults
 from quantkit.kernels.gpu.driver import Constant, Driver, DriverCallError, LaunchAttribute, LaunchConfig
 from quantkit.kernels.gpu.launch import ALIGNMENT, Binary, Buffer, Kernel, Launch, blocks_for
 from quantkit.kernels.gpu.paths import FastPath
@@ -30,7 +31,7 @@ _capturing_threads: set[int] = set()
 class Gpu:
     """Work is queued in order on one stream. `with gpu:` keeps other threads out, and may be nested."""
 
-    __slots__ = ("__dict__", "__weakref__", "avoided", "processors")  # a variant has its own last two
+    __slots__ = ("__dict__", "__weakref__", "_choices", "avoided", "processors")  # a variant has its own
 
     def __init__(self, driver: Driver, ordinal: int) -> None:
         if not 0 <= ordinal < driver.device_count:
@@ -55,14 +56,25 @@ class Gpu:
         self._process = os.getpid()
         self.overlaps_kernels = driver.cuda_version >= _FIRST_DRIVER_TO_CAPTURE_OVERLAP
         self.avoided: frozenset[FastPath] = frozenset()
+        self._choices: Choices | None = None
 
-    def variant(self, avoided: frozenset[FastPath] | None = None, processors: int | None = None) -> "Gpu":
+    def variant(
+        self,
+        avoided: frozenset[FastPath] | None = None,
+        processors: int | None = None,
+        choices: Choices | None = None,
+    ) -> "Gpu":
         """The same card, stream and memory, for which kernels are chosen otherwise."""
         other = object.__new__(Gpu)
         other.__dict__ = self.__dict__
         other.avoided = self.avoided if avoided is None else avoided
         other.processors = processors or self.processors
+        other._choices = choices or self._choices
         return other
+
+    @property
+    def choices(self) -> Choices:
+        return self._choices or defaults(self.architecture)
 
     @cached_property
     def identity(self) -> tuple[object, ...]:

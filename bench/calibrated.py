@@ -1,7 +1,8 @@
-"""KL divergence against file size: `quantize --calibration` beside llama-quantize with importance."""
+"""KL divergence against file size: `quantize --target-size` beside llama-quantize with importance."""
 
+import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,14 @@ import click
 
 from bench.common import COUNT, FILE, QUANTKIT, plot_option, print_table, threads_option
 from bench.peer import Figures, Peer, programs_option, results_option, shown, state
+from quantkit.checks import EFFORTS
 
 _PEER = "llama-quantize"
-# For each method: whether it chooses the types, and whether it compensates errors.
-_METHODS = {"both": (True, True), "types": (True, False), "rounding": (False, True)}
 _LABELS = {
     _PEER: "llama-quantize with importance",
-    "rounding": "quantkit, compensated rounding alone",
-    "types": "quantkit, chosen types alone",
-    "both": "quantkit, both",
+    "low": "quantkit, low effort",
+    "medium": "quantkit, default",
+    "high": "quantkit, high effort",
 }
 
 
@@ -39,28 +39,31 @@ class Comparison:
     calibration_chunks: int
     texts: Sequence[Path]
     chunks: int
-    methods: Sequence[str]
+    efforts: Sequence[str]
     again: bool
 
     def points(self, model: Path, recipe: str) -> Iterator[Point]:
         """The peer's comes first, and its time includes llama-imatrix."""
         importance, measuring = self.peer.importance(model, self.calibration, self.calibration_chunks)
         theirs, rounding = self.peer.quantized(model, recipe, importance)
-        cost = {kind: measuring[kind] + rounding[kind] for kind in ("wall", "cpu")}
-        cost |= {"memory": max(measuring["memory"], rounding["memory"]), "said": ""}
-        yield self._scored(model, recipe, _PEER, theirs, cost)
-        for method in self.methods:
-            sized, compensated = _METHODS[method]
-            options = ["--target-size", theirs.stat().st_size] if sized else ["--type", recipe]
-            options += [] if compensated else ["--no-compensation"]
-            yield self._scored(model, recipe, method, *self._ours(model, options))
+        yield self._scored(model, recipe, _PEER, theirs, _in_turn(measuring, rounding))
+        for effort in self.efforts:
+            yield self._scored(model, recipe, effort, *self._ours(model, theirs.stat().st_size, effort))
 
-    def _ours(self, model: Path, options: Sequence[object]) -> tuple[Path, Figures]:
-        options = [*options, "--calibration", self.calibration, "--chunks", self.calibration_chunks]
-        target = self.peer.folder / f"ours-{state(model, *options)}.gguf"
-        command = [*QUANTKIT, "quantize", model, "-o", target, "-t", self.peer.threads, "--device", "cpu"]
+    def _ours(self, model: Path, size: int, effort: str) -> tuple[Path, Figures]:
+        """High effort is the default and then tuning, so it starts from the default's file."""
+        target = self.peer.folder / f"ours-{state(model, size, effort, self.calibration_chunks)}.gguf"
+        options = ["--chunks", self.calibration_chunks, "-t", self.peer.threads]
+        if effort == "high":
+            untuned, before = replace(self, again=False)._ours(model, size, "medium")
+            command = [sys.executable, "-m", "bench.tuning", model, untuned, target]
+            return target, _in_turn(before, self._timed([*command, *options], target))
+        command = [*QUANTKIT, "quantize", model, "-o", target, "--target-size", size, "--effort", effort]
+        return target, self._timed([*command, *options, "--device", "cpu"], target)
+
+    def _timed(self, command: Sequence[object], target: Path) -> Figures:
         cache = str(self.peer.folder / "cache")  # so that the first run pays for all that it needs
-        return target, self.peer.timed([*command, *options], target, self.again, QUANTKIT_CACHE=cache)
+        return self.peer.timed(command, target, self.again, QUANTKIT_CACHE=cache)
 
     def _scored(self, model: Path, recipe: str, method: str, file: Path, cost: Figures) -> Point:
         found = [self.peer.divergence(file, model, text, self.chunks) for text in self.texts]
@@ -68,11 +71,17 @@ class Comparison:
         return Point(model.stem, recipe, method, file.stat().st_size, cost, found)
 
 
+def _in_turn(first: Figures, second: Figures) -> Figures:
+    cost = {kind: first[kind] + second[kind] for kind in ("wall", "cpu", "said")}
+    return cost | {"memory": max(first["memory"], second["memory"])}
+
+
 def _row(point: Point, peer: Point) -> list[object]:
     row: list[object] = [point.model, point.recipe, point.method, f"{point.size / 1e6:,.1f}"]
     for own, other in zip(point.divergences, peer.divergences, strict=True):
         compares = own and other and point is not peer
         row += [shown(own), f"{100 * (own['kl'] / other['kl'] - 1):+.0f} %" if compares else ""]
+        row += [f"{max(own['chunks']):.4f}" if own else ""]
     mark = "*" if "measured before" in point.cost["said"] else ""
     seconds = [f"{point.cost[kind]:.0f}{mark}" for kind in ("wall", "cpu")]
     return [*row, *seconds, f"{point.cost['memory'] / 1e9:.2f}"]
@@ -86,11 +95,11 @@ def _plot(points: Sequence[Point], texts: Sequence[Path], path: Path) -> None:
     figure = Figure(figsize=(4.5 * len(texts), 3.2 * len(models) + 0.5), layout="constrained")
     for model, row in zip(models, figure.subplots(len(models), len(texts), squeeze=False), strict=True):
         for index, (text, axes) in enumerate(zip(texts, row, strict=True)):
-            for (method, label), marker in zip(_LABELS.items(), "s^vo", strict=True):
+            for (method, label), marker in zip(_LABELS.items(), "s^ov", strict=True):
                 own = [p for p in points if (p.model, p.method) == (model, method) and p.divergences[index]]
                 if pairs := sorted((p.size / 1e6, p.divergences[index]["kl"]) for p in own):
                     axes.plot(*zip(*pairs, strict=True), marker=marker, label=label)
-            axes.set(title=f"{model}, {text.name}", xlabel="File size, MB", ylabel="Mean KL divergence")
+            axes.set(title=f"{model}, {text.stem}", xlabel="File size, MB", ylabel="Mean KL divergence")
             axes.set_yscale("log")
             axes.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
             axes.yaxis.set_major_formatter("{x:g}")
@@ -110,11 +119,11 @@ def _plot(points: Sequence[Point], texts: Sequence[Path], path: Path) -> None:
     help="A 16-bit GGUF file, and the recipes whose sizes to meet, with commas. Repeatable.",
 )
 @programs_option
-@click.option("--calibration", type=FILE, required=True, help="Both sides calibrate on it.")
-@click.option("--calibration-chunks", type=COUNT, default=32, help="Of 512 tokens.")
+@click.option("--calibration", type=FILE, required=True, help="The peer's text. quantkit gets none.")
+@click.option("--calibration-chunks", type=COUNT, default=64, help="Of 512 tokens, on both sides.")
 @click.option("-f", "texts", type=FILE, multiple=True, required=True, help="A text to score on. Repeatable.")
-@click.option("--chunks", type=COUNT, default=16, help="The most of each such text.")
-@click.option("--method", "methods", type=click.Choice(list(_METHODS)), multiple=True, default=list(_METHODS))
+@click.option("--chunks", type=COUNT, default=8, help="The most of each such text.")
+@click.option("--effort", "efforts", type=click.Choice(EFFORTS), multiple=True, default=EFFORTS[1:])
 @plot_option
 @results_option
 @click.option("--again", is_flag=True, help="Make quantkit's files anew, as is needed after a change to it.")
@@ -127,14 +136,19 @@ def main(
     threads: int,
     **options: Any,
 ) -> None:
-    """Compare files of equal size by llama-perplexity. Needs Linux."""
+    """Compare files of equal size by llama-perplexity. Needs Linux.
+
+    A text is plain, or JSON Lines (.jsonl) of `text` and `messages`.
+    """
     results.mkdir(parents=True, exist_ok=True)
     comparison = Comparison(Peer(programs, results.resolve(), threads), **options)
     groups = [list(comparison.points(model, one)) for model, recipes in cases for one in recipes.split(",")]
-    scores = [heading for text in comparison.texts for heading in (f"KL, {text.name}", "Change")]
+    scores = [
+        heading for text in comparison.texts for heading in (f"KL, {text.stem}", "Change", "Worst chunk")
+    ]
     headings = ["Model", "Size of", "Method", "MB", *scores, "Wall, s", "CPU, s", "Memory, GB"]
     print_table(headings, [_row(point, group[0]) for group in groups for point in group])
-    click.echo("\n* With the sensitivities that an earlier run measured.")
+    click.echo("\n* With the text and the sensitivities of an earlier run.")
     if plot:
         _plot([point for group in groups for point in group], comparison.texts, plot)
 

@@ -20,8 +20,8 @@ from quantkit.reference.types import type_named
 from quantkit.runtime.cache.step import OneSequence
 from quantkit.runtime.options.settings import Settings
 from tests.kernels.harness import nmse
+from tests.models.test_hadamard import write_pair
 from tests.tiny_decoders import DECODERS
-from tests.tiny_mixtures import MIXTURES
 from tests.tiny_models import CASES
 
 MODELS = CASES | DECODERS
@@ -92,15 +92,18 @@ def test_every_gradient_matches_finite_differences(tmp_path, name):
     check_by_differences(MODELS[name].write(tmp_path / "model.gguf"))
 
 
-def test_nodes_without_a_rule_are_named(tmp_path):
-    assert "SparseAttention" in lacking_rules(trial_of(MIXTURES["glm-dsa"].write(tmp_path / "model.gguf")))
+def test_a_rotated_model_has_the_gradients_of_the_plain_one(tmp_path):
+    paths = write_pair(tmp_path, CASES["qwen35moe"].but({"expert_used_count": 4}), block=128)
+    want, got = (gradients_of(trial_of(path), tmp_path) for path in paths)
+    assert nmse(got, want) < 1e-8
 
 
 def gradients_of(trial, folder, in_q8_0=(), threads=1, tape_bytes=0):
     found = {}
 
     def see(product):
-        found[product.weight, product.member, product.chunk] = product.gradient.copy()
+        if product.x is not None:
+            found[product.weight, product.member, product.chunk] = product.gradient.copy()
 
     with started_workers(threads) as workers:
         network = Network(trial, Matrices(Weights(trial.file), workers, threads, in_q8_0), folder, tape_bytes)

@@ -45,11 +45,11 @@ class Matrices:
         workers: Workers,
         threads: int,
         in_q8_0: Container[str] = (),
-        folder: Path | None = None,
+        lasting: tuple[Weights, Path] | None = None,
     ) -> None:
-        """With a folder, transposes are made once and kept there, whatever becomes of the weights."""
+        """With `lasting`, transposes are made once, from those weights, and kept in that folder."""
         self.weights, self.workers, self._threads = weights, workers, threads
-        self._in_q8_0, self._folder = in_q8_0, folder
+        self._in_q8_0, (self._originals, self._folder) = in_q8_0, lasting or (weights, None)
         self._packed: dict[str, Matrix] = {}
         self._transposed: dict[str, Matrix] = {}
 
@@ -76,7 +76,7 @@ class Matrices:
         if not self._is_packed(name):
             return self._in_floats(name, gradient, counts, transposed=True)
         if name not in self._transposed:
-            self._transposed[name] = self._transpose(self.weights.read(name), len(counts))
+            self._transposed[name] = self._transpose(self._originals.read(name), len(counts))
         if padding := -gradient.shape[1] % GROUP:
             gradient = np.pad(gradient, ((0, 0), (0, padding)))
         return self._in_int8(self._transposed[name], gradient, counts, None)

@@ -1,4 +1,4 @@
-"""One GPU: its memory, one stream, loaded kernels and graphs."""
+"""One GPU: its memory, streams, loaded kernels and graphs."""
 
 import ctypes
 import os
@@ -47,6 +47,7 @@ class Gpu:
         major = self._attribute(Constant.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
         self.capability = 10 * major + self._attribute(Constant.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
         self.processors = self._attribute(Constant.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
+        self.l2_bytes = self._attribute(Constant.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)
         opt_in = self._attribute(Constant.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
         self.shared_limit = max(opt_in, _DEFAULT_SHARED_BYTES)  # cards before Volta have no opt-in
         self._lock, self._depth = threading.RLock(), 0
@@ -106,8 +107,18 @@ class Gpu:
         return context
 
     @cached_property
-    def _stream(self) -> int:
-        stream: int = self.driver.get(c_void_p, "cuStreamCreate", Constant.CU_STREAM_NON_BLOCKING)
+    def stream(self) -> int:
+        return self._new_stream()
+
+    @cached_property
+    def copy_stream(self) -> int:
+        """For copies that overlap kernels. Only the events of `streams.py` order the two."""
+        _ = self.stream  # which profilers then list first
+        return self._new_stream()
+
+    def _new_stream(self) -> int:
+        with self:
+            stream: int = self.driver.get(c_void_p, "cuStreamCreate", Constant.CU_STREAM_NON_BLOCKING)
         return stream
 
     @cached_property
@@ -152,7 +163,7 @@ class Gpu:
             self._depth -= 1
             self._lock.release()
 
-    def _free_with(self, owner: object, function: str, handle: int) -> None:
+    def free_with(self, owner: object, function: str, handle: int) -> None:
         weakref.finalize(owner, self._discard, function, handle).atexit = False
 
     def _discard(self, function: str, handle: int) -> None:
@@ -196,12 +207,12 @@ class Gpu:
                 buffer = Buffer(self.driver.get(c_uint64, "cuMemAlloc_v2", max(size, 1)), size)
             except DeviceMemoryError as error:
                 raise self.out_of_memory(purpose, size) from error
-        self._free_with(buffer, "cuMemFree_v2", buffer.address)
+        self.free_with(buffer, "cuMemFree_v2", buffer.address)
         return buffer
 
     def zero(self, buffer: Buffer) -> None:
         with self:
-            self.driver.call("cuMemsetD8Async", buffer.address, 0, buffer.size, self._stream)
+            self.driver.call("cuMemsetD8Async", buffer.address, 0, buffer.size, self.stream)
 
     def upload(self, array: NDArray[Any], into: Buffer | None = None) -> Buffer:
         """The array has been read when this returns."""
@@ -214,7 +225,7 @@ class Gpu:
                 view[:] = array.reshape(-1).view(np.uint8)
             else:
                 address = array.ctypes.data
-            self.driver.call("cuMemcpyHtoDAsync_v2", buffer.address, address, array.nbytes, self._stream)
+            self.driver.call("cuMemcpyHtoDAsync_v2", buffer.address, address, array.nbytes, self.stream)
             if not is_small:
                 self.synchronize()  # it may belong to a pinned tensor
         return buffer
@@ -226,7 +237,7 @@ class Gpu:
             is_small = 0 < array.nbytes <= _PINNED_BYTES // 2
             address, view = self._take_pinned(array.nbytes) if is_small else (array.ctypes.data, None)
             if array.size:
-                self.driver.call("cuMemcpyDtoHAsync_v2", address, buffer.address, array.nbytes, self._stream)
+                self.driver.call("cuMemcpyDtoHAsync_v2", address, buffer.address, array.nbytes, self.stream)
             self.synchronize()
             if view is not None:
                 array.reshape(-1).view(np.uint8)[:] = view
@@ -235,13 +246,11 @@ class Gpu:
     def copy(self, target: Buffer, source: Buffer) -> None:
         assert source.size <= target.size
         with self:
-            self.driver.call(
-                "cuMemcpyDtoDAsync_v2", target.address, source.address, source.size, self._stream
-            )
+            self.driver.call("cuMemcpyDtoDAsync_v2", target.address, source.address, source.size, self.stream)
 
     def synchronize(self) -> None:
         with self:
-            self.driver.call("cuStreamSynchronize", self._stream)
+            self.driver.call("cuStreamSynchronize", self.stream)
             self._pinned_in_use = 0
 
     def load(self, kernel: Kernel) -> tuple[int, Binary]:
@@ -275,10 +284,10 @@ class Gpu:
                 shape = (launch.blocks, 1, 1, launch.threads or binary.threads, 1, 1, binary.shared_bytes)
                 parameters = launch.parameters(binary.hidden_parameters)
                 if may_overlap and binary.uses_pdl:
-                    config = LaunchConfig(*shape, self._stream, ctypes.pointer(_START_EARLY), 1)
+                    config = LaunchConfig(*shape, self.stream, ctypes.pointer(_START_EARLY), 1)
                     self.driver.call("cuLaunchKernelEx", byref(config), function, parameters, None)
                 else:
-                    self.driver.call("cuLaunchKernel", function, *shape, self._stream, parameters, None)
+                    self.driver.call("cuLaunchKernel", function, *shape, self.stream, parameters, None)
                 may_overlap = overlaps
 
     def load_all(self, launches: Iterable[Launch]) -> None:
@@ -290,7 +299,7 @@ class Gpu:
             self.load_all(launches)
             recorded = self._record(launches)
             graph = Graph(self.driver.get(c_void_p, "cuGraphInstantiateWithFlags", recorded, 0), launches)
-        self._free_with(graph, "cuGraphExecDestroy", graph.handle)
+        self.free_with(graph, "cuGraphExecDestroy", graph.handle)
         return graph
 
     def _record(self, launches: Sequence[Launch]) -> c_void_p:
@@ -298,14 +307,14 @@ class Gpu:
         recorded, mode = c_void_p(), Constant.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         _capturing_threads.add(threading.get_ident())
         try:
-            self.driver.call("cuStreamBeginCapture_v2", self._stream, mode)
+            self.driver.call("cuStreamBeginCapture_v2", self.stream, mode)
             self.run(launches)
         except BaseException:
             with suppress(DriverCallError):  # a spoiled capture ends with an error that would hide the cause
-                self.driver.call("cuStreamEndCapture", self._stream, byref(recorded))
+                self.driver.call("cuStreamEndCapture", self.stream, byref(recorded))
             raise
         else:
-            self.driver.call("cuStreamEndCapture", self._stream, byref(recorded))
+            self.driver.call("cuStreamEndCapture", self.stream, byref(recorded))
         finally:
             _capturing_threads.discard(threading.get_ident())
             if recorded.value:
@@ -314,7 +323,7 @@ class Gpu:
 
     def replay(self, graph: "Graph") -> None:
         with self:
-            self.driver.call("cuGraphLaunch", graph.handle, self._stream)
+            self.driver.call("cuGraphLaunch", graph.handle, self.stream)
 
 
 class Graph:

@@ -38,7 +38,9 @@ DESCRIBE = r"""
 #define EXPANDED(name) QUOTE(name)
 template <class T> void describe() {
   using Target = std::remove_cv_t<std::remove_pointer_t<T>>;
-  if constexpr (!std::is_pointer_v<T>) {
+  if constexpr (std::is_floating_point_v<T>) {
+    printf("f%zu", sizeof(T));
+  } else if constexpr (!std::is_pointer_v<T>) {
     static_assert(std::is_integral_v<T> || std::is_enum_v<T>);
     printf("%c%zu", std::is_unsigned_v<T> ? 'u' : 'i', sizeof(T));
   } else if constexpr (std::is_void_v<Target> || std::is_class_v<Target> || std::is_same_v<Target, char>) {
@@ -59,6 +61,8 @@ def describe(kind):
         return "address"
     if hasattr(kind, "contents"):
         return "address" if issubclass(kind._type_, ctypes.Structure) else "*" + describe(kind._type_)
+    if kind is ctypes.c_float:
+        return "f4"
     return f"{'u' if kind(-1).value > 0 else 'i'}{ctypes.sizeof(kind)}"
 
 
@@ -342,7 +346,7 @@ def pinned_int(gpu):
 
 @pytest.mark.parametrize("captured", [False, True], ids=["direct", "graph"])
 def test_pinned_copies_happen_in_order_by_the_next_wait(gpu, captured):
-    total, call, stream = counter(gpu), gpu.driver.call, gpu._stream
+    total, call, stream = counter(gpu), gpu.driver.call, gpu.stream
     gpu.load(Add())
     with gpu:
         address, host = pinned_int(gpu)
@@ -371,12 +375,12 @@ def test_misuse_of_pinned_memory_is_reported(gpu):
     with gpu:
         address, host = pinned_int(gpu)
         with pytest.raises(DeviceError, match="INVALID_VALUE"):
-            call("cuMemcpyHtoDAsync_v2", buffer.address, address, 5, gpu._stream)
+            call("cuMemcpyHtoDAsync_v2", buffer.address, address, 5, gpu.stream)
         assert "overrun" in emulation.refusals.pop()
         with pytest.raises(DeviceError, match="INVALID_VALUE"):
             call("cuMemFreeHost", address + 1)
         assert "not the start" in emulation.refusals.pop()
-        call("cuMemcpyHtoDAsync_v2", buffer.address, address, 4, gpu._stream)
+        call("cuMemcpyHtoDAsync_v2", buffer.address, address, 4, gpu.stream)
         host.value = 1
         with pytest.raises(DeviceError, match="LAUNCH_FAILED"):
             gpu.synchronize()
@@ -406,7 +410,7 @@ def test_attributes_of_a_launch(emulate, capability, attributes, refusal):
     total, (function, _) = counter(gpu), gpu.load(Add())
     array = (LaunchAttribute * 2)(*(LaunchAttribute(number, 0, (1,)) for number in attributes))
     with gpu:
-        config = LaunchConfig(3, 1, 1, 32, 1, 1, 0, gpu._stream, array, len(attributes))
+        config = LaunchConfig(3, 1, 1, 32, 1, 1, 0, gpu.stream, array, len(attributes))
         parameters = Launch(Add(), 3, total, 5).parameters(0)
         emulation.library.cuLaunchKernelEx(ctypes.byref(config), function, parameters, None)
     assert value_of(gpu, total) == (0 if refusal else 15)
@@ -432,9 +436,9 @@ def test_the_fake_driver_refuses_what_the_documentation_forbids(emulate):
     with gpu:
         assert refused("cuMemAlloc_v2", out, 0) == Result.INVALID_VALUE
         assert refused("cuMemFree_v2", buffer.address + 1) == Result.INVALID_VALUE
-        assert refused("cuMemcpyDtoHAsync_v2", host, buffer.address, 5, gpu._stream) == Result.INVALID_VALUE
-        assert refused("cuStreamSynchronize", gpu._stream & 0xFFFFFFFF) == Result.INVALID_HANDLE
-        assert refused("cuStreamSynchronize", other._stream) == Result.INVALID_HANDLE
+        assert refused("cuMemcpyDtoHAsync_v2", host, buffer.address, 5, gpu.stream) == Result.INVALID_VALUE
+        assert refused("cuStreamSynchronize", gpu.stream & 0xFFFFFFFF) == Result.INVALID_HANDLE
+        assert refused("cuStreamSynchronize", other.stream) == Result.INVALID_HANDLE
         assert refused("cuModuleLoadData", ctypes.byref(ctypes.c_void_p()), b"?") == Result.INVALID_IMAGE
         with ThreadPoolExecutor(1) as pool:
             assert pool.submit(refused, "cuMemAlloc_v2", out, 4).result() == Result.INVALID_CONTEXT

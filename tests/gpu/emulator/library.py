@@ -1,7 +1,6 @@
 """A stand-in for NVIDIA's driver library, which refuses what the documentation in cuda.h forbids.
 
-Work is done when it is queued, except that a copy from or to pinned memory, and all that follows it, is put
-off until the host waits. As on a GPU, a launch that faults succeeds, and later calls fail.
+`ordering.py` says when queued work is done. As on a GPU, a launch that faults succeeds, and later calls fail.
 """
 
 import ctypes
@@ -13,9 +12,9 @@ import sys
 import threading
 import traceback
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property, partial
 from types import SimpleNamespace
@@ -27,6 +26,7 @@ from numpy.typing import NDArray
 from quantkit.kernels.gpu.driver import PROTOTYPES
 from tests.gpu.emulator.images import IMAGES, NativeKernel, PythonKernel
 from tests.gpu.emulator.memory import AddressError, Memory
+from tests.gpu.emulator.ordering import Mark, Order, Queue, Work
 from tests.gpu.emulator.process import DeviceProcess, Grid, KernelFaultError
 
 _Out: TypeAlias = Any
@@ -49,6 +49,7 @@ class Result(IntEnum):
     INVALID_HANDLE = 400
     ILLEGAL_STATE = 401
     NOT_FOUND = 500
+    NOT_READY = 600
     ILLEGAL_ADDRESS = 700
     MISALIGNED_ADDRESS = 716
     LAUNCH_FAILED = 719
@@ -64,6 +65,7 @@ _DEFAULT_SHARED_BYTES = 48 << 10
 # The most for one block, from the CUDA C++ Programming Guide's table of compute capabilities.
 _SHARED_KIB = {70: 96, 72: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99}
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
+_DISABLE_TIMING = 2
 _WITHOUT_INIT = ("cuInit", "cuDriverGetVersion", "cuGetErrorName")
 
 
@@ -92,7 +94,7 @@ class Device:
     """It is also its own primary context."""
 
     def __init__(self, ordinal: int) -> None:
-        self.memory = Memory(ordinal)
+        self.memory, self.order = Memory(ordinal), Order()
         self.fault: Result | None = None
         self.unsettled: set[int] = set()
         """The allocations that kernels can write, of those which an overlapping launch may find running."""
@@ -101,16 +103,23 @@ class Device:
     def process(self) -> DeviceProcess:
         return DeviceProcess(self.memory)
 
+    def allocations(self, addresses: Iterable[int]) -> frozenset[int]:
+        starts = set()
+        for address in addresses:
+            with suppress(AddressError):  # null, or freed since a capture
+                starts.add(self.memory.allocation(address)[0])
+        return frozenset(starts)
+
+    def accesses(self, signature: str, slots: list[int]) -> list[frozenset[int]]:
+        """The allocations that a launch can only read, and those that it can write."""
+        pairs = list(zip(signature, slots, strict=False))
+        return [self.allocations(slot for kind, slot in pairs if kind == wanted) for wanted in "pw"]
+
     def guards_for(self, signature: str, slots: list[int], overlaps: bool) -> dict[int, bool]:
         """What a launch may not write before it has waited, and whether it may read it."""
         if not overlaps:
             self.unsettled.clear()
-        readable: set[int] = set()
-        writable: set[int] = set()
-        for kind, slot in zip(signature, slots, strict=True):
-            if kind in "pw":
-                with suppress(AddressError):  # null, or freed since a capture
-                    (writable if kind == "w" else readable).add(self.memory.allocation(slot)[0])
+        readable, writable = self.accesses(signature, slots)
         guards = {start: start not in self.unsettled for start in writable | (readable & self.unsettled)}
         self.unsettled |= writable
         return guards if overlaps else {}
@@ -143,45 +152,35 @@ class _Function(_Owned):
 
 
 @dataclass
-class _PinnedCopy:
-    target: NDArray[np.uint8]
-    source: NDArray[np.uint8]
-    from_host: bool
-
-    def __call__(self) -> None:
-        self.target[:] = self.source
-
-
-@dataclass
 class _Graph(_Owned):
-    work: list[Callable[[], None]] = field(default_factory=list)
+    work: list[Work] = field(default_factory=list)
 
 
 @dataclass
 class _Executable(_Owned):
-    work: list[Callable[[], None]]
+    work: list[Work]
 
 
 @dataclass
 class _Stream(_Owned):
+    queue: Queue
     capture: _Graph | None = None
     capturing_thread: int = 0
     invalidated: bool = False
-    put_off: list[Callable[[], None]] = field(default_factory=list)
-    promised: list[tuple[NDArray[np.uint8], bytes]] = field(default_factory=list)
-    """Pinned memory that `put_off` will read, and what it held when the copy was queued."""
 
-    def submit(self, work: Callable[[], None]) -> None:
+    def submit(self, work: Work) -> None:
         if self.capture:
             self.capture.work.append(work)
-        elif isinstance(work, _PinnedCopy):
-            self.put_off.append(work)
-            if work.from_host:
-                self.promised.append((work.source, work.source.tobytes()))
-        elif self.put_off:
-            self.put_off.append(work)
         else:
-            work()
+            self.queue.submit(work)
+
+
+@dataclass
+class _Event(_Owned):
+    is_timed: bool
+    mark: Mark | None = None
+    seconds: float | None = None
+    """Once its stream has got there."""
 
 
 _O = TypeVar("_O", bound=_Owned)
@@ -215,6 +214,11 @@ class Emulation:
         self.calls: Counter[str] = Counter()
         self.launches: list[Launched] = []
         """Every kernel that has run, directly or from a graph."""
+        self.uploaded_bytes = self.downloaded_bytes = 0
+        """By the copies that the host has asked for. Replays of a graph add none."""
+        self.seconds = 0.0
+        self.cost: Callable[[Launched], float] = lambda launched: 1e-6 * (1 + launched.blocks)
+        """What a launch adds to `seconds`, the clock that events read."""
         self.report = ""
         """About the last fault or refused call."""
         self.refusals: list[str] = []
@@ -340,6 +344,7 @@ class Emulation:
         self._check_ordinal(device)
         known = {
             16: self.processors,
+            38: 1 << 16,
             75: self.capability // 10,
             76: self.capability % 10,
             97: self.shared_limit,
@@ -397,24 +402,30 @@ class Emulation:
         self._unpinned[-1][:] = 0xFF
 
     def cuMemsetD8Async(self, address: int, value: int, size: int, stream: int) -> None:
-        self._queue(stream, partial(self._view(address, size).fill, value))
+        fill = partial(self._view(address, size).fill, value)
+        self._queue(stream, Work(fill, writes=self._current().allocations([address])))
         self._settle(stream)
 
     def cuMemcpyHtoDAsync_v2(self, target: int, source: int, size: int, stream: int) -> None:
-        if self._is_pinned(source, size):
-            self._queue(stream, _PinnedCopy(self._view(target, size), _host(source, size), from_host=True))
-            self._settle(stream)
-        else:
-            self.cuStreamSynchronize(stream)  # a copy of pageable memory may wait
-            self._view(target, size)[:] = _host(source, size)
+        host, written = _host(source, size), self._current().allocations([target])
+        copy = Work(partial(np.copyto, self._view(target, size), host), writes=written, host_source=host)
+        self._copy(stream, replace(copy, bus_bytes=size), self._is_pinned(source, size))
+        self.uploaded_bytes += size
 
     def cuMemcpyDtoHAsync_v2(self, target: int, source: int, size: int, stream: int) -> None:
-        if self._is_pinned(target, size):
-            self._queue(stream, _PinnedCopy(_host(target, size), self._view(source, size), from_host=False))
+        copy = partial(np.copyto, _host(target, size), self._view(source, size))
+        read = self._current().allocations([source])
+        self._copy(stream, Work(copy, reads=read, bus_bytes=size), self._is_pinned(target, size))
+        self.downloaded_bytes += size
+
+    def _copy(self, stream: int, work: Work, is_pinned: bool) -> None:
+        if is_pinned:
+            self._queue(stream, work)
             self._settle(stream)
         else:
+            _require(self._is_first(stream), "pageable memory makes the host wait, and so overlaps nothing")
             self.cuStreamSynchronize(stream)
-            _host(target, size)[:] = self._view(source, size)
+            self._queue(stream, replace(work, bus_bytes=0, host_source=None))
 
     def _is_pinned(self, address: int | None, size: int) -> bool:
         for start, content in self._pinned.items():
@@ -425,7 +436,8 @@ class Emulation:
 
     def cuMemcpyDtoDAsync_v2(self, target: int, source: int, size: int, stream: int) -> None:
         _require(abs(target - source) >= size, "the ranges overlap")
-        self._queue(stream, partial(np.copyto, self._view(target, size), self._view(source, size)))
+        copy = partial(np.copyto, self._view(target, size), self._view(source, size))
+        self._queue(stream, Work(copy, *(self._current().allocations([each]) for each in (source, target))))
         self._settle(stream)
 
     def _view(self, address: int, size: int) -> NDArray[np.uint8]:
@@ -498,9 +510,9 @@ class Emulation:
                 f"{code.kernel} is built for sm_{code.architecture}, and cannot wait for earlier kernels",
             )
             _check_arguments(str(code.kernel), function.module.signature, slots, function.device.memory)
-        self._queue(
-            stream, partial(self._run, function, Grid(blocks, threads, shared_bytes, overlaps), slots)
-        )
+        run = partial(self._run, function, Grid(blocks, threads, shared_bytes, overlaps), slots)
+        reads, writes = function.device.accesses(function.module.signature, slots)
+        self._queue(stream, Work(run, reads, writes, is_kernel=True))
 
     def _run(self, function: _Function, grid: Grid, slots: list[int]) -> None:
         device, code, blocks = function.device, function.module.code, grid.blocks
@@ -508,6 +520,7 @@ class Emulation:
             return
         kernel = code.kernel if isinstance(code, NativeKernel) else code
         self.launches.append(Launched(function.entry, kernel, blocks, tuple(slots), grid.overlaps))
+        self.seconds += self.cost(self.launches[-1])
         try:
             if isinstance(code, NativeKernel):
                 guards = device.guards_for(function.module.signature, slots, grid.overlaps)
@@ -524,22 +537,21 @@ class Emulation:
 
     # Streams and graphs
 
-    def _queue(self, handle: int, work: Callable[[], None]) -> None:
+    def _queue(self, handle: int, work: Work) -> None:
         stream = self._own(handle, _Stream)
         _require(not stream.invalidated, "", Result.STREAM_CAPTURE_INVALIDATED)
         stream.submit(work)
 
     def _settle(self, stream: int) -> None:
         """Kernels overlap only kernels, so all before this point have ended when a later one starts."""
-        self._queue(stream, self._current().unsettled.clear)
+        if self._is_first(stream):
+            self._queue(stream, Work(self._current().unsettled.clear))
+
+    def _is_first(self, stream: int) -> bool:
+        return self._own(stream, _Stream).queue is self._current().order.queues[0]
 
     def _finish(self, stream: _Stream) -> None:
-        put_off, promised, stream.put_off, stream.promised = stream.put_off, stream.promised, [], []
-        if any(source.tobytes() != content for source, content in promised):
-            stream.device.fault = Result.LAUNCH_FAILED
-            self._publish("the host changed pinned memory before it had waited for the copy that reads it.")
-        for work in put_off:
-            work()
+        stream.device.order.host_waits(stream.queue.mark())
         stream.device.unsettled.clear()
 
     def _finish_all(self) -> None:
@@ -547,9 +559,14 @@ class Emulation:
             if stream.device is self._find(self._thread.contexts[-1], Device):
                 self._finish(stream)
 
+    def _spoil(self, device: Device, report: str) -> None:
+        device.fault = Result.LAUNCH_FAILED
+        self._publish(report)
+
     def cuStreamCreate(self, stream: _Out, flags: int) -> None:
         _require(flags in (0, 1), f"{flags} is no stream flag")
-        self._streams.append(_Stream(self._current()))
+        device = self._current()
+        self._streams.append(_Stream(device, Queue(device.order, partial(self._spoil, device))))
         stream[0] = self._handle(self._streams[-1])
 
     def cuStreamSynchronize(self, handle: int) -> None:
@@ -557,6 +574,41 @@ class Emulation:
         self._outside_capture(stream)
         self._finish(stream)
         self._current()  # which reports a fault
+
+    def cuEventCreate(self, event: _Out, flags: int) -> None:
+        _require(flags in (0, _DISABLE_TIMING), f"the flags {flags} are not emulated")
+        event[0] = self._handle(_Event(self._current(), is_timed=not flags))
+
+    def cuEventRecord(self, handle: int, stream: int) -> None:
+        event, found = self._own(handle, _Event), self._own(stream, _Stream)
+        _require(not found.capture, "events in graphs are not emulated")
+        event.seconds = None
+        found.submit(Work(lambda: setattr(event, "seconds", self.seconds)))
+        self._settle(stream)
+        event.mark = found.queue.mark()
+
+    def cuStreamWaitEvent(self, stream: int, handle: int, flags: int) -> None:
+        event, found = self._own(handle, _Event), self._own(stream, _Stream)
+        _require(not flags and not found.capture, "flags, and events in graphs, are not emulated")
+        if event.mark:
+            found.queue.wait(event.mark)
+
+    def cuEventSynchronize(self, handle: int) -> None:
+        if mark := self._own(handle, _Event).mark:
+            self._outside_capture().order.host_waits(mark)
+        self._current()
+
+    def cuEventElapsedTime(self, milliseconds: _Out, first: int, last: int) -> None:
+        start, end = self._own(first, _Event), self._own(last, _Event)
+        for event in (start, end):
+            _require(event.is_timed and event.mark, "it is untimed or unrecorded", Result.INVALID_HANDLE)
+            is_over = event.mark and event.device.order.is_awaited(event.mark)
+            _require(is_over, "the host has not waited for it", Result.NOT_READY)
+        milliseconds[0] = 1000 * ((end.seconds or 0) - (start.seconds or 0))
+
+    def cuEventDestroy_v2(self, event: int) -> None:
+        self._own(event, _Event)
+        del self._objects[event]
 
     def cuStreamBeginCapture_v2(self, handle: int, mode: int) -> None:
         stream = self._own(handle, _Stream)
@@ -581,7 +633,8 @@ class Emulation:
     def cuGraphLaunch(self, executable: int, stream: int) -> None:
         self._outside_capture(self._own(stream, _Stream))
         found, queue = self._own(executable, _Executable), self._own(stream, _Stream)
-        for work in (found.device.unsettled.clear, *found.work, found.device.unsettled.clear):
+        settle = Work(found.device.unsettled.clear)
+        for work in (settle, *found.work, settle):
             queue.submit(work)
 
     def cuGraphDestroy(self, graph: int) -> None:

@@ -1,32 +1,14 @@
 """Sends tokens to their experts and joins the results, without a word to the host."""
 
-from dataclasses import dataclass
-
 from quantkit.errors import UnsupportedError
 from quantkit.kernels.cuda import rowwise
 from quantkit.kernels.cuda.quantized import Output
 from quantkit.kernels.cuda.source import CudaKernel
 from quantkit.kernels.gpu.launch import Buffer, Launch, Rows, blocks_for, strided
-from quantkit.kernels.gpu.matrix import FEW_TOKENS
+from quantkit.reference.router import Router as Router
 
 MAX_EXPERTS = 2048  # what shared memory holds
-
-_PAIRS_PER_EXPERT = 2  # up to this many, reading an expert again costs less than grouping
-
-
-@dataclass(frozen=True)
-class Router:
-    experts: int
-    used: int
-    sigmoid: bool = False
-    """Else softmax."""
-    groups: int = 1
-    groups_used: int = 1
-    normalise: bool = False
-    scale: float = 1.0
-    groups_by_best: bool = False
-    given: bool = False
-    """The logits are the probabilities already."""
+ASSIGN_PAIRS, ADD_PAIRS = CudaKernel("assign_pairs", 128), CudaKernel("add_pairs", 256)
 
 
 def _checked(experts: int) -> int:
@@ -42,7 +24,8 @@ def route_kernel(router: Router) -> CudaKernel:
 
 
 def grouping_kernel(experts: int) -> CudaKernel:
-    return CudaKernel.of("group_pairs", 512, experts=_checked(experts))
+    """Spare experts get no batches, so few kernels serve all counts."""
+    return CudaKernel.of("group_pairs", 512, experts=64 * blocks_for(_checked(experts), 64))
 
 
 def route(
@@ -60,10 +43,6 @@ def route(
         float(router.scale),
     )
     return Launch(route_kernel(router), tokens, ids, weights, *strided(logits), *strided(bias), *options)
-
-
-def is_worth_grouping(pairs: int, expert_count: int) -> bool:
-    return pairs > max(FEW_TOKENS, _PAIRS_PER_EXPERT * expert_count)
 
 
 def batch_limit(pairs: int, expert_count: int, batch: int) -> int:
@@ -91,3 +70,26 @@ def combine(
 ) -> Launch:
     """`biases` has a row for each expert, and goes with the pairs' `ids`."""
     return out.written_by(rowwise.COMBINE, *strided(results), weights, used, *strided(addend), biases, ids)
+
+
+def assign_pairs(
+    ids: Buffer, weights: Buffer, pairs: int, router: Router, slot_of: Buffer, *outputs: Buffer | None
+) -> Launch:
+    """`src/assign_pairs.cu` has the three outputs: choices, slots and places."""
+    blocks = blocks_for(pairs, ASSIGN_PAIRS.threads)
+    return Launch(ASSIGN_PAIRS, blocks, *outputs, ids, weights, slot_of, pairs, router.used, router.experts)
+
+
+def add_pairs(
+    out: Output,
+    addend: Rows | None,
+    results: Rows,
+    places: Buffer,
+    present: range,
+    choices: tuple[Buffer, Buffer, int],
+    biases: Buffer | None,
+) -> Launch:
+    """`combine`, for the pairs whose `places` are `present`. `choices` are ids, weights and their count."""
+    blocks = out.rows * blocks_for(out.width, 4 * ADD_PAIRS.threads)
+    rows = *strided(out.floats), out.width, *strided(addend), *strided(results)
+    return Launch(ADD_PAIRS, blocks, *rows, places, present.start, present.stop, *choices, biases)

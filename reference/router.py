@@ -1,0 +1,26 @@
+"""The choice of experts, which every backend takes as it is stated here."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Router:
+    """How a row's logits choose its experts.
+
+    Probabilities are the softmax or sigmoid of the logits, and scores are those plus a bias. Groups are runs
+    of experts, ranked by the sum of their two best scores. The `used` best scores in the `groups_used` best
+    groups win; ties go to the lower index. An expert's weight is its probability, divided by the winners' sum
+    (at least 2^-14) if `normalise`, times `scale`.
+    """
+
+    experts: int
+    used: int
+    sigmoid: bool = False
+    groups: int = 1
+    groups_used: int = 1
+    normalise: bool = False
+    scale: float = 1.0
+    groups_by_best: bool = False
+    """Groups are ranked by their best score alone."""
+    given: bool = False
+    """The logits are the probabilities already."""

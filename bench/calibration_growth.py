@@ -76,7 +76,7 @@ def row(shaped: Shaped, options: Sequence[str], folder: Path, dry_run: bool) -> 
 @click.command(context_settings={"show_default": True})
 @click.option("--shape", "shapes", type=click.Choice(list(SHAPES)), multiple=True, default=list(SHAPES))
 @click.option("--layers", "depths", type=COUNT, multiple=True, default=[1, 2], help="Repeatable.")
-@click.option("--chunks", type=COUNT, default=4, help="Of 512 tokens, which the model writes.")
+@click.option("--chunks", type=COUNT, default=2, help="Of 512 tokens, which the model writes.")
 @click.option("--vocab", type=click.IntRange(min=300), default=2048, help="The real ones have 151,936.")
 @click.option("--options", default="--type Q4_K_M --calibration auto", help="For `quantkit quantize`.")
 @click.option("--narrow", is_flag=True, help="Shrink the shapes, to try the script.")

@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 from quantkit.convert.target import output_at
 from quantkit.errors import ArgumentError
 from quantkit.format import GGUFFile, open_gguf
+from quantkit.format.report import readable_size
 from quantkit.notices import each_notice_once, no_notices
 from quantkit.quantizer.mix import MIXED, Mix
 from quantkit.quantizer.quantization import Finished, ProgressBars, Quantization, Result
@@ -120,7 +121,7 @@ class Job:
         if not task.goal.fits_machine:
             return targets.meet(task.goal, quantization)
         size = targets.fitting_size(quantization, task.ledger.size(task.inputs))
-        _LOG.info("The largest size that fits is %s MB.", f"{size / 1e6:,.1f}")
+        _LOG.info("The largest size that fits is %s bytes (%s).", f"{size:,}", readable_size(size))
         if not self._request.dry_run:
             task.ledger.note_size(task.inputs, size)
         return targets.of_size(size, quantization)

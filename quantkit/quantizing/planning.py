@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from itertools import starmap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -106,24 +107,24 @@ class Planner:
             if task.save_mix:
                 _check_mix_path(task.save_mix, [*outputs, *header.shards, *task.inputs])
         calibrated = [(task, planned) for task, planned in pending if task.quantization.calibrated]
-        scratch = [
-            self.measurement.scratch_bytes(self._trial, planned, task.quantization.output.path)
-            for task, planned in calibrated
-            if self._trial
-        ]
-        disk = sum(planned.size for _, planned in pending) + max(scratch, default=0)
+        scratch = max(starmap(self._scratch, calibrated), default=0)
+        disk = scratch + sum(planned.size for _, planned in pending)
         if outputs and not self._request.dry_run:
             require_room(outputs[0].parent, disk)
         if calibrated and not self._has_forecast:
             self._announce(calibrated, disk)
         return tasks
 
+    def _scratch(self, task: Task, planned: Result) -> int:
+        assert self._trial
+        return self.measurement.scratch_bytes(self._trial, planned, task.quantization.output.path)
+
     def _announce(self, calibrated: Sequence[tuple[Task, Result]], disk: int) -> None:
         from quantkit.quantizer.calibrated.forecast import forecast
 
         assert self._trial
         self._has_forecast, models = True, [planned.choices for _, planned in calibrated]
-        chooses = any(task.goal.is_target for task, _ in calibrated)
+        chooses = any(self.targets.needs_costs(t.goal, t.quantization) for t, _ in calibrated if self.targets)
         logging.getLogger("quantkit").info(forecast(self.measurement, self._trial, models, chooses, disk))
 
     def _planned(self, task: Task, header: GGUFFile) -> Result:
@@ -139,9 +140,14 @@ class Planner:
         if not self._importance and (request.asks_for_calibration or _needs_importance(task, header)):
             self._trial = self._trial or self.measurement.outline(header)
             quantization = replace(quantization, calibrated=self.measurement.described(self._trial))
-        if goal.is_target:
-            quantization = self._targets_of(header).meet(goal, quantization)
         is_asked = request.asks_for_calibration or self._importance
+        if goal.is_target:
+            targets = self._targets_of(header)
+            quantization = targets.meet(goal, quantization)
+            if not (
+                is_asked or targets.needs_costs(goal, quantization) or _has_coarse_types(quantization, header)
+            ):
+                quantization = replace(quantization, calibrated=None)
         if len(self.tasks) > 1 or goal.fits_machine or not is_asked:
             choices = quantization.selection.choose(header, has_importance=True)
             if not any(choice.uses_importance for choice in choices):
@@ -159,9 +165,16 @@ class Planner:
 
 
 def _needs_importance(task: Task, header: GGUFFile) -> bool:
-    selection = task.quantization.selection
-    if task.goal.is_target or selection.recipe.needs_importance:
-        return True
+    goal = task.goal
+    return (
+        goal.is_target
+        or goal.selection.recipe.needs_importance
+        or _has_coarse_types(task.quantization, header)
+    )
+
+
+def _has_coarse_types(quantization: Quantization, header: GGUFFile) -> bool:
+    selection = quantization.selection
     is_stated = bool(selection.mix or selection.overrides)
     return is_stated and any(choice.needs_importance for choice in selection.choose(header))
 

@@ -29,7 +29,7 @@ _MOST_EXACT_FIRST = ("BF16", "F16", "FP16", "F32", "FP32")
 class Origin:
     """A checkpoint is read as it is, unless MODEL names a QUANT. Construction fetches no weights."""
 
-    def __init__(self, spec: str) -> None:
+    def __init__(self, spec: str | os.PathLike[str]) -> None:
         self.spec = spec
         """What to give `resolve_model` for a file that can run."""
         self._checkpoint: Checkpoint | None = None

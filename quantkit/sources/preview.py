@@ -21,7 +21,7 @@ _CONNECTIONS = 8
 Progress = Callable[[int, int], None]
 
 
-def preview(spec: str, progress: Progress) -> GGUFFile | dict[str, GGUFFile | Error]:
+def preview(spec: str | os.PathLike[str], progress: Progress) -> GGUFFile | dict[str, GGUFFile | Error]:
     """A repository of GGUF files with no QUANT gives each of its models, or why that cannot be read."""
     model = parse_spec(spec)
     if isinstance(location := model.location, str):

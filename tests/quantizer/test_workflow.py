@@ -15,6 +15,7 @@ from quantkit.format import open_gguf
 from quantkit.quantizer.calibrated import forecast, survey
 from quantkit.quantizer.quantization import Quantization
 from quantkit.quantizing.request import Request
+from quantkit.runtime.placement.hardware import Memory
 from tests.commands import run_cli
 from tests.convert.checkpoints import write_checkpoint
 from tests.quantizer.commands import quantize, refusal
@@ -174,6 +175,19 @@ def test_auto_is_the_largest_size_that_plan_finds_room_for(llama, out):
     assert ("full precision" in roomy.stderr, "Estimate" in roomy.stderr) == (True, False)
     assert {tensor.type for tensor in open_gguf(out).tensors.values()} == {"F16", "F32"}
     assert Request(llama, out, target_size="AUTO", context=32768).tokens_in_chunk == 512
+
+
+def test_auto_keeps_its_size_after_an_interruption_though_free_memory_drifts(llama, out, monkeypatch):
+    report = json.loads(run_cli("plan", llama, "-c", 64, "--ram", "1G", "--json").stdout)["devices"][0]
+    free = [report["weight_bytes"] + report["kv_cache_bytes"] + report["work_bytes"] - 300_000]
+    monkeypatch.setattr("quantkit.evaluate.forecast.host_memory", lambda _: Memory("cpu", free[0]))
+    failing_at(monkeypatch, out.name)
+    sizes = []
+    for _ in range(3):  # interrupted, resumed and anew
+        log = run_cli("quantize", llama, "-o", out, "--target-size", "auto", "-c", 64, *LITTLE).stderr
+        sizes.append(re.search(r"fits is ([\d,]+) bytes", log)[1])
+        free[0] += 10_000
+    assert sizes[0] == sizes[1] != sizes[2]
 
 
 def test_high_effort_keeps_the_types_and_is_refused_before_any_work(llama, out):

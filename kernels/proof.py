@@ -6,7 +6,7 @@ Trials run in another process, because a kernel that faults or hangs spoils CUDA
 import logging
 import zlib
 from collections.abc import Callable, Collection
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,7 +23,7 @@ from quantkit.kernels.gpu.gpu import Gpu, open_driver, open_gpu
 from quantkit.kernels.gpu.matrix import GPU_TYPES
 from quantkit.kernels.gpu.paths import FastPath, paths_text
 from quantkit.kernels.trials import DequantizeTrial, MatmulTrial, Trial
-from quantkit.kernels.verdicts import RIGHT, Verdicts
+from quantkit.kernels.verdicts import RIGHT, Verdicts, setting_of
 from quantkit.reference.types import TYPES_BY_NAME, GGMLType
 
 _LOG = logging.getLogger("quantkit")
@@ -170,9 +170,11 @@ class _Examiner:
 
     def _outcome(self, attempt: Callable[[], _Outcome]) -> _Outcome:
         """A card may have no room for a second process, or be set to admit only one."""
-        if not self._runs_here and (worker := self._worker or self._hire()):
+        if not self._runs_here:
+            self._worker = self._worker or worker_on(self._choice)
+        if self._worker:
             try:
-                return worker.run(attempt, timeout=None)
+                return self._worker.run(attempt, timeout=None)
             except CrashError as error:
                 return _Outcome(str(error).removeprefix("It ").rstrip("."), error.is_native, True)
             except DeviceError:
@@ -181,25 +183,28 @@ class _Examiner:
         self._runs_here = True
         return attempt()
 
-    def _hire(self) -> Worker | None:
-        with suppress(Error, OSError):
-            self._worker = Worker()
-            opening = partial(_open_watched, self._choice, _LONGEST_CALL_SECONDS)
-            if self._worker.run(opening) == self._verdicts.setting:
-                return self._worker
-        return None
-
     def _dismiss(self) -> None:
         if self._worker:
             self._worker.close()
             self._worker = None
 
 
+def worker_on(choice: Choice, timeout: float | None = 300) -> Worker | None:
+    """A process that has opened the same card, and ends if the card hangs. None if there can be none."""
+    setting = setting_of(open_gpu(choice.ordinal or 0), choice.backend)
+    with ExitStack() as stack, suppress(Error, OSError):
+        worker = stack.enter_context(closing(Worker()))
+        if worker.run(partial(_open_watched, choice, _LONGEST_CALL_SECONDS), timeout) == setting:
+            stack.pop_all()
+            return worker
+    return None
+
+
 def _open_watched(choice: Choice, seconds: float) -> Any:
     """Gives what the worker's verdicts are about. Compiling may take any time, but no call of the driver."""
     gpu, driver = choice.open_gpu().gpu, open_driver()
     vars(driver)["call"] = watched(driver.call, seconds)
-    return Verdicts(gpu, choice.backend).setting
+    return setting_of(gpu, choice.backend)
 
 
 def _attempt(choice: Choice, trial: Trial, avoided: frozenset[FastPath], seed: int) -> _Outcome:

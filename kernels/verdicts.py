@@ -9,27 +9,24 @@ from pathlib import Path
 from quantkit.files import cache_folder
 from quantkit.kernels.common.cache import unique_name
 from quantkit.kernels.gpu.gpu import Gpu
+from quantkit.kernels.triton import installed_version
 
 RIGHT = "was right"
 
 _END = ".\n"  # a file that lacks it was cut short
 
 
+def setting_of(gpu: Gpu, backend: str) -> tuple[object, ...]:
+    """The card, its driver, the compilers and the kernels."""
+    setting = gpu.identity, gpu.compiler.nvrtc.version, gpu.architecture, _source_digest()
+    return (*setting, installed_version()) if backend == "triton" else setting
+
+
 class Verdicts:
     """A verdict is RIGHT or a finding. The cache holds a folder for each card, and a file for each trial."""
 
     def __init__(self, gpu: Gpu, backend: str) -> None:
-        compiler = gpu.compiler
-        self.setting: tuple[object, ...] = (
-            gpu.identity,
-            compiler.nvrtc.version,
-            compiler.architecture,
-            _source_digest(),
-        )
-        if backend == "triton":
-            from quantkit.kernels.triton import installed_version
-
-            self.setting += (installed_version(),)
+        self.setting = setting_of(gpu, backend)
         self._folder = cache_folder() / "verdicts" / unique_name(backend, self.setting)
         self._known: dict[str, str] = {}
 
@@ -61,7 +58,7 @@ def _source_digest() -> str:
     here = Path(__file__).parent
     paths = [
         path
-        for own in ("trials.py", "gpu/*.py", "cuda/*.py", "cuda/src/*", "triton/*.py")
+        for own in ("trials.py", "gpu/*.py", "cuda/*.py", "cuda/src/*", "triton/*.py", "tuning/*.py")
         for path in here.glob(own)
     ]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()

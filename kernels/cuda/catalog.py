@@ -14,8 +14,7 @@ OPERATIONS = ("dequantize", "gather", "gemv", "gemm", "experts")
 
 
 def kernels_for(ggml_type: GGMLType, operation: str, architecture: int) -> list[CudaKernel]:
-    most = products.most_gemv_tokens(ggml_type, architecture)
-    gemvs = [gemv.kernel_for(ggml_type, tokens) for tokens in gemv.TOKENS if tokens <= most]
+    gemvs = [gemv.kernel_for(ggml_type, tokens) for tokens in gemv.TOKENS]
     gemms = [gemm.mma_kernel(ggml_type, b, architecture) for b in gemm.mma_batches(ggml_type, architecture)]
     wgmma_batches = gemm.WGMMA_BATCHES if gemm.has_wgmma(ggml_type, architecture) else ()
     return {

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from quantkit.kernels.cuda import gemm, gemv, routing
+from quantkit.kernels.cuda import gemm, gemv
 from quantkit.kernels.cuda.source import CudaKernel
 from quantkit.kernels.gpu.gpu import Gpu, Workspace
 from quantkit.kernels.gpu.launch import Buffer, Launch, Rows, blocks_for, strided
@@ -19,15 +19,9 @@ def gather_kernel(ggml_type: GGMLType) -> CudaKernel:
     return CudaKernel("gather", 32, ggml_type)
 
 
-def most_gemv_tokens(ggml_type: GGMLType, architecture: int) -> int:
-    return FEW_TOKENS
-
-
 def fuses(gpu: Gpu, shape: Shape, tokens: int) -> bool:
     """The GEMV does."""
-    if shape.experts > 1:
-        return takes_gemv(gpu.avoided, not routing.is_worth_grouping(tokens, shape.experts))
-    return takes_gemv(gpu.avoided, tokens <= most_gemv_tokens(shape.ggml_type, gpu.architecture))
+    return takes_gemv(gpu.avoided, gpu.choices.is_few(tokens, shape.experts))
 
 
 def input_format(gpu: Gpu, shape: Shape, tokens: int) -> str | None:
@@ -55,7 +49,7 @@ def matmul(
     if not fuses(gpu, matrix.shape, tokens):
         return gemm.launches(gpu, matrix, x, tokens, out, addend, workspace)
     launches = gemv.launches(gpu, matrix, x, min(tokens, FEW_TOKENS), out, addend, workspace)
-    for first in range(FEW_TOKENS, tokens, FEW_TOKENS):  # where the GEMM is avoided
+    for first in range(FEW_TOKENS, tokens, FEW_TOKENS):  # where the GEMM is avoided, or slower
         gate = x.gate and replace(x.gate, floats=x.gate.floats.from_row(first))
         part = replace(x, floats=x.floats and x.floats.from_row(first), gate=gate)
         results = out.from_row(first), addend and addend.from_row(first)

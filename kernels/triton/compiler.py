@@ -54,7 +54,7 @@ def compile_kernel(kernel: TritonKernel, capability: int) -> Compiled:
     options = {
         "num_warps": kernel.threads // 32,
         "maxnreg": kernel.registers,
-        "num_stages": 3,
+        "num_stages": kernel.stages,
         "enable_fp_fusion": True,
         "sanitize_overflow": False,
     }

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from quantkit.errors import DeviceError
 from quantkit.kernels.common.cache import cached_code
+from quantkit.kernels.gpu.choices import Choices
 from quantkit.kernels.gpu.launch import Binary
 from quantkit.kernels.triton import check_installed, check_usable, installed_version
 from quantkit.kernels.triton.layout import BlockLayout
@@ -38,6 +39,8 @@ class TritonKernel:
     constants: tuple[tuple[str, int | str], ...] = ()
     registers: int | None = None
     """Of a thread. Left to choose, the assembler may spill to fit one more block on a processor."""
+    stages: int = Choices.triton_stages
+    """Of a loop's pipeline of loads."""
 
     @classmethod
     def of(

@@ -1,6 +1,6 @@
 """The triton backend's `MatrixKernels`: which kernel serves a shape, and how its work is split."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 from quantkit.kernels.cuda import routing
@@ -49,10 +49,10 @@ def matmul(
     gpu: Gpu, matrix: Matrix, x: Input, tokens: int, out: Rows, addend: Rows | None, workspace: Workspace
 ) -> list[Launch]:
     assert x.floats
-    if not takes_gemv(gpu.avoided, tokens <= FEW_TOKENS):
+    if not takes_gemv(gpu.avoided, gpu.choices.is_few(tokens, 1)):
         return _Product(gpu, matrix, x.floats, tokens, 1, out, addend, workspace).by_gemm(None)
     launches = []
-    for first in range(0, tokens, FEW_TOKENS):  # more than once where the GEMM is avoided
+    for first in range(0, tokens, FEW_TOKENS):  # more than once where the GEMM is avoided, or slower
         inputs = x.floats.from_row(first), min(tokens - first, FEW_TOKENS), 1
         results = out.from_row(first), addend and addend.from_row(first)
         launches += _Product(gpu, matrix, *inputs, *results, workspace).by_gemv(None)
@@ -71,7 +71,7 @@ def expert_matmul(
 ) -> list[Launch]:
     assert x.floats
     product = _Product(gpu, matrix, x.floats, pairs, pairs_per_input, out, None, workspace)
-    is_few = not routing.is_worth_grouping(pairs, matrix.shape.experts)
+    is_few = gpu.choices.is_few(pairs, matrix.shape.experts)
     return product.by_gemv(experts) if takes_gemv(gpu.avoided, is_few) else product.by_gemm(experts)
 
 
@@ -96,7 +96,7 @@ class _Product:
         blocks = shape.tiles * blocks_for(self.tokens, batch)
         splits, split_chunks = self._split(blocks, step=kernel.threads)
         parts = blocks_for(shape.columns, PART_VALUES)
-        in_place = _is_aligned(self.x) and shape.columns % PART_VALUES == 0
+        in_place = is_aligned(self.x) and shape.columns % PART_VALUES == 0
         staged, partials = self.workspace.take(
             0 if in_place else self._inputs * self._row_bytes("fp32"),
             0 if splits == 1 else 4 * splits * self.tokens * shape.rows,
@@ -111,8 +111,9 @@ class _Product:
     def by_gemm(self, experts: Buffer | None) -> list[Launch]:
         shape, kind = self.matrix.shape, catalog.operand_kind(self.matrix.shape.ggml_type)
         usual_count = self.tokens // (shape.experts if experts else 1)
-        batch = catalog.gemm_batches(shape.ggml_type)[-1 if usual_count > 2 * catalog.SMALL_BATCH else 0]
-        kernel = catalog.gemm(shape.ggml_type, batch)
+        choices, batches_known = self.gpu.choices, catalog.gemm_batches(shape.ggml_type)
+        batch = batches_known[-1 if (choices.triton_batch or usual_count) > 2 * catalog.SMALL_BATCH else 0]
+        kernel = replace(catalog.gemm(shape.ggml_type, batch), stages=choices.triton_stages)
         groups = (
             routing.batch_limit(self.tokens, shape.experts, batch)
             if experts
@@ -122,7 +123,7 @@ class _Product:
         splits, split_chunks = self._split(blocks, step=chunk_values(shape.ggml_type))
         # The kernel stores 16 bytes at a time. Rows that do not allow it are written by `total`.
         rows = 4 * blocks_for(shape.rows, 4)
-        direct = splits == 1 and rows == shape.rows and _is_aligned(self.out) and _is_aligned(self.addend)
+        direct = splits == 1 and rows == shape.rows and is_aligned(self.out) and is_aligned(self.addend)
         staged, scales, partials, order, batches = self.workspace.take(
             self._inputs * self._row_bytes(kind),
             4 * self._inputs,
@@ -157,8 +158,8 @@ class _Product:
 
     def _split(self, blocks: int, step: int) -> tuple[int, int]:
         """How many splits keep the card busy, and the chunks in each: a multiple of `step` columns."""
-        shape = self.matrix.shape
-        wanted = max(1, min(2 * self.gpu.processors // blocks, shape.columns // COLUMNS_PER_SPLIT))
+        shape, filling = self.matrix.shape, int(self.gpu.choices.triton_fill * self.gpu.processors)
+        wanted = max(1, min(filling // blocks, shape.columns // COLUMNS_PER_SPLIT))
         chunks = blocks_for(shape.columns, wanted * step) * step // chunk_values(shape.ggml_type)
         return blocks_for(shape.chunks, chunks), chunks
 
@@ -186,5 +187,5 @@ def _weights(gpu: Gpu, matrix: Matrix) -> tuple[Buffer, Buffer | None]:
     return matrix.data, _TABLES.get(matrix)
 
 
-def _is_aligned(rows: Rows | None) -> bool:
+def is_aligned(rows: Rows | None) -> bool:
     return rows is None or (rows.buffer.address % 16 == 0 and rows.stride % 4 == 0)

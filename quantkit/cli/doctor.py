@@ -1,8 +1,10 @@
 """`quantkit doctor`"""
 
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -10,7 +12,7 @@ import click
 from quantkit.cli.progress import progress_bar
 from quantkit.cli.terminal import printable
 from quantkit.errors import ArgumentError, DeviceError
-from quantkit.files import cache_folder
+from quantkit.files import atomic_path, cache_folder, check_replaceable
 
 if TYPE_CHECKING:
     from quantkit.kernels.cuda.compile_all import Tally
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from quantkit.reference.types import GGMLType
 
 _LABELS = {"driver_cuda": "driver for CUDA", "nvrtc": "NVRTC", "python": "Python"}
+_REPORT = "quantkit-report.json"
 
 
 @click.command("doctor")
@@ -35,8 +38,16 @@ _LABELS = {"driver_cuda": "driver for CUDA", "nvrtc": "NVRTC", "python": "Python
     multiple=True,
     help="Check the GPU kernels of only this type, which compiles far fewer. Repeatable.",
 )
+@click.option(
+    "--report",
+    metavar="[FILE]",
+    type=click.Path(path_type=Path),
+    is_flag=False,
+    flag_value=_REPORT,
+    help=f"Also write the checks and some timings for a bug report, with nothing private.  [FILE: {_REPORT}]",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def command(lists: tuple[str, ...], type_names: tuple[str, ...], as_json: bool) -> None:
+def command(lists: tuple[str, ...], type_names: tuple[str, ...], report: Path | None, as_json: bool) -> None:
     """Show which backends work here, and how to fix the others.
 
     Exits with 1 if a backend crashes or gives wrong values, or if a kernel does not compile. A missing GPU or
@@ -49,6 +60,8 @@ def command(lists: tuple[str, ...], type_names: tuple[str, ...], as_json: bool) 
 
     click.get_current_context().with_resource(each_notice_once())  # every child process gives the same ones
     capabilities, trials = _capabilities(lists), sample_trials(_types(type_names))
+    if report:
+        _check_report_path(report)
     with progress_bar("Checking") as advance:
         found = diagnose(trials, advance)
     if not as_json:
@@ -59,6 +72,14 @@ def command(lists: tuple[str, ...], type_names: tuple[str, ...], as_json: bool) 
         click.echo(json.dumps(_summary(found, compiled)))
     elif compiled:
         _show(_compile_report(compiled))
+    if report:
+        from quantkit.evaluate.bug_report import bug_report
+
+        with progress_bar("Timing") as advance:
+            content = bug_report(found, compiled, trials, advance)
+        with atomic_path(report) as partial:
+            partial.write_text(json.dumps(content, indent=1) + "\n", "utf-8")
+        click.echo(printable(f"Wrote {report}, which you can read and attach to a bug report."), err=True)
 
     failures = [
         f"the {name} backend failed" + (f" on {check.device}" if check.device else "")
@@ -73,6 +94,15 @@ def command(lists: tuple[str, ...], type_names: tuple[str, ...], as_json: bool) 
             failures.append(f"{first}{more} did not compile for sm_{number}")
     if failures:
         raise DeviceError(f"Not everything works: {'; '.join(failures)}. The report has the remedies.")
+
+
+def _check_report_path(path: Path) -> None:
+    """Before the checks, which may take minutes. The suffix keeps a model from being overwritten."""
+    if path.suffix.lower() != ".json":
+        raise click.BadParameter("Give the name of a .json file to write, or none.", param_hint="--report")
+    check_replaceable(path)
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise ArgumentError(f"Cannot write {path}. Give --report a file in a folder that you can write to.")
 
 
 def _types(names: tuple[str, ...]) -> "list[GGMLType]":

@@ -1,34 +1,41 @@
-"""A GPU runs a model's nodes only once it has passed their trials."""
+"""A GPU runs a model's nodes only once it has passed their trials, and with the kernels tuned for it."""
 
 from collections.abc import Sequence
 
 from quantkit.graph.recording import Segment
 from quantkit.graph.weights import Weights
 from quantkit.kernels.backends import Choice
+from quantkit.kernels.cuda.arrays import GpuBackend
 from quantkit.kernels.proof import proven
 from quantkit.runtime.devices.device import Capacity, Taps
 from quantkit.runtime.devices.gpu.device import GpuDevice, check_sizes
 from quantkit.runtime.devices.gpu.layout import GpuLayout
 from quantkit.runtime.devices.gpu.program import GpuProgram
 from quantkit.runtime.devices.gpu.trials import NodeTrial, trials_of
+from quantkit.runtime.devices.gpu.tuning import Tuner
 
 
 class ProvenGpuDevice(GpuDevice):
-    def __init__(self, weights: Weights, capacity: Capacity, choice: Choice) -> None:
+    def __init__(
+        self, weights: Weights, capacity: Capacity, choice: Choice, may_take_triton: bool = False
+    ) -> None:
         super().__init__(weights, capacity, choice.open_gpu())
-        self._choice = choice
+        self._choice, self._tuner = choice, Tuner(choice, may_take_triton=may_take_triton)
         self._trials: dict[NodeTrial, None] = {}
         """Those of its earlier programs too, which follow it when it steps down."""
 
     def load(self, segments: Sequence[Segment], taps: Taps) -> GpuProgram:
         self._trials |= dict.fromkeys(_trials(self.weights, segments, self.capacity))
-        self.gpu = proven(self._choice, self._trials).gpu
+        backend, layout = proven(self._choice, self._trials), GpuLayout(self.weights, segments, self.capacity)
+        self.gpu, self.kernels = backend.gpu, self._tuner.kernels(backend, self.weights, layout)
         return super().load(segments, taps)
 
 
-def prove_segments(choice: Choice, weights: Weights, segments: Sequence[Segment], capacity: Capacity) -> None:
+def prove_segments(
+    choice: Choice, weights: Weights, segments: Sequence[Segment], capacity: Capacity
+) -> GpuBackend:
     """For a caller that can still place them elsewhere. It reads only the headers."""
-    proven(choice, _trials(weights, segments, capacity))
+    return proven(choice, _trials(weights, segments, capacity))
 
 
 def _trials(weights: Weights, segments: Sequence[Segment], capacity: Capacity) -> list[NodeTrial]:

@@ -6,13 +6,12 @@ Pairs    A pair is one token sent to one expert. Pairs are sorted by expert, so 
 Batches  (expert, first pair, pairs), for the chosen experts alone. Their count sets the matmuls' number of
          jobs.
 Choices  [token][rank]: first the expert, and once grouped, the pair. Results are summed by rank, so they do
-         not depend on the other tokens of the step.
+         not depend on the other tokens of the step. A choice that is left to a GPU is -1, and has no pair.
 """
 
 import ctypes
 import mmap
 import sys
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -36,24 +35,13 @@ from quantkit.kernels.cpu.pieces import write_piece
 from quantkit.kernels.cpu.rowwise import applied, write_row
 from quantkit.kernels.cpu.shapes import BATCH_TOKENS
 from quantkit.reference.formulas import Formula
+from quantkit.reference.router import Router
 
 READERS = 4
 """Jobs of `read_ahead` for each batch."""
 
 _SMALLEST_SUM = 2.0**-14
 _ADVICE_BYTES = 128 << 10  # Linux reads no more than a disk's readahead for one call, and this is the default
-
-
-@dataclass(frozen=True)
-class Routing:
-    experts: int
-    used: int
-    sigmoid: bool
-    groups: int
-    groups_used: int
-    normalise: bool
-    groups_by_best: bool = False
-    given: bool = False
 
 
 @kernel("choices", "weights", "work", "batches", "batch_count", "sources", "owners", "starts")
@@ -72,7 +60,7 @@ def route(
     starts: Pointer,
     tokens: Pointer,
     *,
-    routing: Routing,
+    routing: Router,
 ) -> None:
     """One job routes one token. A lone token is also grouped, which saves decoding a barrier.
 
@@ -121,7 +109,7 @@ def _take_best(scores: Pointer, count: int) -> Value:
     return index
 
 
-def _write_probabilities(probabilities: Pointer, logits: Pointer, routing: Routing) -> None:
+def _write_probabilities(probabilities: Pointer, logits: Pointer, routing: Router) -> None:
     experts = routing.experts
     if routing.given:
         for first in loop(0, experts, GROUP):
@@ -140,7 +128,7 @@ def _write_probabilities(probabilities: Pointer, logits: Pointer, routing: Routi
         probabilities[first] = probabilities.load(first, GROUP) / total
 
 
-def _in_best_groups(scores: Pointer, allowed: Pointer, merits: Pointer, routing: Routing) -> Pointer:
+def _in_best_groups(scores: Pointer, allowed: Pointer, merits: Pointer, routing: Router) -> Pointer:
     """Give the scores with minus infinity outside the best groups."""
     size, nothing = routing.experts // routing.groups, constant(-np.inf, np.float32)
     for number in loop(0, routing.groups):
@@ -168,10 +156,35 @@ def group(
     starts: Pointer,
     tokens: Pointer,
     *,
-    routing: Routing,
+    routing: Router,
 ) -> None:
     """One job sorts all pairs, unless `route` has."""
     _group(choices, batches, batch_count, sources, owners, starts, tokens[0], routing)
+
+
+@kernel("weights", "pair_count", "choices", "batches", "batch_count", "sources", "owners", "starts")
+def take(
+    job: Job,
+    weights: Rows,
+    chosen: Rows,
+    pair_count: Pointer,
+    choices: Rows,
+    batches: Rows,
+    batch_count: Pointer,
+    sources: Pointer,
+    owners: Pointer,
+    starts: Pointer,
+    tokens: Pointer,
+    *,
+    routing: Router,
+) -> None:
+    """In place of `route` and `group`, one job takes the rows of a `graph.offload.Choices`."""
+    for token in loop(0, tokens[0]):
+        for rank in loop(0, routing.used):
+            expert = as_index(chosen[token].view(np.int32)[rank])
+            choices[token][rank] = select(expert < routing.experts, expert, -1)
+            weights[token][rank] = chosen[token][rank + routing.used]
+    pair_count[0] = _group(choices, batches, batch_count, sources, owners, starts, tokens[0], routing)
 
 
 def _group(
@@ -182,13 +195,15 @@ def _group(
     owners: Pointer,
     starts: Pointer,
     tokens: Index,
-    routing: Routing,
-) -> None:
+    routing: Router,
+) -> Value:
+    """Gives the count of pairs."""
     for expert in loop(0, routing.experts):
         starts[expert] = 0
     for token in loop(0, tokens):
         for rank in loop(0, routing.used):
-            starts[choices[token][rank]] += 1
+            with when(choices[token][rank] >= 0):
+                starts[choices[token][rank]] += 1
     pairs, count = Variable(0), Variable(0)
     for expert in loop(0, routing.experts):
         start, stop = pairs.get(), pairs.get() + starts[expert]
@@ -201,9 +216,10 @@ def _group(
     batch_count[0] = count.get()
     for token in loop(0, tokens):
         for rank in loop(0, routing.used):
-            expert = choices[token][rank]
-            pair = choices[token][rank] = starts[expert]
-            sources[pair], owners[pair], starts[expert] = token, expert, pair + 1
+            with when((expert := choices[token][rank]) >= 0):
+                pair = choices[token][rank] = starts[expert]
+                sources[pair], owners[pair], starts[expert] = token, expert, pair + 1
+    return pairs.get()
 
 
 def advice_address() -> int | None:
@@ -269,11 +285,11 @@ def combine(
     def combined(row: Value, column: Value) -> Value:
         total = Variable(addend[row].load(column, GROUP))
         for rank in loop(0, used):
-            pair = choices[row][rank]
-            result = results[pair].load(column, GROUP)
-            for bias in biases:
-                result += bias[owners[pair]].load(column, GROUP)
-            total.set(simd.multiply_add(result, weights[row][rank], total.get()))
+            with when((pair := choices[row][rank]) >= 0):
+                result = results[pair].load(column, GROUP)
+                for bias in biases:
+                    result += bias[owners[pair]].load(column, GROUP)
+                total.set(simd.multiply_add(result, weights[row][rank], total.get()))
         return total.get()
 
     write_piece(job, out, quantized if quantize else None, width, lambda row: partial(combined, row))

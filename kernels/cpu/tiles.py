@@ -13,6 +13,7 @@ from itertools import accumulate
 
 import numpy as np
 from llvmlite import ir
+from numpy.typing import NDArray
 
 from quantkit.kernels.common.recoded_types import RECODED_TYPES
 from quantkit.kernels.cpu.compiler import simd
@@ -69,6 +70,17 @@ def _places(ggml_type: GGMLType, cpu: Target) -> dict[tuple[int, int], int]:
         for group in CODINGS[ggml_type.name].unpack(rehearsal):
             list(group.words)
     return dict(zip(rehearsal.sizes.items(), accumulate(rehearsal.sizes.values(), initial=0), strict=False))
+
+
+def byte_places(ggml_type: GGMLType, cpu: Target) -> NDArray[np.int32]:
+    """For each byte of a block, where a tile has that of its first row, and how far on the next row's is.
+
+    That distance is 0 for a byte that is not kept.
+    """
+    table = np.zeros((block_bytes(ggml_type), 2), np.int32)
+    for (offset, size), place in _places(ggml_type, cpu).items():
+        table[offset : offset + size] = [(place * cpu.lanes + byte, size) for byte in range(size)]
+    return table
 
 
 class _TiledBlock(Block):

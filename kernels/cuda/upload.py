@@ -1,7 +1,7 @@
 """Puts packed rows on the GPU, in tiles."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,22 @@ Packed: TypeAlias = NDArray[np.uint8] | Buffer
 REPACK = CudaKernel("repack", 256)
 
 _PIECE_BYTES = 32 << 20
+
+
+class RowOrder(NamedTuple):
+    """How a source holds its rows. `src/repack.cu` has the terms."""
+
+    pitch: int
+    places: Buffer | None = None
+    lanes: int = 1
+    block_bytes: int = 1
+
+
+def repack(target: Buffer, stride: int, source: Buffer, shape: Shape, order: RowOrder) -> Launch:
+    """The matrices are equal parts of the source, and go `stride` bytes apart."""
+    ends = target, stride, source, source.size // shape.experts
+    sizes = shape.rows, shape.row_bytes, shape.chunks, shape.chunk_bytes
+    return Launch(REPACK, shape.experts * shape.tiles * shape.chunks, *ends, *sizes, *order)
 
 
 def place(
@@ -39,8 +55,7 @@ def place(
                 source = data.part(first * shape.row_bytes, piece.file_bytes)
             else:
                 source = gpu.upload(data[first : first + piece.rows], staging.take(piece.file_bytes)[0])
-            sizes = (piece.rows, piece.row_bytes, piece.chunks, piece.chunk_bytes)
-            gpu.run([Launch(REPACK, piece.tiles * piece.chunks, target, source, *sizes)])
+            gpu.run([repack(target, 0, source, piece, RowOrder(piece.row_bytes))])
             done += target.size
             if consumed:
                 consumed((first + piece.rows) * shape.row_bytes)

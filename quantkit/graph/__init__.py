@@ -1,7 +1,7 @@
 """What a model computes, apart from any device: its operations, their weights, and the passes over them."""
 
 from quantkit.graph.attention import Attention, Sight
-from quantkit.graph.experts import Experts, Router
+from quantkit.graph.experts import Experts
 from quantkit.graph.hadamard import Hadamard
 from quantkit.graph.inputs import Input
 from quantkit.graph.nodes import (
@@ -25,6 +25,7 @@ from quantkit.graph.nodes import (
 )
 from quantkit.graph.ops import Ops
 from quantkit.graph.recurrent import CausalConv, DeltaRule, Mamba2
+from quantkit.reference.router import Router
 
 __all__ = [
     "Attention",

@@ -16,7 +16,7 @@ from quantkit.reference.formulas import Formula, Number, Read
 
 Operand: TypeAlias = "Node | float"
 
-_SERIALS = itertools.count(step=2)  # with room for the copy that fusion may put after a view
+_SERIALS = itertools.count(step=8)  # with room for the nodes that later passes put in between
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from quantkit.errors import FormatError, UnsupportedError
 from quantkit.format import GGUFFile
 from quantkit.graph.attention import Attention, Sight
 from quantkit.graph.derived import tensor_of
-from quantkit.graph.experts import Experts, Router
+from quantkit.graph.experts import Experts
 from quantkit.graph.hadamard import Rotation
 from quantkit.graph.low_rank import adapted_product, adapted_rows
 from quantkit.graph.nodes import (
@@ -32,6 +32,7 @@ from quantkit.graph.recurrent import CausalConv, DeltaRule, Mamba2
 from quantkit.graph.rope import NO_ROPE, Rope
 from quantkit.reference import formulas
 from quantkit.reference.formulas import Formula, Read
+from quantkit.reference.router import Router
 
 _CACHE_SCALES = (".attn_k.k_scale", ".attn_v.v_scale")
 

@@ -13,6 +13,7 @@ from quantkit.kernels.cpu.compiler.target import Target, current_target
 from quantkit.kernels.cpu.parallel import replay
 from quantkit.kernels.cpu.shapes import Heads, StateHeads
 from quantkit.reference.kv_cache import CacheFormat
+from quantkit.reference.router import Router
 from quantkit.reference.types import QUANTIZED_TYPES, type_named
 from tests.kernels.modelled import MODELS
 
@@ -86,7 +87,7 @@ def test_other_cpus_compile(target):
     cases = [
         *(product(type_named(name)) for name in ("IQ4_NL", "IQ3_XXS", "BF16")),
         (attention.attend, attend, {"heads": heads, "has_sinks": False, "soft_cap": 0.0}),
-        (experts.route, route, {"routing": experts.Routing(12, 3, True, 4, 2, True)}),
+        (experts.route, route, {"routing": Router(12, 3, True, 4, 2, True)}),
         (recurrent.causal_conv, [*runs, FLOATS, FLOATS, NUMBER], {"taps": 4, "silu": True}),
         (recurrent.delta_rule, [*runs, *[FLOATS] * 5, *[NUMBER] * 3, "<f4"], shape),
         (recurrent.mamba2, [*runs, *[FLOATS] * 4, "<f4*", "<f4*", NUMBER, NUMBER], shape),

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from quantkit import graph
+from quantkit.graph.offload import Choices
 from quantkit.kernels.cpu import experts, rowwise
 from quantkit.kernels.cpu.compiler.memory import zero_rows
 from quantkit.kernels.cpu.hadamard import hadamard
@@ -23,7 +24,7 @@ def add_experts(lowering: "Lowering", node: graph.Experts) -> None:
     arrays, count, router = lowering.scratch[node], lowering.counts[node], node.router
     floats, stages, width = lowering.floats, lowering.stages, node.inner_width
     owners = np.zeros(len(arrays.gate), np.int64)
-    from_tokens = _add_routing(lowering, node, owners)
+    from_tokens, pairs = _add_routing(lowering, node, owners)
     from_pairs = replace(from_tokens, sources=np.arange(len(arrays.gate), dtype=np.int64))
     stacks = [lowering.device.matrix(name) for name in node.matrices]
     if not all(stack.tiled for stack in stacks) and (madvise := experts.advice_address()):
@@ -46,11 +47,11 @@ def add_experts(lowering: "Lowering", node: graph.Experts) -> None:
     call = rowwise.call(
         experts.activate, inner, width, owners, *operands, *map(by_expert, node.tables), **constants
     )
-    stages.add(call, router.used, count.rows)
+    stages.add(call, *pairs)
     if node.down_block:
         signs = [floats[node.down_signs]] if node.down_signs else []
         call = rowwise.call(hadamard, inner, width, arrays.gate, *signs, block=node.down_block)
-        stages.add(call, router.used, count.rows)
+        stages.add(call, *pairs)
     lowering.tap(node.down, lambda: arrays.gate[arrays.choices[: count.rows[0]].ravel(), :width])
     _tap_experts(lowering, node.down, router.experts, arrays.gate[:, :width], from_pairs)
     lowering.add_product(node.down, arrays.down, inner, from_pairs)
@@ -62,28 +63,24 @@ def add_experts(lowering: "Lowering", node: graph.Experts) -> None:
     )
 
 
-def _add_routing(lowering: "Lowering", node: graph.Experts, owners: Integers) -> Batches:
+def _add_routing(
+    lowering: "Lowering", node: graph.Experts, owners: Integers
+) -> tuple[Batches, tuple[int, Integers]]:
+    """With the count of pairs, as a stage takes it."""
     arrays, count, router = lowering.scratch[node], lowering.counts[node], node.router
-    routing = experts.Routing(
-        router.experts,
-        router.used,
-        router.sigmoid,
-        router.groups,
-        router.groups_used,
-        router.normalise,
-        router.groups_by_best,
-        router.given,
-    )
-    own_count = np.zeros(1, np.int64)  # a replay may write a count only once
-    batches = Batches(arrays.batches, own_count, arrays.sources[0])
-    logits = lowering.floats[node.logits]
-    bias = lowering.floats[node.bias] if node.bias else zero_rows(arrays.work)
-    choosing = arrays.weights, arrays.work, logits, bias, float(router.scale)
+    routing = replace(router, scale=1.0)  # which is an argument, and needs no kernel of its own
+    batch_count, pair_count = np.zeros((2, 1), np.int64)  # a replay may write a count only once
+    batches, logits = Batches(arrays.batches, batch_count, arrays.sources[0]), lowering.floats[node.logits]
     pairs = batches.sources, owners
     grouping = arrays.choices, batches.table, batches.count, *pairs, arrays.starts[0], count.rows
+    if isinstance(node.logits, Choices):
+        lowering.stages.add(experts.take(arrays.weights, logits, pair_count, *grouping, routing=routing))
+        return batches, (1, pair_count)
+    bias = lowering.floats[node.bias] if node.bias else zero_rows(arrays.work)
+    choosing = arrays.weights, arrays.work, logits, bias, float(router.scale)
     lowering.stages.add(experts.route(*choosing, *grouping, routing=routing), times=count.rows)
     lowering.stages.add(experts.group(*grouping, routing=routing), times=count.not_one)
-    return batches
+    return batches, (router.used, count.rows)
 
 
 def _tap_experts(lowering: "Lowering", name: str, count: int, x: Floats, batches: Batches) -> None:

@@ -39,6 +39,7 @@ def pytest_configure(config):
     patch = pytest.MonkeyPatch()
     if not (ON_HARDWARE and os.environ.get("QUANTKIT_CACHE")):  # a GPU's time is too dear to compile twice
         patch.setenv("QUANTKIT_CACHE", folder)
+    patch.setenv("QUANTKIT_TUNE", "off")  # tests name the kernels that they expect
     if not ON_HARDWARE:  # or `auto` would move the CPU's tests to a GPU
         patch.setenv("CUDA_VISIBLE_DEVICES", "-1")
     if config.getoption("numprocesses", None):  # idle BLAS threads spin, and would slow the other workers

@@ -96,7 +96,7 @@ def session(tmp_path_factory):
 
 def test_every_command_reads_and_writes_there_in_utf_8(session):
     folder, done = session
-    others = {"doctor", "serve"}  # the first is given no path, and the second would not return
+    others = {"doctor", "serve", "tune"}  # they are given no path, would not return, and need a GPU
     assert {command[0] for command in commands(folder)} | others >= set(cli.list_commands(click.Context(cli)))
     assert f"Wrote {folder / 'q é.gguf'}" in done.stdout
     assert not [

@@ -30,6 +30,7 @@ _COMMANDS = (
     "compare",
     "tokenize",
     "bench",
+    "tune",
     "doctor",
 )
 

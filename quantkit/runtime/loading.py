@@ -113,7 +113,7 @@ def new_device(
     if choice.ordinal is not None:
         from quantkit.runtime.devices.gpu.proof import ProvenGpuDevice
 
-        return ProvenGpuDevice(weights, capacity, choice)
+        return ProvenGpuDevice(weights, capacity, choice, str(settings.backend).lower() == "auto")
     if choice.backend == "reference":
         from quantkit.runtime.devices.reference.device import ReferenceDevice
 

@@ -9,6 +9,7 @@ from unittest.mock import patch
 from quantkit.errors import DeviceError
 from quantkit.kernels import proof
 from quantkit.kernels.gpu.gpu import Gpu, open_gpu
+from quantkit.runtime.devices.gpu import tuning
 from tests.gpu.emulator import emulated_gpu
 
 
@@ -28,10 +29,11 @@ def _can_imitate(gpu: Gpu, capability: int) -> bool:
 def card(backend: str, capability: int, *, real: bool, **emulation: Any) -> Iterator[Gpu]:
     """A real card runs an older one's CUDA code through its PTX. Triton compiles only for the card itself.
 
-    It takes no trials: they are slow to emulate, and stepping down would hide a kernel's fault from its test.
+    It is not tuned, and takes no trials: they are slow to emulate, and stepping down would hide a fault.
     """
     with ExitStack() as stack:
         stack.enter_context(patch.object(proof, "prove", lambda *_: proof.Proof()))
+        stack.enter_context(patch.object(tuning, "_mode", lambda: "off"))
         if not real:
             gpu = stack.enter_context(emulated_gpu(capability, **emulation))
             if backend == "triton":

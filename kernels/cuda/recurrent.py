@@ -19,11 +19,13 @@ _KEYS_PER_LANE = 16
 
 @dataclass(frozen=True)
 class Runs:
-    """A step's `run_tables` in device memory. Only the two counts are fixed in a recorded launch."""
+    """A step's `run_tables` in device memory. Only the counts are fixed in a recorded launch."""
 
     tables: Buffer
     rows: int
     chain_count: int
+    spare_chains: int = 0
+    """So many of them may be empty."""
 
     @property
     def arguments(self) -> tuple[Buffer, Buffer]:
@@ -34,8 +36,13 @@ def table_bytes(rows: int, chain_count: int) -> int:
     return 12 * (rows + chain_count)
 
 
-def run_tables(state_runs: NDArray[np.int64]) -> tuple[NDArray[np.int32], int]:
-    """The places of the rows, then the chains, as in `src/state_runs.cuh`; and the count of chains."""
+def run_tables(
+    state_runs: NDArray[np.int64], least_rows: int = 0, least_chains: int = 0
+) -> tuple[NDArray[np.int32], int]:
+    """The places of the rows, then the chains, as in `src/state_runs.cuh`; and the count of chains.
+
+    They are padded with rows that are in no chain, and with empty chains.
+    """
     places: list[int] = []
     chains: list[int] = []
     last_target = None
@@ -45,6 +52,8 @@ def run_tables(state_runs: NDArray[np.int64]) -> tuple[NDArray[np.int32], int]:
         chains[-2], last_target = first + rows, target
         for row in range(first, first + rows):
             places += row - chains[-3], first + rows - 1, target
+    places += [0, -1, -1] * (least_rows - len(places) // 3)
+    chains += [1, 1, -1] * (least_chains - len(chains) // 3)
     return np.array(places + chains, np.int32), len(chains) // 3
 
 
@@ -108,7 +117,7 @@ def causal_conv(
     *,
     silu: bool,
 ) -> Launch:
-    longest_chain = runs.rows - runs.chain_count + 1
+    longest_chain = runs.rows - (runs.chain_count - runs.spare_chains) + 1
     tiles = blocks_for(runs.rows, _CONV_TILE) if longest_chain > shape.taps else 0
     blocks = (runs.chain_count + tiles) * blocks_for(shape.width, _THREADS)
     step = (*runs.arguments, runs.chain_count, runs.rows)

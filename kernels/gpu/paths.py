@@ -11,6 +11,7 @@ class FastPath(Enum):
     PROMPT_ATTENTION = "tensor cores for a prompt's attention"
     TOKEN_ATTENTION = "fused attention for decoding"
     GRAPHS = "CUDA graphs"
+    SAMPLING = "sampling on the card"
     WGMMA = "wgmma"
     PDL = "programmatic dependent launch"
 

@@ -46,6 +46,8 @@ class Segment:
     """Those of `nodes` that another device or the caller reads."""
     kept: frozenset[Node] = frozenset()
     """The plan's nodes that have only the rows that need logits, which may be none."""
+    logits: Node | None = None
+    """The result of the plan, if that has a head."""
 
 
 @dataclass
@@ -141,7 +143,10 @@ class Recording:
 
     def _segment(self, draft: _Draft[_Place], wanted: set[Node]) -> Segment:
         nodes = tuple(sorted(draft.nodes, key=lambda node: node.serial))
-        return Segment(tuple(draft.inputs), nodes, tuple(filter(wanted.__contains__, nodes)), self._kept)
+        outputs = tuple(filter(wanted.__contains__, nodes))
+        return Segment(
+            tuple(draft.inputs), nodes, outputs, self._kept, self.output if self.has_head else None
+        )
 
 
 def _keepers(nodes: list[Node]) -> dict[Node, Node]:

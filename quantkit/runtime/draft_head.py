@@ -14,6 +14,7 @@ import numpy as np
 
 from quantkit.graph import Ops
 from quantkit.models.draft_head import HIDDEN, DraftHead
+from quantkit.runtime.cache.handover import Handover
 from quantkit.runtime.cache.sequences import Running
 from quantkit.runtime.cache.step import PAGE, Span, pages_for, step_of
 from quantkit.runtime.devices.device import Device, Floats
@@ -86,7 +87,9 @@ class HeadRunner:
         is_ready = backlog and backlog.done < length <= backlog.first + len(backlog.states) + 1
         return length - backlog.done if backlog and is_ready else None
 
-    def logits(self, drafts: Sequence[tuple[Running, list[int], list[int]]]) -> Floats:
+    def logits(
+        self, drafts: Sequence[tuple[Running, list[int], list[int]]], handover: Handover | None = None
+    ) -> Floats:
         """After each sequence's tokens and guesses. The guesses grow by one from call to call."""
         if sum(len(tokens) - self._backlogs[one].done for one, tokens, _ in drafts) > self._plan.rows:
             for sequence, tokens, _ in drafts:
@@ -97,7 +100,7 @@ class HeadRunner:
                 parts.append(_Rows(sequence, guesses[-1:], len(tokens) + len(guesses) - 1, own[None]))
             else:
                 parts.append(self._rows(sequence, tokens, len(tokens)))
-        logits = self._run(parts, guesses=True)
+        logits = self._run(parts, handover, guesses=True)
         for (sequence, tokens, _), own in zip(drafts, self._own, strict=True):
             self._backlogs[sequence].done, self._backlogs[sequence].own = len(tokens), own
         return logits
@@ -109,11 +112,11 @@ class HeadRunner:
         ids = [max(token, 0) for token in tokens[backlog.done : stop]]  # an image has no embedding
         return _Rows(sequence, ids, backlog.done, hidden)
 
-    def _run(self, parts: Sequence[_Rows], *, guesses: bool) -> Floats:
+    def _run(self, parts: Sequence[_Rows], handover: Handover | None = None, *, guesses: bool) -> Floats:
         spans = [
             Span(tokens, start, sequence.table[: pages_for(start + len(tokens))], ())
             for sequence, tokens, start, _ in parts
         ]
         lasts = (np.cumsum([len(part.tokens) for part in parts]) - 1).tolist() if guesses else []
         hidden = np.concatenate([part.hidden for part in parts])
-        return self._plan.run(replace(step_of(spans, lasts), given={HIDDEN: hidden}))
+        return self._plan.run(replace(step_of(spans, lasts, handover), given={HIDDEN: hidden}))

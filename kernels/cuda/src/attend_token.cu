@@ -123,6 +123,7 @@ attend_token(float* out, i64 out_stride, float* partial, int* arrivals, HEAD_PAR
   const int lane = lane_id(), warp = warp_id(), g = lane / 4, t = lane % 4;
   Share share = {blockIdx.x / splits, blockIdx.x % splits, 0};
   const int split = share.split, head = share.head(), row = share.row(), count = share.count(), step = 16 * WARPS * splits;
+  if (!blocks[3 * row + 1]) return wait_for_earlier_kernels();  // a row of padding
   pages += (i64)blocks[3 * row + 2] * table_stride;
 
   const int lowest = bounds[2 * row], position = bounds[2 * row + 1] - 1;

@@ -5,7 +5,7 @@ KERNEL store_cells(u8* cache, const int* tables, int table_size, STEP_PARAMETERS
                    int ratio) {
   start_kernel();
   const int row = (u32)warp_in_grid() / kv_heads, head = (u32)warp_in_grid() % kv_heads, lane = lane_id();
-  if (row >= rows || length_at(bounds, row) % ratio) return;
+  if (row >= rows || !length_at(bounds, row) || length_at(bounds, row) % ratio) return;  // padding has no length
   const int* table = table_of(row, blocks, block_count, tables, table_size);
   u8* cell = Cell<KEY_SIZE, KEY_Q8>::at(cache, table, kv_heads, head, ratio, (length_at(bounds, row) - 1) / ratio).bytes;
   constexpr float LIMIT = KEY_Q8 ? 127 * 65504.0f : 65504;

@@ -14,6 +14,7 @@ KERNEL store_kv(u16* queries, float* factors, HEAD_PARAMETERS, const int* cells,
   const int row = (u32)warp_in_grid() / BATCHES, batch = (u32)warp_in_grid() % BATCHES;
   if (row >= rows) return;
   const u32 cell = SHARED ? 0 : cells[row];
+  if ((int)cell < 0) return;  // a row of padding
   const i64 slab = (i64)(cell / PAGE) * KV_HEADS;
   if (batch < QUERY_BATCHES + KEY_BATCHES) {
     const bool is_query = batch < QUERY_BATCHES;

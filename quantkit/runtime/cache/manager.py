@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from quantkit.errors import Error
 from quantkit.runtime.cache.books import Books
 from quantkit.runtime.cache.disk import Archive, Disk
+from quantkit.runtime.cache.handover import Handover
 from quantkit.runtime.cache.matching import Match, common_pages, latest_snapshot
 from quantkit.runtime.cache.pages import PageTree
 from quantkit.runtime.cache.runner import Runner
@@ -169,6 +170,7 @@ class CacheManager(Books):
         additions: Mapping[Hashable, Sequence[int]],
         logit_rows: Sequence[int],
         drafted: Mapping[Hashable, int] | None = None,
+        handover: Handover | None = None,
     ) -> NDArray[np.float32]:
         """Compute tokens at the end of each sequence. `rewind` can take back its last `drafted` ones.
 
@@ -176,13 +178,13 @@ class CacheManager(Books):
         """
         drafted = drafted or {}
         if not self._windows:
-            return self._run(additions, additions, logit_rows, drafted)
+            return self._run(additions, additions, logit_rows, drafted, handover)
         results, first, rows = [], 0, sum(map(len, additions.values()))
         ends = {name: len(self.tokens(name)) + len(tokens) for name, tokens in additions.items()}
         for part in within_windows(additions, self._sequences, self._windows, drafted):
             stop = first + sum(map(len, part.values()))
             if stop - first == rows:
-                return self._run(additions, additions, logit_rows, drafted)
+                return self._run(additions, additions, logit_rows, drafted, handover)
             own = [row - first for row in sorted(logit_rows) if first <= row < stop]
             whole = [name for name in part if len(self.tokens(name)) + len(part[name]) == ends[name]]
             results.append(self._run(additions, part, own, {name: drafted.get(name, 0) for name in whole}))
@@ -195,6 +197,7 @@ class CacheManager(Books):
         additions: Mapping[Hashable, Sequence[int]],
         logit_rows: Sequence[int],
         drafted: Mapping[Hashable, int],
+        handover: Handover | None = None,
     ) -> NDArray[np.float32]:
         self._is_changing, step = True, None
         try:
@@ -202,7 +205,9 @@ class CacheManager(Books):
                 self._span(self._sequences[name], tokens, drafted.get(name, 0))
                 for name, tokens in additions.items()
             ]
-            logits = self._runner.run(step := step_of(spans, logit_rows))
+            logits = self._runner.run(step := step_of(spans, logit_rows, handover))
+            if handover and handover.earlier:
+                additions = dict(zip(additions, handover.fed_tokens(), strict=True))
             row = 0
             for name, tokens in additions.items():
                 sequence = self._sequences[name]
@@ -222,12 +227,17 @@ class CacheManager(Books):
         has_failed = self._disk and not np.isfinite(logits[:, :1]).all()
         for name in additions:
             sequence = self._sequences[name]
-            if has_failed and self._disk and sequence.trail is not None:  # or it would outlast a restart
-                self._disk.forget(sequence.trail)
-                sequence.trail = None
+            if has_failed:
+                self.distrust(name)
             self._publish(sequence, len(sequence.tokens) - drafted.get(name, 0))
         self._is_changing = False
         return logits
+
+    def distrust(self, name: Hashable) -> None:
+        """Its logits were not finite. What it has left on disk would outlast a restart."""
+        if self._disk and (trail := self._sequences[name].trail) is not None:
+            self._disk.forget(trail)
+            self._sequences[name].trail = None
 
     def reserve(self, name: Hashable, length: int) -> Running:
         """Takes the pages to reach `length` now, for the follower to write ahead in."""

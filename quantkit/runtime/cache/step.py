@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from quantkit.errors import ArgumentError, ContextFullError
 from quantkit.graph import Sight
+from quantkit.runtime.cache.handover import Handover
 
 PAGE = 64
 """Positions in a page of the KV cache."""
@@ -61,6 +62,7 @@ class Step:
     """By name, [rows, any width] for the model's `Input` nodes."""
     window_pages: NDArray[np.int64] | None = None
     """Like `pages`, for windowed layers where they have pages of their own. Those out of sight are any."""
+    handover: Handover | None = None
 
     @property
     def rope_positions(self) -> NDArray[np.int64]:
@@ -114,7 +116,7 @@ class Span(NamedTuple):
     window_pages: NDArray[np.int64] | None = None
 
 
-def step_of(spans: Sequence[Span], logit_rows: Sequence[int]) -> Step:
+def step_of(spans: Sequence[Span], logit_rows: Sequence[int], handover: Handover | None = None) -> Step:
     runs, row = [], 0
     for span in spans:
         for run in span.runs:
@@ -134,7 +136,7 @@ def step_of(spans: Sequence[Span], logit_rows: Sequence[int]) -> Step:
             for position, token in enumerate(span.tokens, span.first_position)
         ]
         ids, positions, sequences = np.array(triples, np.int64).T
-    return Step(ids, positions, sequences, pages, *last, window_pages=window_pages)
+    return Step(ids, positions, sequences, pages, *last, window_pages=window_pages, handover=handover)
 
 
 def _stacked(tables: Sequence[NDArray[np.int64]]) -> NDArray[np.int64]:

@@ -1,6 +1,6 @@
 """A model that computes one sequence, reusing whatever prefix of it is cached."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -9,10 +9,13 @@ import numpy as np
 from quantkit.errors import (
     DeviceMemoryError,
 )
+from quantkit.reference.shortlists import Request, Shortlist
+from quantkit.runtime.ahead import has_room_ahead, shortlists_of
+from quantkit.runtime.cache.handover import Candidates, CardLogits, Handover
 from quantkit.runtime.cache.manager import CacheManager
 from quantkit.runtime.cache.pages import common_length
 from quantkit.runtime.cache.sequences import Running
-from quantkit.runtime.cache.step import CPU_ROWS, GPU_ROWS
+from quantkit.runtime.cache.step import CPU_ROWS, GPU_ROWS, pages_for
 from quantkit.runtime.devices.device import Floats
 from quantkit.runtime.instance import Instance
 from quantkit.runtime.plan import Plan
@@ -26,10 +29,20 @@ class Engine(Instance):
     _compared = 0
     """So many tokens of `_growing` are known to be those of the engine's sequence."""
     _most_logit_rows = GPU_ROWS
+    _ahead: CardLogits | None = None
+    """Those after the sequence's last token, if that step was queued before `_growing` had the token."""
 
     @cached_property
     def _cache(self) -> CacheManager:
         return self.new_cache(one_user=True)
+
+    @cached_property
+    def may_leave_page(self) -> bool:
+        """Whether tokens that may be taken back can have a new page. Windows have few to spare."""
+        return all(
+            not (model and model.caches.windows(pages_for(model.context)))
+            for model in (self, self.draft_model)
+        )
 
     def for_generating(self) -> "Engine":
         """Itself, or for a decoder that pools in this process, a second engine that does not."""
@@ -57,14 +70,74 @@ class Engine(Instance):
     def logits_through(self, tokens: list[int], draft: list[int], *, growing: bool = False) -> Floats:
         """Like `next_logits`, with a further row for each token of a draft of what may follow."""
         with self._lock:
-            cached = self._resume(tokens, growing=growing)
-            while len(tokens) + len(draft) - len(cached) > self._plan.rows:
-                stop = self.step_end(tokens, min(len(cached) + self._plan.rows, len(tokens) - 1))
-                assert stop > len(cached), "the plan's steps must hold a whole image"
-                self._advance(tokens[len(cached) : stop], 0)
-            logits = self._advance(tokens[len(cached) :] + draft, 1 + len(draft), len(draft))
-            self._compared = len(tokens)
+            return self._through(tokens, draft, None, growing=growing)
+
+    def candidates_through(
+        self,
+        tokens: list[int],
+        draft: list[int],
+        request: Callable[[int, list[int]], Request | None],
+        *,
+        goes_on: bool,
+    ) -> Sequence[Candidates] | Floats:
+        """Like `logits_through` for a growing list, but a GPU gives shortlists.
+
+        `request` takes the width of the logits, and the part of the draft before a row. `goes_on` says that
+        the next call will likely have one more token and no draft, so that its step can be queued now.
+        """
+        with self._lock:
+            handover = Handover(logits=None if draft else self._computed_ahead(tokens))
+            logits = None if handover.logits else self._through(tokens, draft, handover, growing=True)
+            if card := handover.logits:
+                requests = [request(card.width, draft[:row]) for row in range(card.rows)]
+                return self._candidates(card, requests, goes_on=goes_on)
+        assert logits is not None
         return logits
+
+    def _through(
+        self, tokens: list[int], draft: list[int], handover: Handover | None, *, growing: bool
+    ) -> Floats:
+        cached = self._resume(tokens, growing=growing)
+        while len(tokens) + len(draft) - len(cached) > self._plan.rows:
+            stop = self.step_end(tokens, min(len(cached) + self._plan.rows, len(tokens) - 1))
+            assert stop > len(cached), "the plan's steps must hold a whole image"
+            self._advance(tokens[len(cached) : stop], 0)
+        logits = self._advance(tokens[len(cached) :] + draft, 1 + len(draft), len(draft), handover)
+        self._compared = len(tokens)
+        return logits
+
+    def _computed_ahead(self, tokens: list[int]) -> CardLogits | None:
+        ahead, self._ahead, cache = self._ahead, None, self._cache
+        if not ahead or tokens is not self._growing:
+            return None
+        cache.recover()
+        if _OWN not in cache or cache.tokens(_OWN)[self._compared :] != tokens[self._compared :]:
+            return None
+        cache.rewind(_OWN, len(tokens))
+        self._compared = len(tokens)
+        return ahead
+
+    def _candidates(
+        self, card: CardLogits, requests: list[Request | None], *, goes_on: bool
+    ) -> Sequence[Candidates] | Floats:
+        cache, ahead = self._cache, None
+        if all(requests):
+            goes_on = goes_on and card.may_feed
+            goes_on = goes_on and has_room_ahead(cache, [_OWN], may_leave_page=self.may_leave_page)
+            shortlists, ahead = shortlists_of(card, requests, cache, [_OWN] * goes_on)
+            rows: Sequence[Candidates] | Floats = [each for each in shortlists if each]
+        else:
+            rows = card.fetch(slice(0, card.rows))
+        for row in rows:
+            self.check_candidates(row, cache, _OWN)
+        self._ahead = ahead
+        return rows
+
+    def check_candidates(self, row: Candidates, cache: CacheManager, name: Hashable) -> None:
+        """For those of that sequence, which the cache may not have seen."""
+        if not (row.is_finite if isinstance(row, Shortlist) else np.isfinite(row).all()):
+            cache.distrust(name)
+            self.check_logits(np.full(1, np.nan, np.float32))
 
     def reserve(self, tokens: list[int], length: int) -> Running | None:
         """See `CacheManager.reserve`. None if another has used the engine since this growing list did."""
@@ -76,7 +149,7 @@ class Engine(Instance):
 
     def _resume(self, tokens: list[int], marks: Sequence[int] = (), *, growing: bool) -> list[int]:
         """Gives the sequence's computed tokens, which lack at least the last, for its logits."""
-        cache, last = self._cache, len(tokens) - 1
+        cache, last, self._ahead = self._cache, len(tokens) - 1, None
         cache.recover()
         if tokens is self._growing and _OWN in cache:
             cached = cache.tokens(_OWN)
@@ -136,10 +209,13 @@ class Engine(Instance):
                 self._reach(tokens, first)  # the failure ended the sequence
         return logits
 
-    def _advance(self, part: list[int], wanted: int, drafted: int = 0) -> Floats:
+    def _advance(
+        self, part: list[int], wanted: int, drafted: int = 0, handover: Handover | None = None
+    ) -> Floats:
         """Run the next step, for the logits of its last `wanted` rows."""
         if wanted:
             self.check_generates()
-        logits = self._cache.run({_OWN: part}, range(len(part) - wanted, len(part)), {_OWN: drafted})
+        rows = range(len(part) - wanted, len(part))
+        logits = self._cache.run({_OWN: part}, rows, {_OWN: drafted}, handover)
         self.check_logits(logits)
         return logits

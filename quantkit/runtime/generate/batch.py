@@ -4,54 +4,27 @@ All jobs draw on one KV cache. When it runs out, the youngest gives up its pages
 again, so any job that fits the context alone is finished.
 """
 
-from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from time import perf_counter
+from typing import TypeAlias
 
 from quantkit.errors import Error
+from quantkit.reference.shortlists import Request, Shortlist
+from quantkit.runtime.ahead import has_room_ahead, shortlists_of
+from quantkit.runtime.cache.handover import Candidates, CardLogits, Handover
 from quantkit.runtime.cache.pages import common_length
 from quantkit.runtime.cache.step import PAGE, pages_for
 from quantkit.runtime.devices.device import Floats
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.generate.drafting import Drafter
-from quantkit.runtime.generate.sampling import Sampling
-from quantkit.runtime.generate.stream import Stream
+from quantkit.runtime.generate.job import Job as Job
 
 _MOST_LOGIT_ROWS = 8  # of one job in a step: each is as wide as the vocabulary
 
-
-class Job(ABC):
-    def __init__(
-        self, tokens: list[int], wanted: int, *, tenant: Hashable = "", marks: Sequence[int] = ()
-    ) -> None:
-        self.tokens, self.prompt_length = tokens, len(tokens)
-        self.wanted = wanted
-        """The position whose logits it takes next."""
-        self.tenant = tenant
-        """Only jobs of one tenant share their pages and snapshots. With None it shares none."""
-        self.marks = marks
-        """See `CacheManager.begin`."""
-        self.reused: int | None = None
-        """How many tokens the cache had when its turn first came."""
-        self.is_over = False
-        """Any thread may set this, to cancel it."""
-        self.sampling: Sampling | None = None
-        """With it, tokens may be drafted for the job, up to `final_length`."""
-        self.final_length = 0
-        self.stream: Stream | None = None
-
-    def start(self, reused: int) -> None:
-        self.reused = reused
-
-    @abstractmethod
-    def take(self, logits: Floats) -> None:
-        """If they are the last token's, it must add a token or set `is_over`."""
-
-    @abstractmethod
-    def fail(self, error: Exception) -> None: ...
+_Rows: TypeAlias = Sequence[Candidates] | Floats
 
 
 @dataclass
@@ -77,6 +50,10 @@ class Batch:
         self.counts = Counts()
         self.failure: Exception | None = None
         """Of the latest step."""
+        self._ahead: CardLogits | None = None
+        """Of a step that was queued before its tokens were read."""
+        self._ahead_places: dict[Job, slice] = {}
+        """Its rows, for the jobs that then chose those tokens."""
 
     @cached_property
     def _drafter(self) -> Drafter:
@@ -98,39 +75,52 @@ class Batch:
     def step(self) -> list[Job]:
         """Give the jobs that took part."""
         self._drop_ended()
-        while self._lacking() > self.cache.available_pages:
-            self.waiting.appendleft(job := self.running.pop())
-            self.cache.end(job)
-            self.counts.preempted += 1
-        while self.waiting and self._has_room_for(self.waiting[0]):
-            self._admit(self.waiting.popleft())
-        if not (spans := self._spans()):
+        card, self._ahead = self._ahead, None
+        places = (
+            {job: place for job, place in self._ahead_places.items() if job in self.cache} if card else {}
+        )
+        spans = {} if places else self._scheduled()
+        if not (jobs := list(places or spans)):
             return []
         # Beside a prompt, rows are not spare.
-        may_draft = any(job.stream for job in spans) and all(
+        may_draft = any(job.stream for job in jobs) and all(
             span.stop == len(job.tokens) > job.prompt_length and self._is_replying(job)
             for job, span in spans.items()
         )
-        may_draft = may_draft and not self._drafter.sits_out()
+        may_draft = may_draft and not self._drafter.sits_out() and not places
         try:
             drafts = self._drafts(spans) if may_draft else {}
             start = perf_counter()
-            logits, self.failure = self._compute(spans, drafts), None
+            found = self._from_card(card, places, {}) if card and places else self._compute(spans, drafts)
+            self.failure = None
             if may_draft:
                 rows = sum(map(len, spans.values())) + sum(map(len, drafts.values()))
                 self._drafter.took(rows, perf_counter() - start)
         except (Error, MemoryError) as error:
-            self.failure = error
-            for job in spans:
+            self.failure, self._ahead = error, None
+            for job in jobs:
                 if job in self.cache:
                     self.cache.end(job)
                 self.running.remove(job)
                 job.fail(error)
-            return list(spans)
-        for job, rows_of_job in logits.items():
+            return jobs
+        for job, rows_of_job in found.items():
             self._hand_over_all(job, rows_of_job, drafts.get(job, []))
         self._drop_ended()
-        return list(spans)
+        return jobs
+
+    def _scheduled(self) -> dict[Job, range]:
+        while self._lacking() > self.cache.available_pages:
+            self._turn_out(self.running[-1])
+            self.counts.preempted += 1
+        while self.waiting and self._has_room_for(self.waiting[0]):
+            self._admit(self.waiting.popleft())
+        return self._spans()
+
+    def _turn_out(self, job: Job) -> None:
+        self.running.remove(job)
+        self.cache.end(job)
+        self.waiting.appendleft(job)
 
     def _pending(self, job: Job) -> int:
         return len(job.tokens) - len(self.cache.tokens(job))
@@ -195,7 +185,7 @@ class Batch:
     def _drafts(self, spans: dict[Job, range]) -> dict[Job, list[int]]:
         """A draft never turns another job out: where pages may be short, it stays within its page."""
         cache, rows = self.cache, sum(map(len, spans.values()))
-        has_pages = cache.available_pages - self._lacking() >= len(spans) and self._may_leave_page
+        has_pages = cache.available_pages - self._lacking() >= len(spans) and self._engine.may_leave_page
         streams = {job: job.stream for job in spans if job.stream}
         if cache.spare_slots is not None:
             streams = dict(list(streams.items())[: cache.spare_slots])
@@ -209,15 +199,7 @@ class Batch:
         drafts = self._drafter.drafts(rooms, len(spans), rows)
         return {job: drafts[stream] for job, stream in streams.items() if stream in drafts}
 
-    @cached_property
-    def _may_leave_page(self) -> bool:
-        """Windows have few pages to spare."""
-        return all(
-            not (model and model.caches.windows(pages_for(model.context)))
-            for model in (self._engine, self._engine.draft_model)
-        )
-
-    def _compute(self, spans: dict[Job, range], drafts: dict[Job, list[int]]) -> dict[Job, Floats]:
+    def _compute(self, spans: dict[Job, range], drafts: dict[Job, list[int]]) -> dict[Job, _Rows]:
         additions: dict[Hashable, list[int]] = {}
         wanted: list[int] = []
         places, rows = {}, 0
@@ -227,34 +209,78 @@ class Batch:
             places[job] = slice(len(wanted), len(wanted) + len(own))
             wanted += own
             rows += len(tokens)
-        logits = self.cache.run(additions, wanted, {job: len(draft) for job, draft in drafts.items()})
+        handover = Handover()
+        logits = self.cache.run(additions, wanted, {job: len(own) for job, own in drafts.items()}, handover)
         self.counts.steps += 1
         self.counts.computed += rows
+        if handover.logits:
+            return self._from_card(handover.logits, places, drafts)
         return {job: logits[place] for job, place in places.items()}
 
-    def _hand_over_all(self, job: Job, logits: Floats, draft: list[int]) -> None:
-        """A draft's rows count for as long as the job chooses its tokens."""
+    def _from_card(
+        self, card: CardLogits, places: dict[Job, slice], drafts: dict[Job, list[int]]
+    ) -> dict[Job, _Rows]:
+        requests: list[Request | None] = [None] * card.rows
+        found: dict[Job, _Rows] = {}
+        for job, place in places.items():
+            draft = drafts.get(job, [])
+            own = [job.request(card.width, draft[:row]) for row in range(len(draft) + 1)]
+            if len(own) == place.stop - place.start and job.wanted + 1 == len(job.tokens) and all(own):
+                requests[place] = own
+        if not any(requests):
+            logits = card.fetch(slice(0, card.rows))
+            return {job: logits[place] for job, place in places.items()}
+        ahead = places if card.may_feed and self._goes_on(places) else {}
+        shortlists, self._ahead = shortlists_of(card, requests, self.cache, ahead)
+        if self._ahead:
+            self._ahead_places = dict(places)
+            self.counts.steps += 1
+            self.counts.computed += len(places)
+        for job, place in places.items():
+            found[job] = [each for each in shortlists[place] if each]
+            if not found[job] and place.stop > place.start:
+                found[job] = card.fetch(place)
+        return found
+
+    def _goes_on(self, jobs: Collection[Job]) -> bool:
+        """Whether the next step will likely have one token of each of these, and nothing else."""
+        engine = self._engine
+        return (
+            len(jobs) == len(self.running)
+            and self.is_decoding
+            and all(len(job.tokens) < min(job.final_length - 1, engine.context) for job in jobs)
+            and (not any(job.stream for job in jobs) or self._drafter.will_sit_out)
+            and has_room_ahead(self.cache, jobs, may_leave_page=engine.may_leave_page)
+        )
+
+    def _hand_over_all(self, job: Job, logits: _Rows, draft: list[int]) -> None:
+        """A draft's rows count for as long as the job chooses its tokens, as does a step that ran ahead."""
         length, right = len(job.tokens), 0
         for row in logits[: len(logits) - len(draft)]:
             self._hand_over(job, row)
-        if not (draft and job.stream):
+        if self._ahead:
+            if not (right := job.tokens[length:] == self.cache.tokens(job)[length:] and not job.is_over):
+                del self._ahead_places[job]
+        elif draft and job.stream:
+            while right < len(draft) and job.tokens[length + right :] == [draft[right]]:
+                self._hand_over(job, logits[right - len(draft)])
+                right += 1
+            self._drafter.accept(job.stream, right)
+            self.counts.drafted += len(draft)
+            self.counts.accepted += right
+        else:
             return
-        while right < len(draft) and job.tokens[length + right :] == [draft[right]]:
-            self._hand_over(job, logits[right - len(draft)])
-            right += 1
-        self._drafter.accept(job.stream, right)
-        self.counts.drafted += len(draft)
-        self.counts.accepted += right
         if not self.cache.rewind(job, length + right):  # another took the slot for its state
-            self.running.remove(job)
-            self.cache.end(job)
-            self.waiting.appendleft(job)
+            self._turn_out(job)
 
-    def _hand_over(self, job: Job, logits: Floats) -> None:
+    def _hand_over(self, job: Job, logits: Candidates) -> None:
         try:
             if not job.is_over:
-                self._engine.check_logits(logits)
-                job.take(logits)
+                self._engine.check_candidates(logits, self.cache, job)
+                if isinstance(logits, Shortlist):
+                    job.take_shortlist(logits)
+                else:
+                    job.take(logits)
                 job.wanted += 1
         except Exception as error:  # one job's fault must not end the others
             job.fail(error)

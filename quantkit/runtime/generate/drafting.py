@@ -11,6 +11,8 @@ from typing import TypeAlias
 import numpy as np
 
 from quantkit.errors import ContextFullError, DeviceMemoryError
+from quantkit.reference.shortlists import Request
+from quantkit.runtime.cache.handover import Handover
 from quantkit.runtime.generate.guessers import Guesser, HeadGuesser, ModelGuesser
 from quantkit.runtime.generate.pace import Account, Costs
 from quantkit.runtime.generate.sampling import Sampling
@@ -81,8 +83,13 @@ class Drafter:
 
     def sits_out(self) -> bool:
         """Whether to leave it out of this step. Even looking for guesses shows in a small model's speed."""
+        sits_out = self.will_sit_out
         self._plain_steps += 1
-        return self._plain_steps > _PATIENCE and self._plain_steps % _REST > 0
+        return sits_out
+
+    @property
+    def will_sit_out(self) -> bool:
+        return self._plain_steps >= _PATIENCE and (self._plain_steps + 1) % _REST > 0
 
     def drafts(self, rooms: Mapping[Stream, int], replies: int, rows: int) -> dict[Stream, list[int]]:
         """For a step that has so many rows without them. A room is the most that a stream can use."""
@@ -187,17 +194,13 @@ class Drafter:
     ) -> dict[Stream, Guess]:
         start, fresh, is_reading = perf_counter(), {}, not all(stream.is_read for stream in drafts)
         try:
-            logits = guesser.logits(
-                {stream: [guess.token for guess in own] for stream, own in drafts.items()}
-            )
+            best = self._likeliest(guesser, drafts)
         except (ContextFullError, DeviceMemoryError):  # these replies go on with no drafts
             for stream in drafts:
                 stream.most = 0
             return {}
-        for stream, row in zip(drafts, logits[:, : self._vocabulary], strict=True):
-            stream.idle, stream.is_read, token = 0.0, True, int(row.argmax())
-            # Tokens far behind add nothing to the sum. NaN leaves none.
-            total = float(np.exp(row[row > row[token] - 8] - row[token]).sum())
+        for stream, (token, total) in zip(drafts, best, strict=True):
+            stream.idle, stream.is_read = 0.0, True
             if total and (confidence := 1 / total) >= self._options.least_probability:
                 level = min(int(confidence * _CONFIDENCE_STEPS), _CONFIDENCE_STEPS - 1)
                 usual = stream.chance(_NETWORK, stream.usual_chance)
@@ -207,3 +210,17 @@ class Drafter:
         self._account.borrow(reading / self._costs(self._replies))
         self._guess_seconds += seconds - reading
         return fresh
+
+    def _likeliest(self, guesser: Guesser, drafts: Mapping[Stream, list[Guess]]) -> list[tuple[int, float]]:
+        """Each one's next token, and one over its probability. NaN leaves 0 for that."""
+        handover, best = Handover(), []
+        logits = guesser.logits(
+            {one: [guess.token for guess in own] for one, own in drafts.items()}, handover
+        )
+        if card := handover.logits:
+            card.ask([Request(1, min(card.width, self._vocabulary))] * card.rows)
+            return [(each.token, each.total if each.is_finite else 0) for each in card.shortlists() if each]
+        for row in logits[:, : self._vocabulary]:
+            token = int(row.argmax())  # tokens far behind it add nothing to the sum
+            best.append((token, float(np.exp(row[row > row[token] - 8] - row[token]).sum())))
+        return best

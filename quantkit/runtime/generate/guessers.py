@@ -3,6 +3,7 @@
 from collections.abc import Collection, Hashable, Mapping
 from typing import Protocol
 
+from quantkit.runtime.cache.handover import Handover
 from quantkit.runtime.cache.pages import common_length
 from quantkit.runtime.cache.sequences import Running
 from quantkit.runtime.devices.device import Floats
@@ -26,7 +27,7 @@ class Guesser(Protocol):
     def lag(self, text: Text, room: int) -> int | None:
         """The rows that it must compute for a first guess, of up to `room`; None if it can make none."""
 
-    def logits(self, drafts: Mapping[Text, list[int]]) -> Floats:
+    def logits(self, drafts: Mapping[Text, list[int]], handover: Handover) -> Floats:
         """After each text and its guesses, which start empty and grow by one from call to call."""
 
 
@@ -42,8 +43,9 @@ class HeadGuesser:
     def lag(self, text: Text, room: int) -> int | None:
         return self._head.lag(text.sequence, len(text.tokens)) if text.sequence else None
 
-    def logits(self, drafts: Mapping[Text, list[int]]) -> Floats:
-        return self._head.logits([(t.sequence, t.tokens, own) for t, own in drafts.items() if t.sequence])
+    def logits(self, drafts: Mapping[Text, list[int]], handover: Handover) -> Floats:
+        texts = [(text.sequence, text.tokens, own) for text, own in drafts.items() if text.sequence]
+        return self._head.logits(texts, handover)
 
 
 class _Copy:
@@ -103,13 +105,14 @@ class ModelGuesser:
         copy.agreed = start
         return copy.tokens[start:]
 
-    def logits(self, drafts: Mapping[Text, list[int]]) -> Floats:
+    def logits(self, drafts: Mapping[Text, list[int]], handover: Handover) -> Floats:
         additions: dict[Hashable, list[int]] = {}
         lasts: list[int] = []
         for text, guesses in drafts.items():
             additions[self._copies[text]] = tokens = guesses[-1:] or self._rest(text)
             lasts.append((lasts[-1] if lasts else -1) + len(tokens))
-        logits = self._cache.run(additions, lasts, {self._copies[t]: len(own) for t, own in drafts.items()})
+        drafted = {self._copies[text]: len(own) for text, own in drafts.items()}
+        logits = self._cache.run(additions, lasts, drafted, handover)
         for text in drafts:
             self._copies[text].agreed = len(self._copies[text].tokens)
         return logits

@@ -5,7 +5,8 @@ from time import perf_counter
 
 from quantkit.checks import check_number
 from quantkit.errors import ArgumentError, ContextFullError
-from quantkit.runtime.devices.device import Floats
+from quantkit.reference.shortlists import Request, Shortlist
+from quantkit.runtime.cache.handover import Candidates
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.generate.drafting import Drafter
 from quantkit.runtime.generate.sampler import Sampler
@@ -58,6 +59,7 @@ class Generation:
         engine.check(prompt)
         self._engine, self._stop_ids, self._sampler = engine, tokenizer.stop_ids, Sampler(sampling, tokenizer)
         self._tokens, self._marks = list(prompt), marks
+        self._width = tokenizer.vocab_size  # the head may have rows of padding past it
         self._drafter, self._sampling, self._draft_max = drafter, sampling, draft_max
         self._stream: Stream | None = None
         self._pieces = self._generate(tokenizer, max_tokens, continuing)
@@ -92,8 +94,8 @@ class Generation:
         self._reused = engine.begin(tokens, self._marks)
         upcoming = self._logits(None if max_tokens is None else self._prompt_length + max_tokens)
         while len(tokens) - self._prompt_length != max_tokens:
-            # The head may have rows of padding, past the tokenizer's last token.
-            token = self._sampler.choose(next(upcoming)[: tokenizer.vocab_size], tokens)
+            row = next(upcoming)
+            token = self._sampler.choose(row if isinstance(row, Shortlist) else row[: self._width], tokens)
             self._times.append(perf_counter())
             if token in self._stop_ids:
                 break
@@ -103,22 +105,26 @@ class Generation:
         if piece := decoder.flush():
             yield piece
 
-    def _logits(self, final_length: int | None) -> Iterator[Floats]:
+    def _request(self, width: int, draft: list[int]) -> Request | None:
+        return self._sampler.request(min(width, self._width), self._tokens, draft)
+
+    def _logits(self, final_length: int | None) -> Iterator[Candidates]:
         """Those that follow the tokens so far. Sampling never sees a draft, so it cannot change the reply."""
         engine, tokens = self._engine, self._tokens
         last = engine.context if final_length is None else min(engine.context, final_length - 1)
-        yield engine.next_logits(tokens, growing=True)
+        yield engine.candidates_through(tokens, [], self._request, goes_on=False)[0]
         drafter, rows = self._drafter(), 1
         stream = self._stream = drafter.stream(tokens, self._sampling, most=self._draft_max)
         while len(tokens) <= engine.context:
             if not stream or drafter.sits_out():
-                yield engine.next_logits(tokens, growing=True)
+                goes_on = len(tokens) < last and (not stream or drafter.will_sit_out)
+                yield engine.candidates_through(tokens, [], self._request, goes_on=goes_on)[0]
                 continue
             if drafter.needs_pages:
                 stream.sequence = engine.reserve(tokens, min(len(tokens) + stream.most, last))
             draft = drafter.drafts({stream: last - len(tokens)}, 1, rows).get(stream, [])
-            start = perf_counter()
-            first, *further = engine.logits_through(tokens, draft, growing=True)
+            start, goes_on = perf_counter(), len(tokens) < last and drafter.will_sit_out
+            first, *further = engine.candidates_through(tokens, draft, self._request, goes_on=goes_on)
             drafter.took(rows + len(draft), perf_counter() - start)
             rows = 1
             yield first

@@ -11,9 +11,12 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from quantkit.reference.shortlists import Draw, Request, Shortlist
+from quantkit.runtime.cache.handover import Candidates
 from quantkit.runtime.devices.device import Floats
 from quantkit.runtime.generate.dry import Repeats
 from quantkit.runtime.generate.gaps import MOST_CANDIDATES, confident
+from quantkit.runtime.generate.requests import BOTH_TAILS, Change, division_of, edits_of
 from quantkit.runtime.generate.sampling import Sampling
 from quantkit.text.tokenizer import Tokenizer
 
@@ -24,8 +27,6 @@ _COLUMNS = 2048
 _LEAST_TEMPERATURE = 1e-100  # so that no score overflows
 _MOST_PENALTY = 1e30  # the same
 _MIROSTAT_SAMPLE = 100  # the likeliest tokens, from which its first version fits Zipf's law
-# min-p drops only a tail, so applying it within top-p changes nothing and leaves less to sort.
-_BOTH_TAILS = "top_p+min_p"
 
 
 def _best(logits: _Scores, count: int) -> _Ids:
@@ -85,7 +86,7 @@ class Sampler:
         }
         self._options, stages = sampling, " ".join(one for one in sampling.stages if is_on.get(one, True))
         joins_tails = sampling.top_p < 1 and sampling.min_keep <= 1
-        self._stages = (stages.replace("top_p min_p", _BOTH_TAILS) if joins_tails else stages).split()
+        self._stages = (stages.replace("top_p min_p", BOTH_TAILS) if joins_tails else stages).split()
         self._tokenizer = tokenizer
         self._is_greedy = not (sampling.temperature or sampling.dynatemp_range or "infill" in self._stages)
         if self._is_greedy:
@@ -99,8 +100,39 @@ class Sampler:
         self._random = np.random.default_rng(sampling.seed)
         self._suppressed = np.array(sampling.suppressed, np.intp)
         self._most_surprise = 2.0 * sampling.mirostat_tau  # Mirostat's mu, in bits
+        self._division = division_of(self._stages, sampling, is_greedy=self._is_greedy)
+        self._promised: float | None = None
+        """The next draw's random number, once a card has been told it."""
 
-    def choose(self, logits: Floats, history: Sequence[int]) -> int:
+    def request(
+        self, width: int, history: list[int], draft: Sequence[int] = (), earlier: Sequence[Change] = ()
+    ) -> Request | None:
+        """For the row after the history and the draft, or None if it needs every logit.
+
+        `earlier` is what the caller would do to the logits before `choose`.
+        """
+        if not (division := self._division) or division.count >= width:
+            return None
+        changes, edits, draw = list(earlier), None, None
+        if self._suppressed.size:
+            changes.append(("bias", self._suppressed, -np.inf))
+        for stage in division.edits:
+            tokens = [*history, *draft] if draft else history
+            if stage == "penalties":
+                changes.append(("penalty", self._recent(tokens), self._options.repeat_penalty))
+            elif repeats := self._repeat_losses(tokens):
+                changes.append(("dry", *repeats))
+        if changes and len(edits := edits_of(changes, width)) == width:  # none may be left to choose
+            return None
+        if division.draw and not draft:  # a draft's rows might not all come to draw
+            self._promised = self._uniform()
+            draw = Draw(*division.draw, self._promised)
+        return Request(division.count, width, edits, draw)
+
+    def choose(self, logits: Candidates, history: Sequence[int]) -> int:
+        """A shortlist must answer this sampler's `request` for the same history."""
+        if isinstance(logits, Shortlist):
+            return self._from_shortlist(logits, history)
         ids, scores = self.candidates(logits, history)
         if self._is_greedy:
             return int(scores.argmax())
@@ -109,8 +141,21 @@ class Sampler:
         return int(ids[self._draw(scores)])
 
     def candidates(self, logits: Floats, history: Sequence[int]) -> tuple[_Ids, _Scores]:
-        ids, scores = _all_ids(len(logits)), self._allowed(logits)
-        for stage in self._stages:
+        return self._narrowed(self._stages, _all_ids(len(logits)), self._allowed(logits), logits, history)
+
+    def _from_shortlist(self, best: Shortlist, history: Sequence[int]) -> int:
+        if self._is_greedy or best.is_certain:
+            self._promised = None
+            return best.token
+        assert self._division
+        listed = best.ids.astype(np.intp), best.scores
+        ids, scores = self._narrowed(self._division.rest, *listed, best.scores, history)
+        return int(ids[self._draw(scores)])
+
+    def _narrowed(
+        self, stages: Sequence[str], ids: _Ids, scores: _Scores, logits: Floats, history: Sequence[int]
+    ) -> tuple[_Ids, _Scores]:
+        for stage in stages:
             if stage == "penalties":
                 scores = self._penalized(ids, scores, history)
             elif stage == "dry":
@@ -157,22 +202,31 @@ class Sampler:
         allowed[self._suppressed[self._suppressed < len(logits)]] = -np.inf
         return allowed if allowed.max() > -np.inf else logits  # a grammar may leave nothing else
 
+    def _recent(self, history: Sequence[int]) -> _Ids:
+        window = self._options.repeat_last_n
+        return np.array(history if window < 0 else history[-window:], np.intp)
+
     def _penalized(self, ids: _Ids, scores: _Scores, history: Sequence[int]) -> _Scores:
-        penalty, window = self._options.repeat_penalty, self._options.repeat_last_n
-        tokens = np.array(history if window < 0 else history[-window:], np.intp)
+        penalty, tokens = float(self._options.repeat_penalty), self._recent(history)
         places = np.searchsorted(ids, tokens).clip(max=len(ids) - 1)
         seen, changed = places[ids[places] == tokens], scores.copy()
         changed[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
         return changed
 
-    def _without_repeats(self, ids: _Ids, scores: _Scores, history: Sequence[int]) -> _Scores:
+    def _repeat_losses(self, history: Sequence[int]) -> tuple[_Ids, _Scores] | None:
         if not (excesses := self._repeats.excesses(history)):
-            return scores
+            return None
         tokens, powers = np.array(list(excesses.items())).T
-        penalties = self._options.dry_multiplier * float(self._options.dry_base) ** powers
+        losses = self._options.dry_multiplier * float(self._options.dry_base) ** powers
+        return tokens, losses.clip(max=_MOST_PENALTY)
+
+    def _without_repeats(self, ids: _Ids, scores: _Scores, history: Sequence[int]) -> _Scores:
+        if not (repeats := self._repeat_losses(history)):
+            return scores
+        tokens, losses = repeats
         places = np.searchsorted(ids, tokens).clip(max=len(ids) - 1)
         present, changed = ids[places] == tokens, scores.copy()
-        changed[places[present]] -= penalties[present].clip(max=_MOST_PENALTY)
+        changed[places[present]] -= losses[present]
         return changed
 
     def _kept(self, stage: str, scores: _Scores) -> _Ids | None:
@@ -182,9 +236,9 @@ class Sampler:
             best = _best(scores, options.top_k)
             has_ties = len(best) > options.top_k
             return np.sort(_likeliest_first(scores, best)[: options.top_k]) if has_ties else best
-        if stage in ("top_p", _BOTH_TAILS) and options.top_p < 1:
+        if stage in ("top_p", BOTH_TAILS) and options.top_p < 1:
             weights = np.exp(_gaps(scores))
-            floor = options.min_p if stage == _BOTH_TAILS else 0
+            floor = options.min_p if stage == BOTH_TAILS else 0
             order = _likeliest_first(scores, (weights >= floor).nonzero()[0])
             count = weights[order].cumsum().searchsorted(options.top_p * weights.sum()) + 1
             (kept := order[: max(int(count), options.min_keep)]).sort()
@@ -209,10 +263,14 @@ class Sampler:
             return kept if len(kept) >= options.min_keep else None
         return None
 
+    def _uniform(self) -> float:
+        promised, self._promised = self._promised, None
+        return self._random.random() if promised is None else promised
+
     def _draw(self, scores: _Scores) -> int:
         order = (-scores).argsort(kind="stable")
         cumulative = np.exp(_gaps(scores[order])).cumsum()
-        return int(order[cumulative.searchsorted(self._random.random() * cumulative[-1])])
+        return int(order[cumulative.searchsorted(self._uniform() * cumulative[-1])])
 
     def _mirostat(self, scores: _Scores, vocabulary: int) -> int:
         """Draws from so many of the likeliest that the mean surprise stays near tau (arXiv:2007.14966)."""

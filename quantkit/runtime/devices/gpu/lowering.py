@@ -14,7 +14,8 @@ from quantkit.runtime.devices.buffers import Buffers
 from quantkit.runtime.devices.device import Taps
 from quantkit.runtime.devices.gpu.layout import GpuLayout
 from quantkit.runtime.devices.gpu.operations import OPERATIONS
-from quantkit.runtime.devices.gpu.step import StepParts, StepShape
+from quantkit.runtime.devices.gpu.shapes import StepShape
+from quantkit.runtime.devices.gpu.step import StepParts
 from quantkit.runtime.devices.gpu.storage import Storage
 from quantkit.runtime.devices.gpu.taps import Tap
 

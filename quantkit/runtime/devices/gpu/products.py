@@ -78,6 +78,9 @@ def experts(lowering: "Lowering", node: graph.Experts) -> None:
     lowering.add(
         routing.route(routing.Router(**vars(node.router)), ids, weights, floats[node.logits], bias, rows)
     )
+    if lowering.step.sources and node not in lowering.layout.kept:  # padding must load no further expert
+        chosen = Rows(ids, used)
+        lowering.add(rowwise.pick(Output(rows, used, chosen), chosen, lowering.step.sources))
     for name in node.projections:
         lowering.tap(name, x, rows, node.x.width, ids, used)
     x, operands = replace(x, prepared={}), []  # those are in the format of a dense matmul

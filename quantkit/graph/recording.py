@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
@@ -12,6 +13,7 @@ from quantkit.graph.derived import source_of
 from quantkit.graph.fusion import fuse
 from quantkit.graph.narrowing import narrowed
 from quantkit.graph.nodes import Node
+from quantkit.graph.offload import Choices, with_cached_experts
 from quantkit.graph.ops import Ops
 from quantkit.reference.formulas import Call
 
@@ -46,6 +48,10 @@ class Segment:
     """Those of `nodes` that another device or the caller reads."""
     kept: frozenset[Node] = frozenset()
     """The plan's nodes that have only the rows that need logits, which may be none."""
+    streamed: frozenset[Node] = frozenset()
+    """Those of `nodes` whose matrices the device does not hold, and gets from the CPU in each step."""
+    cached: frozenset[Node] = frozenset()
+    """The `Experts` among `nodes` that compute only what the device has in its cache."""
     logits: Node | None = None
     """The result of the plan, if that has a head."""
 
@@ -80,16 +86,29 @@ class Recording:
         states = [self.hidden or architecture.embed(ops)]
         for index in layers:
             states.append(architecture.layer(ops, states[-1], index))
-        ends = [x.serial for x in states[1:]]
+        self._ends, self._head_stage = [x.serial for x in states[1:]], architecture.layer_count
         output = architecture.head(ops, states[-1]) if head else states[-1]
         new = narrowed(output) if narrow else {}
-        self.output = fuse(new.get(output, output), [new.get(x, x) for x in states], shown)
+        self._index(fuse(new.get(output, output), [new.get(x, x) for x in states], shown))
+
+    def with_cached_experts(self, slots: Mapping[str, int]) -> "Recording":
+        """See `offload.py`. The cached part stays with its layer, and the rest goes with its tensors."""
+        if not slots:
+            return self
+        other = copy(self)
+        other._index(*with_cached_experts(self.output, slots))
+        return other
+
+    def _index(self, output: Node, cached: frozenset[Node] = frozenset()) -> None:
+        self.output, self._cached = output, cached
         everything = graph.in_order(self.output)
         self.inputs = [node for node in everything if isinstance(node, graph.Input)]
         self.nodes = [node for node in everything if not isinstance(node, graph.Hidden | graph.Input)]
-        stages = [*layers, architecture.layer_count]
-        self.stages = {node: stages[bisect_left(ends, node.serial)] for node in self.nodes}
-        self.tensors = {node: name for node in self.nodes if (name := _leading_tensor(node))}
+        stages = [*self.layers, self._head_stage]
+        self.stages = {node: stages[bisect_left(self._ends, node.serial)] for node in self.nodes}
+        self.tensors = {
+            node: name for node in self.nodes if (name := _leading_tensor(node)) and node not in cached
+        }
         """For each node that can run away from its layer, the tensor that it goes with."""
         self._keepers = _keepers(self.nodes)
         self.tied_layers = {
@@ -103,13 +122,19 @@ class Recording:
         _check_logit_rows(self._kept)
 
     def cut(
-        self, homes: Mapping[int, _Place], elsewhere: Mapping[str, _Place], shown: Iterable[Node] = ()
+        self,
+        homes: Mapping[int, _Place],
+        elsewhere: Mapping[str, _Place],
+        shown: Iterable[Node] = (),
+        streamed: Mapping[str, _Place] | None = None,
     ) -> list[tuple[_Place, Segment]]:
         """Segments in running order, given the place of each stage and of the tensors that lie apart.
 
-        The nodes `shown` come to the host even if no other device reads them.
+        The nodes `shown` come to the host even if no other device reads them. Products by the tensors in
+        `streamed` run in those places instead, with the row-wise nodes that follow them.
         """
-        places: dict[Node, _Place] = {}
+        places = self._places(homes, elsewhere)
+        moved = self._moved(places, streamed) if streamed else {}
         drafts: list[_Draft[_Place]] = []
         present: defaultdict[_Place, set[Node]] = defaultdict(set)
 
@@ -123,6 +148,17 @@ class Recording:
             draft.nodes.append(node)
             here.add(node)
 
+        for node, place in (places | moved).items():
+            # A choice of experts goes to the CPU at once, and the GPU goes on with its own part.
+            if not drafts or drafts[-1].place != place or isinstance(drafts[-1].nodes[-1], Choices):
+                drafts.append(_Draft(place))
+            add(node, drafts[-1], present[place])
+
+        wanted = {self.output, *shown}.union(*(draft.inputs for draft in drafts))
+        return [(draft.place, self._segment(draft, wanted, moved)) for draft in drafts]
+
+    def _places(self, homes: Mapping[int, _Place], elsewhere: Mapping[str, _Place]) -> dict[Node, _Place]:
+        places: dict[Node, _Place] = {}
         for node in self.nodes:
             if _follows_its_reader(node):
                 continue
@@ -134,18 +170,30 @@ class Recording:
             elif isinstance(node, graph.Elementwise) and not _is_sum(node):
                 place = next((places[x] for x in reversed(self._inputs[node]) if x in places), place)
             places[node] = place
-            if not drafts or drafts[-1].place != place:
-                drafts.append(_Draft(place))
-            add(node, drafts[-1], present[place])
+        return places
 
-        wanted = {self.output, *shown}.union(*(draft.inputs for draft in drafts))
-        return [(draft.place, self._segment(draft, wanted)) for draft in drafts]
+    def can_stream(self, node: Node) -> bool:
+        """What has only the rows that need logits is not worth it."""
+        is_product = isinstance(node, graph.Matmul | graph.Experts)
+        return is_product and node not in self._kept and self.stages[node] != self._head_stage
 
-    def _segment(self, draft: _Draft[_Place], wanted: set[Node]) -> Segment:
+    def _moved(self, places: Mapping[Node, _Place], streamed: Mapping[str, _Place]) -> dict[Node, _Place]:
+        moved: dict[Node, _Place] = {}
+        for node, place in places.items():
+            if self.can_stream(node) and self.tensors[node] in streamed:
+                moved[node] = streamed[self.tensors[node]]
+            elif isinstance(node, graph.Rowwise | graph.Hadamard) and node not in self._kept:
+                sources = (x.x if isinstance(x, graph.Columns) else x for x in self._inputs[node])
+                if followed := [x for x in sources if x in moved and places[x] == place]:
+                    moved[node] = moved[followed[-1]]
+        return moved
+
+    def _segment(self, draft: _Draft[_Place], wanted: set[Node], moved: Collection[Node]) -> Segment:
         nodes = tuple(sorted(draft.nodes, key=lambda node: node.serial))
         outputs = tuple(filter(wanted.__contains__, nodes))
+        streamed = frozenset(node for node in nodes if node in moved and node.matrices)
         return Segment(
-            tuple(draft.inputs), nodes, outputs, self._kept, self.output if self.has_head else None
+            tuple(draft.inputs), nodes, outputs, self._kept, streamed, self._cached.intersection(nodes)
         )
 
 

@@ -37,6 +37,18 @@ class Stack(NamedTuple):
         )
 
 
+def _stacks_of(weights: Weights, node: Node) -> list[Stack]:
+    match node:
+        case graph.Embedding():
+            return [Stack((node.weight,))]
+        case graph.Experts(gate=str() as gate) if (
+            weights.form(gate).ggml_type == weights.form(node.up).ggml_type
+            and node.inner_width % TILE_ROWS == 0
+        ):
+            return [Stack(names, node.router.experts) for names in ((gate, node.up), (node.down,))]
+    return [Stack((name,), count) for name, count in node.matrices.items()]
+
+
 def _cached_heads(cache: graph.CacheShape, capacity: Capacity) -> Heads:
     """Right in all that the layout of pages depends on."""
     heads = Heads(cache.kv_heads, 1, cache.key_size, cache.value_size, PAGE, latent=not cache.value_size)
@@ -56,6 +68,10 @@ class GpuLayout:
         self.nodes = [node for segment in segments for node in segment.nodes]
         self.kept = frozenset().union(*(segment.kept for segment in segments))
         self.outputs = {node for segment in segments for node in segment.outputs}
+        self.streamed = frozenset().union(*(segment.streamed for segment in segments))
+        apart = self.streamed.union(*(segment.cached for segment in segments))
+        self.offloaded = {node: _stacks_of(weights, node) for node in self.nodes if node in apart}
+        """The nodes whose matrices the CPU holds. They have no `stacks` or `fused_projections`."""
         self.users: defaultdict[Node, list[Node]] = defaultdict(list)
         for node in self.nodes:
             for source in node.inputs:
@@ -64,7 +80,7 @@ class GpuLayout:
         """For each Matmul, those that share its launch."""
         for segment in segments:
             self._fuse_projections(weights, segment)
-        self.stacks = {node: stacks for node in self.nodes if (stacks := self._stacks_of(weights, node))}
+        self.stacks = {node: stacks for node in self.nodes if (stacks := self._own_stacks(weights, node))}
         self.vectors: dict[Names, int] = {
             (n.weight,): n.width for n in self.nodes if isinstance(n, graph.Vector)
         }
@@ -86,7 +102,7 @@ class GpuLayout:
         """Matrices of one type with one input, such as Q, K and V. Their results are strided."""
         found: defaultdict[object, list[graph.Matmul]] = defaultdict(list)
         for node in segment.nodes:
-            if isinstance(node, graph.Matmul):
+            if isinstance(node, graph.Matmul) and node not in self.offloaded:
                 is_alone = (
                     node.width % TILE_ROWS != 0
                     or node in self.outputs
@@ -101,18 +117,10 @@ class GpuLayout:
     def biases(members: list[graph.Matmul]) -> Names:
         return tuple(node.addend.weight for node in members if isinstance(node.addend, graph.Vector))
 
-    def _stacks_of(self, weights: Weights, node: Node) -> list[Stack]:
-        match node:
-            case graph.Embedding():
-                return [Stack((node.weight,))]
-            case graph.Matmul():
-                return [Stack(tuple(member.weight for member in self.fused_projections[node]))]
-            case graph.Experts(gate=str() as gate) if (
-                weights.form(gate).ggml_type == weights.form(node.up).ggml_type
-                and node.inner_width % TILE_ROWS == 0
-            ):
-                return [Stack(names, node.router.experts) for names in ((gate, node.up), (node.down,))]
-        return [Stack((name,), count) for name, count in node.matrices.items()]
+    def _own_stacks(self, weights: Weights, node: Node) -> list[Stack]:
+        if members := self.fused_projections.get(node):
+            return [Stack(tuple(member.weight for member in members))]
+        return [] if node in self.offloaded else _stacks_of(weights, node)
 
     def _is_head_norm(self, node: graph.RmsNorm) -> bool:
         return (

@@ -192,9 +192,9 @@ class Recording:
         nodes = tuple(sorted(draft.nodes, key=lambda node: node.serial))
         outputs = tuple(filter(wanted.__contains__, nodes))
         streamed = frozenset(node for node in nodes if node in moved and node.matrices)
-        return Segment(
-            tuple(draft.inputs), nodes, outputs, self._kept, streamed, self._cached.intersection(nodes)
-        )
+        offloaded = streamed, self._cached.intersection(nodes)
+        logits = self.output if self.has_head else None
+        return Segment(tuple(draft.inputs), nodes, outputs, self._kept, *offloaded, logits)
 
 
 def _keepers(nodes: list[Node]) -> dict[Node, Node]:

@@ -6,9 +6,13 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
+from quantkit.reference.shortlists import Request, Shortlist
+from quantkit.runtime.cache.handover import Candidates
 from quantkit.runtime.devices.device import Floats
-from quantkit.runtime.generate.batch import Job
+from quantkit.runtime.generate.job import Job
+from quantkit.runtime.generate.requests import Change
 from quantkit.runtime.generate.sampler import Sampler
 from quantkit.runtime.generate.sampling import Sampling
 from quantkit.serve.budget import Budget
@@ -98,13 +102,28 @@ class Generation(Job):
         logits = logits[: self._tokenizer.vocab_size]  # the head may have rows of padding
         if self.wanted + 1 < len(self.tokens):
             self._echo([self.tokens[self.wanted + 1]], logits)
-            return
+        else:
+            self._choose_from(self._adjusted(logits), logits)
+
+    def request(self, width: int, draft: list[int]) -> Request | None:
+        rules = self.rules
+        if self._constraint or rules.alternatives is not None:
+            return None
+        changes: list[Change] = [("bias", self._biased, self._biases)] if rules.logit_bias else []
+        if rules.presence_penalty or rules.frequency_penalty:
+            changes.append(("loss", *self._losses(self._uses + Counter(draft) if draft else self._uses)))
+        return self._sampler.request(min(width, self._tokenizer.vocab_size), self.tokens, draft, changes)
+
+    def take_shortlist(self, shortlist: Shortlist) -> None:
+        self._choose_from(shortlist, None)
+
+    def _choose_from(self, adjusted: Candidates, logits: Floats | None) -> None:
         self.last_at = time.perf_counter()
         self.first_at = self.first_at or self.last_at
         if not self.rules.max_tokens:
             self._release([], "length")
             return
-        token = self._choice(self._adjusted(logits))
+        token = self._choice(adjusted)
         self.chosen += 1
         if token in self.rules.stop_ids:
             self.ending = [token]
@@ -123,25 +142,29 @@ class Generation(Job):
         self._release([Part("text", text)] if text else [])
 
     def _adjusted(self, logits: Floats) -> Floats:
-        rules = self.rules
-        if self._uses or rules.logit_bias:
+        if self._uses or self.rules.logit_bias:
             logits = logits.copy()
             logits[self._biased] += self._biases
-            uses = np.fromiter(self._uses.values(), np.float32)
-            logits[list(self._uses)] -= rules.presence_penalty + rules.frequency_penalty * uses
+            used, losses = self._losses(self._uses)
+            logits[used] -= losses
         return logits
 
-    def _choice(self, logits: Floats) -> int:
+    def _losses(self, uses: Counter[int]) -> tuple[NDArray[np.intp], Floats]:
+        counts, rules = np.fromiter(uses.values(), np.float32), self.rules
+        return np.fromiter(uses, np.intp), rules.presence_penalty + rules.frequency_penalty * counts
+
+    def _choice(self, logits: Candidates) -> int:
         forced = self._budget.forced(self.tokens) if self._budget else None
         if forced is not None and (not self._constraint or self._constraint.allows(forced)):
             return forced
         if constraint := self._constraint:
+            assert not isinstance(logits, Shortlist)
             if constraint.is_slow and constraint.allows(token := self._sampler.choose(logits, self.tokens)):
                 return token
             logits = constraint.masked(logits)
         return self._sampler.choose(logits, self.tokens)
 
-    def _add(self, token: int, logits: Floats) -> None:
+    def _add(self, token: int, logits: Floats | None) -> None:
         rules = self.rules
         self.tokens.append(token)
         if rules.presence_penalty or rules.frequency_penalty:

@@ -1,7 +1,7 @@
 """Brings weights from RAM into a GPU's tiles, a wave at a time, while the GPU computes with the wave before.
 
-Threads copy a wave as it lies in RAM into one of two pinned buffers, the copy stream sends that to a buffer of
-its own on the card, and `repack` reorders it from there. So three waves are on their way at once.
+Threads copy a wave as it lies in RAM into one of two pinned buffers, the copy stream sends that to its twin
+on the card, and `repack` reorders it from there. So three waves are on their way at once.
 """
 
 from collections.abc import Iterator, Sequence

@@ -37,7 +37,7 @@ class Stack(NamedTuple):
         )
 
 
-def _stacks_of(weights: Weights, node: Node) -> list[Stack]:
+def stacks_of(weights: Weights, node: Node) -> list[Stack]:
     match node:
         case graph.Embedding():
             return [Stack((node.weight,))]
@@ -70,7 +70,7 @@ class GpuLayout:
         self.outputs = {node for segment in segments for node in segment.outputs}
         self.streamed = frozenset().union(*(segment.streamed for segment in segments))
         apart = self.streamed.union(*(segment.cached for segment in segments))
-        self.offloaded = {node: _stacks_of(weights, node) for node in self.nodes if node in apart}
+        self.offloaded = {node: stacks_of(weights, node) for node in self.nodes if node in apart}
         """The nodes whose matrices the CPU holds. They have no `stacks` or `fused_projections`."""
         self.users: defaultdict[Node, list[Node]] = defaultdict(list)
         for node in self.nodes:
@@ -120,7 +120,7 @@ class GpuLayout:
     def _own_stacks(self, weights: Weights, node: Node) -> list[Stack]:
         if members := self.fused_projections.get(node):
             return [Stack(tuple(member.weight for member in members))]
-        return [] if node in self.offloaded else _stacks_of(weights, node)
+        return [] if node in self.offloaded else stacks_of(weights, node)
 
     def _is_head_norm(self, node: graph.RmsNorm) -> bool:
         return (

@@ -1,5 +1,7 @@
 """What a GPU keeps in order to work on weights that the CPU holds."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from quantkit import graph
@@ -27,11 +29,11 @@ def cache_sizes(layout: GpuLayout, weights: Weights) -> dict[graph.Experts, int]
 
 
 class Offload:
-    """Its device's programs take turns, and share their work memory."""
-
     def __init__(self, gpu: Gpu, host: "HostWeights", wave_bytes: int | None = None) -> None:
         self.host, self.cache = host, ExpertCache()
         self.buffers, self.workspace = Buffers(), Workspace(gpu)
+        self.is_shared = False
+        """Whether a program that is loaded now gets those two."""
         self._wave_bytes = wave_bytes or slots.WAVE_BYTES
         self._conveyor: Conveyor | None = None
         self._cache_bytes: dict[str, int] = {}
@@ -40,6 +42,15 @@ class Offload:
     def conveyor(self) -> Conveyor:
         assert self._conveyor
         return self._conveyor
+
+    @contextmanager
+    def sharing(self) -> Iterator[None]:
+        """For the programs that stand in for each other. A draft head's runs while the model's holds logits."""
+        self.is_shared = True
+        try:
+            yield
+        finally:
+            self.is_shared = False
 
     def load(self, gpu: Gpu, layout: GpuLayout, weights: Weights) -> None:
         size = slots.wave_bytes(layout, weights, self._wave_bytes)

@@ -24,7 +24,7 @@ _BASE_BYTES = 250 << 20
 _BESIDE_PRODUCTS = 1.5
 """Attention, norms and copies make a layer take so many times as long as its products."""
 _SURVEY_TOKENS, _PROBE_TOKENS, _PROBES_PER_MATRIX = 6144, 1024, 3
-_TUNING_PASSES = 4
+_TUNING_PASSES = 2
 _TAPE_BYTES = 2 << 30
 
 

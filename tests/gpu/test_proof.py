@@ -402,7 +402,7 @@ def test_the_trials_run_every_kernel_that_a_model_can(monkeypatch, tmp_path, nam
 
     monkeypatch.setattr(Gpu, "load", lambda *_: None)
     monkeypatch.setattr(gpu_trials, "_result", note)
-    monkeypatch.setattr(gpu_trials._Miniature, "inputs", lambda *_: [])
+    monkeypatch.setattr(gpu_trials.Miniature, "inputs", lambda *_: [])
     monkeypatch.setattr(gpu_device, "place", lambda *_: None)
     monkeypatch.setattr(gpu_trials, "mismatch", lambda *_: None)
     try:

@@ -81,6 +81,8 @@ class Footprint:
     """The part of `weight_bytes` that stays in the file's memory map, even when memory is ample."""
     state_bytes: int = 0
     """Of all the slots of recurrent state."""
+    pinned_bytes: int = 0
+    """The RAM that a GPU takes besides, for weights on their way to it."""
 
     @property
     def total(self) -> int:

@@ -18,9 +18,11 @@ from quantkit.kernels.cuda.upload import place
 from quantkit.kernels.gpu.gpu import Workspace
 from quantkit.kernels.gpu.launch import Buffer
 from quantkit.kernels.gpu.matrix import Matrix, Shape
+from quantkit.runtime.devices.buffers import Buffers
 from quantkit.runtime.devices.device import Bytes, Capacity, Device, Store, Taps
 from quantkit.runtime.devices.gpu import memory as gpu_memory
 from quantkit.runtime.devices.gpu.layout import GpuLayout, Names, Stack
+from quantkit.runtime.devices.gpu.offload import Offload
 from quantkit.runtime.devices.gpu.program import GpuProgram
 from quantkit.runtime.devices.gpu.recurrent import Recurrent, shape_of, state_sizes
 
@@ -36,6 +38,24 @@ class GpuDevice(Device):
         self.speeds: dict[Rope, Buffer] = {}
         self.head_numbers: dict[int, Buffer] = {}
         """By count of heads: 0, 1, ... for each row of a step."""
+        self._offload: Offload | None = None
+        self._has_work_memory = False
+
+    @property
+    def offload(self) -> Offload:
+        assert self._offload, "only a device that was given one can stream or cache weights"
+        return self._offload
+
+    @offload.setter
+    def offload(self, offload: Offload) -> None:
+        self._offload = offload
+
+    def work_memory(self) -> tuple[Buffers, Workspace]:
+        """For a new program."""
+        if not (self._offload and self._offload.is_shared):
+            return Buffers(), Workspace(self.gpu)
+        self._has_work_memory = True
+        return self._offload.buffers, self._offload.workspace
 
     def load(self, segments: Sequence[Segment], taps: Taps) -> GpuProgram:
         layout = GpuLayout(self.weights, segments, self.capacity)
@@ -46,12 +66,13 @@ class GpuDevice(Device):
         states = state_sizes(layout.nodes, self.capacity.state_slots)
         states = {state: size for state, size in states.items() if state not in self.states}
         check_sizes(layout)
+        has_work = self._has_work_memory and self.offload.is_shared
         with self.gpu as gpu:
             self._check_room(
                 gpu_memory.taken([*(s.tiled_bytes for s in shapes.values()), *vectors.values()]),
                 gpu_memory.taken(chain(*caches.values())),
                 gpu_memory.taken(states.values()),
-                gpu_memory.work_bytes(layout),
+                0 if has_work else gpu_memory.work_bytes(layout),
             )
             # Each has its own allocation: the driver packs small ones, and sanitizers can see their ends.
             staging = Workspace(gpu)
@@ -69,6 +90,8 @@ class GpuDevice(Device):
                 self.states[state] = gpu.allocate(size, "the recurrent state")
                 gpu.zero(self.states[state])
             self._load_tables(layout)
+            if layout.offloaded:
+                self.offload.load(gpu, layout, self.weights)
             return GpuProgram(self, layout, taps)
 
     def _tables(self, kind: Store) -> list[tuple[Buffer, int]]:
@@ -109,6 +132,8 @@ class GpuDevice(Device):
 
     def replace_weight(self, name: str, weight: Weight) -> None:
         super().replace_weight(name, weight)
+        if self._offload:
+            self._offload.forget(name)
         self.vectors = {names: vector for names, vector in self.vectors.items() if name not in names}
         self.matrices = {
             s: matrix for s, matrix in self.matrices.items() if name not in map(source_of, s.names)

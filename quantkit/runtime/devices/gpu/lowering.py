@@ -1,6 +1,7 @@
 """Lowers nodes to GPU launches, for one shape of step."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,7 @@ from quantkit.reference.formulas import GELU_GATED
 from quantkit.runtime.devices.buffers import Buffers
 from quantkit.runtime.devices.device import Taps
 from quantkit.runtime.devices.gpu.layout import GpuLayout
-from quantkit.runtime.devices.gpu.operations import OPERATIONS
+from quantkit.runtime.devices.gpu.offloaded import operation_of
 from quantkit.runtime.devices.gpu.shapes import StepShape
 from quantkit.runtime.devices.gpu.step import StepParts
 from quantkit.runtime.devices.gpu.storage import Storage
@@ -28,8 +29,8 @@ class Part:
     """What one segment runs."""
 
     launches: list[Launch] = field(default_factory=list)
-    taps: list[tuple[int, Tap]] = field(default_factory=list)
-    """Each comes after that many launches."""
+    taps: list[tuple[int, Callable[[], None]]] = field(default_factory=list)
+    """The host's pauses, for taps and streamed weights. Each comes after that many launches."""
     graph: Graph | None = None
 
 
@@ -48,7 +49,7 @@ class Lowering(Storage):
     ) -> None:
         self.shape, self.parts = shape, [Part() for _ in layout.segments]
         self.device, self.gpu, self.kernels = device, device.gpu, device.kernels
-        self.step, self.workspace, self._taps = step, workspace, taps
+        self.step, self.workspace, self.taps = step, workspace, taps
         tapped = {key if isinstance(key, str) else key[0] for key in taps}
         super().__init__(layout, shape.rows, shape.kept, tapped, buffers, device.gpu.allocate)
 
@@ -57,11 +58,21 @@ class Lowering(Storage):
         for index, node in self.deal():
             self._part = self.parts[index]
             made = len(self._part.launches)
-            OPERATIONS[type(node)].lower(self, node)
+            operation_of(self.layout, node).lower(self, node)
             yield from self._part.launches[made:]
 
     def add(self, *launches: Launch) -> None:
         self._part.launches += launches
+
+    def pause(self, work: Callable[[], None]) -> None:
+        self._part.taps.append((len(self._part.launches), work))
+
+    @contextmanager
+    def at_once(self) -> Iterator[None]:
+        """Within a pause, runs what is added inside."""
+        self._part = Part()
+        yield
+        self.gpu.run(self._part.launches)
 
     def matrices(self, node: Node) -> list[Matrix]:
         return [self.device.matrices[stack] for stack in self.layout.stacks[node]]
@@ -78,7 +89,7 @@ class Lowering(Storage):
         return self.kernels.input_format(self.gpu, self.matrices(user)[0].shape, self.rows[user])
 
     def _writes_quantized(self, node: Node) -> bool:
-        writes_quantized = OPERATIONS[type(node)].writes_quantized
+        writes_quantized = operation_of(self.layout, node).writes_quantized
         return writes_quantized is not None and writes_quantized(self, node)
 
     def input(self, node: Node) -> Input:
@@ -108,11 +119,7 @@ class Lowering(Storage):
         if name in self.tapped:
             assert x.floats
             by_expert = tuple(
-                (key[1], show)
-                for key, show in self._taps.items()
-                if isinstance(key, tuple) and key[0] == name
+                (key[1], show) for key, show in self.taps.items() if isinstance(key, tuple) and key[0] == name
             )
-            tap = Tap(
-                self.gpu, self._taps.get(name), x.floats, rows, width, by_expert, experts, pairs_per_row
-            )
-            self._part.taps.append((len(self._part.launches), tap))
+            tap = Tap(self.gpu, self.taps.get(name), x.floats, rows, width, by_expert, experts, pairs_per_row)
+            self.pause(tap)

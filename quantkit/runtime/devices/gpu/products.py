@@ -1,5 +1,6 @@
 """The GPU launches of the nodes that multiply by matrices. Their workspace holds quantized activations."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,7 @@ from quantkit.kernels.cuda.quantized import Output, quantized_bytes
 from quantkit.kernels.gpu.launch import Buffer, Rows
 from quantkit.kernels.gpu.matrix import Gate, Input, Matrix
 from quantkit.reference.formulas import GELU_GATED, SILU_GATED
-from quantkit.runtime.devices.gpu.layout import GpuLayout
+from quantkit.runtime.devices.gpu.layout import GpuLayout, Stack
 
 if TYPE_CHECKING:
     from quantkit.runtime.devices.gpu.lowering import Lowering
@@ -48,7 +49,7 @@ def matmul_bytes(layout: GpuLayout, node: graph.Matmul | graph.Experts) -> int:
     return quantized_bytes("f32", layout.capacity.rows, node.x.width)
 
 
-def _multiply_pairs(
+def multiply_pairs(
     lowering: "Lowering", matrix: Matrix, x: Input, ids: Buffer, pairs: int, pairs_per_input: int, out: Buffer
 ) -> Rows:
     rows, multiply = Rows(out, matrix.shape.rows), lowering.kernels.expert_matmul
@@ -63,7 +64,7 @@ def head_matmul(lowering: "Lowering", node: graph.HeadMatmul) -> None:
     x = Input(Rows(floats.buffer, node.x.width // node.heads))
     (matrix,), numbers = lowering.matrices(node), lowering.device.head_numbers[node.heads]
     lowering.tap(node.weight, Input(floats), rows, node.x.width)
-    _multiply_pairs(lowering, matrix, x, numbers, rows * node.heads, 1, lowering.floats[node].buffer)
+    multiply_pairs(lowering, matrix, x, numbers, rows * node.heads, 1, lowering.floats[node].buffer)
 
 
 def head_matmul_bytes(layout: GpuLayout, node: graph.HeadMatmul) -> int:
@@ -71,21 +72,41 @@ def head_matmul_bytes(layout: GpuLayout, node: graph.HeadMatmul) -> int:
 
 
 def experts(lowering: "Lowering", node: graph.Experts) -> None:
-    floats, rows, used, width = lowering.floats, lowering.rows[node], node.router.used, node.inner_width
+    floats, rows, used = lowering.floats, lowering.rows[node], node.router.used
     ids, weights, activated, results, *others = lowering.borrowed
-    pairs, (*projections, down), x = rows * used, lowering.matrices(node), lowering.input(node.x)
+    pairs, matrices, x = rows * used, lowering.matrices(node), lowering.input(node.x)
     bias = None if node.bias is None else floats[node.bias]
-    lowering.add(
-        routing.route(routing.Router(**vars(node.router)), ids, weights, floats[node.logits], bias, rows)
-    )
+    lowering.add(routing.route(node.router, ids, weights, floats[node.logits], bias, rows))
     if lowering.step.sources and node not in lowering.layout.kept:  # padding must load no further expert
         chosen = Rows(ids, used)
         lowering.add(rowwise.pick(Output(rows, used, chosen), chosen, lowering.step.sources))
     for name in node.projections:
         lowering.tap(name, x, rows, node.x.width, ids, used)
-    x, operands = replace(x, prepared={}), []  # those are in the format of a dense matmul
+    x = replace(x, prepared={})  # those are in the format of a dense matmul
+    inner = expert_activation(lowering, node, matrices, x, ids, ids, pairs, used, [activated, *others])
+    lowering.tap(node.down, inner, pairs, node.inner_width, ids)
+    each = multiply_pairs(lowering, matrices[-1], inner, ids, pairs, 1, results)
+    addend = None if node.addend is None else floats[node.addend]
+    biases = floats[node.down_bias].buffer if node.down_bias else None
+    lowering.add(routing.combine(lowering.results[node], each, weights, used, addend, biases, ids))
+
+
+def expert_activation(
+    lowering: "Lowering",
+    node: graph.Experts,
+    matrices: Sequence[Matrix],
+    x: Input,
+    ids: Buffer,
+    slots: Buffer,
+    pairs: int,
+    pairs_per_input: int,
+    buffers: Sequence[Buffer],
+) -> Input:
+    """What `down` multiplies. `slots` says where in the matrices each pair's expert is."""
+    floats, width, operands = lowering.floats, node.inner_width, []
+    (*projections, down), (activated, *others) = matrices, buffers
     for matrix, buffer in zip(projections, others, strict=False):
-        out = _multiply_pairs(lowering, matrix, x, ids, pairs, used, buffer)
+        out = multiply_pairs(lowering, matrix, x, slots, pairs, pairs_per_input, buffer)
         operands += [from_column(out, first) for first in range(0, matrix.shape.rows, width)]
     for table, buffer in zip(node.tables, others[len(projections) :], strict=True):
         size = table.width // node.router.experts
@@ -98,27 +119,26 @@ def experts(lowering: "Lowering", node: graph.Experts) -> None:
         and node.down not in lowering.tapped
         and lowering.kernels.fuses(lowering.gpu, down.shape, pairs)
     ):
-        inner = Input(operands[1], gate=Gate(operands[0], formula == GELU_GATED))
-    else:
-        inner = Input(Rows(activated, width))
-        lowering.add(rowwise.elementwise(Output(pairs, width, inner.floats), formula, *operands))
-        if node.down_block:  # into the first projection's buffer, which is done with
-            inner, signs = Input(Rows(others[0], width)), floats[node.down_signs] if node.down_signs else None
-            out_rows = Output(pairs, width, inner.floats)
-            lowering.add(hadamard(out_rows, Rows(activated, width), signs, node.down_block))
-        lowering.tap(node.down, inner, pairs, width, ids)
-    each = _multiply_pairs(lowering, down, inner, ids, pairs, 1, results)
-    addend = None if node.addend is None else floats[node.addend]
-    biases = floats[node.down_bias].buffer if node.down_bias else None
-    lowering.add(routing.combine(lowering.results[node], each, weights, used, addend, biases, ids))
+        return Input(operands[1], gate=Gate(operands[0], formula == GELU_GATED))
+    inner = Input(Rows(activated, width))
+    lowering.add(rowwise.elementwise(Output(pairs, width, inner.floats), formula, *operands))
+    if node.down_block:  # into the first projection's buffer, which is done with
+        inner, signs = Input(Rows(others[0], width)), floats[node.down_signs] if node.down_signs else None
+        out_rows = Output(pairs, width, inner.floats)
+        lowering.add(hadamard(out_rows, Rows(activated, width), signs, node.down_block))
+    return inner
+
+
+def pair_widths(stacks: Sequence[Stack], node: graph.Experts) -> list[int]:
+    """Of the activation, its product with `down`, each projection, and a row of each table."""
+    projected = [sum(node.projections[name] for name in stack.names) for stack in stacks[:-1]]
+    tables = [table.width // node.router.experts for table in node.tables]
+    return [node.inner_width, node.width, *projected, *tables]
 
 
 def expert_sizes(layout: GpuLayout, node: graph.Experts, rows: int) -> list[int]:
-    """Ids, weights, the activation, its product with `down`, each projection, and a row of each table."""
-    projected = [sum(node.projections[name] for name in stack.names) for stack in layout.stacks[node][:-1]]
-    tables = [table.width // node.router.experts for table in node.tables]
-    widths = 1, 1, node.inner_width, node.width, *projected, *tables
-    return [4 * rows * node.router.used * width for width in widths]
+    """Ids and weights come first."""
+    return [4 * rows * node.router.used * width for width in (1, 1, *pair_widths(layout.stacks[node], node))]
 
 
 def experts_bytes(layout: GpuLayout, node: graph.Experts) -> int:

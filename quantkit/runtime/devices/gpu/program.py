@@ -8,11 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from quantkit.kernels.cuda.shortlist import Shortlister
-from quantkit.kernels.gpu.gpu import Workspace
 from quantkit.kernels.gpu.launch import Kernel, Launch, blocks_for
 from quantkit.kernels.gpu.paths import FastPath
 from quantkit.runtime.cache.step import PAGE, Step
-from quantkit.runtime.devices.buffers import Buffers
 from quantkit.runtime.devices.device import Floats, Taps
 from quantkit.runtime.devices.gpu.layout import GpuLayout
 from quantkit.runtime.devices.gpu.logits import GpuLogits
@@ -34,9 +32,9 @@ class GpuProgram:
         self._device, self._gpu, self._layout, self._taps = device, device.gpu, layout, taps
         has_state = any(node.state for node in layout.nodes)
         self._has_graphs, views = FastPath.GRAPHS not in device.gpu.avoided, layout.views.values()
-        pads = self._has_graphs and not taps
+        pads = self._has_graphs and not (taps or layout.streamed)
         self._step = StepBuffer(device.gpu, device.capacity, views, has_state=has_state, pads=pads)
-        self._buffers, self._workspace = Buffers(), Workspace(device.gpu)
+        self._buffers, self._workspace = device.work_memory()
         self._lowerings = {kind: OrderedDict[StepShape, Lowering]() for kind in _SHAPES_KEPT}
         self._is_sent = False
         self._left: GpuLogits | None = None
@@ -47,7 +45,9 @@ class GpuProgram:
         for shape in (prompt, StepShape(1, 1, 1, 1, reach)):
             self._lower(shape, self._gpu.load_all)
         # Without inputs or taps to wait for, the GPU can work on a new shape of prompt while it is lowered.
-        self._runs_while_lowering = len(layout.segments) == 1 and not layout.segments[0].inputs and not taps
+        self._runs_while_lowering = len(layout.segments) == 1 and not (
+            layout.segments[0].inputs or taps or layout.offloaded
+        )
 
     def _lower(self, shape: StepShape, take: Callable[[Iterable[Launch]], None]) -> None:
         parts = self._step.parts(shape)

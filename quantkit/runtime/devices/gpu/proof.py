@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 
+from quantkit.graph.offload import Choices
 from quantkit.graph.recording import Segment
 from quantkit.graph.weights import Weights
 from quantkit.kernels.backends import Choice
 from quantkit.kernels.cuda.arrays import GpuBackend
 from quantkit.kernels.proof import proven
+from quantkit.kernels.trials import Trial
 from quantkit.runtime.devices.device import Capacity, Taps
 from quantkit.runtime.devices.gpu.device import GpuDevice, check_sizes
 from quantkit.runtime.devices.gpu.layout import GpuLayout
 from quantkit.runtime.devices.gpu.program import GpuProgram
-from quantkit.runtime.devices.gpu.trials import NodeTrial, trials_of
+from quantkit.runtime.devices.gpu.trials import trials_of
 from quantkit.runtime.devices.gpu.tuning import Tuner
 
 
@@ -21,7 +23,7 @@ class ProvenGpuDevice(GpuDevice):
     ) -> None:
         super().__init__(weights, capacity, choice.open_gpu())
         self._choice, self._tuner = choice, Tuner(choice, may_take_triton=may_take_triton)
-        self._trials: dict[NodeTrial, None] = {}
+        self._trials: dict[Trial, None] = {}
         """Those of its earlier programs too, which follow it when it steps down."""
 
     def load(self, segments: Sequence[Segment], taps: Taps) -> GpuProgram:
@@ -38,7 +40,13 @@ def prove_segments(
     return proven(choice, _trials(weights, segments, capacity))
 
 
-def _trials(weights: Weights, segments: Sequence[Segment], capacity: Capacity) -> list[NodeTrial]:
+def _trials(weights: Weights, segments: Sequence[Segment], capacity: Capacity) -> list[Trial]:
     layout = GpuLayout(weights, segments, capacity)
     check_sizes(layout)
-    return trials_of(layout.nodes, layout.head_norms, weights.form, capacity)
+    nodes = [node for node in layout.nodes if not isinstance(node, Choices)]  # tried with their experts
+    trials: list[Trial] = [*trials_of(nodes, layout.head_norms, weights.form, capacity)]
+    if layout.offloaded:  # which need the CPU's compiler
+        from quantkit.runtime.devices.gpu.offload_trials import offload_trials
+
+        trials += offload_trials(layout, weights)
+    return trials

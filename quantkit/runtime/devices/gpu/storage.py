@@ -9,7 +9,7 @@ from quantkit.kernels.cuda.quantized import Output, quantized_bytes
 from quantkit.kernels.gpu.launch import Buffer, Rows
 from quantkit.runtime.devices.buffers import Buffers
 from quantkit.runtime.devices.gpu.layout import GpuLayout
-from quantkit.runtime.devices.gpu.operations import OPERATIONS
+from quantkit.runtime.devices.gpu.offloaded import operation_of
 from quantkit.runtime.devices.gpu.products import GATES, from_column
 
 
@@ -49,7 +49,7 @@ class Storage:
         return "f32"
 
     def _writes_quantized(self, node: Node) -> bool:
-        return OPERATIONS[type(node)].writes_quantized is not None
+        return operation_of(self.layout, node).writes_quantized is not None
 
     def deal(self) -> Iterator[tuple[int, Node]]:
         """(segment, node) for each node that has work or is a view, while it holds its buffers."""
@@ -64,7 +64,7 @@ class Storage:
                 yield index, node
             else:
                 self._deal_result(node)
-                sizes = OPERATIONS[type(node)].borrowed(layout, node, self._buffer_rows(node))
+                sizes = operation_of(layout, node).borrowed(layout, node, self._buffer_rows(node))
                 self.borrowed = [self._take(size) for size in sizes]
                 yield index, node
                 self._buffers.give_back(*self.borrowed)
@@ -77,6 +77,7 @@ class Storage:
         return (
             isinstance(user, graph.Matmul | graph.Experts)
             and user.x is x
+            and user not in self.layout.offloaded
             and self.tapped.isdisjoint(user.weights)
             and user.inputs.count(x) == 1
         )
@@ -122,7 +123,10 @@ class Storage:
         users, form, quantized, needs_floats = self.layout.users[node], None, None, True
         if self._writes_quantized(node):
             forms = [
-                self._input_format(u) if isinstance(u, graph.Matmul) and u.x is node else None for u in users
+                self._input_format(u)
+                if isinstance(u, graph.Matmul) and u in self.layout.stacks and u.x is node
+                else None
+                for u in users
             ]
             if form := next(filter(None, forms), None):
                 quantized = self._lend(

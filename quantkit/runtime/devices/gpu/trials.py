@@ -76,7 +76,7 @@ class NodeTrial:
         return " and ".join(names)
 
     def run(self, backend: GpuBackend, rng: np.random.Generator) -> str | None:
-        model = _Miniature(self.sketch, rng)
+        model = Miniature(self.sketch, rng)
         limit = error_limit(form.ggml_type for sketch in self.sketch.walk() for form in sketch.matrices)
         tried: set[tuple[frozenset[Kernel], bool]] = set()
         for sized in at_both_sizes(backend):
@@ -117,7 +117,7 @@ def _capacity_for(sketch: Sketch, capacity: Capacity) -> Capacity:
     return Capacity(1, _FEW_ROWS)
 
 
-class _Miniature(Weights):
+class Miniature(Weights):
     """A sketch's nodes, with random weights and inputs."""
 
     def __init__(self, sketch: Sketch, rng: np.random.Generator) -> None:

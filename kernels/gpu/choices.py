@@ -24,6 +24,8 @@ class Choices:
     gemv_fill: float = 0.5
     gemv_warps: int = 32
     """The most in a block."""
+    gemv_fuses: bool = False
+    """Each block quantizes the activations for itself, after their norm or gate, which saves a launch."""
     gemm_batch: int = 0
     """The tokens of a block. With 0, their count decides."""
     gemm_fill: float = 2
@@ -56,6 +58,7 @@ Options: TypeAlias = Mapping[str, tuple[float, ...]]
 _FEW: Options = {"gemv_tokens": (32,), "gemv_pairs": (8,)}
 _MANY: Options = {"gemv_tokens": (0,), "gemv_pairs": (0,)}
 _GEMV: Options = {**_FEW, "gemv_fill": (0.5, 0, 1, 2), "gemv_warps": (32, 8, 4)}
+_FUSED_GEMV: Options = {**_FEW, "gemv_fuses": (True,), "gemv_fill": (0.5, 1)}
 _GEMM: Options = {**_MANY, "wgmma_tokens": (_NEVER,), "gemm_batch": (16, 32, 64), "gemm_fill": (2, 0, 1, 4)}
 _WGMMA: Options = {"wgmma_batch": (64, 128, 256), "wgmma_splits": (1, 2, 4, 8), "wgmma_stages": (8, 4)}
 _TRITON: tuple[Options, ...] = (
@@ -77,10 +80,10 @@ class _Row(NamedTuple):
 
 # Each row holds from its capability until the next one's.
 _TABLE = {
-    61: _Row(Choices(), (_GEMV, _GEMM)),
-    80: _Row(Choices(), (_GEMV, _GEMM, *_TRITON)),
-    90: _Row(Choices(), (_GEMV, _GEMM, _WGMMA, *_TRITON)),
-    100: _Row(Choices(), (_GEMV, _GEMM, *_TRITON)),
+    61: _Row(Choices(), (_GEMV, _FUSED_GEMV, _GEMM)),
+    80: _Row(Choices(), (_GEMV, _FUSED_GEMV, _GEMM, *_TRITON)),
+    90: _Row(Choices(), (_GEMV, _FUSED_GEMV, _GEMM, _WGMMA, *_TRITON)),
+    100: _Row(Choices(), (_GEMV, _FUSED_GEMV, _GEMM, *_TRITON)),
 }
 
 

@@ -2,9 +2,10 @@
 //
 // Threads  One block, of up to THREADS, to each (pair, split, tile). A lane keeps one row, so it needs no
 //          shuffles. Warps take the split's spans in turn, and shared memory joins their sums in a fixed order.
-// Input    A warp quantizes its own span of floats into shared memory, while its weights are on their way.
-//          Doing a norm or a gate there too saves a launch. A norm's factor waits until the end, since rounding
-//          does not depend on it; that needs the whole row, and so a single split.
+// Input    A warp brings its own span into shared memory, while its weights are on their way. For a quantized type an
+//          earlier kernel has made the blocks of quantized.cuh, once for all tiles.
+// Fusing   Given floats, each block converts them itself, and can save a launch by doing a norm or a gate too. A norm's
+//          factor waits until the end, since rounding does not depend on it; that needs the whole row, so a single split.
 // Splits   With more than one, split s writes to out + s * split_stride, for reduce.cu to add up.
 // Experts  If `experts` is given, pair p multiplies x[p / pairs_per_input] by matrix experts[p] into out[p].
 // Start    Each warp loads its first span, and asks L2 for its second, before the kernel before has ended.
@@ -13,7 +14,7 @@
 #include "dot.cuh"
 
 // The same order as PREPARATIONS in gemv.py. `other` has the norm's gain, or the gate.
-enum Preparation { AS_IT_IS, NORM, SILU_GATE, GELU_GATE };
+enum Preparation { AS_IT_IS, NORM, SILU_GATE, GELU_GATE, COPY };
 
 constexpr int LANE_VALUES = SPAN_VALUES / 32, X_BLOCK_WORDS = x_block_words(DOT_FORMAT);
 
@@ -27,6 +28,11 @@ DEVICE void read_lane(float (&values)[LANE_VALUES], const float* start, int left
 
 // Gives this lane's sum of squares.
 DEVICE float prepare(u32* quantized, const float* x, const float* other, int preparation, int first, int columns, bool is_aligned) {
+  if (QUANTIZED && preparation == COPY) {
+    if (4 * lane_id() < SPAN_GROUPS * X_BLOCK_WORDS)
+      ((uint4*)quantized)[lane_id()] = ((const uint4*)(x + first / 32 * X_BLOCK_WORDS))[lane_id()];
+    return 0;
+  }
   const int column = first + LANE_VALUES * lane_id();
   float values[LANE_VALUES] = {}, others[LANE_VALUES] = {}, squares = 0;
   if (column < columns) {

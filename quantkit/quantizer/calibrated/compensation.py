@@ -14,7 +14,6 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.errors import StorageError
 from quantkit.graph import Columns, Matmul, Node
 from quantkit.graph.weights import Weight
 from quantkit.quantizer.algebra import ALONE, Workers, started_workers
@@ -23,12 +22,14 @@ from quantkit.quantizer.calibrated.inputs import Input, gather, inputs_of
 from quantkit.quantizer.calibrated.layers import Layer, Trial
 from quantkit.quantizer.calibrated.matrices import Band, bands_of
 from quantkit.quantizer.calibrated.resume import Arrays, Records
+from quantkit.quantizer.calibrated.scores import ScoreGradients
 from quantkit.quantizer.encoders import encode, floats_of
 from quantkit.quantizer.error_sample import RelativeError, sampled_rows
 from quantkit.quantizer.importance import warn_of_unreached
 from quantkit.quantizer.quantization import Finished
 from quantkit.quantizer.roles import Role
 from quantkit.quantizer.rounding import Nesting, Rounder, nesting_of
+from quantkit.quantizer.row_feedback import encode_rows_in_turn
 from quantkit.quantizer.selection import Choice
 from quantkit.quantizer.source import Source
 from quantkit.reference.types import GGMLType
@@ -66,11 +67,13 @@ class Compensation:
             "Compensating errors on %s chunk(s) of %s tokens.", f"{count - trial.openings:,}", f"{size:,}"
         )
         with started_workers(trial.threads) as workers:
+            gradients = ScoreGradients(trial, self._types, self._records)
+            gradients.sample(workers)
             first, streams = self._resumed() or (0, self._embedded(workers))
             for index in range(first, trial.layer_count + 1):
                 progress(index, trial.layer_count + 1)
                 layer = Layer(trial, index, workers)
-                record = _LayerWork(layer, self._source, self._types, workers, **streams).finish()
+                record = _LayerWork(layer, self._source, self._types, gradients, workers, **streams).finish()
                 self._source.header.check_unchanged()
                 self._records.save(f"layer-{index}", record)
                 self._note(index, record)
@@ -109,9 +112,7 @@ class Compensation:
             self._finished[name] = Finished(partial(self._stored, index, name), error)
 
     def _stored(self, index: int, name: str) -> Iterator[NDArray[np.uint8]]:
-        if (record := self._records.load(f"layer-{index}", name)) is None:
-            raise StorageError(f"{self._records.folder} was changed during the run. Run the command again.")
-        yield record[name]
+        yield self._records.require(f"layer-{index}", name)
 
 
 class _LayerWork:
@@ -122,11 +123,12 @@ class _LayerWork:
         layer: Layer,
         source: Source,
         types: Mapping[str, GGMLType],
+        gradients: ScoreGradients,
         workers: Workers,
         exact: Floats,
         rounded: Floats,
     ) -> None:
-        self._source, self._types = source, types
+        self._source, self._types, self._gradients = source, types, gradients
         self._layer, self._workers, self._exact, self._rounded = layer, workers, exact, rounded
         self._record: dict[str, NDArray[np.generic]] = {}
 
@@ -181,6 +183,7 @@ class _LayerWork:
         self, bands: dict[str, list[Band]], sums: Sums, workers: Workers
     ) -> dict[str, list[_Encoded]]:
         hessian, pull = sums.hessian(), sums.pull()
+        gradients = {name: self._gradients.of(name) for name in bands}
         nestings = dict.fromkeys(nesting_of(self._types[name]) for name in bands)
         rounders: dict[Nesting, Rounder] = {
             nesting: Rounder(hessian, nesting, workers) for nesting in nestings
@@ -193,7 +196,11 @@ class _LayerWork:
             if pull is not None:
                 values = values + rounder.solve(pull[band.rows.start % len(pull) :][: len(values)])
             with band.pieces[0].blamed():
-                data = rounder.encode(values * _makeup_gain(values, ggml_type, rounder, hessian), ggml_type)
+                enlarged = values * _makeup_gain(values, ggml_type, rounder, hessian)
+                if (own := gradients[name]) is None:
+                    data = rounder.encode(enlarged, ggml_type)
+                else:
+                    data = encode_rows_in_turn(rounder, enlarged, ggml_type, own[:, band.rows])
             rows = sampled_rows(band.rows, self._source.header.tensors[name].size)
             misses = floats_of(data[rows].copy(), ggml_type) - values[rows]
             plain = [np.square(part, dtype=np.float64).sum() for part in (misses, values[rows])]

@@ -57,13 +57,16 @@ class Records:
     def size(self) -> int:
         return sum(path.stat().st_size for path in self.folder.glob(f"{self._key}-*.npz"))
 
-    def save(self, name: str, arrays: Arrays) -> None:
+    def make_folder(self) -> None:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise StorageError(
                 f"Cannot make the folder {self.folder}: {error.strerror or error}. Move what is in its way."
             ) from error
+
+    def save(self, name: str, arrays: Arrays) -> None:
+        self.make_folder()
         with atomic_path(self._path(name)) as partial, partial.open("wb") as file:
             np.savez(file, **cast(Any, arrays))
 
@@ -72,6 +75,12 @@ class Records:
         with suppress(*_DAMAGE), self._path(name).open("rb") as file, np.load(file) as record:
             return {key: record[key] for key in ([only] if only else record.files)}
         return None
+
+    def require(self, name: str, only: str) -> NDArray[Any]:
+        """An array that this run has saved or checked."""
+        if (record := self.load(name, only)) is None:
+            raise StorageError(f"{self.folder} was changed during the run. Run the command again.")
+        return record[only]
 
     def offer_snapshot(self, layer: int, arrays: Arrays) -> None:
         """All that is needed to start at `layer`. It is large, so it is saved only now and then."""

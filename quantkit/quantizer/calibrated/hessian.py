@@ -76,11 +76,15 @@ class Sums:
     def size(self) -> float:
         return float(np.trace(self._products, dtype=np.float64)) / len(self._products)
 
-    def hessian(self) -> Floats:
-        """Positive definite whatever the samples, and divided by `size`."""
+    def moments(self) -> Floats:
+        """Divided by `size`."""
         if not self.size > _TINY:
             return np.eye(len(self._products), dtype=np.float32)
-        hessian = self._products / np.float32(self.size)
+        return self._products / np.float32(self.size)
+
+    def hessian(self) -> Floats:
+        """The moments, damped so that they are positive definite whatever the samples."""
+        hessian = self.moments()
         energies, scarcity = np.diagonal(hessian), len(hessian) / max(self.count, 1)
         own, even = (least + rate * scarcity for least, rate in (_OWN_DAMPING, _EVEN_DAMPING))
         np.fill_diagonal(hessian, energies * (1 + own) + even * max(float(np.median(energies)), 1e-3))

@@ -1,7 +1,7 @@
 """Small computations that a GPU and the CPU both do, and how near their results must be."""
 
 from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -57,9 +57,13 @@ def _root_mean_square(rows: NDArray[Any]) -> NDArray[np.float64]:
 
 
 def at_both_sizes(backend: GpuBackend) -> Iterator[GpuBackend]:
-    """A whole card splits a small matrix. One processor takes it as a card does a large one, in big tiles."""
+    """A whole card splits a small matrix. One processor takes it as a card does a large one, in big tiles.
+
+    The second also tries the GEMV that applies a norm or a gate, which tuning may choose.
+    """
     yield backend
-    yield GpuBackend(backend.gpu.variant(processors=1), backend.kernels)
+    fusing = replace(backend.gpu.choices, gemv_fuses=True)
+    yield GpuBackend(backend.gpu.variant(processors=1, choices=fusing), backend.kernels)
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,10 @@
 """The cuda backend's `MatrixKernels`: which kernel serves a shape."""
 
-from dataclasses import replace
-
 from quantkit.kernels.cuda import gemm, gemv
 from quantkit.kernels.cuda.source import CudaKernel
 from quantkit.kernels.gpu.gpu import Gpu, Workspace
 from quantkit.kernels.gpu.launch import Buffer, Launch, Rows, blocks_for, strided
-from quantkit.kernels.gpu.matrix import FEW_TOKENS, OUTPUT_BYTES, Input, Matrix, Shape
+from quantkit.kernels.gpu.matrix import OUTPUT_BYTES, Input, Matrix, Shape
 from quantkit.kernels.gpu.paths import takes_gemv
 from quantkit.reference.types import GGMLType
 
@@ -19,13 +17,18 @@ def gather_kernel(ggml_type: GGMLType) -> CudaKernel:
     return CudaKernel("gather", 32, ggml_type)
 
 
-def fuses(gpu: Gpu, shape: Shape, tokens: int) -> bool:
-    """The GEMV does."""
+def _is_gemv(gpu: Gpu, shape: Shape, tokens: int) -> bool:
     return takes_gemv(gpu.avoided, gpu.choices.is_few(tokens, shape.experts))
 
 
+def fuses(gpu: Gpu, shape: Shape, tokens: int) -> bool:
+    return _is_gemv(gpu, shape, tokens) and gemv.fuses(gpu, shape)
+
+
 def input_format(gpu: Gpu, shape: Shape, tokens: int) -> str | None:
-    return None if fuses(gpu, shape, tokens) else gemm.input_format(gpu, shape, tokens)
+    if not _is_gemv(gpu, shape, tokens):
+        return gemm.input_format(gpu, shape, tokens)
+    return None if gemv.fuses(gpu, shape) else gemv.FORMAT
 
 
 def dequantize(gpu: Gpu, matrix: Matrix, out: Buffer, dtype: str) -> list[Launch]:
@@ -46,15 +49,9 @@ def gather(gpu: Gpu, matrix: Matrix, numbers: Buffer, count: int, out: Rows) -> 
 def matmul(
     gpu: Gpu, matrix: Matrix, x: Input, tokens: int, out: Rows, addend: Rows | None, workspace: Workspace
 ) -> list[Launch]:
-    if not fuses(gpu, matrix.shape, tokens):
+    if not _is_gemv(gpu, matrix.shape, tokens):
         return gemm.launches(gpu, matrix, x, tokens, out, addend, workspace)
-    launches = gemv.launches(gpu, matrix, x, min(tokens, FEW_TOKENS), out, addend, workspace)
-    for first in range(FEW_TOKENS, tokens, FEW_TOKENS):  # where the GEMM is avoided, or slower
-        gate = x.gate and replace(x.gate, floats=x.gate.floats.from_row(first))
-        part = replace(x, floats=x.floats and x.floats.from_row(first), gate=gate)
-        results = out.from_row(first), addend and addend.from_row(first)
-        launches += gemv.launches(gpu, matrix, part, min(tokens - first, FEW_TOKENS), *results, workspace)
-    return launches
+    return gemv.launches(gpu, matrix, x, tokens, out, addend, workspace)
 
 
 def expert_matmul(
@@ -67,6 +64,6 @@ def expert_matmul(
     out: Rows,
     workspace: Workspace,
 ) -> list[Launch]:
-    if not fuses(gpu, matrix.shape, pairs):
+    if not _is_gemv(gpu, matrix.shape, pairs):
         return gemm.expert_launches(gpu, matrix, x, pairs, out, workspace, experts, pairs_per_input)
     return gemv.launches(gpu, matrix, x, pairs, out, None, workspace, experts, pairs_per_input)

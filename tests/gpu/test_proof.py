@@ -409,7 +409,8 @@ def test_the_trials_run_every_kernel_that_a_model_can(monkeypatch, tmp_path, nam
         with emulated_driver(capability, processors=132, memory=80 << 30, fill_limit=0):
             kernels, weights = Choice(backend, 0).open_gpu(), Weights(engine.file)
             for trial in gpu_proof._trials(weights, segments, capacity):
-                trial.run(kernels, np.random.default_rng(0))
+                if isinstance(trial, gpu_trials.NodeTrial):
+                    trial.run(kernels, np.random.default_rng(0))
             program = gpu_device.GpuDevice(weights, capacity, kernels).load(segments, {})
             used = set()
             for rows in (1, 2, 3, 5, 9, 17, 33, 65, 129, 300, 1024):

@@ -13,6 +13,7 @@ from quantkit.runtime.devices.device import Capacity, Taps
 from quantkit.runtime.devices.gpu.device import GpuDevice, check_sizes
 from quantkit.runtime.devices.gpu.layout import GpuLayout
 from quantkit.runtime.devices.gpu.program import GpuProgram
+from quantkit.runtime.devices.gpu.sampling_trial import SamplingTrial
 from quantkit.runtime.devices.gpu.trials import trials_of
 from quantkit.runtime.devices.gpu.tuning import Tuner
 
@@ -45,6 +46,7 @@ def _trials(weights: Weights, segments: Sequence[Segment], capacity: Capacity) -
     check_sizes(layout)
     nodes = [node for node in layout.nodes if not isinstance(node, Choices)]  # tried with their experts
     trials: list[Trial] = [*trials_of(nodes, layout.head_norms, weights.form, capacity)]
+    trials += [SamplingTrial() for segment in segments if segment.logits in segment.outputs]
     if layout.offloaded:  # which need the CPU's compiler
         from quantkit.runtime.devices.gpu.offload_trials import offload_trials
 

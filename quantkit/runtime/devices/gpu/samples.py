@@ -16,6 +16,7 @@ from quantkit.reference import formulas
 from quantkit.reference.types import GGMLType
 from quantkit.runtime.cache.step import GPU_ROWS
 from quantkit.runtime.devices.device import Capacity
+from quantkit.runtime.devices.gpu.sampling_trial import SamplingTrial
 from quantkit.runtime.devices.gpu.trials import trials_of
 
 _WIDTH = 1024
@@ -81,7 +82,7 @@ def sample_trials(types: Sequence[GGMLType]) -> list[Trial]:
     trials += derived(types[0], shared)
     for name in ("q8_0", "q4_0"):
         trials += derived(types[0], [attention], replace(capacity, key_type=name, value_type=name))
-    return trials
+    return [*trials, SamplingTrial()]
 
 
 def _sparse_nodes(x: Node) -> list[Node]:

@@ -40,6 +40,7 @@ from quantkit.runtime.devices.reference.device import ReferenceDevice
 
 _FEW_ROWS = 13
 _SPAN = 21
+_SEQUENCES = FEW_TOKENS + 2
 # (sequence, first position, rows). A new cache holds zeros on every device, so positions may be skipped.
 _CACHE_STEPS = (
     [(0, 0, 37)],
@@ -48,6 +49,7 @@ _CACHE_STEPS = (
     [(0, LONG_CONTEXT, 1)],
     [(0, LONG_CONTEXT + 1, 2)],
     [(1, 2, 1), (0, LONG_CONTEXT + 3, 1)],
+    [(1, 3, 1), *((sequence, 1, 1) for sequence in range(2, _SEQUENCES))],  # with rows of padding
 )
 # For each sequence, its runs as (rows, source slot, target slot). Graphs are replayed with other slots.
 _STATE_STEPS = (
@@ -108,7 +110,7 @@ def trials_of(
 def _capacity_for(sketch: Sketch, capacity: Capacity) -> Capacity:
     """Only products change their kernels with the count of rows."""
     if any(part.kind in (graph.Attention, StoreCells) for part in sketch.walk()):
-        pages = pages_for(LONG_CONTEXT) + 1
+        pages = pages_for(LONG_CONTEXT) + _SEQUENCES - 1
         return replace(capacity, page_count=pages, rows=PAGE, state_slots=1, window_page_count=pages + 1)
     if issubclass(sketch.kind, Recurrent | Pool):
         return Capacity(len(_STATE_STEPS[-1]), PAGE, state_slots=len(_STATE_STEPS[-1]))
@@ -202,10 +204,9 @@ def _favouring(router: graph.Router) -> Floats:
 
 
 def _steps(capacity: Capacity, has_cache: bool, rng: np.random.Generator) -> Iterable[Step]:
-    pages = np.zeros((2, capacity.page_count), np.int64)
-    pages[0] = np.arange(capacity.page_count)[
-        ::-1
-    ]  # the second sequence has page 0, which the first never reaches
+    pages = np.zeros((_SEQUENCES, capacity.page_count), np.int64)
+    pages[0] = np.arange(capacity.page_count)[::-1]
+    pages[1:, 0] = np.arange(_SEQUENCES - 1)  # which the first sequence never reaches
     for runs in _CACHE_STEPS if has_cache else ([(0, 0, n)] for n in _row_counts(capacity.rows)):
         places = np.array([(owner, first + row) for owner, first, rows in runs for row in range(rows)])
         sequences, positions = places.T if has_cache else (places[:, 0], places[:, 1] % PAGE)

@@ -85,6 +85,8 @@ class Sums:
     def hessian(self) -> Floats:
         """The moments, damped so that they are positive definite whatever the samples."""
         hessian = self.moments()
+        if not self.size > _TINY:
+            return hessian
         energies, scarcity = np.diagonal(hessian), len(hessian) / max(self.count, 1)
         own, even = (least + rate * scarcity for least, rate in (_OWN_DAMPING, _EVEN_DAMPING))
         np.fill_diagonal(hessian, energies * (1 + own) + even * max(float(np.median(energies)), 1e-3))

@@ -18,14 +18,14 @@ from quantkit.kernels.tuning.search import Search
 from quantkit.reference.types import GGMLType, type_named
 from tests.gpu import ON_HARDWARE, compiled
 from tests.gpu.cards import card
-from tests.gpu.tuning_cards import GPU, Planted, distinct_candidates, finding_of, least_seconds, planted_card
+from tests.gpu.tuning_cards import GPU, Planted, distinct_candidates, is_right, least_seconds, planted_card
 
 _PLANTED = Planted({r"gemv.* 4 blocks": "idle", r"gemm.*=32.* 2 blocks": "trap", "wgmma.*tokens=256": "hang"})
 
 
 def search_planted(ggml_type: GGMLType, capability: int) -> bool:
     """Each planted fault seems ten times as fast as any right candidate."""
-    dense, is_right = Shape(ggml_type, 40, 1024), True
+    dense, passed = Shape(ggml_type, 40, 1024), True
     cases = [*(Case(dense, tokens) for tokens in (1, 16, 64)), Case(Shape(ggml_type, 40, 256, 3), 8, 2, 2)]
     with (
         planted_card(_PLANTED, capability, apart=True),
@@ -35,11 +35,11 @@ def search_planted(ggml_type: GGMLType, capability: int) -> bool:
             result, backend = search.run(case), GPU.open_gpu()
             choices, seconds = result.best() or (backend.gpu.choices, result.default_seconds or 0)
             picked, least = case.outline(choosing(backend, choices)), least_seconds(_PLANTED, case)
-            is_right &= not _PLANTED.effect(str(picked)) and abs(seconds / least - 1) < 0.02
+            passed &= not _PLANTED.effect(str(picked)) and abs(seconds / least - 1) < 0.02
             print(f"{case}: {result.tried} tried. Picked {picked}")
             print(f"  Its planted time is {seconds / least:.2f} of the fastest right candidate's.")
             print("".join(f"  Left out: {failure}\n" for failure in result.failures), end="")
-    return is_right
+    return passed
 
 
 def check_candidates(ggml_type: GGMLType, capability: int, backend: str) -> bool:
@@ -51,8 +51,8 @@ def check_candidates(ggml_type: GGMLType, capability: int, backend: str) -> bool
         for case in cases:
             for outline, choices in distinct_candidates(case, triton=backend == "triton").items():
                 count, kernels = count + 1, kernels | outline.kernels
-                if finding := finding_of(case, choices):
-                    failures.append(f"{case}: {outline} {finding}")
+                if not is_right(case, choices):
+                    failures.append(f"{case}: {outline} gave wrong values")
     for kernel in kernels:
         try:
             _check_compiled(kernel, capability, backend)

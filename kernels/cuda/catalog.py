@@ -4,9 +4,11 @@ from quantkit.kernels.cuda import gemm, gemv, products, routing, rowwise, splits
 from quantkit.kernels.cuda.attention import attention_kernels
 from quantkit.kernels.cuda.hadamard import hadamard_kernel
 from quantkit.kernels.cuda.recurrent import recurrent_kernels
+from quantkit.kernels.cuda.shortlist import SHORTLIST
 from quantkit.kernels.cuda.source import CudaKernel
 from quantkit.kernels.cuda.sparse import sparse_kernels
 from quantkit.kernels.gpu.matrix import GPU_TYPES
+from quantkit.reference.router import Router
 from quantkit.reference.types import GGMLType
 
 CAPABILITIES = (61, 70, 75, 80, 86, 89, 90, 100, 120)
@@ -29,8 +31,8 @@ def kernels_for(ggml_type: GGMLType, operation: str, architecture: int) -> list[
 def model_kernels(architecture: int) -> list[CudaKernel]:
     """Those that depend on a model's sizes are listed at common ones."""
     kernels = [upload.REPACK, splits.REDUCE, *rowwise.KERNELS, routing.grouping_kernel(256)]
-    kernels += [hadamard_kernel(1024, (3, 16))]
-    kernels += [routing.route_kernel(routing.Router(256, 8, groups=groups)) for groups in (1, 8)]
+    kernels += [hadamard_kernel(1024, (3, 16)), routing.ASSIGN_PAIRS, routing.ADD_PAIRS, SHORTLIST]
+    kernels += [routing.route_kernel(Router(256, 8, groups=groups)) for groups in (1, 8)]
     return [*kernels, *attention_kernels(architecture), *recurrent_kernels(), *sparse_kernels()]
 
 

@@ -21,7 +21,7 @@ def choosing(backend: GpuBackend, choices: Choices) -> GpuBackend:
 @dataclass(frozen=True)
 class Operands:
     matrix: Matrix
-    x: Rows
+    x: Input
     out: Rows
     addend: Rows | None
     """Of a dense matmul."""
@@ -53,7 +53,7 @@ class Case:
         return (self.tokens // 2 + 1) * self.pairs_per_token
 
     def launches(self, backend: GpuBackend, on: Operands, count: int, workspace: Workspace) -> list[Launch]:
-        given = backend.gpu, on.matrix, Input(on.x)
+        given = backend.gpu, on.matrix, on.x
         if self.shape.experts == 1:
             return backend.kernels.matmul(*given, count, on.out, on.addend, workspace)
         return backend.kernels.expert_matmul(
@@ -62,7 +62,7 @@ class Case:
 
     def outline(self, backend: GpuBackend, count: int | None = None) -> "Outline":
         """Nothing is compiled or run."""
-        x, out = Rows(_NOWHERE, self.shape.columns), Rows(_NOWHERE, self.shape.rows)
+        x, out = Input(Rows(_NOWHERE, self.shape.columns)), Rows(_NOWHERE, self.shape.rows)
         operands, tally = Operands(Matrix(self.shape, _NOWHERE), x, out, None, _NOWHERE), _Tally(backend.gpu)
         launches = self.launches(backend, operands, count or self.count, tally)
         return Outline(tuple((each.kernel, each.blocks, each.threads) for each in launches), tally.most)

@@ -5,11 +5,13 @@ every result from one small product. The counts are prime, so that no two neighb
 """
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from quantkit.errors import DeviceError, DeviceMemoryError
 from quantkit.kernels.backends import Choice
@@ -20,18 +22,19 @@ from quantkit.kernels.gpu.choices import Choices
 from quantkit.kernels.gpu.driver import DriverCallError
 from quantkit.kernels.gpu.gpu import Gpu, Workspace
 from quantkit.kernels.gpu.launch import Buffer, Launch, Rows, blocks_for
-from quantkit.kernels.gpu.matrix import TILE_ROWS, Matrix, Shape
+from quantkit.kernels.gpu.matrix import TILE_ROWS, Gate, Input, Matrix, Norm, Shape
 from quantkit.kernels.gpu.paths import FastPath
 from quantkit.kernels.gpu.streams import seconds
 from quantkit.kernels.trials import error_limit, mismatch
 from quantkit.kernels.triton import products as triton_products
 from quantkit.kernels.tuning.cases import Case, Operands, choosing
 from quantkit.reference.decode import decode
+from quantkit.reference.formulas import GELU_GATED, SILU_GATED, compute
 from quantkit.reference.samples import random_blocks
 
-MARGIN = 0.03
-"""Of the time. A smaller gain may be the card's clock drifting."""
+Floats: TypeAlias = NDArray[np.float32]
 
+_MARGIN = 0.03  # of the time. A smaller gain may be the card's clock drifting
 _SAMPLES = 7
 _HOPELESS = 1.3
 _DISTINCT_TOKENS = 19
@@ -48,6 +51,9 @@ class Outcome:
     is_broken: bool = False
     """Its kernel does not build, or spoils the process."""
     lacks_memory: bool = False
+
+
+_WRONG = Outcome(finding="gave wrong values")
 
 
 def contest(
@@ -75,7 +81,7 @@ def beats(ours: Callable[[], float], theirs: Callable[[], float]) -> bool:
             own, others = map(sorted, zip(*times, strict=True))
             if len(times) > 1 and own[0] > _HOPELESS * others[-1]:
                 return False
-        if own[-2] >= (1 - MARGIN) * others[1]:
+        if own[-2] >= (1 - _MARGIN) * others[1]:
             return False
     return True
 
@@ -91,66 +97,80 @@ class _Rig:
     def __init__(self, backend: GpuBackend, case: Case) -> None:
         gpu, shape, rng = backend.gpu, case.shape, np.random.default_rng(0)
         self._backend, self._gpu, self._case = backend, gpu, case
-        tiles = next(
-            prime for prime in (5, 7, 11, 13, 17) if shape.tiles % prime
-        )  # or experts would be equal
+        tiles = next(n for n in (5, 7, 11, 13, 17) if shape.tiles % n)  # or all experts would be equal
         part = Shape(shape.ggml_type, tiles * TILE_ROWS, shape.columns)
         data = random_blocks(shape.ggml_type, part.rows, part.columns, rng, deviation=part.columns**-0.5)
-        x = rng.standard_normal((_DISTINCT_TOKENS, shape.columns), np.float32)
-        self._products = x @ decode(data, shape.ggml_type).T
+        self._weights = decode(data, shape.ggml_type)
+        self._values = rng.standard_normal((_DISTINCT_TOKENS, shape.columns), np.float32)
         self._bias = rng.uniform(-0.5, 0.5, shape.rows).astype(np.float32) * (shape.experts == 1)
         self._experts = rng.random((case.tokens, shape.experts)).argsort()[:, : case.pairs_per_token].ravel()
-        inputs = blocks_for(case.count, case.pairs_per_input)
-        self._operands = Operands(
-            Matrix(shape, _repeated(gpu, backend.matrix(data, part).data, shape.tiled_bytes)),
-            Rows(_repeated(gpu, gpu.upload(x), 4 * inputs * shape.columns), shape.columns),
+        self._inputs = blocks_for(case.count, case.pairs_per_input)
+        self._x = self._input_rows(self._values)
+        first = Matrix(shape, _repeated(gpu, backend.matrix(data, part).data, shape.tiled_bytes))
+        out, bias = (
             Rows(gpu.allocate(4 * case.count * shape.rows), shape.rows),
             Rows(gpu.upload(self._bias), 0),
-            gpu.upload(self._experts.astype(np.int32)),
+        )
+        self._operands = Operands(
+            first, Input(self._x), out, bias, gpu.upload(self._experts.astype(np.int32))
         )
         copies = min(_SAMPLE_WEIGHTS // (shape.experts * shape.rows * shape.columns), _MOST_COPIES)
-        first = self._operands.matrix
-        self._matrices = [first]
-        self._matrices += [
-            Matrix(shape, _repeated(gpu, first.data, first.data.size)) for _ in range(1, copies)
-        ]
+        others = (Matrix(shape, _repeated(gpu, first.data, first.data.size)) for _ in range(1, copies))
+        self._matrices = [first, *others]
         self._evictor, self._workspace = gpu.allocate(2 * gpu.l2_bytes), Workspace(gpu)
 
+    def _input_rows(self, values: Floats) -> Rows:
+        width = self._case.shape.columns
+        return Rows(_repeated(self._gpu, self._gpu.upload(values), 4 * self._inputs * width), width)
+
     def contest(self, candidate: Choices, rival: Choices | None) -> Outcome:
-        """Each is checked on some rows. A winner is checked on all, at both ends of the case's range."""
-        case = self._case
-        if finding := self._check(candidate, case.count, is_whole=False):
-            return Outcome(finding=finding)
+        """Each is checked on some rows, and a winner in full."""
+        backend, count = choosing(self._backend, candidate), self._case.count
+        if not self._is_right(backend, count, self._operands.x, self._values, is_whole=False):
+            return _WRONG
         timer = self._timer(candidate)
         if rival and not beats(timer, self._timer(rival)):
             return Outcome()
-        if candidate != self._gpu.choices:
-            for count in {case.least_count, case.count}:
-                if finding := self._check(candidate, count, is_whole=True):
-                    return Outcome(finding=finding)
+        if candidate != self._gpu.choices and not self.is_wholly_right(candidate):
+            return _WRONG
         return Outcome(statistics.median(timer() for _ in range(_SAMPLES)))
 
-    def _check(self, choices: Choices, count: int, *, is_whole: bool) -> str | None:
-        gpu, case, backend, out = self._gpu, self._case, choosing(self._backend, choices), self._operands.out
+    def is_wholly_right(self, choices: Choices) -> bool:
+        """At both ends of the case's range, and with all that a model may have it do to its input."""
+        backend, case = choosing(self._backend, choices), self._case
+        return all(
+            self._is_right(backend, count, *given, is_whole=True)
+            for count in {case.least_count, case.count}
+            for given in self._ways_in(fuses=backend.kernels.fuses(backend.gpu, case.shape, count))
+        )
+
+    def _ways_in(self, *, fuses: bool) -> Iterator[tuple[Input, Floats]]:
+        """Each with the values that it comes to."""
+        values = self._values
+        yield self._operands.x, values
+        if fuses:
+            gain, gates = 1 + values[0] / 4, values[::-1]
+            normed = values / np.sqrt(np.mean(values**2, axis=1, keepdims=True) + 3) * gain
+            yield Input(self._x, norm=Norm(self._gpu.upload(gain), 3), scale=1.5), 1.5 * normed
+            for formula in (SILU_GATED, GELU_GATED):
+                gate = Gate(self._input_rows(gates), gelu=formula == GELU_GATED)
+                yield Input(self._x, gate=gate), compute(formula, [gates, values], values.shape[1])
+
+    def _is_right(self, backend: GpuBackend, count: int, x: Input, values: Floats, *, is_whole: bool) -> bool:
+        gpu, case, out, products = self._gpu, self._case, self._operands.out, values @ self._weights.T
         for buffer in (out.buffer, *self._workspace.take(case.outline(backend, count).work_bytes + 1)):
             gpu.zero(buffer)  # what an earlier candidate left there could pass for a result
-        gpu.run(case.launches(backend, self._operands, count, self._workspace))
+        gpu.run(case.launches(backend, replace(self._operands, x=x), count, self._workspace))
         step = max(1, _VALUES_AT_ONCE // out.stride) if is_whole else 1
-        firsts = (
-            range(0, count, step)
-            if is_whole
-            else np.unique(np.linspace(0, count - 1, _SAMPLED_ROWS, dtype=int))
-        )
-        for first in map(int, firsts):
+        sampled = {(count - 1) * n // (_SAMPLED_ROWS - 1) for n in range(_SAMPLED_ROWS)}
+        for first in range(0, count, step) if is_whole else sampled:
             pairs = np.arange(first, min(first + step, count))[:, None]
             got = gpu.download(out.from_row(first).buffer, (len(pairs), out.stride), np.float32)
             rows = self._experts[pairs] * case.shape.tiles * TILE_ROWS + np.arange(out.stride)
-            want = self._products[
-                pairs // case.pairs_per_input % _DISTINCT_TOKENS, rows % self._products.shape[1]
-            ]
+            want = products[pairs // case.pairs_per_input % _DISTINCT_TOKENS, rows % len(self._weights)]
             if mismatch(got, want + self._bias, error_limit([case.shape.ggml_type])):
-                return "gave wrong values"
-        return None
+                return False
+        return True
 
     def _timer(self, choices: Choices) -> Callable[[], float]:
         """Each call gives the seconds of one matmul, whose weights were not in L2."""
@@ -175,10 +195,8 @@ class _Rig:
         """In a model, Triton's matmul costs one more launch than CUDA's, which share theirs with a norm."""
         if not choices.triton or self._backend.kernels is triton_products:
             return []
-        x = self._operands.x
-        inputs = x.buffer.size // (4 * x.stride)
-        (copy,) = self._workspace.take(x.buffer.size)
-        return [rowwise.pick(Output(inputs, x.stride, Rows(copy, x.stride)), x)]
+        copy = Rows(self._workspace.take(self._x.buffer.size)[0], self._x.stride)
+        return [rowwise.pick(Output(self._inputs, copy.stride, copy), self._x)]
 
 
 def _repeated(gpu: Gpu, piece: Buffer, size: int) -> Buffer:

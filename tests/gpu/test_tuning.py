@@ -2,9 +2,9 @@
 
 import json
 import random
-import re
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -14,7 +14,7 @@ import quantkit
 from quantkit.format import open_gguf
 from quantkit.graph.weights import Weights
 from quantkit.kernels import verdicts
-from quantkit.kernels.gpu import nvrtc
+from quantkit.kernels.cuda import gemv
 from quantkit.kernels.gpu.choices import Choices
 from quantkit.kernels.gpu.gpu import Gpu
 from quantkit.kernels.gpu.matrix import Shape
@@ -33,10 +33,8 @@ from quantkit.runtime.devices.gpu.layout import GpuLayout
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.options.settings import Settings
 from tests.commands import run_cli
-from tests.gpu import ON_HARDWARE
-from tests.gpu.compiled import check_compiled
 from tests.gpu.emulator import EmulatorMissingError
-from tests.gpu.tuning_cards import GPU, Planted, distinct_candidates, finding_of, least_seconds, planted_card
+from tests.gpu.tuning_cards import GPU, Planted, distinct_candidates, is_right, least_seconds, planted_card
 from tests.kernels.harness import nmse
 from tests.large_models import write_ling_mini
 from tests.runtime.common import INT8_MODEL_NMSE, some_tokens
@@ -109,6 +107,19 @@ def test_a_winner_must_also_be_right_at_the_low_end_of_its_range(card):
     assert not result.winners
 
 
+@pytest.mark.parametrize("ignored", ["norm", "gate"])
+def test_a_winner_must_also_be_right_with_what_it_fuses(card, monkeypatch, ignored):
+    card()
+    case, fused, real = Case(Shape(Q4_0, 40, 64), 1), Choices(gemv_fuses=True), gemv.launches
+    assert is_right(case, fused)
+
+    def faulty(gpu, matrix, x, *others):
+        return real(gpu, matrix, replace(x, **{ignored: None}), *others)
+
+    monkeypatch.setattr(gemv, "launches", faulty)
+    assert not is_right(case, fused)
+
+
 def test_a_right_candidate_replaces_a_wrong_default(card, caplog):
     card(Planted({"gemv": "nan"}))
     case = Case(Shape(Q4_0, 40, 64), 1)
@@ -131,7 +142,7 @@ def test_each_sample_reads_weights_that_are_not_in_l2(card, monkeypatch):
     backend = GPU.open_gpu()
     sample = rig._Rig(backend, Case(Shape(Q4_0, 32, 64), 1))._timer(Choices())
     monkeypatch.setattr(Gpu, "zero", lambda _, buffer: zeroed.append(buffer.size))
-    emulation.cost = lambda _: 5e-6
+    emulation.cost = lambda launch: 5e-6 * (launch.entry == "gemv")
     assert [sample(), sample()] == pytest.approx([5e-6] * 2)
     assert zeroed == [2 * backend.gpu.l2_bytes] * 2
     assert len({launch.slots for launch in emulation.launches if launch.entry == "gemv"}) == 16
@@ -268,24 +279,3 @@ def test_the_search_leaves_out_what_would_not_fit(card):
     for room, splits in ((ROOM, True), (0, False)):
         best = searched(case, room, kernels=kernels).best()
         assert bool(best and case.outline(choosing(GPU.open_gpu(), best[0])).work_bytes) == splits
-
-
-@pytest.mark.parametrize(
-    ("case", "pattern"),
-    [
-        (Case(Shape(Q4_0, 40, 1056), 16), "gemv|tokens=32"),
-        (Case(Shape(Q4_0, 40, 1056), 64), "wgmma.*tokens=64"),
-        (Case(Shape(Q4_0, 40, 96, 3), 8, 2, 2), "gemv|tokens=32"),
-    ],
-    ids=["few", "wgmma", "experts"],
-)
-def test_a_sample_of_candidates_compiles_and_is_right(use_gpu, case, pattern):
-    """`python -m bench.gpu_tuning --candidates` takes them all."""
-    gpu, kernels = use_gpu("cuda", None if ON_HARDWARE else 90), set()
-    for outline, choices in distinct_candidates(case).items():
-        if ON_HARDWARE or re.search(pattern, str(outline)):
-            assert not finding_of(case, choices), str(outline)
-            kernels |= outline.kernels
-    assert kernels
-    if nvrtc.installed() and case.shape.experts == 1:
-        check_compiled(min(kernels, key=str), gpu.architecture)

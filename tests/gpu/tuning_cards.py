@@ -139,6 +139,6 @@ def least_seconds(what: Planted, case: Case) -> float:
     return min(sum(map(what.seconds, each)) for each in launches if not any(map(what.effect, each)))
 
 
-def finding_of(case: Case, choices: Choices) -> str | None:
+def is_right(case: Case, choices: Choices) -> bool:
     """The tuner's own check of a winner."""
-    return rig._Rig(GPU.open_gpu(), case)._check(choices, case.count, is_whole=True)
+    return rig._Rig(GPU.open_gpu(), case).is_wholly_right(choices)

@@ -123,6 +123,9 @@ def load(
     tensor_split: str | Sequence[float] | None = None,
     override_tensor: str | Sequence[str] | Mapping[str, str] | None = None,
     placement: str | os.PathLike[str] | None = None,
+    op_offload: bool = True,
+    moe_cache_mib: int | None = None,
+    fit_target: int | str | Sequence[int] | None = None,
     pipeline: bool = False,
     rank_split: str | Sequence[float] | None = None,
     ctx_checkpoints: int | None = None,
@@ -143,7 +146,8 @@ def load(
     it. `threads` defaults to the usable physical cores, and `threads_batch`, for prompts, to `threads`.
     The RoPE arguments override the file's.
     The KV cache's types are f16, the default, or q8_0. Placement is automatic but for the six arguments that
-    mean what `quantkit run`'s -ngl, --cpu-moe, --n-cpu-moe, -ts, -ot and --placement do.
+    mean what `quantkit run`'s -ngl, --cpu-moe, --n-cpu-moe, -ts, -ot and --placement do. `op_offload`,
+    `moe_cache_mib` and `fit_target` are likewise its --op-offload, --moe-cache-mib and --fit-target.
     `lora` is a LoRA adapter's GGUF file or PEFT folder, or a list of such paths and (path, scale) pairs.
     `ctx_checkpoints` and `cache_ram` (MiB) limit the number and the memory of snapshots of state and windows.
     With `swa_full`, layers that see only a window keep their whole cache. `prompt_cache` is a folder in which
@@ -180,6 +184,9 @@ def load(
         override_tensor,
         placement,
         rank_split,
+        op_offload=op_offload,
+        moe_cache_mib=moe_cache_mib,
+        fit_target=fit_target,
         threads_batch=threads_batch,
         ctx_checkpoints=ctx_checkpoints,
         cache_ram=cache_ram,

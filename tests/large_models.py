@@ -93,6 +93,34 @@ def write_ling_mini(folder: Path) -> Path:
     return write_sparse(folder / "Ling-mini-2.0-Q4_K_M.gguf", "bailingmoe2", keys, shapes, Q4_K_M, shards=1)
 
 
+def write_qwen3_30b(folder: Path) -> Path:
+    """Qwen3-30B-A3B in Q4_K_M."""
+    unused = ("expert_shared_count", "expert_weights_scale", "expert_weights_norm", "expert_gating_func")
+    keys = dict.fromkeys([*unused, "rope.dimension_count"]) | {
+        "block_count": 48,
+        "context_length": 40960,
+        "embedding_length": 2048,
+        "feed_forward_length": 6144,
+        "attention.head_count": 32,
+        "attention.head_count_kv": 4,
+        "attention.key_length": 128,
+        "expert_feed_forward_length": 768,
+        "expert_count": 128,
+        "rope.freq_base": 1e6,
+    }
+    block: Shapes = {"attn_q": (4096, 2048), "attn_k": (512, 2048), "attn_v": (512, 2048)}
+    block |= {"attn_q_norm": (128,), "attn_k_norm": (128,), "attn_output": (2048, 4096)}
+    block |= {"attn_norm": (2048,), "ffn_norm": (2048,), "ffn_gate_inp": (128, 2048)}
+    block |= {f"ffn_{role}_exps": (128, 768, 2048) for role in ("gate", "up")}
+    block["ffn_down_exps"] = (128, 2048, 768)
+    shapes = _shapes({}, layers=0, dense=0, width=2048, ffn=0, expert=0, vocabulary=151936)
+    shapes |= {f"blk.{layer}.{name}.weight": shape for layer in range(48) for name, shape in block.items()}
+    finer = [layer for layer in range(48) if not 6 <= layer < 42 or layer % 3 == 2]
+    types = {f"blk.{layer}.{name}*": "Q6_K" for layer in finer for name in ("attn_v", "ffn_down")}
+    types |= {"output.*": "Q6_K", "*": "Q4_K"}
+    return write_sparse(folder / "Qwen3-30B-A3B-Q4_K_M.gguf", "qwen3moe", keys, shapes, types, shards=1)
+
+
 _COMMON_KEYS = {
     "attention.value_length": 128,
     "attention.layer_norm_rms_epsilon": 1e-6,

@@ -14,7 +14,7 @@ _ALWAYS_SO = """--jinja -cb --cont-batching -kvu --kv-unified -kvo --kv-offload 
 --no-reasoning-preserve -no-ag --no-agent --no-ui-mcp-proxy --no-webui-mcp-proxy"""
 # They bear on speed, memory, logs or llama-server's own page.
 _HINTS = """--no-jinja -nocb --no-cont-batching -no-kvu --no-kv-unified -nkvo --no-kv-offload --mlock
---no-mmap -nr --no-repack --no-host -dio --direct-io -ndio --no-direct-io --op-offload --no-op-offload --perf
+--no-mmap -nr --no-repack --no-host -dio --direct-io -ndio --no-direct-io --perf
 --no-perf -e --escape --no-escape --check-tensors --log-disable --log-jsonl --no-log-jsonl --log-prefix
 --no-log-prefix --log-timestamps --no-log-timestamps -bs --backend-sampling --cache-idle-slots
 --no-cache-idle-slots --no-mmproj-offload --reuse-port --cors-credentials --no-cors-credentials --props
@@ -23,8 +23,8 @@ _HINTS = """--no-jinja -nocb --no-cont-batching -no-kvu --no-kv-unified -nkvo --
 --cpu-moe-draft --spec-draft-backend-sampling --no-spec-draft-backend-sampling"""
 _HINTS_WITH_VALUES = """-C --cpu-mask -Cr --cpu-range --cpu-strict --prio --poll -Cb --cpu-mask-batch -Crb
 --cpu-range-batch --cpu-strict-batch --prio-batch --poll-batch --keep --rpc -lm --load-mode -lzm --lazy-mode
---numa --moe-cache-mib --moe-cache-cpu-share -ncffn --n-cpu-ffn -sm --split-mode -mg --main-gpu -fitt
---fit-target -fitc --fit-ctx -dt --defrag-thold --log-file -lv --verbosity --log-verbosity --log-prompts-dir
+--numa --moe-cache-cpu-share -ncffn --n-cpu-ffn -sm --split-mode -mg --main-gpu
+-fitc --fit-ctx -dt --defrag-thold --log-file -lv --verbosity --log-verbosity --log-prompts-dir
 --adaptive-decay -lcs --lookup-cache-static -lcd --lookup-cache-dynamic --kv-unified-per-slot -cms
 --checkpoint-min-step -cpent --checkpoint-every-n-tokens -mmdev --mmproj-device --mtmd-batch-max-tokens
 --video-fps --video-timestamp-interval --video-ffmpeg-dir --tags --path --cors-methods --cors-headers

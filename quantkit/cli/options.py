@@ -319,6 +319,18 @@ placement_options = _together(
         help="Put the tensors that match on CPU, CUDA0, CUDA1 and so on. The first rule that matches wins.",
     ),
     click.option("--placement", type=click.Path(path_type=Path), help="A YAML file of such rules."),
+    click.option(
+        "--op-offload/--no-op-offload",
+        default=True,
+        help="Stream the CPU's weights to a GPU for prompts, where that is quicker.  [default: on]",
+    ),
+    click.option(
+        "--moe-cache-mib",
+        type=click.IntRange(min=0),
+        metavar="MiB",
+        help="VRAM for the CPU's most chosen experts; 0 for none.  [default: what automatic placement has]",
+    ),
+    click.option("-fitt", "--fit-target", metavar="MiB[,MiB...]", help="VRAM to leave free on each GPU."),
 )
 
 pooling_option = click.option(

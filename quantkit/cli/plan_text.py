@@ -32,6 +32,11 @@ def lines_of(report: _Report) -> Iterator[str]:
         yield f"Left on disk:    {size_text(report['lookup_bytes'])}, of which only the rows in use are read"
     if recoded := sum(device["recoded_bytes"] for device in report["devices"]):
         yield f"Spare RAM:       up to {size_text(recoded)} more is used to decode IQ1 to IQ3 weights faster"
+    if cached := sum(device["expert_cache_bytes"] for device in report["devices"]):
+        yield f"Expert cache:    {size_text(cached)} of the GPU's weights are the experts lately chosen most"
+    if streamed := sum(device["streamed_bytes"] for device in report["devices"]):
+        steps = f"each step of up to {report['step_rows']:,} tokens"
+        yield f"Prompts:         {steps} streams at most {size_text(streamed)}, where that beats the CPU"
     if report["state_sequences"]:
         copies = f"{report['state_sequences']:,} sequence(s) and {report['state_snapshots']:,} snapshot(s)"
         yield f"State:           {size_text(report['state_bytes'])}, for {copies}, whatever the context"
@@ -43,8 +48,11 @@ def lines_of(report: _Report) -> Iterator[str]:
         rates = ", ".join(
             dict.fromkeys(_bandwidth(each) for each in report["devices"] if each["bandwidth_source"])
         )
-        yield f"Decode estimate: at most {empty:,.1f} tokens/s, and {full:,.1f} with a full context,"
+        bound = "" if cached else "at most "
+        yield f"Decode estimate: {bound}{empty:,.1f} tokens/s, and {full:,.1f} with a full context,"
         yield f"                 from memory bandwidth alone: {rates}"
+        if cached:
+            yield "                 with all experts as likely. The cache gains where they are not"
 
 
 def _bandwidth(device: _Report) -> str:

@@ -16,10 +16,11 @@ from quantkit.runtime.options.rules import CPU
 from quantkit.runtime.options.settings import Settings
 from quantkit.runtime.placement.hardware import gpus_for, host_memory, measured_bandwidth
 from quantkit.runtime.placement.layout import Placement
+from quantkit.runtime.placement.offload import cache_bytes
 from quantkit.runtime.placement.pins import host_tensors
 from quantkit.runtime.placement.placer import Placer
 from quantkit.runtime.placement.recoding import recoded_matrices
-from quantkit.runtime.placement.traffic import decode_seconds
+from quantkit.runtime.placement.traffic import decode_seconds, streamed_bytes
 from quantkit.runtime.placement.wording import contents_text, expert_layers_on, layers_on
 from quantkit.sources.adapted import adapted
 
@@ -77,17 +78,18 @@ class Forecaster:
                 engine.placer(host.gpus, host.ram, run) for host, run in zip(self._hosts, runs, strict=True)
             ]
 
-    def _parts(self, engine: Engine, least: Engine | None = None) -> list[_Part]:
+    def _parts(self, engine: Engine, least: Engine | None = None, *, offloads: bool = True) -> list[_Part]:
         weights, parts = Weights(engine.file), []
         for placer in self._placers(engine, least or engine):
             layout = placer.place(engine.context)
+            layout = engine.offloaded(placer, layout) if offloads else layout
             parts.append(_Part(placer, layout, recoded_matrices(layout, weights, self._settings)))
         return parts
 
     def fits(self, file: GGUFFile) -> bool:
         """The report's verdict alone."""
         engine = Engine(file, self._settings, self.projector, self.draft)
-        return all(part.layout.fits for part in self._parts(engine))
+        return all(part.layout.fits for part in self._parts(engine, offloads=False))
 
     def report(self, name: str, file: GGUFFile) -> dict[str, Any]:
         settings, least = self._settings, None
@@ -116,6 +118,7 @@ class Forecaster:
             "trained_context": engine.trained_context,
             "max_context": min(part.placer.largest_context() for part in parts),
             "max_gpu_context": min(on_gpus) if all(host.gpus for host in self._hosts) else 0,
+            "step_rows": min(part.layout.capacity.rows for part in parts),
             "kv_cache_bytes": sum(device["kv_cache_bytes"] for device in devices),
             "kv_cache_cells": capacity.page_count * PAGE,
             "window_cells": capacity.window_page_count * PAGE,
@@ -184,6 +187,8 @@ class Forecaster:
             "capacity_bytes": share.memory.capacity,
             "mapped_bytes": share.footprint.mapped_bytes,
             "recoded_bytes": sum(part.recoded.values()) if device == CPU else 0,
+            "expert_cache_bytes": cache_bytes(part.placer, layout, device),
+            "streamed_bytes": round(streamed_bytes(layout, part.placer.weights).get(device, 0)),
             "layers": layers_on(layout, device),
             "expert_layers": expert_layers_on(layout, recording, device),
             "holds": contents_text(layout, recording, device),

@@ -112,6 +112,9 @@ def draft_settings(settings: Settings, draft: GGUFFile, context: int) -> Setting
     return replace(
         plain,
         gpu_layers=0 if layers is None and is_on_cpu else layers,
+        op_offload=settings.op_offload,
+        moe_cache_mib=0,
+        fit_target=settings.fit_target,
         ram=settings.ram,
         vram=settings.vram,
         parallel=settings.parallel,

@@ -27,7 +27,7 @@ _NEUTRAL = {
     *("device", "threads", "gpu_layers", "cpu_moe", "n_cpu_moe", "tensor_split", "override_tensor"),
     *("placement", "rank_split", "context", "parallel", "cache_type_k", "cache_type_v", "swa_full"),
     *("ctx_checkpoints", "cache_ram", "prompt_cache", "cache_disk", "pooling", "mmproj", "lora"),
-    "threads_batch",
+    *("threads_batch", "op_offload", "moe_cache_mib", "fit_target"),
     "drafting",
 }
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from quantkit import graph
-from quantkit.kernels.cuda import routing, rowwise
+from quantkit.kernels.cuda import gemv, routing, rowwise
 from quantkit.kernels.cuda.hadamard import hadamard
 from quantkit.kernels.cuda.quantized import Output, quantized_bytes
 from quantkit.kernels.gpu.launch import Buffer, Rows
@@ -82,7 +82,7 @@ def experts(lowering: "Lowering", node: graph.Experts) -> None:
         lowering.add(rowwise.pick(Output(rows, used, chosen), chosen, lowering.step.sources))
     for name in node.projections:
         lowering.tap(name, x, rows, node.x.width, ids, used)
-    x = replace(x, prepared={})  # those are in the format of a dense matmul
+    x = replace(x, prepared={form: each for form, each in x.prepared.items() if form == gemv.FORMAT})
     inner = expert_activation(lowering, node, matrices, x, ids, ids, pairs, used, [activated, *others])
     lowering.tap(node.down, inner, pairs, node.inner_width, ids)
     each = multiply_pairs(lowering, matrices[-1], inner, ids, pairs, 1, results)
@@ -113,13 +113,13 @@ def expert_activation(
         operands.append(Rows(buffer, size))
         lowering.add(rowwise.pick(Output(pairs, size, operands[-1]), Rows(floats[table].buffer, size), ids))
     formula = node.inner_formula
-    if (
-        formula in GATES
-        and not node.down_block
-        and node.down not in lowering.tapped
-        and lowering.kernels.fuses(lowering.gpu, down.shape, pairs)
-    ):
-        return Input(operands[1], gate=Gate(operands[0], formula == GELU_GATED))
+    if not (node.down_block or node.down in lowering.tapped):
+        if formula in GATES and lowering.kernels.fuses(lowering.gpu, down.shape, pairs):
+            return Input(operands[1], gate=Gate(operands[0], formula == GELU_GATED))
+        form = lowering.kernels.input_format(lowering.gpu, down.shape, pairs)
+        if form == gemv.FORMAT and quantized_bytes(form, pairs, width) <= activated.size:
+            lowering.add(rowwise.elementwise(Output(pairs, width, None, form, activated), formula, *operands))
+            return Input(None, {form: activated})
     inner = Input(Rows(activated, width))
     lowering.add(rowwise.elementwise(Output(pairs, width, inner.floats), formula, *operands))
     if node.down_block:  # into the first projection's buffer, which is done with

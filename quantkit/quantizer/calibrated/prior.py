@@ -11,7 +11,7 @@ import numpy as np
 from quantkit.format import GGUFFile
 from quantkit.quantizer.algebra import started_workers
 from quantkit.quantizer.calibrated.budget import Costs
-from quantkit.quantizer.calibrated.type_errors import misses_in, sample_of, typical_members
+from quantkit.quantizer.calibrated.type_errors import Sample, typical_members
 from quantkit.quantizer.encoders import encode
 from quantkit.quantizer.importance import Importance
 from quantkit.quantizer.roles import Place, Role, block_of, places
@@ -19,18 +19,24 @@ from quantkit.quantizer.source import Source, stacked_shape
 from quantkit.reference.types import GGMLType
 
 _SENSITIVITY = {
-    Role.EMBEDDING: 0.3,
-    Role.HEAD: 2.0,
-    Role.QUERY: 0.3,
-    Role.KEY: 0.3,
+    Role.EMBEDDING: 1.5,
+    Role.HEAD: 8.0,
+    Role.QUERY: 0.7,
+    Role.KEY: 0.9,
     Role.VALUE: 1.0,
-    Role.ATTENTION_OUTPUT: 1.0,
-    Role.UP: 1.0,
-    Role.GATE: 1.0,
-    Role.DOWN: 1.5,
-    Role.OTHER: 1.0,
+    Role.ATTENTION_OUTPUT: 0.9,
+    Role.GATE: 0.9,
+    Role.UP: 1.2,
+    Role.DOWN: 1.2,
+    Role.OTHER: 1.2,
 }
-"""The KL divergence for each unit of relative error in all matrices of a role."""
+"""The KL divergence for each unit of relative error in all matrices of a role, were they all at mid depth.
+
+These and the curves in `_for_depth` are rounded from the Fisher information of granite-3.1-1b-a400m and
+SmolLM2-135M."""
+_FUSED_INTO = {Role.QUERY: Role.VALUE, Role.KEY: Role.VALUE, Role.GATE: Role.UP, Role.UP: Role.GATE}
+_CLIP = 0.99
+"""The quantile of importance. A sink's few huge inputs make an output no more tolerant for other tokens."""
 
 
 def reached_by(importance: Importance, matrices: Mapping[str, Place]) -> set[str]:
@@ -39,15 +45,33 @@ def reached_by(importance: Importance, matrices: Mapping[str, Place]) -> set[str
     return {name for name, place in matrices.items() if name in importance or place.role in ends}
 
 
-def sensitivities(header: GGUFFile) -> dict[str, float]:
+def _for_depth(role: Role, block: int, blocks: int) -> float:
+    if role in (Role.QUERY, Role.KEY):
+        return 1.0
+    depth, ends = (2 * block + 1) / blocks - 1, 2 if block in (0, 1, blocks - 1) else 1
+    return ends * (0.5**depth if role in (Role.VALUE, Role.ATTENTION_OUTPUT) else 1 + 1.7 * depth**2)
+
+
+def usual_sensitivities(header: GGUFFile) -> dict[str, float]:
+    """A matrix also bears the roles that are fused into it."""
     found = places(header, True)
-    blocks = max(map(block_of, found), default=0) + 1
-    return {n: _SENSITIVITY[p.role] / (blocks if block_of(n) >= 0 else 1) for n, p in found.items()}
+    present = {(block_of(name), place.role) for name, place in found.items()}
+    blocks, usual = max(map(block_of, found), default=0) + 1, {}
+    for name, place in found.items():
+        block = block_of(name)
+        fused = [
+            one for one, into in _FUSED_INTO.items() if into is place.role and (block, one) not in present
+        ]
+        usual[name] = sum(
+            _SENSITIVITY[role] * (_for_depth(role, block, blocks) / blocks if block >= 0 else 1)
+            for role in (place.role, *fused)
+        )
+    return usual
 
 
 def guessed_costs(header: GGUFFile, options: Mapping[str, Sequence[GGMLType]]) -> dict[str, Costs]:
     """From the headers alone: each bit quarters the error."""
-    usual = sensitivities(header)
+    usual = usual_sensitivities(header)
     return {
         name: usual[name] * 0.25 ** np.array([8 * one.block_bytes / one.block_size for one in own])
         for name, own in options.items()
@@ -61,7 +85,7 @@ def estimated_costs(
     threads: int,
     progress: Callable[[int, int], None],
 ) -> dict[str, Costs]:
-    names, usual, costs = list(options), sensitivities(source.header), {}
+    names, usual, costs = list(options), usual_sensitivities(source.header), {}
     with started_workers(threads) as workers:
         for first in range(0, len(names), threads):
             progress(first, len(names))
@@ -72,14 +96,12 @@ def estimated_costs(
 
 
 def _relative_errors(source: Source, importance: Importance, name: str, types: Sequence[GGMLType]) -> Costs:
-    shape, stored = stacked_shape(source.header, name), source.header.tensors[name].ggml_type
-    weights = importance.weights(name, shape)
-    uses = np.ones(1) if weights is None else np.resize(importance.entries[name].counts, len(weights))
+    if (weights := importance.weights(name, stacked_shape(source.header, name))) is None:
+        return Sample(source, name, 0, types, encode).errors()
     errors, energy = np.zeros(len(types)), 0.0
-    for member in typical_members(uses):
-        values, own = sample_of(source, name, member), None if weights is None else weights[member]
-        misses = misses_in(values, stored, types, partial(encode, importance=own))
-        columns = np.ones(shape[-1]) if own is None else own.astype(np.float64)
-        errors += [np.square(one).sum(axis=0) @ columns for one in misses]
-        energy += np.square(values).sum(axis=0) @ np.minimum(columns, np.quantile(columns, 0.99))
+    for member in typical_members(np.resize(importance.entries[name].counts, len(weights)) + 1):
+        sample = Sample(source, name, member, types, partial(encode, importance=weights[member]))
+        columns = weights[member].astype(np.float64)
+        errors += [np.square(misses).sum(axis=0) @ columns for misses in sample.misses]
+        energy += np.square(sample.values).sum(axis=0) @ np.minimum(columns, np.quantile(columns, _CLIP))
     return errors / (energy or 1.0)

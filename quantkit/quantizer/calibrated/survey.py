@@ -1,19 +1,15 @@
-"""Predicts the KL divergence that each matrix would cause in each type. It is a product of three factors.
+"""Predicts the KL divergence that each matrix would cause in each type. It is a product of two factors.
 
-1. The error of the matrix's output in that type, over that with a *probe*: a fixed, coarse rounding. Both
-   come from the second moments, on a sample of rows.
-2. How far the probe, in this matrix alone, moves the hidden states that leave its layer.
-3. The KL divergence for each unit of such movement, measured once for each role and band of layers.
-
-Each measurement of the third kind has hidden states of its own, so every layer is loaded only once.
+1. The relative error of the matrix's output in that type. A sample of rows is rounded for the moments of some
+   tokens, and judged on others too.
+2. The matrix's sensitivity, from a backward pass. A model that has none gets the usual ones for its roles.
 
 Compensation guards the attention sink. Without it, moving a first token in the first blocks costs extra.
 """
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import cached_property, partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,43 +17,47 @@ from numpy.typing import NDArray
 
 from quantkit.graph.weights import Weight
 from quantkit.quantizer.algebra import started_workers
+from quantkit.quantizer.calibrated.budget import Costs
 from quantkit.quantizer.calibrated.hessian import Sums, output_error, per_norm
-from quantkit.quantizer.calibrated.inputs import gather, inputs_of
+from quantkit.quantizer.calibrated.inputs import Input, gather, inputs_of
 from quantkit.quantizer.calibrated.layers import Q8_0, Layer, Tokens, Trial
-from quantkit.quantizer.calibrated.matrices import bands_of
 from quantkit.quantizer.calibrated.openings import openings_of
+from quantkit.quantizer.calibrated.prior import usual_sensitivities
 from quantkit.quantizer.calibrated.resume import Records
-from quantkit.quantizer.encoders import encode, floats_of
+from quantkit.quantizer.calibrated.sensitivity import LOOKUP, measured_sensitivities
+from quantkit.quantizer.calibrated.type_errors import Sample, typical_members
+from quantkit.quantizer.encoders import encode
 from quantkit.quantizer.estimation import SINK_BLOCKS
-from quantkit.quantizer.rounding import Rounder, nesting_of
+from quantkit.quantizer.gradients import lacking_rules
+from quantkit.quantizer.roles import Role
+from quantkit.quantizer.rounding import Nesting, Rounder, nesting_of
 from quantkit.quantizer.source import Source
 from quantkit.reference.types import GGMLType
 from quantkit.runtime.devices.device import Floats
 
-Costs = NDArray[np.float64]
-
 _LOG = logging.getLogger("quantkit")
-_BANDS = 3
-_MOMENT_TOKENS = 6144
-_PROBE_SEQUENCES, _PROBE_TOKENS = 4, 256
-_MOVED_SEQUENCES = 2
-_SAMPLE_ROWS = 48
-_SAMPLE_MEMBERS = 2
-_PROBE_STEP = 48  # of Q8_0's codes: an error of about 6 % of the energy, far above that of int8 activations
-_PROBE_CODES = np.clip(np.rint(np.arange(256).astype(np.int8) / _PROBE_STEP) * _PROBE_STEP, -127, 127)
+MOMENT_TOKENS = 4608
+GRADIENT_SEQUENCES, GRADIENT_TOKENS = 8, 256
+_HELD_OUT = 3
+"""One chunk in so many."""
 _INPUT_BLOCKS = (32, 256)
-_PROBED, _RATIOS, _MOVED = "probed ", "ratios ", "moved "
-_EMBEDDING, _FIRST, _SINK = "embedding", "first tokens", "sink "
+_ACROSS_ROWS = 0.5
+"""The share of Q's or K's cost left once their rows make up for each other too, which samples cannot show."""
+_STATES = ("fitted", "held out")
+_FIRST, _ERRORS, _SINK = "first tokens", "errors of ", "sink of "
 _FIRST_TOKENS = 64
+_PROBE_STEP, _PROBE_ERROR = 48, 0.07  # of Q8_0's codes, and the relative error that this makes
+_PROBE_CODES = np.clip(np.rint(np.arange(256).astype(np.int8) / _PROBE_STEP) * _PROBE_STEP, -127, 127)
 _SINK_COST = 2.0
 """For each unit of a first token's movement. Lost sinks add about 0.4 to granite's mean KL divergence, but
 each garbles a whole text, so it counts for more."""
 
 
-def _probe(data: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    coarse: NDArray[np.uint8] = _PROBE_CODES.astype(np.int8).view(np.uint8).take(data)
-    coarse.view(Q8_0.layout)["d"] = data.view(Q8_0.layout)["d"]
-    return coarse
+def _probe(weight: Weight) -> Weight:
+    """A fixed, coarse rounding."""
+    coarse: NDArray[np.uint8] = _PROBE_CODES.astype(np.int8).view(np.uint8).take(weight.data)
+    coarse.view(Q8_0.layout)["d"] = weight.data.view(Q8_0.layout)["d"]
+    return Weight(coarse, Q8_0)
 
 
 def _input_noise(values: Floats, sums: Sums, size: int) -> float:
@@ -74,39 +74,19 @@ def _input_noise(values: Floats, sums: Sums, size: int) -> float:
     return float(np.square(misses @ values.T, dtype=np.float64).sum() / (energy or 1.0))
 
 
-@contextmanager
-def _probing(layer: Layer, name: str) -> Iterator[None]:
-    layer.replace(name, Weight(_probe(layer.weights[name].data), Q8_0))
-    yield
-    layer.replace(name, layer.weights[name])
+def _output_errors(sample: Sample, sums: Sums) -> Costs:
+    moments, noises = (
+        sums.moments(),
+        {size: _input_noise(sample.values, sums, size) for size in _INPUT_BLOCKS},
+    )
+    pairs = zip(sample.misses, sample.types, strict=True)
+    errors = [max(output_error(misses, moments), 0) + noises.get(own.block_size, 0) for misses, own in pairs]
+    return np.array(errors) / sample.energy
 
 
-def movement(probed: Floats, clean: Floats) -> float:
-    """The summed squares of the hidden states' relative changes, after the first eighth of each sequence.
-
-    Sinks for attention lie at the start. The last layer cancels their huge states, so what is left moves far
-    more than all other tokens together, though no later token reads it.
-    """
-    probed, clean = (np.concatenate(rows[:, rows.shape[1] // 8 :]) for rows in (probed, clean))
-    return float(np.square((probed - clean) * per_norm(clean), dtype=np.float64).sum())
-
-
-def _spaced(count: int, most: int) -> list[int]:
-    taken = min(count, max(most, 1))
-    return [(2 * index + 1) * count // (2 * taken) for index in range(taken)]
-
-
-def _typical(uses: NDArray[np.float64], count: int) -> list[int]:
-    """Experts like those that most of the tokens meet."""
-    ranking = np.argsort(uses, kind="stable")
-    places = np.searchsorted(np.cumsum(uses[ranking]), (np.arange(count) + 0.5) / count * uses.sum())
-    return sorted(set(ranking[places].tolist()))
-
-
-def _log_probabilities(logits: Floats) -> Floats:
-    logits -= logits.max(axis=1, keepdims=True)
-    logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
-    return logits
+def _spaced(chunks: Tokens, most: int) -> Tokens:
+    taken = min(len(chunks), most)
+    return chunks[(2 * np.arange(taken) + 1) * len(chunks) // (2 * taken)]
 
 
 class Survey:
@@ -117,32 +97,59 @@ class Survey:
         self._trial, self._source, self._options, self._compensated = trial, source, options, compensated
         self._state: dict[str, NDArray[Any]] = {}
         """Hidden states, and what has been measured."""
-        chunks = trial.chunks
-        self._moment_tokens = chunks[_spaced(len(chunks), _MOMENT_TOKENS // chunks.shape[1])]
-        self._probe_tokens = chunks[_spaced(len(chunks), _PROBE_SEQUENCES), :_PROBE_TOKENS]
+        size = min(trial.chunks.shape[1], MOMENT_TOKENS // _HELD_OUT)
+        chunks = _spaced(trial.chunks, MOMENT_TOKENS // size)[:, :size]
+        held_out = np.arange(len(chunks)) % _HELD_OUT == 1
+        parts = chunks[~held_out], chunks[held_out] if held_out.any() else chunks
+        self._tokens = dict(zip(_STATES, parts, strict=True))
 
     def run(self, records: Records, progress: Callable[[int, int], None]) -> Mapping[str, Costs]:
-        """A cost for each option. Matrices that play no part in the output are left out."""
+        """A cost for each option."""
         if (known := records.load("costs")) is not None:
             _LOG.info("Using the sensitivities that were measured before.")
             return known
         _LOG.info("Measuring how much each matrix matters.")
-        last = self._trial.layer_count
+        steps = self._trial.layer_count + 1
         with started_workers(self._trial.threads) as self._workers:
             first, self._state = records.snapshot() or (0, {})
             if first:
                 _LOG.info("Resuming after %d layer(s).", first)
             else:
                 self._embed(Layer(self._trial, -1, self._workers))
-            for index in range(first, last):
-                progress(index, last + 1)
+            for index in range(first, steps):
+                progress(index, 2 * steps)
                 self._pass(Layer(self._trial, index, self._workers), index)
                 records.offer_snapshot(index + 1, self._state)
-            progress(last, last + 1)
-            costs = self._costs(self._divergences(Layer(self._trial, last, self._workers)))
+            found = self._sensitivities(
+                records, lambda done, of: progress(steps + done * steps // of, 2 * steps)
+            )
+        costs = {name: self._costs(name, found) for name in self._options}
         self._source.header.check_unchanged()
         records.save("costs", costs)
         records.drop_snapshot()
+        return costs
+
+    def _sensitivities(self, records: Records, progress: Callable[[int, int], None]) -> dict[str, float]:
+        trial = self._trial
+        if lacking := lacking_rules(trial):
+            _LOG.info("There is no backward pass for %s, so sensitivities go by role and depth.", lacking[0])
+            usual = usual_sensitivities(self._source.header)
+            return {name if _ERRORS + name in self._state else LOOKUP + name: usual[name] for name in usual}
+        tokens = _spaced(trial.chunks, GRADIENT_SEQUENCES)[:, :GRADIENT_TOKENS]
+        found = measured_sensitivities(
+            trial, self._source, self._options, tokens, self._workers, records.folder, progress
+        )
+        if self._compensated and not trial.engine.pooling:
+            scoring = {name for name, place in trial.matrices.items() if place.role in (Role.QUERY, Role.KEY)}
+            found |= {name: _ACROSS_ROWS * found[name] for name in scoring & found.keys()}
+        return found
+
+    def _costs(self, name: str, sensitivities: Mapping[str, float]) -> Costs:
+        """A matrix that is looked up has no input, so its plain error counts."""
+        if (errors := self._state.get(_ERRORS + name)) is None:
+            errors = np.tile(Sample(self._source, name, 0, self._options[name], encode).errors(), (2, 1))
+        sink = _SINK_COST * self._state.get(_SINK + name, 0.0) / _PROBE_ERROR
+        costs: Costs = [sensitivities.get(name, 0.0) + sink, sensitivities.get(LOOKUP + name, 0.0)] @ errors
         return costs
 
     @cached_property
@@ -151,127 +158,59 @@ class Survey:
         return np.concatenate([*openings_of(self._trial.file, chunks), chunks[:, 0]])[:_FIRST_TOKENS]
 
     def _embed(self, layer: Layer) -> None:
-        self._state["hidden"] = layer.embed(self._moment_tokens)
-        self._state["clean"] = layer.embed(tokens := self._probe_tokens)
+        self._state |= {key: layer.embed(tokens) for key, tokens in self._tokens.items()}
         if not self._compensated:
             self._state[_FIRST] = layer.after_first_tokens(self._first_tokens, self._first_tokens)
-        for name in layer.weights:
-            with _probing(layer, name):
-                self._state[_PROBED + _EMBEDDING] = layer.embed(tokens)
-            # Without an output matrix, a model that gives logits has it rounded as the head.
-            if "output.weight" in self._trial.file.tensors or self._trial.engine.pooling:
-                self._note_ratios(name, _EMBEDDING, self._errors([name], 0, None)[name])
 
     def _pass(self, layer: Layer, index: int) -> None:
-        self._measure_types(layer)
-        if _FIRST in self._state and index < SINK_BLOCKS:
+        self._measure_errors(layer)
+        if _FIRST in self._state and index < SINK_BLOCKS and not layer.is_head:
             self._pass_first_tokens(layer)
-        state, before = self._state, self._state["clean"].copy()
-        advance = partial(layer.advance, tokens=self._probe_tokens)
-        advance(state["clean"])
-        groups = {name: self._group(name, index) for name in layer.weights}
-        for key in state.keys() - {_PROBED + group for group in groups.values()}:
-            if key.startswith(_PROBED):
-                advance(state[key])
-        for name, group in groups.items():
-            alone, clean = before[:_MOVED_SEQUENCES].copy(), state["clean"][:_MOVED_SEQUENCES]
-            with _probing(layer, name):
-                advance(state.setdefault(_PROBED + group, before.copy()))
-                advance(alone)
-            state[f"{_MOVED}{group} {name}"] = np.array(movement(alone, clean))
 
     def _pass_first_tokens(self, layer: Layer) -> None:
         before, tokens = self._state[_FIRST], self._first_tokens
         clean = self._state[_FIRST] = layer.after_first_tokens(before, tokens)
-        for name in layer.weights:
-            with _probing(layer, name):
-                changes = (layer.after_first_tokens(before, tokens) - clean) * per_norm(clean)
+        for name, weight in layer.weights.items():
+            layer.replace(name, _probe(weight))
+            changes = (layer.after_first_tokens(before, tokens) - clean) * per_norm(clean)
+            layer.replace(name, weight)
             self._state[_SINK + name] = np.array(np.square(changes, dtype=np.float64).sum() / len(clean))
 
-    def _group(self, name: str, layer: int) -> str:
-        return f"{name.removeprefix(f'blk.{layer}.')}@{layer * _BANDS // self._trial.layer_count}"
-
-    def _measure_types(self, layer: Layer) -> None:
-        """Also advances the hidden states, unless this is the head."""
+    def _inputs(self, layer: Layer, key: str) -> list[Input]:
+        """Also advances those hidden states, unless this is the head."""
         inputs = inputs_of(layer, self._options, self._workers)
-        gather(layer, self._state["hidden"], inputs, advance=not layer.is_head, tokens=self._moment_tokens)
-        jobs = [(one, member) for one in inputs for member in _typical(one.uses(), _SAMPLE_MEMBERS)]
-        found = self._workers.map(lambda job: self._errors(job[0].names, job[1], job[0].sums(job[1])), jobs)
-        for name in layer.weights:
-            self._note_ratios(
-                name, name, np.sum([errors[name] for errors in found if name in errors], axis=0)
-            )
+        gather(layer, self._state[key], inputs, advance=not layer.is_head, tokens=self._tokens[key])
+        return inputs
 
-    def _note_ratios(self, name: str, use: str, errors: Costs) -> None:
-        ratios = errors[:, 1:] / np.maximum(errors[:, :1], 1e-300)
-        self._state[_RATIOS + use] = ratios[0]
-        if name == self._trial.embedding:
-            self._state[_RATIOS + _EMBEDDING] = ratios[1]
+    def _measure_errors(self, layer: Layer) -> None:
+        """Notes [2, options] for each matrix: the relative errors of its output and of its weights.
 
-    def _errors(self, names: list[str], member: int, sums: Sums | None) -> dict[str, Costs]:
-        """[2, 1 + options]: the errors of the output and of the weights, with the probe and each type."""
-        hessian = sums.hessian() if sums else None
-        rounders: dict[object, Rounder] = {}
+        Few tokens flatter a rounding on those that it was fitted to, and wrong it about as much on others. So
+        the geometric mean stands for the rounding that all tokens will give.
+        """
+        inputs = self._inputs(layer, _STATES[0])
+        jobs = [(place, member) for place, one in enumerate(inputs) for member in typical_members(one.uses())]
+        fitted = self._workers.map(lambda job: self._rounded(inputs[job[0]], job[1]), jobs)
+        inputs.clear()  # before the next moments take as much room
+        inputs += self._inputs(layer, _STATES[1])
+        found: dict[str, list[Costs]] = {}
+        for (place, member), samples in zip(jobs, fitted, strict=True):
+            sums = inputs[place].sums(member)
+            for name, (sample, errors) in samples.items():
+                both = np.stack([np.sqrt(errors * _output_errors(sample, sums)), sample.errors()])
+                found.setdefault(name, []).append(both)
+        self._state |= {_ERRORS + name: np.mean(own, axis=0) for name, own in found.items()}
 
-        def rounded(values: Floats, ggml_type: GGMLType) -> NDArray[np.uint8]:
-            if hessian is None or not ggml_type.is_quantized:
-                return encode(values, ggml_type)
+    def _rounded(self, shared: Input, member: int) -> dict[str, tuple[Sample, Costs]]:
+        sums = shared.sums(member)
+        hessian, rounders = sums.hessian(), dict[Nesting, Rounder]()
+
+        def encoder(values: Floats, ggml_type: GGMLType) -> NDArray[np.uint8]:
             if not self._compensated:
                 return encode(values, ggml_type, np.diagonal(hessian))
             if (nesting := nesting_of(ggml_type)) not in rounders:
                 rounders[nesting] = Rounder(hessian, nesting)
             return rounders[nesting].encode(values, ggml_type)
 
-        found = {}
-        for name in filter(self._options.__contains__, names):
-            tensor = self._source.header.tensors[name]
-            bands = bands_of(self._source, name)[member]
-            values = np.concatenate([band.read(tensor.shape[-2] // _SAMPLE_ROWS | 1) for band in bands])
-            tried = [floats_of(_probe(encode(values, Q8_0)), Q8_0)]
-            for own in self._options[name]:
-                tried.append(values if own == tensor.ggml_type else floats_of(rounded(values, own), own))
-            plain = [np.square(one - values, dtype=np.float64).sum() for one in tried]
-            found[name] = np.array([plain, plain])
-            if sums and hessian is not None:
-                noises = {size: _input_noise(values, sums, size) for size in _INPUT_BLOCKS}
-                found[name][0] = [output_error(one - values, hessian) for one in tried]
-                found[name][0, 1:] += [noises.get(own.block_size, 0.0) for own in self._options[name]]
-        return found
-
-    def _divergences(self, head: Layer) -> dict[str, float]:
-        """Of each probe, over the second half of each sequence."""
-        self._measure_types(head)
-        halves = {key: rows[:, rows.shape[1] // 2 :] for key, rows in self._state.items() if rows.ndim == 3}
-        probed = {key.removeprefix(_PROBED): rows for key, rows in halves.items() if key.startswith(_PROBED)}
-        totals = dict.fromkeys([*probed, *head.weights], 0.0)
-        for index, clean in enumerate(halves["clean"]):
-            rows = head.watch([clean, *(rows[index] for rows in probed.values())], [head.output])
-            if self._trial.engine.pooling:  # with no logits, what counts is how far the final states move
-                (final,) = next(rows)
-                for key, (moved,) in zip(probed, rows, strict=True):
-                    totals[key] += float(np.square((moved - final) * per_norm(final)).sum(axis=1).mean())
-                continue
-            base = _log_probabilities(next(rows)[0])
-            for key, (logits,) in zip(probed, rows, strict=True):
-                totals[key] += _divergence(base, logits)
-            for name in head.weights:
-                with _probing(head, name):
-                    totals[name] += _divergence(base, next(head.watch([clean], [head.output]))[0])
-        return {key: total / len(halves["clean"]) for key, total in totals.items()}
-
-    def _costs(self, divergences: dict[str, float]) -> dict[str, Costs]:
-        state, costs = self._state, {}
-        for group, divergence in divergences.items():
-            prefix = f"{_MOVED}{group} "
-            moves = {key.removeprefix(prefix): float(state[key]) for key in state if key.startswith(prefix)}
-            for name, moved in moves.items():
-                share = divergence * moved / (sum(moves.values()) or 1.0)
-                costs[name] = (share + _SINK_COST * state.get(_SINK + name, 0.0)) * state[_RATIOS + name]
-            if not moves:  # the embedding or the head, which may be one matrix
-                name = self._trial.embedding if group == _EMBEDDING else group
-                costs[name] = costs.get(name, 0) + divergence * state[_RATIOS + group]
-        return costs
-
-
-def _divergence(base: Floats, logits: Floats) -> float:
-    return max(float(np.einsum("tv,tv->t", np.exp(base), base - _log_probabilities(logits)).mean()), 0.0)
+        samples = {n: Sample(self._source, n, member, self._options[n], encoder) for n in shared.names}
+        return {name: (sample, _output_errors(sample, sums)) for name, sample in samples.items()}

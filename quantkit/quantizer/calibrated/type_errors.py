@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from quantkit.quantizer.calibrated.budget import Costs
 from quantkit.quantizer.calibrated.matrices import bands_of
 from quantkit.quantizer.encoders import Floats, encode, floats_of
 from quantkit.quantizer.source import Source
@@ -23,17 +24,29 @@ def typical_members(uses: NDArray[np.float64]) -> list[int]:
     return sorted(set(ranking[places].tolist()))
 
 
-def sample_of(source: Source, name: str, member: int) -> Floats:
-    """Evenly spaced rows of that expert or head, or of the only matrix."""
-    stride = source.header.tensors[name].shape[-2] // _ROWS | 1
-    return np.concatenate([band.read(stride) for band in bands_of(source, name)[member]])
+class Sample:
+    """Evenly spaced rows of an expert or head, or of the only matrix, and what each type changes in them."""
+
+    def __init__(
+        self, source: Source, name: str, member: int, types: Sequence[GGMLType], encoder: Encoder
+    ) -> None:
+        """`encoder` serves the quantized types."""
+        tensor, bands = source.header.tensors[name], bands_of(source, name)[member]
+        stride = sum(len(band.rows) for band in bands) // _ROWS | 1
+        values = np.concatenate([band.read(stride) for band in bands])
+        self.values, self.types, self.energy = values, types, _energy(values) or 1.0
+        with bands[0].pieces[0].blamed():
+            self.misses = [
+                np.zeros_like(values)
+                if own == tensor.ggml_type
+                else floats_of((encoder if own.is_quantized else encode)(values, own), own) - values
+                for own in types
+            ]
+
+    def errors(self) -> Costs:
+        """Of the weights, relative to them."""
+        return np.array([_energy(misses) for misses in self.misses]) / self.energy
 
 
-def misses_in(values: Floats, stored: GGMLType, types: Sequence[GGMLType], encoder: Encoder) -> list[Floats]:
-    """What each type changes. `encoder` serves the quantized ones."""
-    return [
-        np.zeros_like(values)
-        if own == stored
-        else floats_of((encoder if own.is_quantized else encode)(values, own), own) - values
-        for own in types
-    ]
+def _energy(values: Floats) -> float:
+    return float(np.square(values, dtype=np.float64).sum())

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import tee
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -42,13 +42,14 @@ from quantkit.runtime.draft_files import (
 )
 from quantkit.runtime.draft_head import HeadRunner
 from quantkit.runtime.images.tokens import ImageToken, outside_images
-from quantkit.runtime.loading import announce, check_room, new_device, unfit_gpu
+from quantkit.runtime.loading import announce, can_offload, check_room, new_device, unfit_gpu
 from quantkit.runtime.options.drafting import HEAD
 from quantkit.runtime.options.rules import CPU
 from quantkit.runtime.options.settings import Settings
 from quantkit.runtime.placement.caches import CacheSizes
 from quantkit.runtime.placement.hardware import Memory, gpus_for, host_memory
 from quantkit.runtime.placement.layout import Placement
+from quantkit.runtime.placement.offload import with_offload
 from quantkit.runtime.placement.placer import Placer
 from quantkit.runtime.placement.recoding import recoded_matrices
 from quantkit.runtime.plan import Plan
@@ -134,6 +135,11 @@ class Instance:
         is_absent = on_gpu and not model._settings.placement_options.allows_gpu
         return 0 if is_absent else footprint_of(model.file, model.recording, capacity, on_gpu).total
 
+    def _with_drafting(self, memory: Memory) -> Memory:
+        size = self._drafting_bytes(on_gpu=(on_gpu := memory.device != CPU))
+        row_bytes = size / (GPU_ROWS if on_gpu else CPU_ROWS) if self._head and not self.draft_model else 0
+        return replace(memory, overhead=memory.overhead + size, row_bytes=row_bytes)
+
     def _check_cache_types(self) -> None:
         capacity, caches = (
             self._settings.capacity(1),
@@ -168,14 +174,14 @@ class Instance:
         if self.vision and not (layers and layers.start):
             host = replace(host, overhead=host.overhead + self.vision.host_bytes)
         if (self._head or self.draft_model) and not (layers and layers.start):
-            host = replace(host, overhead=host.overhead + self._drafting_bytes(on_gpu=False))
-            gpus = (
-                replace(gpu, overhead=gpu.overhead + self._drafting_bytes(on_gpu=True))
-                if self._head or not index
-                else gpu
-                for index, gpu in enumerate(gpus)
-            )
+            host = self._with_drafting(host)
+            gpus = (self._with_drafting(gpu) if self._head or not n else gpu for n, gpu in enumerate(gpus))
         return Placer(self.file, self.recording, self._settings, host, gpus, part, self._least_rows)
+
+    def offloaded(self, placer: Placer, layout: Placement) -> Placement:
+        """With streaming and a cache of experts, as far as there is room for them."""
+        reserved = dict([self.vision.home_in(layout)]) if self.vision else {}
+        return with_offload(placer, layout, self.context, reserved, may_cache=not self.taps)
 
     def new_device(
         self,
@@ -223,10 +229,15 @@ class Instance:
         check_room(self.file, layout := placer.place(self.context), placer, self._settings)
         if unfit := unfit_gpu(self.file, layout, placer, self._settings):
             return self.plan_on((gpu for gpu in gpus if gpu.device != unfit), host, layers)
+        if can_offload(self.file, offloaded := self.offloaded(placer, layout), self._settings):
+            layout = offloaded
         self._uses_gpu = layout.used != [CPU]
         if self.vision:
             self.vision.settle(layout)
-        return self._plan_of(layout, placer.recording), layout
+        plan = self._plan_of(layout, placer.recording)
+        if layout.streamed and placer.is_whole:
+            self.caches = self.caches.for_steps(layout.capacity.rows)
+        return plan, layout
 
     def _plan_of(self, layout: Placement, part: Recording) -> Plan:
         announce(layout, part, self._settings)
@@ -239,10 +250,19 @@ class Instance:
             }
             ranges = [(devices[name], layers) for name, layers in layout.ranges()]
             elsewhere = {tensor: devices[name] for tensor, name in layout.elsewhere.items()}
-            ends = {"embed": part.hidden is None, "head": part.has_head}
+            options: dict[str, Any] = {"embed": part.hidden is None, "head": part.has_head}
             head = HeadRunner(self._head, self.ops) if self._head and part is self.recording else None
-            final = head.see if head else None
-            plan = Plan(self.architecture, self.ops, ranges, elsewhere, taps=self.taps, final=final, **ends)
+            options |= {"taps": self.taps, "final": head.see if head else None}
+            if layout.streamed or layout.cached:
+                from quantkit.runtime.offloading import OffloadingPlan
+
+                streamed = {tensor: devices[name] for tensor, name in layout.streamed.items()}
+                offload = list(devices.values()), streamed, layout.cached
+                plan: Plan = OffloadingPlan(
+                    self.architecture, self.ops, ranges, elsewhere, *offload, **options
+                )
+            else:
+                plan = Plan(self.architecture, self.ops, ranges, elsewhere, **options)
             if head:
                 head.load(ranges[-1][0], elsewhere)
             self.head = head

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import psutil
 
-from quantkit.errors import ArgumentError, DeviceMemoryError
+from quantkit.errors import ArgumentError, DeviceMemoryError, UnsupportedError
 from quantkit.format import GGUFFile
 from quantkit.graph.recording import Recording
 from quantkit.graph.weights import Weights
@@ -84,6 +84,21 @@ def unfit_gpu(file: GGUFFile, layout: Placement, placer: Placer, settings: Setti
     return None
 
 
+def can_offload(file: GGUFFile, layout: Placement, settings: Settings) -> bool:
+    """Whether its GPUs pass the trials of what they would stream or cache."""
+    for device, programs in ((device, share.offloading) for device, share in layout.shares.items()):
+        for segments in filter(None, programs):
+            from quantkit.kernels.proof import UnfitGpuError
+            from quantkit.runtime.devices.gpu.proof import prove_segments
+
+            try:
+                prove_segments(settings.choice_for(device), Weights(file), segments, layout.capacity)
+            except (UnfitGpuError, UnsupportedError) as error:
+                _LOG.warning("The CPU alone computes with the weights in RAM. %s", error)
+                return False
+    return True
+
+
 def announce(layout: Placement, recording: Recording, settings: Settings) -> None:
     titles = {device: share.memory.title or "the CPU" for device, share in layout.shares.items()}
     gpus = [share for device, share in layout.shares.items() if device != CPU]
@@ -91,6 +106,11 @@ def announce(layout: Placement, recording: Recording, settings: Settings) -> Non
         for device in layout.used:
             size = size_text(layout.shares[device].footprint.total)
             _LOG.info("Using %s: %s (%s).", titles[device], contents_text(layout, recording, device), size)
+        if layout.streamed:
+            rows = f"{layout.capacity.rows:,}"
+            _LOG.info(
+                "Prompts stream the CPU's weights in steps of up to %s tokens, where that is quicker.", rows
+            )
     elif layout.used != [CPU] and settings.choice is None:
         _LOG.info("Using %s.", titles[layout.used[0]])
     elif layout.used == [CPU] and gpus and not settings.placement_options.rules:

@@ -42,7 +42,7 @@ class Plan(Stores):
     `embed` it starts from hidden states, and without `head` it gives them in place of logits.
 
     Besides a device's `Taps`, a tap may name the gain of a norm of whole rows, and then sees its result.
-    `final` is shown every row's state after the last layer.
+    `final` is shown every row's state after the last layer. `OffloadingPlan` has the last two.
     """
 
     def __init__(
@@ -56,6 +56,8 @@ class Plan(Stores):
         head: bool = True,
         taps: Taps | None = None,
         final: Callable[[Floats], None] | None = None,
+        streamed: Mapping[str, Device] | None = None,
+        cached: Mapping[str, int] | None = None,
     ) -> None:
         layers = range(placement[0][1].start, placement[-1][1].stop)
         homes = {layer: device for device, owned in placement for layer in owned}
@@ -65,7 +67,7 @@ class Plan(Stores):
         gains = {key for key in taps or () if isinstance(key, str)}
         self._recording = Recording(
             architecture, ops, layers, embed=embed, head=head, shown=gains, narrow=not (taps or final)
-        )
+        ).with_cached_experts(cached or {})
         self._weights = placement[0][0].weights
         self._file, self._taps = self._weights.file, dict(taps or {})
         self._shown: dict[Node, Callable[[Floats], None]] = {
@@ -78,7 +80,7 @@ class Plan(Stores):
         _check_taps(self._taps, self._recording.nodes)
         self._segments: defaultdict[Device, list[Segment]] = defaultdict(list)
         self.actions: list[Run | Transfer] = []
-        for device, segment in self._recording.cut(homes, elsewhere or {}, self._shown):
+        for device, segment in self._recording.cut(homes, elsewhere or {}, self._shown, streamed):
             index = len(self._segments[device])
             self._segments[device].append(segment)
             self.actions.append(Run(device, index, segment.inputs))
@@ -110,8 +112,15 @@ class Plan(Stores):
             self._programs = {device: device.load(own, self._taps) for device, own in self._segments.items()}
         self._revision = self._latest_revision()
 
+    def _refresh(self) -> None:
+        if self._revision != self._latest_revision():
+            self._load()
+
     def _latest_revision(self) -> int:
         return sum([device.revision for device in self._programs])
+
+    def segments_of(self, device: Device) -> Sequence[Segment]:
+        return self._segments.get(device, ())
 
     def replace_weight(self, name: str, weight: Weight) -> None:
         """`Device.replace_weight`, wherever the tensor is."""
@@ -136,8 +145,7 @@ class Plan(Stores):
             _check_spans(step.spans[:, 1], step)
         if self._state_slots is not None:
             _check_state_runs(step, self._state_slots)
-        if self._revision != self._latest_revision():
-            self._load()
+        self._refresh()
         with self._file.reading():
             on_host: dict[Node, Floats] = {x: x.make(step, self._weights) for x in self._recording.inputs}
             if first is not None and hidden is not None:

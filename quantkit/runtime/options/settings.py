@@ -1,6 +1,7 @@
 """How a model is to be run. Checked before any file is opened or fetched."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -70,6 +71,12 @@ class Settings:
     lora: Lora = None
     """An engine does not apply these: its file must come from `with_adapters`."""
     drafting: Drafting = field(default_factory=lambda: Drafting(loads_head=False))
+    op_offload: bool = True
+    """Whether prompts may stream the CPU's weights to a GPU."""
+    moe_cache_mib: int | None = None
+    """Of VRAM for the CPU's most chosen experts. With None, what is spare, for those that we placed."""
+    fit_target: int | str | Sequence[int] | None = None
+    """The MiB to leave free on every GPU, or on each."""
 
     def __post_init__(self) -> None:
         choice = self.choice
@@ -85,6 +92,10 @@ class Settings:
             check_number("The number of snapshots", self.ctx_checkpoints, 0, MAX_SNAPSHOTS, whole=True)
         if self.cache_ram is not None:
             check_number("The memory for snapshots, in MiB,", self.cache_ram, -1, whole=True)
+        if self.moe_cache_mib is not None:
+            check_number("The cache of experts, in MiB,", self.moe_cache_mib, 0, whole=True)
+        if not isinstance(self.op_offload, bool):
+            raise ArgumentError(f"op_offload is {self.op_offload!r:.60}. Give True or False.")
         if self.pooling is not None and str(self.pooling).lower() not in ("auto", *POOLINGS):
             raise ArgumentError(f"There is no pooling {self.pooling!r}. Use one of: {', '.join(POOLINGS)}.")
         if not isinstance(self.mmproj, str | os.PathLike | bool):
@@ -95,7 +106,7 @@ class Settings:
             )
         self._check_rope()
         _ = self.prefix_folder
-        _ = self.rank_shares, self.adapters
+        _ = self.rank_shares, self.adapters, self.left_free(0)
         for name in (self.cache_type_k, self.cache_type_v):
             if name is not None and str(name).lower() not in CACHE_TYPES:
                 raise ArgumentError(
@@ -166,6 +177,11 @@ class Settings:
     def rank_shares(self) -> tuple[float, ...] | None:
         return None if self.rank_split is None else rules.parse_rank_split(self.rank_split)
 
+    def left_free(self, ordinal: int) -> int:
+        """The bytes of that GPU that nothing may be planned for."""
+        sizes = () if self.fit_target is None else _parse_fit_target(self.fit_target)
+        return sizes[0] << 20 if len(sizes) == 1 else sum(sizes[ordinal : ordinal + 1]) << 20
+
     @property
     def is_described(self) -> bool:
         return self.ram is not None or self.vram is not None
@@ -222,3 +238,19 @@ class Settings:
 
     def context_for(self, trained: int) -> int:
         return min(_LEAST_CONTEXT, trained) if self.context is None else int(self.context) or trained
+
+
+def _parse_fit_target(value: int | str | Sequence[int]) -> list[int]:
+    text = (
+        value
+        if isinstance(value, str)
+        else ",".join(map(str, value))
+        if isinstance(value, Sequence)
+        else str(value)
+    )
+    words = [word.strip() for word in re.split("[,/]", text)]
+    if not all(re.fullmatch("[0-9]{1,9}", word) for word in words):
+        raise ArgumentError(
+            f"--fit-target is {value!r:.60}. Give the MiB to leave free, such as 1024 or 2048,0."
+        )
+    return [int(word) for word in words]

@@ -1,6 +1,7 @@
 """How large a model's caches are: pages, window pages, slots of state, and the snapshots of those."""
 
 from collections.abc import Iterable, Sequence
+from copy import copy
 from dataclasses import replace
 
 from quantkit import graph
@@ -39,6 +40,7 @@ class CacheSizes:
         """Whether it is an encoder, which takes whole texts in a step."""
         windowed = [] if settings.swa_full or self.sees_all else [c for c in caches_of(nodes) if c.window]
         self._window = max((cache.window or 0 for cache in windowed), default=0)
+        self._step_rows = _STEP_ROWS
         self._reach = pages_for(self._window - 1)
         self.state_bytes = sum(map(state_bytes, nodes))
         """Of one sequence."""
@@ -47,6 +49,12 @@ class CacheSizes:
         # A draft needs a second slot, even with no snapshots.
         self.state_slots = max(settings.parallel + self.snapshots, 2) if self.state_bytes else 0
 
+    def for_steps(self, rows: int) -> "CacheSizes":
+        """With window pages for steps of so many rows, which would otherwise be cut up."""
+        other = copy(self)
+        other._step_rows = max(rows, _STEP_ROWS)
+        return other
+
     @property
     def takes_snapshots(self) -> bool:
         return bool(self.state_bytes or self._window)
@@ -54,7 +62,7 @@ class CacheSizes:
     def windows(self, page_count: int) -> WindowSizes | None:
         """None where a whole cache is asked for, or is no larger."""
         least = self._sequences * (self._reach + 1) + pages_for(max(CPU_ROWS, self._least_rows))
-        count = max(least, pages_for(self._sequences * self._window + _STEP_ROWS))
+        count = max(least, pages_for(self._sequences * self._window + self._step_rows))
         if not self._window or count >= page_count:
             return None
         # A page is in one place at a time, so the host never needs many more than the devices lack.

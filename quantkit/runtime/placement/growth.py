@@ -35,6 +35,11 @@ def grown_context(
         }
         return loads | {CPU: loads[CPU] + sizes.host_bytes(every, pages)}
 
+    gpus = [device for device in base.used if device != CPU]
+    asked = (placer.settings.moe_cache_mib or 0) << 20
+    reserved = {
+        device: reserved.get(device, 0) + (device in gpus and asked // len(gpus)) for device in caches
+    }
     limits = {device: need + _usable(base.shares[device], reserved) for device, need in needs(least).items()}
 
     def is_too_long(context: int) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 
 from quantkit.errors import ArgumentError, DeviceError
 from quantkit.kernels.cpu.parallel.machine import available_memory, usable_cores
+from quantkit.runtime.cache.step import CPU_ROWS, GPU_ROWS
 from quantkit.runtime.options.rules import CPU
 from quantkit.runtime.options.settings import Settings
 
@@ -31,6 +32,13 @@ class Memory:
     """What else will take of it: a GPU's driver, or an image encoder."""
     title: str = ""
     """The name of the card, if it is here."""
+    row_bytes: float = 0
+    """What a draft head adds to the overhead for each row of a longer step than usual."""
+
+    def overhead_for(self, rows: int) -> int:
+        return self.overhead + int(
+            self.row_bytes * max(rows - (CPU_ROWS if self.device == CPU else GPU_ROWS), 0)
+        )
 
 
 def host_memory(ram: int | None) -> Memory:
@@ -45,7 +53,7 @@ def gpus_for(settings: Settings) -> Iterator[Memory]:
     if not settings.is_described:
         return _usable_gpus(settings)
     gpus = [
-        Memory(f"cuda:{ordinal}", size, _DRIVER_BYTES)
+        Memory(f"cuda:{ordinal}", max(size - settings.left_free(ordinal), 0), _DRIVER_BYTES)
         for ordinal, size in enumerate(settings.vram or ())
         if size and settings.only_gpu in (None, ordinal)
     ]
@@ -75,7 +83,8 @@ def _usable_gpus(settings: Settings) -> Iterator[Memory]:
         except DeviceError as error:
             _LOG.warning("%s. %s", "Using the CPU" if count == 1 else f"Not using {choice.device}", error)
         else:
-            yield Memory(choice.device, _less_margin(free), title=str(gpu))
+            usable = max(min(_less_margin(free), free - settings.left_free(ordinal)), 0)
+            yield Memory(choice.device, usable, title=str(gpu))
 
 
 def _less_margin(free: int) -> int:

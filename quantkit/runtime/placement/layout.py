@@ -1,8 +1,8 @@
 """Where each part of a model goes, and the memory that each device then needs."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from quantkit import graph
@@ -29,6 +29,8 @@ class Share:
     memory: Memory
     segments: Sequence[Segment]
     footprint: Footprint
+    offloading: Sequence[Sequence[Segment]] = ()
+    """A GPU's programs, if it streams or caches weights. `segments` are then what it would run without."""
 
     @property
     def excess(self) -> int:
@@ -43,12 +45,17 @@ class Share:
 class Placement:
     capacity: Capacity
     layers: range
+    stages: Mapping[graph.Node, int]
     homes: Sequence[str]
     """The device of each layer, and last of the head, unless another rank has it."""
     elsewhere: Mapping[str, str]
     """The device of each tensor that need not be its layer's."""
     shares: Mapping[str, Share]
     """For the CPU, and then for each GPU that was on offer."""
+    streamed: Mapping[str, str] = field(default_factory=dict)
+    """For the CPU's tensors that prompts may send to a GPU, which one."""
+    cached: Mapping[str, int] = field(default_factory=dict)
+    """How many of the CPU's experts their layer's GPU caches, by the name of their `down`."""
 
     @classmethod
     def of(
@@ -60,27 +67,46 @@ class Placement:
         snapshot_bytes: int,
         homes: Sequence[str],
         elsewhere: Mapping[str, str],
+        streamed: Mapping[str, str] | None = None,
+        cached: Mapping[str, int] | None = None,
     ) -> "Placement":
         """`snapshot_bytes` are those of windows, which are in RAM wherever their layers are."""
-        segments = defaultdict(list)
-        for device, segment in recording.cut(dict(enumerate(homes, recording.layers.start)), elsewhere):
-            segments[device].append(segment)
-        shares = {}
-        for memory in memories:
+        home_of = dict(enumerate(homes, recording.layers.start))
+        segments = _by_device(recording.cut(home_of, elsewhere))
+        short = (
+            _by_device(recording.with_cached_experts(cached).cut(home_of, elsewhere)) if cached else segments
+        )
+        long = _by_device(recording.cut(home_of, elsewhere, (), streamed) if streamed else ())
+        shares, for_offload = {}, 0
+        for memory in sorted(memories, key=lambda memory: memory.device == CPU):
             own, footprint, extra = segments[memory.device], Footprint(0, 0, 0), 0
+            programs = [short[memory.device], long[memory.device]]
+            if own and memory.device == CPU:
+                footprint = cpu_memory.footprint(weights, own, capacity)
+                for_offload += cpu_memory.footprint(weights, programs[1], capacity).work_bytes
+            elif own:
+                footprint = gpu_memory.footprint(weights, programs[0], capacity, programs[1])
+                for_offload += footprint.pinned_bytes
             if own:
-                footprint = (cpu_memory if memory.device == CPU else gpu_memory).footprint(
-                    weights, own, capacity
-                )
-                extra = _COMPILER_BYTES if memory.device == CPU else memory.overhead
+                extra = _COMPILER_BYTES if memory.device == CPU else memory.overhead_for(capacity.rows)
             if memory.device == CPU:
-                extra += memory.overhead + _PYTHON_BYTES
+                extra += memory.overhead_for(capacity.rows) + _PYTHON_BYTES + for_offload
                 extra += 0 if recording.hidden else _BYTES_PER_TOKEN * recording.vocabulary
                 extra += _TORCH_BYTES if recording.hidden or not recording.has_head else 0
                 footprint = replace(footprint, state_bytes=footprint.state_bytes + snapshot_bytes)
             footprint = replace(footprint, work_bytes=footprint.work_bytes + extra)
-            shares[memory.device] = Share(memory, own, footprint)
-        return cls(capacity, recording.layers, homes, elsewhere, shares)
+            shares[memory.device] = Share(memory, own, footprint, programs if footprint.pinned_bytes else ())
+        shares = {memory.device: shares[memory.device] for memory in memories}
+        return cls(
+            capacity,
+            recording.layers,
+            recording.stages,
+            homes,
+            elsewhere,
+            shares,
+            streamed or {},
+            cached or {},
+        )
 
     @property
     def fits(self) -> bool:
@@ -104,6 +130,20 @@ class Placement:
         runs = [(device, list(run)) for device, run in groupby(self.home_of, self.home_of.__getitem__)]
         return [(device, range(run[0], min(run[-1] + 1, self.layers.stop))) for device, run in runs]
 
+    @property
+    def offloaded(self) -> list[graph.Node]:
+        """The CPU's nodes whose weights a GPU streams or caches."""
+        return [
+            node
+            for node in self.shares[CPU].nodes
+            if isinstance(node, graph.Matmul | graph.Experts)
+            if source_of(node.weights[0]) in self.streamed or node.weights[-1] in self.cached
+        ]
+
+    def cached_on(self, device: str) -> list[graph.Experts]:
+        nodes = (n for n in self.offloaded if isinstance(n, graph.Experts) and n.down in self.cached)
+        return [node for node in nodes if self.homes[self.stages[node] - self.layers.start] == device]
+
     def mapped(self, weights: Weights) -> set[str]:
         """The weights that RAM has no room for, which are multiplied straight from the file.
 
@@ -117,3 +157,10 @@ class Placement:
         if experts and 2 * rest <= host.memory.capacity:
             return experts
         return {name for node in host.nodes for name in node.weights if source_of(name) == name}
+
+
+def _by_device(cut: Iterable[tuple[str, Segment]]) -> defaultdict[str, list[Segment]]:
+    segments = defaultdict(list)
+    for device, segment in cut:
+        segments[device].append(segment)
+    return segments

@@ -7,7 +7,8 @@ missed is set aside for the next.
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from itertools import accumulate, islice
 from typing import TypeAlias
 
@@ -69,15 +70,16 @@ class Placer:
         least_rows: int = 0,
     ) -> None:
         """Places `part`, or else the whole. `gpus` is read beyond its first only if that is too small."""
-        self.recording, self._settings, self._options = part or whole, settings, settings.placement_options
-        self._weights, self._host = Weights(file), host
+        self.recording, self.settings, self._options = part or whole, settings, settings.placement_options
+        self.weights, self._host = Weights(file), host
         self.caches = CacheSizes(whole.nodes, settings, least_rows)
+        self.is_whole = part is None
         self._caches = caches_of(self.recording.nodes)
         self._longest = (
             file.get(f"{file.architecture}.context_length", int) if self.caches.sees_all else MAX_CONTEXT
         )
         own = {source_of(name) for node in self.recording.nodes for name in node.weights}
-        self._pins = {
+        self.pins = {
             name: to for name, to in pinned_tensors(self._options, whole, file).items() if name in own
         }
         self._unseen = iter(gpus)
@@ -91,9 +93,9 @@ class Placer:
         capacity = self.caches.capacity(1)
         for node, index in self.recording.stages.items():
             stage = self._stages[index - self.recording.layers.start]
-            size = sum(self._weights.form(name).nbytes for name in node.weights if name not in counted)
+            size = sum(self.weights.form(name).nbytes for name in node.weights if name not in counted)
             counted.update(node.weights)
-            if device := self._pins.get(self.recording.tensors.get(node, "")):
+            if device := self.pins.get(self.recording.tensors.get(node, "")):
                 self._pinned[device] += size
             elif isinstance(node, graph.Experts) and self._options.gpu_layers is None:
                 stage.experts += size
@@ -114,10 +116,16 @@ class Placer:
         self._gpus += self._unseen
         return self._gpus
 
+    def leaving(self, reserved: Mapping[str, int]) -> "Placer":
+        """With so much less of each GPU."""
+        gpus, other = self.all_gpus(), copy(self)
+        other._gpus = [replace(gpu, capacity=gpu.capacity - reserved.get(gpu.device, 0)) for gpu in gpus]
+        return other
+
     def place(self, context: int) -> Placement:
         """The best layout, which may still not fit."""
         pages, placement_options = pages_for(context), self._options
-        if self._gpus and not (placement_options.needs_gpu or self._pins):
+        if self._gpus and not (placement_options.needs_gpu or self.pins):
             if layout := self._on_one_gpu(pages, self._gpus[0]):
                 return layout
             for gpu in self.all_gpus()[1:]:
@@ -183,20 +191,34 @@ class Placer:
         layout = self._judged(pages, _Guess([gpu.device] * len(self._stages), (), {}))
         return None if layout.overfull_gpus else layout
 
+    def layout(
+        self,
+        pages: int,
+        rows: int,
+        homes: Sequence[str],
+        elsewhere: Mapping[str, str],
+        streamed: Mapping[str, str] | None = None,
+        cached: Mapping[str, int] | None = None,
+    ) -> Placement:
+        caches = self.caches.for_steps(rows) if streamed and self.is_whole else self.caches
+        sizes = caches.capacity(pages, rows), caches.host_bytes(self._caches, pages)
+        memories = [self._host, *self._gpus]
+        return Placement.of(
+            self.recording, self.weights, memories, *sizes, homes, elsewhere, streamed, cached
+        )
+
     def _judged(self, pages: int, guess: _Guess) -> Placement:
-        elsewhere = dict.fromkeys(guess.cpu_experts, CPU) | self._pins
-
-        def layout(rows: int) -> Placement:
-            sizes = self.caches.capacity(pages, rows), self.caches.host_bytes(self._caches, pages)
-            memories = [self._host, *self._gpus]
-            return Placement.of(self.recording, self._weights, memories, *sizes, guess.homes, elsewhere)
-
+        elsewhere = dict.fromkeys(guess.cpu_experts, CPU) | self.pins
         # Longer steps are quicker on GPUs, but not worth moving anything to the CPU for.
         on_gpus = CPU not in guess.homes and CPU not in elsewhere.values()
         is_long = pages * PAGE > CPU_ROWS or self.caches.sees_all
-        if on_gpus and is_long and not (roomy := layout(GPU_ROWS)).overfull_gpus:
+        if (
+            on_gpus
+            and is_long
+            and not (roomy := self.layout(pages, GPU_ROWS, guess.homes, elsewhere)).overfull_gpus
+        ):
             return roomy
-        return layout(CPU_ROWS)
+        return self.layout(pages, CPU_ROWS, guess.homes, elsewhere)
 
     def _guess(self, pages: int, reserves: _Reserves) -> _Guess:
         """Attention and shared weights take the GPUs first. Experts fill the rest, from the last layer."""
@@ -228,7 +250,7 @@ class Placer:
         """How many stages must be on GPUs."""
         if self._options.gpu_layers is not None:
             return min(self._options.gpu_layers, len(self._stages))
-        return len(self._stages) if self._gpus and self._settings.insists_on_gpu else None
+        return len(self._stages) if self._gpus and self.settings.insists_on_gpu else None
 
     def _split_as_told(self, needs: list[int], free: Mapping[str, int]) -> list[str]:
         ends = list(accumulate(self._options.tensor_split or ()))

@@ -40,6 +40,9 @@ def contents_text(layout: Placement, recording: Recording, device: str) -> str:
             parts.append(f"routed experts of {layers_text(experts)}{' only' * is_partial}")
         else:
             parts[0] += " without routed experts"
+    if cached := layout.cached_on(device):
+        held, count = sum(layout.cached[n.down] for n in cached), sum(n.router.experts for n in cached)
+        parts.append(f"a cache for {held:,} of the CPU's {count:,} experts")
     homes = layout.home_of
     guests = [
         node

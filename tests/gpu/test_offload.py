@@ -1,0 +1,194 @@
+"""Weights that the CPU holds, streamed to an emulated GPU for prompts and cached there for decoding."""
+
+from collections import defaultdict
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+import quantkit
+from quantkit.errors import DeviceError
+from quantkit.format import open_gguf
+from quantkit.graph.weights import Weight
+from quantkit.kernels import proof
+from quantkit.kernels.gpu.streams import Event
+from quantkit.reference.samples import random_blocks
+from quantkit.reference.types import type_named
+from quantkit.runtime.cache.step import PageTable
+from quantkit.runtime.devices.cpu.device import CpuDevice
+from quantkit.runtime.devices.gpu import crossover, slots
+from quantkit.runtime.devices.gpu.offload_trials import OffloadTrial
+from quantkit.runtime.engine import Engine
+from quantkit.runtime.offloading import OffloadingPlan
+from quantkit.runtime.options.settings import Settings
+from quantkit.runtime.placement.hardware import gpus_for
+from quantkit.runtime.plan import Run
+from tests.adapters.test_gguf import EVERY_MATRIX, write_adapter
+from tests.gpu.emulator import emulation_of
+from tests.gpu.emulator.faults import Fault, planted
+from tests.gpu.test_architectures import FLOAT_MODEL_NMSE, narrow
+from tests.kernels.harness import nmse
+from tests.runtime.common import some_tokens
+
+EXPERTS, USED, SIDE = 48, 2, 64
+EXPERT_BYTES = 3 * 4 * SIDE * SIDE
+SAME_KERNELS_NMSE = 1e-8  # another order of float sums, which now and then rounds a key the other way
+CACHED = {"cpu_moe": True, "moe_cache_mib": 1}
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    keys = {"expert_count": EXPERTS, "expert_used_count": USED, "expert_feed_forward_length": SIDE}
+    return narrow("qwen3moe").but(keys).write(tmp_path_factory.mktemp("offload") / "m.gguf")
+
+
+@pytest.fixture
+def card(use_gpu, monkeypatch):
+    """Two GPUs, on which streaming always wins, in waves of four experts."""
+    monkeypatch.setattr(slots, "WAVE_BYTES", 4 * EXPERT_BYTES + 512)
+    monkeypatch.setattr(crossover._Probe, "_measure", lambda self, rows: [2.0, 1.0])
+    return emulation_of(use_gpu("cuda", 90, emulated=True, devices=2))
+
+
+def loaded(path, taps=(), **options):
+    settings = Settings(context=128, threads=1, **{"device": "cuda:0"} | options)
+    engine = Engine(open_gguf(path), settings)
+    engine.taps.update(taps)
+    return engine.plan_on(gpus_for(settings))
+
+
+def logits_of(plan, sizes):
+    pages, parts = PageTable(2), np.split(np.array(some_tokens(sum(sizes))), np.cumsum(sizes)[:-1])
+    return np.concatenate([plan.run(pages.extend({0: part.tolist()}, range(len(part)))) for part in parts])
+
+
+def recorder(seen, keys):
+    return {key: lambda rows, key=key: seen[key].append(rows.copy()) for key in keys}
+
+
+def test_a_streamed_prompt_sends_each_chosen_expert_once(card, mixture):
+    plan, layout = loaded(mixture, **CACHED)
+    device, (gpu,) = card.devices[0], plan.gpus
+    held = {down: layer.slot_of >= 0 for down, layer in gpu.offload.cache.layers.items()}
+    assert sum(map(sum, held.values())) == (1 << 20) // EXPERT_BYTES
+    before, overlapped = card.uploaded_bytes, device.order.overlapped_bytes
+    got = logits_of(plan, [33])
+    sent, overlapped = card.uploaded_bytes - before, device.order.overlapped_bytes - overlapped
+    assert device.memory.peak <= layout.shares["cuda:0"].footprint.total - (64 << 20)  # which kernels take
+
+    seen = defaultdict(list)
+    resident, _ = loaded(mixture, recorder(seen, [(down, n) for down in held for n in range(EXPERTS)]))
+    assert nmse(got, logits_of(resident, [33])) < SAME_KERNELS_NMSE
+    needed = sum(not held[down][expert] for down, expert in seen)
+    assert 0 < needed < sum(map(sum, map(np.logical_not, held.values())))
+    assert sent // EXPERT_BYTES == needed == overlapped / EXPERT_BYTES
+
+
+def test_decoding_shares_a_layers_experts_between_gpu_and_cpu(card, mixture):
+    plan, _ = loaded(mixture, **CACHED, op_offload=False)
+    sizes = [70, 9, *[1] * 4]  # more pairs than a graph's buffers hold, a padded step, and graphs
+    got, want = logits_of(plan, sizes), logits_of(loaded(mixture)[0], sizes)
+    assert max(map(nmse, got, want)) < FLOAT_MODEL_NMSE
+    on_cpu = [
+        pair
+        for pair in pairwise(plan.actions)
+        if isinstance(pair[1], Run) and isinstance(pair[1].device, CpuDevice)
+    ]
+    assert len(on_cpu) == 2
+    for earlier, _ in on_cpu:  # started, and not waited for
+        assert isinstance(earlier, Run)
+        assert plan.segments_of(earlier.device)[earlier.index].cached
+
+
+def test_the_cache_follows_the_choices_a_few_experts_at_a_time(card, mixture):
+    plan, _ = loaded(mixture, **CACHED)
+    (gpu,), rng = plan.gpus, np.random.default_rng(0)
+    offload, layers = gpu.offload, list(gpu.offload.cache.layers.values())
+
+    def rounds(count, pool):
+        for _ in range(count):
+            before = offload.conveyor.sent_bytes
+            for layer in layers:
+                layer.count(rng.choice(pool, (64, USED)))
+            offload.swap(gpu.gpu)
+            yield offload.conveyor.sent_bytes - before
+
+    assert sum(rounds(20, EXPERTS)) <= 8 * EXPERT_BYTES  # chance moves little
+    for favourites in (np.arange(40, 46), np.arange(20, 26)):
+        assert max(rounds(30, favourites)) == offload.cache.round_bytes == EXPERT_BYTES
+        assert all((layer.slot_of[favourites] >= 0).all() for layer in layers)
+    assert nmse(logits_of(plan, [8]), logits_of(loaded(mixture)[0], [8])) < FLOAT_MODEL_NMSE
+
+
+def test_taps_see_what_a_resident_models_see(card, mixture):
+    names = [f"blk.1.ffn_{role}_exps.weight" for role in ("up", "down")]
+    keys, got, want = (
+        [*names, *((name, n) for name in names for n in range(EXPERTS))],
+        defaultdict(list),
+        defaultdict(list),
+    )
+    plan, layout = loaded(mixture, recorder(got, keys), **CACHED)
+    assert layout.streamed
+    assert not layout.cached
+    logits_of(plan, [32])
+    logits_of(loaded(mixture, recorder(want, keys))[0], [32])
+    assert got.keys() == want.keys()
+    assert max(nmse(got[key][0], rows) for key, (rows,) in want.items()) < SAME_KERNELS_NMSE
+
+
+def test_replaced_weights_reach_the_cache_and_the_stream(card, mixture):
+    kind, plans = type_named("F32"), [loaded(mixture, **CACHED)[0], loaded(mixture)[0]]
+    data = random_blocks(kind, EXPERTS * SIDE, SIDE, np.random.default_rng(0), deviation=0.3)
+    for plan in plans:
+        plan.replace_weight("blk.0.ffn_up_exps.weight", Weight(data, kind))
+    got, want = (logits_of(plan, [32, 1, 1]) for plan in plans)
+    assert max(map(nmse, got, want)) < FLOAT_MODEL_NMSE
+
+
+def test_cpu_layers_keep_their_state_and_stream_their_adapted_matrices(card, tmp_path):
+    path = narrow("llama").but({"block_count": 3, "feed_forward_length": 1000}).write(tmp_path / "m.gguf")
+    write_adapter(adapter := tmp_path / "adapter.gguf", path, EVERY_MATRIX)
+    model = quantkit.load(path, context=64, lora=adapter, gpu_layers=2, tensor_split="1,1")
+    tokens, before = some_tokens(33), card.uploaded_bytes
+    want = quantkit.load(path, lora=adapter, backend="reference").logits(tokens)
+    assert nmse(model.logits(tokens), want) < FLOAT_MODEL_NMSE
+    assert card.uploaded_bytes - before > 2 * 3 * 4 * 1000 * SIDE
+    assert [card.calls["cuStreamCreate"], len(card.devices[0].order.queues)] == [3, 2]
+
+
+def test_a_missing_wait_is_caught(card, mixture, monkeypatch):
+    plan, _ = loaded(mixture, cpu_moe=True)
+    monkeypatch.setattr(Event, "hold", lambda *_: None)
+    with pytest.raises(DeviceError, match="LAUNCH_FAILED"):
+        logits_of(plan, [32])
+
+
+def test_a_card_that_fails_the_trials_leaves_the_weights_to_the_cpu(card, mixture, monkeypatch, caplog):
+    def prove(choice, trials):
+        for trial in (trial for trial in trials if isinstance(trial, OffloadTrial)):
+            if finding := trial.run(backend := choice.open_gpu(), np.random.default_rng(0)):
+                raise proof.UnfitGpuError(choice, backend.gpu, f"its {trial} {finding}")
+        return proof.Proof()
+
+    monkeypatch.setattr(proof, "prove", prove)
+    with planted(Fault("idle", "add_pairs")):
+        plan, _ = loaded(mixture, **CACHED)
+    assert not isinstance(plan, OffloadingPlan)
+    assert "The CPU alone computes" in caplog.text
+    assert "of F32 experts" in caplog.text
+    assert isinstance(loaded(mixture, **CACHED)[0], OffloadingPlan)
+
+
+def test_the_crossover_is_measured_once(use_gpu, mixture, monkeypatch):
+    use_gpu("cuda", 90, emulated=True)
+    measure, measured = crossover._Probe._measure, []
+
+    def planted_times(self, rows):
+        measured.append(rows)
+        assert rows > 32 or min(measure(self, rows)) > 0
+        return [rows / 50, 1.0]
+
+    monkeypatch.setattr(crossover._Probe, "_measure", planted_times)
+    for plan, _ in (loaded(mixture, cpu_moe=True) for _ in range(2)):
+        assert [plan.streams(rows) for rows in (31, 63, 128, 64, 40)] == [False, False, True, True, False]
+    assert measured == [32, 64]

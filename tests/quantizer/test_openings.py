@@ -8,7 +8,6 @@ from quantkit.quantizer.algebra import ALONE
 from quantkit.quantizer.calibrated.inputs import gather, inputs_of
 from quantkit.quantizer.calibrated.layers import Layer, Trial
 from quantkit.quantizer.calibrated.openings import openings_of
-from quantkit.quantizer.calibrated.survey import movement
 from quantkit.runtime.options.settings import Settings
 from tests.tiny_models import CASES, SPECIAL_TOKENS, write_llama
 
@@ -63,11 +62,3 @@ def test_a_missed_sink_does_not_rule_the_correction(case, tmp_path):
         usual = correction()
         goal[0, 0] *= 1000
         assert correction() < 1.5 * usual
-
-
-def test_a_sink_does_not_rule_a_matrixs_sensitivity():
-    clean = np.random.default_rng(2).standard_normal((2, 64, 32), np.float32)
-    probed = clean * np.float32(1.1)
-    probed[0, 0] *= 50
-    probed[1, 5] *= 50  # some models make a second sink of the first full stop
-    assert movement(probed, clean) == pytest.approx(2 * 56 * 0.1**2, rel=1e-4)

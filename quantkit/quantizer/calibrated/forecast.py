@@ -11,6 +11,7 @@ from quantkit.quantizer.algebra import started_workers
 from quantkit.quantizer.calibrated.layers import Q8_0, Trial
 from quantkit.quantizer.calibrated.measurement import Measurement
 from quantkit.quantizer.calibrated.rates import Rates, Untimed
+from quantkit.quantizer.calibrated.survey import GRADIENT_SEQUENCES, GRADIENT_TOKENS, MOMENT_TOKENS
 from quantkit.quantizer.selection import Choice
 from quantkit.quantizer.texts.writer import at_once
 from quantkit.reference.types import GGMLType
@@ -23,7 +24,7 @@ _BASE_BYTES = 250 << 20
 """Python, the compiler, the tokenizer and buffers."""
 _BESIDE_PRODUCTS = 1.5
 """Attention, norms and copies make a layer take so many times as long as its products."""
-_SURVEY_TOKENS, _PROBE_TOKENS, _PROBES_PER_MATRIX = 6144, 1024, 3
+_GRADIENT_PASSES = 4
 _TUNING_PASSES = 2
 _TAPE_BYTES = 2 << 30
 
@@ -36,7 +37,6 @@ class _Input:
     columns: int
     rows: int
     """Of one member of each of the matrices together."""
-    matrices: int
     members: int = 1
     used: int = 1
     is_written_back: bool = False
@@ -56,15 +56,13 @@ def _inputs(trial: Trial) -> Iterator[_Input]:
                 readers.setdefault(node.x, []).append(node)
             case graph.Experts(router=router):
                 stack, rows = (router.experts, router.used), sum(node.projections.values())
-                yield _Input(stage, node.x.width, rows, len(node.projections), *stack)
-                yield _Input(stage, node.inner_width, node.width, 1, *stack, is_written_back=True)
+                yield _Input(stage, node.x.width, rows, *stack)
+                yield _Input(stage, node.inner_width, node.width, *stack, is_written_back=True)
             case graph.HeadMatmul(heads=heads):
-                yield _Input(
-                    stage, node.columns, weights.form(node.weight).shape[0] // heads, 1, heads, heads
-                )
+                yield _Input(stage, node.columns, weights.form(node.weight).shape[0] // heads, heads, heads)
     for x, nodes in readers.items():
         rows, is_written_back = sum(node.width for node in nodes), nodes[0].addend is not None
-        yield _Input(recording.stages[nodes[0]], x.width, rows, len(nodes), is_written_back=is_written_back)
+        yield _Input(recording.stages[nodes[0]], x.width, rows, is_written_back=is_written_back)
 
 
 class _Forecast:
@@ -107,15 +105,14 @@ class _Forecast:
         return self._loading + self._pass(self._all, tokens, rows) + attention + sampling, rows * cache
 
     def choosing(self) -> tuple[float, float]:
-        matrices = sum(one.matrices for one in self._blocks) / self._trial.layer_count
-        tokens, probed = min(self._tokens, _SURVEY_TOKENS), min(self._tokens, _PROBE_TOKENS)
-        probes = matrices * min(_PROBES_PER_MATRIX, self._trial.layer_count)
-        seconds = 2 * self._loading + self._pass(self._blocks, tokens + (probes + matrices) / 1.5 * probed)
-        seconds += self._pass(self._head, probes * probed / 2)
-        seconds += 3 * probes * probed * self._vocabulary * self._rates.exponential
+        tokens = min(self._tokens, MOMENT_TOKENS)
+        traced = self._trial.chunks[:GRADIENT_SEQUENCES, :GRADIENT_TOKENS].size
+        seconds = 3 * self._loading + self._pass(self._blocks, tokens)
+        seconds += _GRADIENT_PASSES * self._pass(self._all, traced)
+        seconds += 3 * traced * self._vocabulary * self._rates.exponential
         seconds += self._moments(tokens) + 3 * sum(self._inverse(o) * min(o.members, 2) for o in self._all)
         moments = 4 * max(one.columns for one in self._all) ** 2
-        return seconds, 1.5 * self._layer_bytes + 5 * moments + 8 * probed * self._vocabulary
+        return seconds, 2 * self._layer_bytes + 5 * moments + 8 * GRADIENT_TOKENS * self._vocabulary
 
     def measuring(self) -> tuple[float, float]:
         return self._loading + self._pass(self._blocks, self._tokens), 2 * self._values

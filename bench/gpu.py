@@ -16,6 +16,7 @@ from importlib import metadata
 import click
 
 from bench.common import COUNT
+from bench.gpu_attention import time_attention
 from bench.gpu_checks import check_matrix, run_tests
 from bench.gpu_run import VERDICTS, Card, Run, probe
 from bench.gpu_sanitizer import run_sanitizer
@@ -37,6 +38,7 @@ PARTS = {
     "tests": Part("Whole-model tests", 15, run_tests),
     "sanitizer": Part("compute-sanitizer", 15, run_sanitizer),
     "kernels": Part("Kernel speed", 25, time_kernels),
+    "attention": Part("Attention speed", 8, time_attention),
     "model": Part("Model speed", 15, time_model),
 }
 BACKENDS = ("cuda", "triton")

@@ -15,6 +15,7 @@ from bench.workers import CutOff, Failure
 from quantkit.errors import DeviceError
 from quantkit.kernels.backends import Choice
 from quantkit.kernels.cpu.parallel.machine import usable_cores
+from quantkit.kernels.cuda.attention_kernels import Heads
 from quantkit.kernels.cuda.catalog import OPERATIONS
 from quantkit.kernels.gpu import nvrtc
 from quantkit.kernels.gpu.gpu import Gpu, open_gpu
@@ -25,6 +26,7 @@ VERDICTS = ("passed", "failed", "cut off", "skipped")
 
 _MEMORY_PER_JOB = 1 << 30  # each process has a CUDA context
 _FULL_REPORTS = 3
+_LLAMA_3_HEADS = Heads(8, 4, 128, 128, 64, range(128))
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Sizes:
     sample_seconds: float = 0.02
     samples: int = 7
     model: Llama = LLAMA_2_7B
+    heads: Heads = _LLAMA_3_HEADS
+    context: int = 4096
     prompt: int = 512
     decode: int = 128
     repetitions: int = 5
@@ -54,6 +58,8 @@ TOY_SIZES = Sizes(
     sample_seconds=0,
     samples=1,
     model=TOY,
+    heads=Heads(1, 1, 32, 32, 64, range(32)),
+    context=2,
     prompt=2,
     decode=1,
     repetitions=1,

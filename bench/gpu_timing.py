@@ -89,7 +89,7 @@ def time_dequantize(card: Card, backend: str, type_name: str) -> Timing:
             _check_rows(gpu, out, want, lambda got: got == want[: got.shape[1]])
 
         work = [device.kernels.dequantize(gpu, matrix, out, "f16") for matrix in matrices]
-        return _time_graph(gpu, work, check, sizes, matrices[0].shape.file_bytes + out.size)
+        return time_graph(gpu, work, check, sizes, matrices[0].shape.file_bytes + out.size)
 
 
 def time_matmul(card: Card, backend: str, type_name: str, tokens: int) -> Timing:
@@ -112,7 +112,7 @@ def time_matmul(card: Card, backend: str, type_name: str, tokens: int) -> Timing
             device.kernels.matmul(gpu, matrix, inputs, tokens, out, None, workspace) for matrix in matrices
         ]
         check = partial(_check_rows, gpu, out.buffer, want.astype(np.float32), is_close)
-        return _time_graph(gpu, work, check, sizes, matrices[0].shape.file_bytes)
+        return time_graph(gpu, work, check, sizes, matrices[0].shape.file_bytes)
 
 
 def torch_refusal(card: Card) -> str | None:
@@ -208,7 +208,7 @@ def _check_rows(gpu: Gpu, out: Buffer, want: NDArray[Any], is_right: Callable[[N
         done += shape[0] * shape[1]
 
 
-def _time_graph(
+def time_graph(
     gpu: Gpu, work: list[list[Launch]], check: Callable[[], None], sizes: Sizes, size: int
 ) -> Timing:
     """The check is of the very graph that is timed."""

@@ -7,18 +7,23 @@ from numpy.typing import NDArray
 
 from quantkit.kernels.cuda import rowwise
 from quantkit.kernels.cuda.attention_kernels import (
+    FIRST_WITH_LDMATRIX,
+    MOST_SPLIT_QUERIES,
     MOST_SPLITS,
     THREADS,
     TOKEN_THREADS,
+    has_sizes_of,
     plain_kernel,
     prompt_kernel,
     store_batch,
     store_kernel,
-    suits_tensor_cores,
     token_kernel,
+    volta_token_kernel,
+    wgmma_kernel,
 )
 from quantkit.kernels.cuda.attention_kernels import Heads as Heads
 from quantkit.kernels.cuda.attention_kernels import attention_kernels as attention_kernels
+from quantkit.kernels.cuda.gemm import allows_wgmma
 from quantkit.kernels.cuda.quantized import Output
 from quantkit.kernels.cuda.source import CudaKernel
 from quantkit.kernels.gpu.gpu import Gpu, Workspace
@@ -136,30 +141,58 @@ def _attend_token(
     return Launch(kernel, units * splits, *strided(out.floats), partial, places.arrivals, *sources, *layout)
 
 
+def _tensor_core_kernel(gpu: Gpu, heads: Heads, block_rows: int) -> CudaKernel | None:
+    choices, is_decoding = gpu.choices, block_rows == 1
+    if FastPath.PROMPT_ATTENTION in gpu.avoided:
+        return None
+    if is_decoding and (heads.group < choices.mma_group or not has_sizes_of(heads, 32)):
+        return None  # padding pays only for a prompt
+    if is_decoding:
+        special = volta_token_kernel(heads, gpu.architecture, gpu.shared_limit)
+    else:
+        takes_wgmma = allows_wgmma(gpu) and block_rows * heads.group >= choices.wgmma_queries
+        special = wgmma_kernel(heads, choices.prompt_warpgroups) if takes_wgmma else None
+    return special or prompt_kernel(heads, gpu.architecture, gpu.shared_limit, choices.prompt_tile)
+
+
+def _tile_splits(heads: Heads, places: Places, wanted: int) -> int:
+    """Down to 32 positions each, for blocks that cannot load one tile while they compute another."""
+    return max(1, min(wanted, MOST_SPLITS, blocks_for(_seen(heads, places), 32)))
+
+
+def _tensor_core_grid(gpu: Gpu, kernel: CudaKernel, heads: Heads, places: Places) -> tuple[int, int, int]:
+    """Blocks, parts and splits."""
+    sizes = dict(kernel.constants)
+    queries = kernel.threads // 32 * sizes["warp_queries"]
+    parts = blocks_for(places.block_rows * heads.group, queries)
+    units = places.block_count * parts * heads.kv_heads * blocks_for(heads.value_size, sizes["slice"])
+    decodes_on_volta = places.block_rows == 1 and gpu.architecture < FIRST_WITH_LDMATRIX
+    fill = gpu.shared_limit // sizes["dynamic_shared"] if decodes_on_volta else gpu.choices.prompt_fill
+    wanted = min(fill, MOST_SPLIT_QUERIES // queries) * gpu.processors // units
+    if decodes_on_volta:
+        splits = _tile_splits(heads, places, wanted)
+    else:
+        splits = _splits(heads, places, min(wanted, MOST_SPLITS), SHORT_CONTEXT // 2)
+    return units * splits, parts, splits
+
+
+def _plain_grid(gpu: Gpu, kernel: CudaKernel, heads: Heads, places: Places) -> tuple[int, int, int]:
+    parts = blocks_for(places.block_rows * heads.group, dict(kernel.constants)["queries"])
+    units = places.block_count * parts * heads.kv_heads
+    splits = _tile_splits(heads, places, gpu.choices.plain_warps * gpu.processors // units)
+    return blocks_for(units * splits, THREADS // 32), parts, splits
+
+
 def _attend_blocks(
     gpu: Gpu, out: Output, sources: list[Argument], layer: Layer, places: Places, workspace: Workspace
 ) -> list[Launch]:
     heads = layer.heads
-    is_ragged = not suits_tensor_cores(heads, gpu.architecture)  # worth padding only for a prompt
-    is_avoided = FastPath.PROMPT_ATTENTION in gpu.avoided or (is_ragged and places.block_rows == 1)
-    prompt = None if is_avoided else prompt_kernel(heads, gpu.architecture, gpu.shared_limit)
+    prompt = _tensor_core_kernel(gpu, heads, places.block_rows)
     kernel = prompt or plain_kernel(heads, places.block_rows == 1)
-    constants = dict(kernel.constants)
-    parts = blocks_for(
-        places.block_rows * heads.group, kernel.threads // 2 if prompt else constants["queries"]
-    )
-    units = places.block_count * parts * heads.kv_heads
-    if prompt:
-        units *= blocks_for(heads.value_size, constants["slice"])
-        wanted = min(gpu.choices.prompt_fill * gpu.processors // units, MOST_SPLITS)
-        splits = _splits(heads, places, wanted, SHORT_CONTEXT // 2)
-        blocks = units * splits
-    else:
-        wanted = min(gpu.choices.plain_warps * gpu.processors // units, MOST_SPLITS)
-        splits = max(1, min(wanted, blocks_for(_seen(heads, places), 32)))
-        blocks = blocks_for(units * splits, THREADS // 32)
+    blocks, parts, splits = (_tensor_core_grid if prompt else _plain_grid)(gpu, kernel, heads, places)
     # Only merge pads a row of quantized activations.
-    merges = not prompt or is_ragged or splits > 1 or (out.format is not None and out.width % 256 != 0)
+    needs_padding = out.format is not None and out.width % 256 != 0
+    merges = not prompt or not has_sizes_of(heads, 32) or splits > 1 or needs_padding
     size = heads.partial_bytes(out.rows * heads.count * splits) if merges else 0
     queries, factors, partial = workspace.take(*heads.query_bytes(out.rows), size)
     counts = (heads.count, *[heads.kv_heads] * (0 if heads.shared else len(layer.cache)))

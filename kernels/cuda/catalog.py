@@ -18,13 +18,15 @@ OPERATIONS = ("dequantize", "gather", "gemv", "gemm", "experts")
 def kernels_for(ggml_type: GGMLType, operation: str, architecture: int) -> list[CudaKernel]:
     gemvs = [gemv.kernel_for(ggml_type, tokens) for tokens in gemv.TOKENS]
     gemms = [gemm.mma_kernel(ggml_type, b, architecture) for b in gemm.mma_batches(ggml_type, architecture)]
-    wgmma_batches = gemm.WGMMA_BATCHES if gemm.has_wgmma(ggml_type, architecture) else ()
+    has_wgmma = gemm.has_wgmma(ggml_type, architecture)
+    dense = [gemm.wgmma_kernel(ggml_type, batch) for batch in gemm.WGMMA_BATCHES if has_wgmma]
+    grouped = [gemm.wgmma_kernel(ggml_type, b, grouped=True) for b in gemm.GROUPED_WGMMA_BATCHES if has_wgmma]
     return {
         "dequantize": [products.dequantize_kernel(ggml_type)],
         "gather": [products.gather_kernel(ggml_type)],
         "gemv": gemvs,
-        "gemm": [*gemms, *(gemm.wgmma_kernel(ggml_type, batch) for batch in wgmma_batches)],
-        "experts": [gemvs[0], *gemms],
+        "gemm": [*gemms, *dense],
+        "experts": [gemvs[0], *gemms, *grouped],
     }[operation]
 
 

@@ -13,6 +13,7 @@ from quantkit.kernels.gpu.paths import FastPath
 from quantkit.reference.types import GGMLType
 
 WGMMA_BATCHES = (64, 128, 256)
+GROUPED_WGMMA_BATCHES = WGMMA_BATCHES[:2]
 
 _BAND_ROWS = 128
 _16_BIT_FORMATS = {"F16": ("f16", 70), "F8_E4M3": ("f16", 70), "BF16": ("bf16", 80)}
@@ -50,22 +51,24 @@ def has_wgmma(ggml_type: GGMLType, architecture: int) -> bool:
     return architecture == 90 and ggml_type.name not in ("F16", "F32")
 
 
-def wgmma_kernel(ggml_type: GGMLType, batch: int, most_stages: int = 8) -> CudaKernel:
+def wgmma_kernel(
+    ggml_type: GGMLType, batch: int, most_stages: int = 8, *, grouped: bool = False
+) -> CudaKernel:
     """The sums of the largest batch leave registers for only one warpgroup to fill the stages."""
     fillers = 2 if batch < 256 and span_values(ggml_type) > 64 else 1
     shared = min(_WGMMA_STAGES[batch], most_stages) * 128 * (_BAND_ROWS + batch) + 1024
-    return CudaKernel.of("wgmma", 128 * (2 + fillers), ggml_type, tokens=batch, dynamic_shared=shared)
+    constants = {"tokens": batch, "grouped": grouped, "dynamic_shared": shared}
+    return CudaKernel.of("wgmma", 128 * (2 + fillers), ggml_type, **constants)
+
+
+def allows_wgmma(gpu: Gpu) -> bool:
+    return gpu.capability == gpu.architecture == 90 and FastPath.WGMMA not in gpu.avoided
 
 
 def takes_wgmma(gpu: Gpu, shape: Shape, tokens: int) -> bool:
-    is_native = gpu.capability == gpu.architecture
-    return (
-        is_native
-        and has_wgmma(shape.ggml_type, gpu.architecture)
-        and FastPath.WGMMA not in gpu.avoided
-        and shape.experts == 1
-        and tokens >= gpu.choices.wgmma_tokens
-    )
+    """For experts, count the pairs."""
+    least = gpu.choices.wgmma_pairs * shape.experts if shape.experts > 1 else gpu.choices.wgmma_tokens
+    return allows_wgmma(gpu) and has_wgmma(shape.ggml_type, gpu.architecture) and tokens >= least
 
 
 def input_format(gpu: Gpu, shape: Shape, tokens: int) -> str:
@@ -85,36 +88,51 @@ def mma_schedule(gpu: Gpu, shape: Shape, batch: int, batches: int) -> Schedule:
     return Schedule(mma_kernel(shape.ggml_type, batch, gpu.architecture), batch, splits)
 
 
-def wgmma_schedule(gpu: Gpu, shape: Shape, tokens: int) -> Schedule:
+def _likely_batches(shape: Shape, tokens: int, batch: int) -> int:
+    """Each expert has one at least, and leaves its last about half empty."""
+    if shape.experts == 1:
+        return blocks_for(tokens, batch)
+    return max(shape.experts, tokens // batch + shape.experts // 2)
+
+
+def wgmma_schedule(gpu: Gpu, shape: Shape, tokens: int, grouped: bool) -> Schedule:
     """Blocks run in waves, and a part-filled wave takes as long as a full one. So estimate each choice."""
 
     def cycles(choice: tuple[int, int]) -> float:
         batch, splits = choice
-        units = blocks_for(tokens, batch) * blocks_for(shape.rows, _BAND_ROWS) * splits
+        units = _likely_batches(shape, tokens, batch) * blocks_for(shape.rows, _BAND_ROWS) * splits
         unit = blocks_for(shape.columns, 256 * splits) * 4 * _STEP_CYCLES[batch] + 25 * batch
         adding = 4000 + splits * tokens * shape.rows / 400 if splits > 1 else 0
         return blocks_for(units, gpu.processors) * unit + adding
 
     chosen, most = gpu.choices, splits_for(shape, 1, 8)
-    batches = [chosen.wgmma_batch] if chosen.wgmma_batch else WGMMA_BATCHES
+    known = GROUPED_WGMMA_BATCHES if grouped else WGMMA_BATCHES
+    batches = [min(chosen.wgmma_batch, known[-1])] if chosen.wgmma_batch else known
     counts = [min(chosen.wgmma_splits, most)] if chosen.wgmma_splits else range(1, most + 1)
     batch, splits = min(((batch, splits) for batch in batches for splits in counts), key=cycles)
-    return Schedule(wgmma_kernel(shape.ggml_type, batch, chosen.wgmma_stages), batch, splits)
+    return Schedule(wgmma_kernel(shape.ggml_type, batch, chosen.wgmma_stages, grouped=grouped), batch, splits)
+
+
+def _schedule(gpu: Gpu, shape: Shape, tokens: int, *, grouped: bool) -> Schedule:
+    if takes_wgmma(gpu, shape, tokens):
+        return wgmma_schedule(gpu, shape, tokens, grouped)
+    batch = _mma_batch(gpu, shape, tokens // shape.experts)
+    return mma_schedule(gpu, shape, batch, routing.batch_limit(tokens, shape.experts, batch))
+
+
+def _blocks(gpu: Gpu, shape: Shape, plan: Schedule, batches: int) -> int:
+    """Those of wgmma stay on their processors."""
+    units = batches * blocks_for(shape.rows, _BAND_ROWS) * plan.splits
+    return min(units, gpu.processors) if plan.kernel.name == "wgmma" else units
 
 
 def launches(
     gpu: Gpu, matrix: Matrix, x: Input, tokens: int, out: Rows, addend: Rows | None, workspace: Workspace
 ) -> list[Launch]:
-    shape, is_wgmma = matrix.shape, takes_wgmma(gpu, matrix.shape, tokens)
-    if is_wgmma:
-        plan = wgmma_schedule(gpu, shape, tokens)
-    else:
-        batch = _mma_batch(gpu, shape, tokens)
-        plan = mma_schedule(gpu, shape, batch, blocks_for(tokens, batch))
+    shape, plan = matrix.shape, _schedule(gpu, matrix.shape, tokens, grouped=False)
     quantized = _Quantized(x, input_format(gpu, shape, tokens), tokens, shape.columns)
     result, batches = Result(out, addend, tokens, shape.rows, plan.splits), blocks_for(tokens, plan.batch)
     parts, scratch = workspace.take(result.part_bytes, quantized.scratch_bytes)
-    units = batches * blocks_for(shape.rows, _BAND_ROWS) * plan.splits
     arguments = (
         *result.arguments(parts),
         quantized.found_in(scratch),
@@ -122,11 +140,7 @@ def launches(
         *_weights(matrix),
         plan.splits,
     )
-    product = (
-        Launch(plan.kernel, min(units, gpu.processors), *arguments)
-        if is_wgmma
-        else Launch(plan.kernel, units, *arguments, batches, None, None, 1)
-    )
+    product = Launch(plan.kernel, _blocks(gpu, shape, plan, batches), *arguments, batches, None, None, 1)
     return [*quantized.write(scratch), product, *result.finish(parts)]
 
 
@@ -140,18 +154,17 @@ def expert_launches(
     experts: Buffer,
     pairs_per_input: int,
 ) -> list[Launch]:
-    shape, batch = matrix.shape, _mma_batch(gpu, matrix.shape, pairs // matrix.shape.experts)
-    limit = routing.batch_limit(pairs, shape.experts, batch)
-    plan, form = mma_schedule(gpu, shape, batch, limit), mma_format(shape.ggml_type, gpu.architecture)
+    shape, plan = matrix.shape, _schedule(gpu, matrix.shape, pairs, grouped=True)
+    limit, form = routing.batch_limit(pairs, shape.experts, plan.batch), input_format(gpu, shape, pairs)
     quantized = _Quantized(x, form, blocks_for(pairs, pairs_per_input), shape.columns)
     result = Result(out, None, pairs, shape.rows, plan.splits)
     parts, scratch, order, batches = workspace.take(
         result.part_bytes, quantized.scratch_bytes, 4 * pairs, 12 * limit
     )
-    blocks = limit * blocks_for(shape.rows, _BAND_ROWS) * plan.splits
+    blocks = _blocks(gpu, shape, plan, limit)
     arguments = (*result.arguments(parts), quantized.found_in(scratch), pairs, *_weights(matrix), plan.splits)
     return [
-        routing.group_pairs(experts, pairs, shape.experts, batch, order, batches),
+        routing.group_pairs(experts, pairs, shape.experts, plan.batch, order, batches),
         *quantized.write(scratch),
         Launch(plan.kernel, blocks, *arguments, limit, batches, order, pairs_per_input),
         *result.finish(parts),

@@ -32,6 +32,8 @@ class Choices:
     """Twice this for the smallest batch, whose blocks are light."""
     wgmma_tokens: int = 33
     """From this many on."""
+    wgmma_pairs: int = 32
+    """From this many for each expert on, which half fill the smallest batch."""
     wgmma_batch: int = 0
     wgmma_splits: int = 0
     """With 0 for either, an estimate of cycles decides."""
@@ -40,10 +42,18 @@ class Choices:
     triton_batch: int = 0
     triton_fill: float = 2
     triton_stages: int = 3
-    # Attention takes these as they are: nothing else is tried.
+    # Attention takes these as they are: the tuner tries no others.
     token_splits: int = 32
     """The most parts of a context, when decoding."""
     prompt_fill: int = 2
+    prompt_tile: int = 64
+    """The most positions that mma takes at a time; with 32, two blocks fit a V100. 0 means float32."""
+    wgmma_queries: int = 33
+    """From this many of a sequence to a KV head on, a prompt's attention takes wgmma."""
+    prompt_warpgroups: int = 2
+    """The most in a block of that: 1 or 2."""
+    mma_group: int = 1
+    """Decoding that is not fused takes tensor cores from this many query heads to a KV head on."""
     plain_warps: int = 16
     """Wanted for each processor, by attention in float32."""
 
@@ -57,10 +67,16 @@ Options: TypeAlias = Mapping[str, tuple[float, ...]]
 
 _FEW: Options = {"gemv_tokens": (32,), "gemv_pairs": (8,)}
 _MANY: Options = {"gemv_tokens": (0,), "gemv_pairs": (0,)}
+_NO_WGMMA: Options = {"wgmma_tokens": (_NEVER,), "wgmma_pairs": (_NEVER,)}
 _GEMV: Options = {**_FEW, "gemv_fill": (0.5, 0, 1, 2), "gemv_warps": (32, 8, 4)}
 _FUSED_GEMV: Options = {**_FEW, "gemv_fuses": (True,), "gemv_fill": (0.5, 1)}
-_GEMM: Options = {**_MANY, "wgmma_tokens": (_NEVER,), "gemm_batch": (16, 32, 64), "gemm_fill": (2, 0, 1, 4)}
-_WGMMA: Options = {"wgmma_batch": (64, 128, 256), "wgmma_splits": (1, 2, 4, 8), "wgmma_stages": (8, 4)}
+_GEMM: Options = {**_MANY, **_NO_WGMMA, "gemm_batch": (16, 32, 64), "gemm_fill": (2, 0, 1, 4)}
+_WGMMA: Options = {
+    "wgmma_pairs": (8,),
+    "wgmma_batch": (64, 128, 256),
+    "wgmma_splits": (1, 2, 4, 8),
+    "wgmma_stages": (8, 4),
+}
 _TRITON: tuple[Options, ...] = (
     {**_FEW, "triton": (True,), "triton_fill": (2, 0, 4)},
     {
@@ -71,6 +87,13 @@ _TRITON: tuple[Options, ...] = (
         "triton_stages": (3, 2),
     },
 )
+ATTENTION_CANDIDATES: Mapping[str, Mapping[str, Any]] = {
+    "default": {},
+    "one warpgroup": {"prompt_warpgroups": 1},
+    **{f"mma, tiles of {tile}": {"wgmma_queries": _NEVER, "prompt_tile": tile} for tile in (64, 32)},
+    "float32": {"wgmma_queries": _NEVER, "prompt_tile": 0, "mma_group": _NEVER},
+}
+"""Changes to the defaults. `python -m bench.gpu --part attention` times them."""
 
 
 class _Row(NamedTuple):
@@ -81,6 +104,8 @@ class _Row(NamedTuple):
 # Each row holds from its capability until the next one's.
 _TABLE = {
     61: _Row(Choices(), (_GEMV, _FUSED_GEMV, _GEMM)),
+    70: _Row(Choices(prompt_tile=32, mma_group=2), (_GEMV, _FUSED_GEMV, _GEMM)),
+    75: _Row(Choices(), (_GEMV, _FUSED_GEMV, _GEMM)),
     80: _Row(Choices(), (_GEMV, _FUSED_GEMV, _GEMM, *_TRITON)),
     90: _Row(Choices(), (_GEMV, _FUSED_GEMV, _GEMM, _WGMMA, *_TRITON)),
     100: _Row(Choices(), (_GEMV, _FUSED_GEMV, _GEMM, *_TRITON)),

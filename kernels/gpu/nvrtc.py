@@ -79,7 +79,7 @@ class Nvrtc:
     def compile(self, kernel: Source, architecture: int, *, only_ptx: bool = False) -> Compiled:
         program, headers = c_void_p(), included(kernel.folder, kernel.text())
         # 9.0's own instructions need the suffix, and then the code runs on no other capability.
-        suffix = "a" if kernel.name == "wgmma" else ""
+        suffix = "a" if kernel.name.endswith("wgmma") else ""
         text, target = kernel.text().encode(), f"{'compute' if only_ptx else 'sm'}_{architecture}{suffix}"
         options = _strings(*(option.encode() for option in (f"--gpu-architecture={target}", *self.options)))
         status = self._library.nvrtcCreateProgram(

@@ -7,7 +7,7 @@ from quantkit.kernels.cuda.source import CudaKernel
 from quantkit.kernels.gpu import nvrtc
 
 RECURRENT = ("causal_conv", "delta_rule", "mamba2")
-HOT = ("gemv", "gemm", "wgmma", "attend", "attend_token", "attend_prompt", *RECURRENT)
+HOT = ("gemv", "gemm", "wgmma", "attend", "attend_token", "attend_prompt", "attend_wgmma", *RECURRENT)
 
 _DP4A = r"\bdp4a\.s32\.s32"
 _WIDE_LOAD = r"\bld\.global(\.nc)?(\.L1::no_allocate)?\.(v4\.[bfsu]32|v2\.[bfsu]64)"
@@ -38,6 +38,8 @@ def faults_in(compiled: nvrtc.Compiled, kernel: CudaKernel, architecture: int) -
     frames = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill", compiled.log)
     if "Potential Performance Loss" in compiled.log:
         faults.append("has its wgmma serialized")
+    if "is injected" in compiled.log:
+        faults.append("lacks a fence or wait of wgmma, which the assembler had to add")
     if not frames:
         faults.append("has no report from the assembler")
     if kernel.name in HOT:
@@ -56,7 +58,13 @@ def _expected(kernel: CudaKernel, architecture: int) -> list[str]:
         patterns.append(r"\bgriddepcontrol\.wait\b")
     if kernel.name in ("attend_token", "attend_prompt"):
         patterns.append(_product("f16", architecture))
-    if kernel.name in HOT and kernel.name not in ("attend", "attend_prompt", "causal_conv"):
+    if kernel.name == "attend_prompt" and architecture < 75:
+        patterns.append(r"\bmma\.sync\.aligned\.m8n8k4\.row\.row\.f32\.f16\.")
+    if kernel.name == "attend_wgmma":  # with A in shared memory, and in registers
+        patterns += [rf"\bwgmma\.mma_async\.\S*\.f32\.f16\.f16 {{[^}}]*}}, {a}" for a in ("%", "{")]
+    if kernel.name.endswith("wgmma"):
+        patterns.append(r"\bfence\.proxy\.async")
+    if kernel.name in HOT and kernel.name not in ("attend", "attend_prompt", "attend_wgmma", "causal_conv"):
         patterns.append(_WIDE_LOAD)
     if kernel.ggml_type is None:
         return patterns
@@ -64,7 +72,8 @@ def _expected(kernel: CudaKernel, architecture: int) -> list[str]:
     if kernel.name == "gemv":
         patterns.append(_DP4A if kind == "s8" else r"\bfma\.rn\.f32")
     if kernel.name == "wgmma":
-        patterns += [r"\bwgmma\.mma_async\..*\.f32\.bf16\.bf16\b", r"\bcp\.async\.bulk\.shared"]
+        copy = "cg" if dict(kernel.constants)["grouped"] else "bulk"
+        patterns += [r"\bwgmma\.mma_async\..*\.f32\.bf16\.bf16\b", rf"\bcp\.async\.{copy}\.shared"]
     if kernel.name == "gemm":
         patterns.append(_product(kind, architecture))
         if architecture >= 80:

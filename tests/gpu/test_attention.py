@@ -1,6 +1,7 @@
 """The attention kernels alone, against float64; and each option of the node against the reference."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -8,37 +9,24 @@ import pytest
 from quantkit.graph import Sight
 from quantkit.kernels.backends import Choice
 from quantkit.kernels.cuda import attention
-from quantkit.kernels.cuda.attention import Layer
 from quantkit.kernels.cuda.attention_kernels import Heads
-from quantkit.kernels.cuda.quantized import Output
-from quantkit.kernels.gpu.gpu import Workspace
-from quantkit.kernels.gpu.launch import Rows
-from quantkit.kernels.gpu.matrix import Norm
-from quantkit.reference.decode import decode
-from quantkit.reference.kv_cache import nearest_q4_0
-from quantkit.reference.operations import hadamard, nearest_q8_0
-from quantkit.reference.types import type_named
-from quantkit.runtime.cache.step import PAGE, PageTable, pages_for
-from quantkit.runtime.devices.device import Capacity
+from quantkit.runtime.cache.step import PAGE, PageTable
 from quantkit.runtime.devices.gpu.device import GpuDevice
-from quantkit.runtime.devices.gpu.step import StepBuffer
-from quantkit.runtime.devices.views import View
 from quantkit.runtime.plan import Plan
 from tests.gpu import ON_HARDWARE
+from tests.gpu.attention_checks import Bench
 from tests.kernels.harness import nmse
 from tests.runtime import attention_cases as cases
 from tests.runtime.common import some_tokens
 from tests.runtime.test_steps import engine_of
 from tests.tiny_models import write_llama
 
-MAGNITUDE, EPSILON = 1.1, 1e-3
-# Halves have 11 bits. A q8_0 code that lies on a tie may round the other way, which moves a value by 1 / 127.
-F16_ERROR, Q8_0_ERROR = 4e-3, 4e-2
 HALF_NMSE = 2**-20  # queries and weights are rounded to halves
 
 LLAMA = Heads(2, 1, 128, 128, PAGE, range(128))
 QWEN = Heads(1, 11, 64, 96, PAGE, range(32), neox=True, normed=True, key_type="q8_0", value_type="q8_0")
 GEMMA = Heads(1, 2, 256, 256, PAGE, range(256), neox=True, window=70, value_type="q8_0")
+GROUPED = Heads(1, 3, 128, 64, PAGE, range(64), window=150, key_type="q8_0", value_type="q4_0")
 LATENT = Heads(1, 3, 576, 512, PAGE, range(512, 576), latent=True, key_type="q8_0")
 ODD = Heads(2, 3, 22, 10, PAGE, range(12), neox=True, window=9)
 REAL = {
@@ -53,99 +41,16 @@ REAL = {
 }
 
 
-class Bench:
-    """One layer on the GPU, and the same in NumPy."""
-
-    def __init__(self, gpu, heads, context, query_size=2.0, key_size=1.0):
-        self.gpu, self.heads, self.rng = gpu, heads, np.random.default_rng(0)
-        self.sizes, page_count = (query_size, key_size, 1.0), pages_for(context) + 3
-        self.view = View(window=heads.window)
-        self.steps, self.pages = (
-            StepBuffer(gpu, Capacity(page_count, 1024), [self.view]),
-            PageTable(page_count),
-        )
-        self.workspace, self.kept = Workspace(gpu), {}
-        pairs = len(heads.rotated) // 2
-        self.frequencies = 1000.0 ** (-np.arange(pairs) / pairs)
-        self.gains = self.rng.uniform(0.5, 1.5, (2, heads.key_size)).astype(np.float32)
-        norms = [Norm(gpu.upload(gain), EPSILON) for gain in self.gains] if heads.normed else []
-        cache = [gpu.upload(np.full(size, 0xFF, np.uint8)) for size in heads.cache_bytes(page_count)]  # NaN
-        speeds = gpu.upload(attention.rope_speeds(self.frequencies))
-        self.layer = Layer(heads, cache, speeds, MAGNITUDE, heads.key_size**-0.5, *norms)
-
-    def rotated(self, x, gain, positions):
-        x, span = x.astype(np.float64), self.heads.rotated
-        if self.heads.normed:
-            x = x / np.sqrt(np.mean(x * x, -1, keepdims=True) + EPSILON) * gain
-        first, second = np.split(np.array(span), 2) if self.heads.neox else (span[::2], span[1::2])
-        turns = MAGNITUDE * np.exp(1j * positions[:, None, None] * self.frequencies)
-        pairs = (x[..., first] + 1j * x[..., second]) * turns
-        x[..., first], x[..., second] = pairs.real, pairs.imag
-        return x
-
-    def check(self, **lengths):
-        heads, gpu = self.heads, self.gpu
-        step = self.pages.extend({name: [0] * length for name, length in lengths.items()}, [])
-        rows, width = len(step.tokens), heads.count * heads.value_size
-        shapes = (
-            (rows, heads.count, heads.key_size),
-            (rows, heads.kv_heads, heads.key_size),
-            (rows, heads.kv_heads, heads.value_size),
-        )
-        q, k, v = (
-            size * self.rng.standard_normal(shape, np.float32)
-            for size, shape in zip(self.sizes, shapes, strict=True)
-        )
-        inputs = [Rows(gpu.upload(x), x[0].size) for x in (q, k, v)]
-        out = Output(rows, width, Rows(gpu.allocate(4 * rows * width), width))
-        places = self.steps.parts(self.steps.send(step)).places[self.view]
-        launches = attention.attend(gpu, out, inputs, self.layer, places, self.workspace)
-        gpu.run(launches)
-        got = gpu.download(
-            out.floats.buffer, (rows, heads.kv_heads, heads.group, heads.value_size), np.float32
-        )
-
-        q = self.rotated(q, self.gains[0], step.positions).reshape(rows, heads.kv_heads, heads.group, -1)
-        k = cached(self.rotated(k, self.gains[1], step.positions), heads.formats[0])
-        v = k[..., : heads.value_size] if heads.latent else cached(v, heads.formats[1])
-        for number, name in enumerate(lengths):
-            (own,) = np.nonzero(step.sequences == number)
-            old = self.kept.get(name, (k[:0], v[:0]))
-            keys, values = self.kept[name] = (
-                np.concatenate([old[0], k[own]]),
-                np.concatenate([old[1], v[own]]),
-            )
-            for row in own if len(own) <= 300 else own[np.linspace(0, len(own) - 1, 12).astype(int)]:
-                stop = step.positions[row] + 1
-                seen = slice(max(0, stop - (heads.window or stop)), stop)
-                scores = self.layer.scale * q[row] @ keys[seen].transpose(1, 2, 0)
-                weights = np.exp(scores - scores.max(-1, keepdims=True))
-                want = weights @ values[seen].transpose(1, 0, 2) / weights.sum(-1, keepdims=True)
-                error = Q8_0_ERROR if "q8_0" in (heads.key_type, heads.value_type) else F16_ERROR
-                np.testing.assert_allclose(
-                    got[row], want, rtol=0, atol=error, err_msg=f"{name} at {stop - 1}"
-                )
-                assert np.sqrt(np.mean((got[row] - want) ** 2)) < F16_ERROR
-        return [launch.kernel.name for launch in launches]
-
-
-def cached(x, own):
-    x = hadamard(x.astype(np.float32), own.block)
-    if own.is_quantized:
-        x = decode((nearest_q8_0 if own.bits == 8 else nearest_q4_0)(x), type_named(f"Q{own.bits}_0"))
-    return hadamard(x if own.is_quantized else x.astype(np.float16).astype(np.float32), own.block).astype(
-        np.float64
-    )
-
-
 @pytest.mark.parametrize(
     ("heads", "capability", "reverse"),
     [
         pytest.param(LLAMA, 90, False, id="llama"),
         pytest.param(QWEN, 75, True, id="qwen-on-turing"),
         pytest.param(QWEN, 70, False, id="qwen-on-volta"),
+        pytest.param(GROUPED, 90, True, id="quantized-groups-on-hopper"),
         pytest.param(GEMMA, 80, True, id="gemma"),
         pytest.param(LATENT, 75, False, id="latent-on-turing"),
+        pytest.param(LATENT, 70, True, id="latent-on-volta"),
         pytest.param(LATENT, 61, True, id="latent-on-pascal"),
         pytest.param(
             replace(GEMMA, key_size=64, value_size=64, rotated=range(64), value_type="q4_0"),
@@ -180,9 +85,19 @@ def test_more_tiles_than_splits(use_gpu, window):
 
 def test_the_kernels_that_serve_a_step(use_gpu):
     bench = Bench(use_gpu("cuda", 90, processors=12), LLAMA, 300)
-    assert bench.check(a=256) == ["store_kv", "attend_prompt"]
+    assert bench.check(a=256) == ["store_kv", "attend_wgmma"]
     assert bench.check(a=1) == ["attend_token"]
     assert bench.check(a=2) == ["store_kv", "attend_prompt", "merge"]
+    assert bench.check(a=33) == ["store_kv", "attend_wgmma", "merge"]
+
+
+def test_volta_decodes_on_tensor_cores_where_heads_share_a_kv_head(use_gpu):
+    gpu = use_gpu("cuda", 70)
+    bench = Bench(gpu, QWEN, 64)
+    assert bench.check(a=1) == ["store_kv", "attend_prompt", "merge"]
+    assert dict(bench.launches[1].kernel.constants)["warp_queries"] == 8
+    bench.gpu = gpu.variant(choices=replace(gpu.choices, mma_group=QWEN.group + 1))
+    assert bench.check(a=1) == ["store_kv", "attend", "merge"]
 
 
 def test_queries_beyond_the_range_of_halves(use_gpu):
@@ -196,15 +111,19 @@ def on_gpu(weights, capacity):
     return GpuDevice(weights, capacity, Choice("cuda", 0).open_gpu())
 
 
-@pytest.mark.parametrize("capability", [70, 90])
-@pytest.mark.parametrize("name", cases.CASES)
+@pytest.mark.parametrize(
+    ("name", "capability"),
+    [*product(cases.CASES, (70, 90)), ("sinks-in-window-pages", 61), ("through-span", 61)],
+)
 def test_an_option_agrees_with_the_reference(use_gpu, name, capability):
+    """Only heads of 64 values or more take wgmma."""
     use_gpu("cuda", capability, processors=12)
-    cases.check(name, on_gpu, HALF_NMSE)
+    cases.check(name, on_gpu, HALF_NMSE, 64 if capability == 90 else 32)
 
 
 @pytest.mark.parametrize(
-    ("name", "size", "capability"), [("shared-for-logit-rows", 512, 75), ("sequence", 72, 80)]
+    ("name", "size", "capability"),
+    [("shared-for-logit-rows", 512, 75), ("sequence", 72, 80), ("span", 72, 70)],
 )
 def test_heads_of_gemma_4_and_of_vision_encoders(use_gpu, name, size, capability):
     use_gpu("cuda", capability, processors=12, reverse=True)

@@ -45,11 +45,12 @@ def test_every_part_on_the_emulator(emulator):
     assert "No figure below is a measurement" in result.stdout
     rows = [line.strip("| ").split(" | ") for line in result.stdout.splitlines() if line.startswith("|")]
     # Passed, failed, cut off and skipped. Only torch is skipped.
-    assert [(row[1], " ".join(row[2:6])) for row in rows[-5:]] == [
+    assert [(row[1], " ".join(row[2:6])) for row in rows[-6:]] == [
         ("Kernel matrix", "5 0 0 0"),
         ("Whole-model tests", "1 0 0 0"),
         ("compute-sanitizer", "2 0 0 0"),
         ("Kernel speed", "7 0 0 1"),
+        ("Attention speed", "2 0 0 0"),
         ("Model speed", "3 0 0 0"),
     ]
     assert {row[0] for row in rows if any(re.match(r"\d", cell) for cell in row)} == {"EMULATOR"}
@@ -63,7 +64,7 @@ def test_with_no_time_each_part_is_cut_off(monkeypatch):
     result = invoke("--emulate")
     assert result.exit_code == 0
     assert (
-        len(re.findall(r"\| 0 \| 0 \| [1-9] \| 0 \| \d+ \|", result.stdout.partition("## Summary")[2])) == 5
+        len(re.findall(r"\| 0 \| 0 \| [1-9] \| 0 \| \d+ \|", result.stdout.partition("## Summary")[2])) == 6
     )
 
 

@@ -6,7 +6,8 @@ from itertools import cycle, product
 
 import pytest
 
-from quantkit.kernels.cuda import gemm
+from quantkit.kernels.cuda import attention_kernels, gemm
+from quantkit.kernels.cuda.attention_kernels import Heads
 from quantkit.kernels.cuda.catalog import CAPABILITIES, OPERATIONS, all_kernels, kernels_for, model_kernels
 from quantkit.kernels.cuda.source import SOURCES
 from quantkit.kernels.gpu import nvrtc
@@ -32,6 +33,10 @@ def sample():
             yield "gemm", gemm.mma_kernel(TYPES_BY_NAME[name], 16, architecture), architecture
     for name, batch in zip(("Q6_K", "IQ2_S", "Q4_K"), gemm.WGMMA_BATCHES, strict=True):
         yield "gemm", gemm.wgmma_kernel(TYPES_BY_NAME[name], batch), 90
+    yield "experts", gemm.wgmma_kernel(TYPES_BY_NAME["Q4_K"], 128, grouped=True), 90
+    heads = Heads(4, 8, 128, 128, 64)
+    yield "model", attention_kernels.wgmma_kernel(heads, 2), 90
+    yield "model", attention_kernels.volta_token_kernel(heads, 70, 96 << 10), 70
     for turn, architecture in enumerate(CAPABILITIES):
         for kernel in model_kernels(architecture)[turn :: len(CAPABILITIES)]:
             yield "model", kernel, architecture

@@ -8,7 +8,7 @@ import pytest
 from quantkit.errors import DeviceError
 from quantkit.kernels.gpu.launch import Launch
 from tests.gpu.emulator import BuildError, EmulatorMissingError, emulation_of, toolchain
-from tests.gpu.emulator.probes import BOTH_ORDERS, positions, prepare, report_of, run
+from tests.gpu.emulator.probes import BOTH_ORDERS, prepare, report_of, run
 
 __all__ = ["prepare"]
 
@@ -285,126 +285,13 @@ def test_intrinsics_give_values_worked_by_hand(prepare):
             assert got[63] == want % 2**32, (text, arguments)
 
 
-# The emulator follows the PTX manual's formulas. These are CUTLASS's (cute/atom/mma_traits_sm*.hpp):
-# for A, B and C, the (size, stride) pairs that take a thread and then a value to a column-major position.
-C_16X8 = [(4, 32), (8, 1)], [(2, 16), (2, 8)]
-PAIRS_8X8 = [(4, 16), (8, 1)], [(2, 8)]
-BYTES_8X16 = [(4, 32), (8, 1)], [(4, 8)]
-VOLTA_8X4 = [(8, 1)], [(4, 8)]
-HALVES_16X8X16 = (
-    ([(4, 32), (8, 1)], [(2, 16), (2, 8), (2, 128)]),
-    ([(4, 16), (8, 1)], [(2, 8), (2, 64)]),
-    C_16X8,
-)
-LAYOUTS = {
-    "m8n8k4_f16": (VOLTA_8X4, VOLTA_8X4, ([(2, 1), (2, 16), (2, 4)], [(2, 8), (2, 2), (2, 32)])),
-    "m8n8k16_s8": (BYTES_8X16, BYTES_8X16, PAIRS_8X8),
-    "m16n8k8_f16": (C_16X8, PAIRS_8X8, C_16X8),
-    "m16n8k16_s8": (([(4, 64), (8, 1)], [(4, 16), (2, 8)]), BYTES_8X16, C_16X8),
-    "m16n8k32_s8": (
-        ([(4, 64), (8, 1)], [(4, 16), (2, 8), (2, 256)]),
-        ([(4, 32), (8, 1)], [(4, 8), (2, 128)]),
-        C_16X8,
-    ),
-    "m16n8k8_tf32": (([(4, 16), (8, 1)], [(2, 8), (2, 64)]), ([(4, 8), (8, 1)], [(2, 32)]), C_16X8),
-    "m16n8k16_f16": HALVES_16X8X16,
-    "m16n8k16_bf16": HALVES_16X8X16,
-}
-VOLTA_QUAD_PAIR = [(4, 1), (2, 16)]
-
-
-def fragments(matrices, layout):
-    """[products, rows, columns] to [32 lanes, values]."""
-    where = positions(layout[0])[:, None] + positions(layout[1])
-    held = np.concatenate([matrix.ravel(order="F")[where] for matrix in matrices])
-    if len(matrices) == 1:
-        return held
-    return held[np.argsort(np.concatenate([4 * q + positions(VOLTA_QUAD_PAIR) for q in range(4)]))]
-
-
-def registers(values, kind):
-    if kind == "bf16":
-        return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16).view(np.uint32)
-    return values.astype({"s8": np.int8, "f16": np.float16, "tf32": np.float32}[kind]).view(np.uint32)
-
-
-@pytest.mark.parametrize(
-    ("name", "capability", "m", "k"),
-    [
-        ("m8n8k4_f16", 70, 8, 4),
-        ("m8n8k16_s8", 75, 8, 16),
-        ("m16n8k8_f16", 75, 16, 8),
-        ("m16n8k16_s8", 80, 16, 16),
-        ("m16n8k32_s8", 80, 16, 32),
-        ("m16n8k8_tf32", 80, 16, 8),
-        ("m16n8k16_f16", 80, 16, 16),
-        ("m16n8k16_bf16", 80, 16, 16),
-    ],
-)
-def test_mma_multiplies_fragments_laid_out_as_in_cutlass(prepare, name, capability, m, k):
-    rng, products, kind = np.random.default_rng(0), 4 if capability == 70 else 1, name.split("_")[1]
-    a, b, c = (rng.integers(-128, 128, (products, *shape)) for shape in ((m, k), (8, k), (m, 8)))
-    a_layout, b_layout, c_layout = LAYOUTS[name]
-    words = np.hstack([registers(fragments(a, a_layout), kind), registers(fragments(b, b_layout), kind)])
-    sums = fragments(c, c_layout).astype(np.int32 if kind == "s8" else np.float32)
-    operands = ", ".join(f"in[threadIdx.x][{i}]" for i in range(words.shape[1]))
-    accumulator = "c[threadIdx.x][0], c[threadIdx.x][1]" if name == "m8n8k16_s8" else "c[threadIdx.x]"
-    number = "int" if kind == "s8" else "float"
-    code = f"""({number} (*c)[{sums.shape[1]}], const u32 (*in)[{words.shape[1]}]) {{
-      mma_{name}({accumulator}, {operands});
-    }}"""
-    want = np.vstack([fragments(a @ b.transpose(0, 2, 1) + c, c_layout)] * 2)
-    for reverse in (False, True):
-        gpu, kernel = prepare(code, capability=capability, reverse=reverse)
-        np.testing.assert_array_equal(
-            run(gpu, kernel, 1, np.vstack([sums] * 2), np.vstack([words] * 2)), want
-        )
-
-    gpu, kernel = prepare(code, capability={70: 75, 75: 70, 80: 75}[capability])
-    with pytest.raises(BuildError, match=f"mma_{name}_needs"):
-        gpu.load(kernel)
-
-
-# CUTLASS's cute/atom/copy_traits_sm75.hpp, in units of 16 bits: a thread and a value to a place in the rows.
-LDMATRIX = {
-    "load_fragments": ([(32, 2)], [(2, 1), (4, 64)]),
-    "load_fragments_transposed": ([(4, 16), (8, 1)], [(2, 8), (4, 64)]),
-}
-FRAGMENTS = """(u32 (*out)[4], const uint4* in, int transposed, int offset) {
-  __shared__ uint4 rows[32];
-  rows[threadIdx.x * 5 % 32] = in[threadIdx.x];
-  __syncwarp();
-  const u8* row = offset < 0 ? (const u8*)in : (u8*)(rows + threadIdx.x * 5 % 32) + offset;
-  if (transposed) load_fragments_transposed(out[threadIdx.x], row);
-  else load_fragments(out[threadIdx.x], row);
-}"""
-
-
-@BOTH_ORDERS
-@pytest.mark.parametrize("name", LDMATRIX)
-def test_fragments_are_loaded_as_in_cutlass(prepare, reverse, name):
-    gpu, kernel = prepare(FRAGMENTS, 32, capability=75, reverse=reverse)
-    values = np.arange(256, dtype=np.uint16)
-    got = run(gpu, kernel, 1, np.zeros((32, 8), np.uint16), values, "transposed" in name, 0)
-    threads, own = map(positions, LDMATRIX[name])
-    np.testing.assert_array_equal(got, threads[:, None] + own)
-
-
-@pytest.mark.parametrize(
-    ("offset", "report"), [(8, "16 byte alignment"), (16, "buffer-overflow"), (-1, "not shared memory")]
-)
-def test_a_bad_row_of_fragments_is_reported(prepare, offset, report):
-    gpu, kernel = prepare(FRAGMENTS, 32)
-    assert report in report_of(gpu, kernel, 1, np.zeros(512, np.uint8), np.zeros(512, np.uint8), 0, offset)
-
-
 @pytest.mark.parametrize(
     ("capability", "names"),
     [
-        (70, " ".join(LDMATRIX)),
+        (70, "load_fragments load_fragments_transposed"),
         (75, "floats_to_halves floats_to_bf16s"),
         (89, "barrier_init barrier_arrive barrier_wait arrive_and_copy publish_shared"),
-        (100, "wgmma_begin wgmma_commit wgmma_wait wgmma_bf16"),
+        (100, "wgmma_begin wgmma_commit wgmma_wait wgmma_bf16 wgmma_f16 wgmma_f16_transposed"),
     ],
 )
 def test_what_a_capability_lacks_does_not_build(prepare, capability, names):

@@ -6,7 +6,8 @@ import pytest
 from quantkit.errors import DeviceError
 from quantkit.kernels.gpu.launch import Launch
 from tests.gpu.emulator import emulation_of
-from tests.gpu.emulator.probes import BOTH_ORDERS, positions, prepare, report_of, run
+from tests.gpu.emulator.layouts import K_MAJOR, MN_MAJOR, encoded, held_by_warpgroups, swizzled
+from tests.gpu.emulator.probes import BOTH_ORDERS, prepare, report_of, run
 
 __all__ = ["prepare"]
 
@@ -184,7 +185,7 @@ PRODUCT = with_mistakes(
     const int s = step % 2, at = shared_address(stages + s * (kA + kB));
     barrier_wait(stored + s, step / 2 % 2);
     if (!copy_not_awaited || step) barrier_wait(copied + s, step / 2 % 2);
-    if (!no_begin) wgmma_begin();
+    if (!no_begin) wgmma_begin(c);
     const int own = at + (own_descriptor ? t / 32 % 2 : t / 128) * 8192;
     for (int k = 0; k < 128; k += 32) wgmma_bf16(c, mode | (own + k) >> 4, mode | (at + kA + k) >> 4);
     if (copy_not_awaited) barrier_wait(copied + s, step / 2 % 2);
@@ -201,19 +202,8 @@ PRODUCT = with_mistakes(
 STEPS = 5
 
 
-def swizzled(matrix):
-    """CUTLASS's Layout_K_SW128_Atom, which is Swizzle<3, 4, 3> of the addresses of rows of 128 bytes."""
-    bf16 = (matrix.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
-    stages = np.ascontiguousarray(bf16.reshape(len(matrix), STEPS, 64).transpose(1, 0, 2))
-    address = np.arange(stages.nbytes)
-    return stages.view(np.uint8).ravel()[address ^ (address >> 3 & 0b111 << 4)]
-
-
-def held_by_threads(matrix):
-    """CUTLASS's CLayout_64xN, for each 64 rows."""
-    n = matrix.shape[1]
-    where = positions([(4, 128), (8, 1), (4, 16)])[:, None] + positions([(2, 64), (2, 8), (n // 8, 512)])
-    return np.vstack([part.ravel(order="F")[where] for part in matrix.reshape(-1, 64, n)]).astype(np.float32)
+def stages_of(matrix):
+    return swizzled(encoded(matrix, "bf16").reshape(len(matrix), STEPS, 64).transpose(1, 0, 2), K_MAJOR)
 
 
 def product(prepare, groups, n, **options):
@@ -222,12 +212,13 @@ def product(prepare, groups, n, **options):
     a, b, c = (rng.integers(-128, 128, shape) for shape in ((m, 64 * STEPS), (n, 64 * STEPS), (m, n)))
     code, shared = PRODUCT.replace("COUNT", str(n // 2)), 2 * (m + n) * 128 + 1008
     gpu, kernel = prepare(code, 128 * groups + 32, shared, capability=90, **options)
-    return gpu, (kernel, 1, held_by_threads(c), swizzled(a), swizzled(b), STEPS), held_by_threads(a @ b.T + c)
+    arguments = kernel, 1, held_by_warpgroups(c).astype(np.float32), stages_of(a), stages_of(b), STEPS
+    return gpu, arguments, held_by_warpgroups(a @ b.T + c)
 
 
 @BOTH_ORDERS
 @pytest.mark.parametrize(("groups", "n"), [(2, 128), (2, 256), (7, 64)])
-def test_a_pipeline_of_wgmma_multiplies_matrices_laid_out_as_in_cutlass(prepare, reverse, groups, n):
+def test_a_pipeline_of_wgmma_multiplies_matrices_laid_out_as_in_cute(prepare, reverse, groups, n):
     gpu, arguments, want = product(prepare, groups, n, reverse=reverse)
     for _ in range(2):
         np.testing.assert_array_equal(run(gpu, *arguments, 0), want)
@@ -239,6 +230,71 @@ def test_mistakes_in_a_pipeline_of_wgmma_are_reported(prepare, mistake, report):
     assert report in report_of(gpu, *arguments, mistake)
 
 
+HALF_MISTAKES = {
+    "published_before_copied": "no publish_shared() has followed",
+    "sum_written_after_begin": "was written after wgmma_begin()",
+    "operand_written_after_begin": "was written after wgmma_begin()",
+    "operand_not_named": "needs wgmma_begin() of its registers",
+    "begun_before_the_wait": "needs wgmma_begin() of its registers",
+    "operand_reused_early": "a register has changed while the wgmma",
+    "sum_written_early": "written before the wait",
+    "tile_reused_early": "shared memory has changed while the wgmma",
+}
+# Two products in flight, as in attention: Q K^T, and P V with P in registers.
+HALVES = with_mistakes(
+    """(float (*out)[128][32], const uint4* tiles, const u32 (*p)[128][4], int mistake) {
+  uint4* shared = (uint4*)aligned_dynamic_shared();
+  const int t = threadIdx.x;
+  for (int i = t; i < 3 * 512; i += 128) copy_async(shared + i, tiles + i);
+  if (!published_before_copied) wait_for_copies();
+  publish_shared(), wait_for_copies(), __syncthreads();
+  const u64 q = descriptor(shared), k = descriptor(shared + 512), v = descriptor(shared + 1024);
+  float scores[32] = {}, sums[32] = {};
+  u32 a[4][4];
+  for (int i = 0; i < 16; i++) a[i / 4][i % 4] = p[i / 4][t][i % 4];
+  wgmma_begin(scores);
+  for (int n = 0; n < 4; n++) wgmma_f16(scores, q + 2 * n, k + 2 * n);
+  wgmma_commit();
+  if (operand_not_named) wgmma_begin(sums);
+  else wgmma_begin(sums, a);
+  if (sum_written_after_begin && t == 77) sums[31] = 1;
+  if (operand_written_after_begin && t == 77) a[3][3]++;
+  for (int n = 0; n < 4; n++) wgmma_f16_transposed(sums, a[n], v + 128 * n);
+  wgmma_commit();
+  wgmma_wait<1>(scores), wgmma_wait<1>(sums);
+  for (int i = 0; i < 32; i++) out[0][t][i] = scores[i], out[1][t][i] = sums[i];
+  if (operand_reused_early && t == 77) a[0][0]++;
+  if (sum_written_early && t == 77) sums[0] = 0;
+  if (tile_reused_early && t == 77) shared[1535].x++;
+  wgmma_wait<0>(sums, a);
+  for (int i = 0; i < 32; i++) out[2][t][i] = sums[i];
+  if (begun_before_the_wait) wgmma_f16(sums, q, k);
+}""",
+    HALF_MISTAKES,
+)
+
+
+def halves(prepare, **options):
+    q, k, v, p = np.random.default_rng(0).integers(-128, 128, (4, 64, 64))
+    tiles = encoded(np.vstack([swizzled(np.stack([q, k]), K_MAJOR), swizzled(v.T, MN_MAJOR)]), "f16")
+    weights = encoded(np.stack([held_by_warpgroups(part) for part in np.hsplit(p, 4)]), "f16")
+    gpu, kernel = prepare(HALVES, 128, 3 * 8192 + 1008, capability=90, **options)
+    want = [held_by_warpgroups(matrix) for matrix in (q @ k.T, np.full((64, 64), np.nan), p @ v)]
+    return gpu, (kernel, 1, np.zeros((3, 128, 32), np.float32), tiles, weights), want
+
+
+@BOTH_ORDERS
+def test_wgmma_multiplies_halves_laid_out_as_in_cute_and_ends_in_order(prepare, reverse):
+    gpu, arguments, want = halves(prepare, reverse=reverse)
+    np.testing.assert_array_equal(run(gpu, *arguments, 0), want)
+
+
+@each_of(HALF_MISTAKES)
+def test_mistakes_with_the_registers_of_wgmma_are_reported(prepare, mistake, report):
+    gpu, arguments, _ = halves(prepare)
+    assert report in report_of(gpu, *arguments, mistake)
+
+
 SUMS = """(float* out, int warps) {
   u32* ones = (u32*)(dynamic_shared() + -shared_address(dynamic_shared()) % 1024);
   ones[threadIdx.x % 256] = 0x3F803F80;
@@ -247,7 +303,7 @@ SUMS = """(float* out, int warps) {
   if (threadIdx.x >= 32 * warps) return;
   const u64 matrix = 1ull << 62 | shared_address(ones) >> 4;
   float c[2][32] = {};
-  wgmma_begin();
+  wgmma_begin(c);
   wgmma_bf16(c[0], matrix, matrix), wgmma_bf16(c[1], matrix, matrix), wgmma_bf16(c[1], matrix, matrix);
   wgmma_commit();
   out[0] = c[0][0];

@@ -86,6 +86,44 @@ def test_each_wgmma_schedule(use_gpu, monkeypatch, type_name, batch, splits):
     check_product(gpu, type_name, 133, Input(rows_of(gpu, x, splits - 1)), x, addend)
 
 
+@pytest.mark.parametrize(("batch", "splits", "reverse"), [(64, 2, True), (128, 1, False)])
+@pytest.mark.parametrize("type_name", WGMMA_TYPES if ON_HARDWARE else ["Q4_0"])
+def test_wgmma_gathers_the_pairs_of_experts(use_gpu, monkeypatch, type_name, batch, splits, reverse):
+    """Experts get several batches, none, one pair and a ragged batch, from two panels of tokens."""
+    gpu, ggml_type, rng = (
+        use_gpu("cuda", 90, reverse=reverse),
+        type_named(type_name),
+        np.random.default_rng(0),
+    )
+    x, rows = normal(261, 256 + ggml_type.block_size), 133
+    data = random_blocks(ggml_type, 4 * rows, x.shape[1], rng).reshape(4, rows, -1)
+    experts = rng.permutation(np.repeat(np.arange(4), [200, 0, 1, 60]))
+    schedule = gemm.Schedule(gemm.wgmma_kernel(ggml_type, batch, grouped=True), batch, splits)
+    monkeypatch.setattr(gemm, "wgmma_schedule", lambda *_: schedule)
+    monkeypatch.setattr(gpu, "processors", 2)
+    backend = gpu_backend("cuda")
+    got, rounding = (
+        backend.expert_matmul(x, data, ggml_type, experts[:, None]),
+        backend.rounding(ggml_type, 261, 4),
+    )
+    assert not rounding.int8
+    for expert in np.unique(experts):
+        own, w = x[experts == expert], decode(data[expert], ggml_type)
+        assert (
+            np.abs(got[experts == expert, 0] - own.astype(np.float64) @ w.T) <= rounding.limit(own, w)
+        ).all()
+
+
+@pytest.mark.parametrize(("each", "batch"), [(31, None), (32, 64), (64, 128), (512, 128)])
+def test_experts_take_wgmma_where_their_groups_are_large(use_gpu, each, batch):
+    gpu, shape = (
+        use_gpu("cuda", 90, emulated=True, processors=132),
+        Shape(type_named("Q4_K"), 1536, 2048, 128),
+    )
+    takes_wgmma = gemm.takes_wgmma(gpu, shape, 128 * each)
+    assert (gemm.wgmma_schedule(gpu, shape, 128 * each, True).batch if takes_wgmma else None) == batch
+
+
 @pytest.mark.parametrize("tokens", [9, 40])
 @pytest.mark.parametrize("columns", [96, 1120])
 def test_the_gemm_adds_its_addend_once(use_gpu, tokens, columns):

@@ -14,6 +14,7 @@ import quantkit
 from quantkit import graph
 from quantkit.errors import DeviceError
 from quantkit.format import open_gguf
+from quantkit.graph.rope import NO_ROPE
 from quantkit.graph.weights import Weights
 from quantkit.kernels import proof, trials, verdicts
 from quantkit.kernels.backends import Choice
@@ -169,6 +170,19 @@ def test_a_model_does_without_the_one_wrong_path(faulty, model, caplog, fault, p
 def test_two_faults_cost_two_paths(faulty):
     faulty(Fault("idle", "wgmma"), Fault("nan", "gemv"))
     assert proof.prove(GPU, [MATMUL]).avoided == {FastPath.GEMV, FastPath.WGMMA}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "capability", "path"),
+    [("attend_wgmma", 90, FastPath.WGMMA), ("attend_prompt", 70, FastPath.PROMPT_ATTENTION)],
+)
+def test_attention_does_without_a_cards_own_tensor_cores(faulty, kernel, capability, path):
+    x = graph.Hidden(64)
+    (trial,) = gpu_trials.trials_of(
+        [graph.Attention(64, x, x, x, 0, 1, NO_ROPE, 0.125)], (), lambda _: None, Capacity(1)
+    )
+    faulty(Fault("idle", kernel), capability=capability)
+    assert proof.prove(GPU, [trial]).avoided == {path}
 
 
 def test_experts_do_without_grouping_but_not_without_routing(faulty):

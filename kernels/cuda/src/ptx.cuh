@@ -88,13 +88,16 @@ DEVICE u32 subtract_half_pairs(u32 left, u32 right) {
 }
 
 #if __CUDA_ARCH__ == 700 || __CUDA_ARCH__ == 720
-DEVICE void mma_m8n8k4_f16(float (&c)[8], u32 a0, u32 a1, u32 b0, u32 b1) {
-  asm volatile(
-      "mma.sync.aligned.m8n8k4.row.col.f32.f16.f16.f32 {%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9}, {%10,%11}, "
-      "{%0,%1,%2,%3,%4,%5,%6,%7};"
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]), "+f"(c[4]), "+f"(c[5]), "+f"(c[6]), "+f"(c[7])
-      : "r"(a0), "r"(a1), "r"(b0), "r"(b1));
-}
+#define MMA_OF_QUAD_PAIRS(layouts)                                                                                \
+  asm volatile("mma.sync.aligned.m8n8k4." layouts ".f32.f16.f16.f32 {%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9}, {%10,%11}, " \
+               "{%0,%1,%2,%3,%4,%5,%6,%7};"                                                                       \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]), "+f"(c[4]), "+f"(c[5]), "+f"(c[6]), "+f"(c[7])   \
+               : "r"(a0), "r"(a1), "r"(b0), "r"(b1))
+
+DEVICE void mma_m8n8k4_f16(float (&c)[8], u32 a0, u32 a1, u32 b0, u32 b1) { MMA_OF_QUAD_PAIRS("row.col"); }
+
+// B is row-major: lane l has row l % 4, from column l / 16 * 4 on.
+DEVICE void mma_m8n8k4_f16_transposed(float (&c)[8], u32 a0, u32 a1, u32 b0, u32 b1) { MMA_OF_QUAD_PAIRS("row.row"); }
 #endif
 
 #if __CUDA_ARCH__ >= 750

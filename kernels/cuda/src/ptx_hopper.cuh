@@ -5,6 +5,17 @@
 
 typedef u64 Barrier;
 
+// wgmma reads rows of 128 bytes, in which piece p of 16 bytes lies at p ^ row % 8. Each 8 rows are aligned to their size.
+constexpr int SWIZZLED_ROW_BYTES = 128, SWIZZLE_BYTES = 8 * SWIZZLED_ROW_BYTES;
+
+// It takes up to SWIZZLE_BYTES more.
+DEVICE u8* aligned_dynamic_shared() { return dynamic_shared() + -shared_address(dynamic_shared()) % SWIZZLE_BYTES; }
+
+// Of such rows, as the PTX manual defines it. Adding 1 moves it on by 16 bytes.
+DEVICE u64 descriptor(const void* shared) {
+  return (shared_address(shared) & 0x3ffff) >> 4 | (u64)1 << 16 | (u64)(SWIZZLE_BYTES >> 4) << 32 | (u64)1 << 62;
+}
+
 #ifndef QK_EMULATED
 
 // A phase of a barrier ends when `arrivals` have come, and all the bytes that they announced.
@@ -34,16 +45,26 @@ DEVICE void arrive_and_copy(Barrier* barrier, void* shared, const void* global, 
 // Lets the copy engine and wgmma see what this thread has stored to shared memory.
 DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+// Keeps the compiler from moving a use of these registers past the neighbouring instructions.
+DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+template <class T, int COUNT> DEVICE void pin(T (&values)[COUNT]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) pin(values[i]);
+}
+
+// Takes the sums of the products that follow, and their A if that is in registers.
+template <class... Arrays> DEVICE void wgmma_begin(Arrays&... registers) {
+  (pin(registers), ...);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Waits until at most PENDING committed groups are unfinished. Sums may be touched only when none is.
-template <int PENDING, int COUNT> DEVICE void wgmma_wait(float (&c)[COUNT]) {
+// Waits until at most the last PENDING committed groups are unfinished. Registers that those use may not be touched.
+template <int PENDING, class... Arrays> DEVICE void wgmma_wait(Arrays&... registers) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
-  if (PENDING == 0) {
-#pragma unroll
-    for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(c[i])::"memory");
-  }
+  (pin(registers), ...);
 }
 
 #define SUMS_8(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3]), "+f"(c[i + 4]), "+f"(c[i + 5]), "+f"(c[i + 6]), "+f"(c[i + 7])
@@ -63,6 +84,18 @@ template <int COUNT> DEVICE void wgmma_bf16(float (&c)[COUNT], u64 a, u64 b) {
   if constexpr (COUNT == 128)
     WGMMA(256, FIRST_60 TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127}, %128, %129",
           SUMS_32(0), SUMS_32(32), SUMS_32(64), SUMS_32(96));
+}
+
+// The same for halves, with 32 sums.
+DEVICE void wgmma_f16(float* c, u64 a, u64 b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 " FIRST_30 ",%30,%31}, %32, %33, 1, 1, 1, 0, 0;"
+               : SUMS_32(0) : "l"(a), "l"(b) : "memory");
+}
+
+// c += A times B (16 x 64). Each warp has its 16 rows of A in registers, as for mma_m16n8k16_f16.
+DEVICE void wgmma_f16_transposed(float* c, const u32 (&a)[4], u64 b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 " FIRST_30 ",%30,%31}, {%32,%33,%34,%35}, %36, 1, 1, 1, 1;"
+               : SUMS_32(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b) : "memory");
 }
 
 #endif

@@ -44,9 +44,3 @@ def report_of(gpu, *arguments):
     with pytest.raises(DeviceError):
         run(gpu, *arguments)
     return emulation_of(gpu).report
-
-
-def positions(modes):
-    """Of a CUTLASS layout, given as (size, stride) pairs. The first mode changes fastest."""
-    sizes, strides = zip(*modes, strict=True)
-    return np.array(strides) @ np.unravel_index(np.arange(np.prod(sizes)), sizes, order="F")

@@ -45,7 +45,7 @@ _SEQUENCES = FEW_TOKENS + 2
 _CACHE_STEPS = (
     [(0, 0, 37)],
     [(0, 37, 1)],
-    [(0, SHORT_CONTEXT - 6, 11), (1, 0, 2)],
+    [(0, SHORT_CONTEXT - 6, 35), (1, 0, 2)],  # enough rows for wgmma
     [(0, LONG_CONTEXT, 1)],
     [(0, LONG_CONTEXT + 1, 2)],
     [(1, 2, 1), (0, LONG_CONTEXT + 3, 1)],

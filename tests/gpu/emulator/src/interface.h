@@ -23,6 +23,18 @@ struct Bytes16 {
   unsigned words[4];
 };
 
+struct Registers {
+  const void* begin;
+  unsigned bytes;
+};
+
+// Of a wgmma. With `a_registers`, those take the place of the descriptor `a`, and B is transposed.
+struct Operands {
+  bool is_bf16;
+  unsigned long long a, b;
+  const unsigned* a_registers;
+};
+
 // `line` tells one call from another, and goes into reports.
 void barrier(int line);
 void join_warp(unsigned mask, int line);
@@ -38,8 +50,8 @@ void arrive_at(unsigned long long* barrier, int line);
 void await_phase(unsigned long long* barrier, unsigned parity, int line);
 void copy_in_bulk(unsigned long long* barrier, void* shared, const void* global, unsigned bytes, int line);
 void publish_stores();
-void begin_products(int line);
-void issue_product(float* c, int count, unsigned long long a, unsigned long long b, int line);
+void begin_products(Registers sums, Registers operand, int line);
+void issue_product(float* c, int count, Operands operands, int line);
 void commit_products(int line);
 void await_products(int pending, float* c, int count, int line);
 
@@ -57,6 +69,7 @@ extern emulator::Index threadIdx, blockIdx, blockDim, gridDim;
 #define EMULATOR_LINE int line = __builtin_LINE()
 
 void mma_m8n8k4_f16(float (&c)[8], unsigned a0, unsigned a1, unsigned b0, unsigned b1, EMULATOR_LINE);
+void mma_m8n8k4_f16_transposed(float (&c)[8], unsigned a0, unsigned a1, unsigned b0, unsigned b1, EMULATOR_LINE);
 void mma_m8n8k16_s8(int& c0, int& c1, unsigned a, unsigned b, EMULATOR_LINE);
 void mma_m16n8k8_f16(float (&c)[4], unsigned a0, unsigned a1, unsigned b, EMULATOR_LINE);
 void mma_m16n8k16_s8(int (&c)[4], unsigned a0, unsigned a1, unsigned b, EMULATOR_LINE);

@@ -1,5 +1,5 @@
 // Tensor-core instructions. The layouts are those of the PTX manual, "Matrix Fragments for mma"; the tests
-// hold them against CUTLASS's. Floats are summed in float32 with rounding to nearest, where a GPU may truncate.
+// hold them against CuTe's. Floats are summed in float32 with rounding to nearest, where a GPU may truncate.
 #include <immintrin.h>
 
 #include "scheduler.h"
@@ -79,17 +79,18 @@ template <class Type, int M, int K> void warp_product(void* const* lanes) {
   }
 }
 
-// Volta computes four products. Product q belongs to lanes 4q to 4q + 3, and to those 16 higher.
-void quad_pair_products(void* const* lanes) {
+// Volta computes four products. Product q belongs to lanes 4q to 4q + 3, and to those 16 higher. If B is
+// transposed, a lane has half a row of it instead of a column.
+template <bool kTransposed> void quad_pair_products(void* const* lanes) {
   for (int q = 0; q < 4; q++) {
     const auto lane_of = [q](int member) { return 4 * q + member % 4 + 16 * (member / 4); };
     Product<float, 8, 4> product;
     for (int member = 0; member < 8; member++) {
       const Fragments& own = *(Fragments*)lanes[lane_of(member)];
-      for (int r = 0; r < 2; r++) {
-        F16::unpack(own.a[r], &product.a[member][2 * r]);
-        F16::unpack(own.b[r], &product.b_transposed[member][2 * r]);
-      }
+      float b[4];
+      for (int r = 0; r < 2; r++) F16::unpack(own.a[r], &product.a[member][2 * r]), F16::unpack(own.b[r], b + 2 * r);
+      for (int i = 0; i < 4; i++)
+        (kTransposed ? product.b_transposed[member / 4 * 4 + i][member % 4] : product.b_transposed[member][i]) = b[i];
     }
     product.multiply();
     for (int member = 0; member < 8; member++) {
@@ -132,7 +133,11 @@ void load_matrices(unsigned* words, Bytes16 row, bool transposed, int line) {
 using namespace emulator;
 
 void mma_m8n8k4_f16(float (&c)[8], unsigned a0, unsigned a1, unsigned b0, unsigned b1, int line) {
-  mma(quad_pair_products, {{a0, a1}, {b0, b1}, c}, line);
+  mma(quad_pair_products<false>, {{a0, a1}, {b0, b1}, c}, line);
+}
+
+void mma_m8n8k4_f16_transposed(float (&c)[8], unsigned a0, unsigned a1, unsigned b0, unsigned b1, int line) {
+  mma(quad_pair_products<true>, {{a0, a1}, {b0, b1}, c}, line);
 }
 
 void mma_m8n8k16_s8(int& c0, int& c1, unsigned a, unsigned b, int line) {

@@ -242,23 +242,41 @@ inline void arrive_and_copy(unsigned long long* barrier, void* shared, const voi
 }
 
 inline void publish_shared() { emulator::publish_stores(); }
-inline void wgmma_begin(EMULATOR_LINE) { emulator::begin_products(line); }
 inline void wgmma_commit(EMULATOR_LINE) { emulator::commit_products(line); }
 
-template <int PENDING, int COUNT> void wgmma_wait(float (&c)[COUNT], EMULATOR_LINE) {
+template <class Sums> void wgmma_begin(Sums& c, EMULATOR_LINE) { emulator::begin_products({c, sizeof c}, {}, line); }
+
+template <class Sums, class Operand> void wgmma_begin(Sums& c, Operand& a, EMULATOR_LINE) {
+  emulator::begin_products({c, sizeof c}, {a, sizeof a}, line);
+}
+
+template <int PENDING, class Sums> void wgmma_wait(Sums& c, EMULATOR_LINE) {
   static_assert(0 <= PENDING && PENDING < 8);
-  emulator::await_products(PENDING, c, COUNT, line);
+  emulator::await_products(PENDING, (float*)c, sizeof c / sizeof(float), line);
+}
+
+template <int PENDING, class Sums, class Operand> void wgmma_wait(Sums& c, Operand&, EMULATOR_LINE) {
+  wgmma_wait<PENDING, Sums>(c, +line);
 }
 
 template <int COUNT> void wgmma_bf16(float (&c)[COUNT], unsigned long long a, unsigned long long b, EMULATOR_LINE) {
   static_assert(COUNT == 32 || COUNT == 64 || COUNT == 128, "ptx_hopper.cuh has no such shape");
-  emulator::issue_product(c, COUNT, a, b, line);
+  emulator::issue_product(c, COUNT, {true, a, b}, line);
+}
+
+inline void wgmma_f16(float* c, unsigned long long a, unsigned long long b, EMULATOR_LINE) {
+  emulator::issue_product(c, 32, {false, a, b}, line);
+}
+
+inline void wgmma_f16_transposed(float* c, const unsigned (&a)[4], unsigned long long b, EMULATOR_LINE) {
+  emulator::issue_product(c, 32, {false, 0, b, a}, line);
 }
 
 // Hidden by macros rather than left out, so that a kernel which uses none of them preprocesses to the same
 // text for every capability, and is built once.
 #if __CUDA_ARCH__ != 700 && __CUDA_ARCH__ != 720
 #define mma_m8n8k4_f16 mma_m8n8k4_f16_needs_volta
+#define mma_m8n8k4_f16_transposed mma_m8n8k4_f16_transposed_needs_volta
 #endif
 #if __CUDA_ARCH__ < 750
 #define load_fragments load_fragments_needs_sm_75
@@ -287,6 +305,8 @@ template <int COUNT> void wgmma_bf16(float (&c)[COUNT], unsigned long long a, un
 #define wgmma_commit wgmma_commit_needs_hopper
 #define wgmma_wait wgmma_wait_needs_hopper
 #define wgmma_bf16 wgmma_bf16_needs_hopper
+#define wgmma_f16 wgmma_f16_needs_hopper
+#define wgmma_f16_transposed wgmma_f16_transposed_needs_hopper
 #endif
 
 // The entry point, written from the kernel's own signature

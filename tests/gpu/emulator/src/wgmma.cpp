@@ -1,8 +1,9 @@
 // Products of a warpgroup: "Asynchronous Warpgroup Level Matrix Multiply-Accumulate" in the PTX manual. The tests
-// hold the layouts against CUTLASS's.
+// hold the layouts against CuTe's.
 //
 // The operands are read when the first warp issues a product, and must be the same when it finishes. The sums
-// are taken from the threads, which see NaN in their place until they have waited for all products.
+// are taken from the threads, which see NaN in their place until they have waited for every product that adds to
+// them. Registers must be as they were at the fence.
 #include <immintrin.h>
 
 #include "hopper.h"
@@ -16,8 +17,19 @@ constexpr unsigned kWarps = 4, kGroups = 8, kM = 64, kMaxN = 256, kK = 16, kWarp
 constexpr unsigned kMaxSums = 8, kRing = 128;
 constexpr unsigned kTaken = 0x7FC0DEAD;
 
-struct Row {
+union Row {
   __m128i halves[2];
+  unsigned pairs[kK / 2];
+  unsigned short values[kK];
+};
+
+// A thread's registers as they were at a fence.
+struct Fenced {
+  const char* begin;
+  unsigned bytes;
+  char copy[kMaxN / 2 * sizeof(float)];
+
+  bool holds(const void* registers) const { return size_t((const char*)registers - begin) < bytes; }
 };
 
 // One warp's share of an accumulator.
@@ -30,17 +42,18 @@ struct Sums {
 };
 
 struct Product {
-  unsigned long long a, b;
+  Operands operands;
   unsigned n;
   int line;
   Sums* sums[kWarps];
+  const unsigned* a_registers[kWarps][kLanes];
   Row rows[kM + kMaxN];
 };
 
 // Products are known by how many the warpgroup issued before.
 struct Warp {
   unsigned issued, commit_count, commits[kRing];
-  bool fenced;
+  Fenced fenced[kLanes][2];
   Sums sums[kMaxSums];
 };
 
@@ -53,8 +66,10 @@ struct Group {
 struct Call {
   float* c;
   unsigned count;
-  unsigned long long a, b;
+  Operands operands;
   int line;
+  unsigned finished;  // for a wait: the products that it covers
+  bool leaves_pending;
 };
 
 Group groups[kGroups];
@@ -91,9 +106,35 @@ void read_matrix(Row* rows, unsigned count, unsigned long long descriptor, int l
   }
 }
 
-void read_operands(Row* rows, const Product& product, bool check_published) {
-  read_matrix(rows, kM, product.a, product.line, check_published);
-  read_matrix(rows + kM, product.n, product.b, product.line, check_published);
+// Each of the kK rows in memory has one value of each of 64 rows of the matrix.
+void read_transposed(Row* rows, unsigned long long descriptor, int line, bool check_published) {
+  for (unsigned first = 0; first < 64; first += kK) {
+    Row square[kK];
+    read_matrix(square, kK, descriptor + first / 8, line, check_published);
+    for (unsigned n = 0; n < kK; n++)
+      for (unsigned k = 0; k < kK; k++) rows[first + n].values[k] = square[k].values[n];
+  }
+}
+
+void read_shared(Row* rows, const Product& product, bool check_published) {
+  const Operands& operands = product.operands;
+  if (operands.a_registers) return read_transposed(rows + kM, operands.b, product.line, check_published);
+  read_matrix(rows, kM, operands.a, product.line, check_published);
+  read_matrix(rows + kM, product.n, operands.b, product.line, check_published);
+}
+
+unsigned& pair_of(Row* a, unsigned warp, unsigned lane, unsigned i) {
+  return a[kWarpRows * warp + lane / 4 + 8 * (i % 2)].pairs[lane % 4 + 4 * (i / 2)];
+}
+
+void require_fenced(unsigned lane, const void* registers, unsigned bytes, int line) {
+  for (const Fenced& fenced : own_warp().fenced[lane]) {
+    if (!fenced.holds(registers) || !fenced.holds((const char*)registers + bytes - 1)) continue;
+    if (__builtin_memcmp(fenced.copy + ((const char*)registers - fenced.begin), registers, bytes))
+      fail("a register of the wgmma on line %d was written after wgmma_begin()", line);
+    return;
+  }
+  fail("the wgmma on line %d needs wgmma_begin() of its registers first", line);
 }
 
 float& sum_of(Sums& sums, unsigned lane, unsigned i) {
@@ -107,11 +148,11 @@ Sums& take_sums(void* const* lanes) {
     if (!sums.count) spare = &sums;
     else if (sums.registers[0] == call.c && sums.count == call.count) return sums;
   }
-  if (!own_warp().fenced) fail("the wgmma on line %d needs wgmma_begin() first", call.line);
   if (!spare) fail("more than %u sets of sums are in use", kMaxSums);
   spare->count = call.count, spare->line = call.line;
   for (unsigned lane = 0; lane < kLanes; lane++) {
     float* c = spare->registers[lane] = call_of(lanes, lane).c;
+    require_fenced(lane, c, call.count * sizeof(float), call.line);
     for (unsigned i = 0; i < call.count; i++) sum_of(*spare, lane, i) = c[i], c[i] = __builtin_bit_cast(float, kTaken);
   }
   return *spare;
@@ -121,7 +162,8 @@ void return_sums(void* const* lanes) {
   const Call& call = call_of(lanes);
   for (Sums& sums : own_warp().sums) {
     if (!sums.count || sums.registers[0] < call.c || sums.registers[0] >= call.c + call.count) continue;
-    if (sums.used_until > own_group().finished)
+    if (sums.used_until > call.finished && call.leaves_pending) continue;
+    if (sums.used_until > call.finished)
       fail("the wait on line %d does not cover the wgmma on line %d, which is not committed", call.line, sums.line);
     for (unsigned lane = 0; lane < kLanes; lane++) {
       for (unsigned i = 0; i < sums.count; i++) {
@@ -129,8 +171,10 @@ void return_sums(void* const* lanes) {
           fail("a sum of the wgmma on line %d was written before the wait on line %d", sums.line, call.line);
         sums.registers[lane][i] = sum_of(sums, lane, i);
       }
+      for (Fenced& fenced : own_warp().fenced[lane])
+        if (fenced.holds(sums.registers[lane])) fenced.bytes = 0;
     }
-    sums.count = 0, own_warp().fenced = false;
+    sums.count = 0;
   }
 }
 
@@ -141,27 +185,33 @@ void issue(void* const* lanes) {
   Product& product = group.products[number % kRing];
   if (number == group.issued) {
     if (group.issued++ - group.finished == kRing) fail("more than %u products are unfinished", kRing);
-    product.a = call.a, product.b = call.b, product.n = 2 * call.count, product.line = call.line;
-    read_operands(product.rows, product, true);
+    product.operands = call.operands, product.n = 2 * call.count, product.line = call.line;
+    read_shared(product.rows, product, true);
   }
   for (unsigned lane = 0; lane < kLanes; lane++) {
     const Call& own = call_of(lanes, lane);
-    if (own.a != product.a || own.b != product.b || 2 * own.count != product.n || own.line != product.line)
+    const Operands &given = own.operands, &first = product.operands;
+    if (given.a != first.a || given.b != first.b || 2 * own.count != product.n || own.line != product.line)
       fail("divergent warpgroup: the wgmma on line %d is not the same in all its threads", own.line);
+    if (!given.a_registers) continue;
+    require_fenced(lane, given.a_registers, 4 * sizeof(unsigned), own.line);
+    product.a_registers[warp_in_group()][lane] = given.a_registers;
+    for (unsigned i = 0; i < 4; i++) pair_of(product.rows, warp_in_group(), lane, i) = given.a_registers[i];
   }
   (product.sums[warp_in_group()] = &take_sums(lanes))->used_until = number + 1;
 }
 
 void multiply(const Product& product) {
-  const auto values = (const unsigned short(*)[kK])product.rows;
-  const auto widen = [](unsigned short bits) { return __builtin_bit_cast(float, (unsigned)bits << 16); };
+  const auto widen = [is_bf16 = product.operands.is_bf16](unsigned short bits) {
+    return is_bf16 ? __builtin_bit_cast(float, (unsigned)bits << 16) : _cvtsh_ss(bits);
+  };
   float a[kM][kK];
   for (unsigned m = 0; m < kM; m++)
-    for (unsigned k = 0; k < kK; k++) a[m][k] = widen(values[m][k]);
+    for (unsigned k = 0; k < kK; k++) a[m][k] = widen(product.rows[m].values[k]);
   for (unsigned n = 0; n < product.n; n += 32) {
     alignas(32) float b[kK][32];
     for (unsigned i = 0; i < 32; i++)
-      for (unsigned k = 0; k < kK; k++) b[k][i] = widen(values[kM + n + i][k]);
+      for (unsigned k = 0; k < kK; k++) b[k][i] = widen(product.rows[kM + n + i].values[k]);
     for (unsigned m = 0; m < kM; m++) {
       __m256 sum[4] = {};
       for (unsigned k = 0; k < kK; k++)
@@ -174,7 +224,14 @@ void multiply(const Product& product) {
 
 void finish(const Product& product) {
   Row now[kM + kMaxN];
-  read_operands(now, product, false);
+  read_shared(now, product, false);
+  if (product.operands.a_registers) {
+    for (unsigned warp = 0; warp < kWarps; warp++)
+      for (unsigned lane = 0; lane < kLanes; lane++)
+        for (unsigned i = 0; i < 4; i++) pair_of(now, warp, lane, i) = product.a_registers[warp][lane][i];
+    if (__builtin_memcmp(now, product.rows, kM * sizeof(Row)))
+      fail("a register has changed while the wgmma on line %d was reading it", product.line);
+  }
   if (__builtin_memcmp(now, product.rows, (kM + product.n) * sizeof(Row)))
     fail("shared memory has changed while the wgmma on line %d was reading it", product.line);
   multiply(product);
@@ -187,14 +244,21 @@ void commit(void* const*) {
 
 }  // namespace
 
-void begin_products(int line) {
+void begin_products(Registers sums, Registers operand, int line) {
   if (threadIdx.x >= blockDim.x / 128 * 128) fail("the wgmma on line %d needs a whole warpgroup", line);
   used = true;
-  collective([](void* const*) { own_warp().fenced = true; }, nullptr, line);
+  const Registers both[] = {sums, operand};
+  for (unsigned i = 0; i < 2; i++) {
+    Fenced& fenced = own_warp().fenced[threadIdx.x % kLanes][i];
+    if (both[i].bytes > sizeof fenced.copy) fail("the fence on line %d names too many registers", line);
+    fenced.begin = (const char*)both[i].begin, fenced.bytes = both[i].bytes;
+    copy_bytes(fenced.copy, fenced.begin, fenced.bytes);
+  }
+  collective([](void* const*) {}, nullptr, line);
 }
 
-void issue_product(float* c, int count, unsigned long long a, unsigned long long b, int line) {
-  Call call{c, (unsigned)count, a, b, line};
+void issue_product(float* c, int count, Operands operands, int line) {
+  Call call{c, (unsigned)count, operands, line};
   collective(issue, &call, line);
 }
 
@@ -206,7 +270,7 @@ void await_products(int pending, float* c, int count, int line) {
   const unsigned target = (int)warp.commit_count > pending ? warp.commits[(warp.commit_count - 1 - pending) % kRing] : 0;
   if (target > group.awaited) group.awaited = target;
   wait_until("the other warps to issue the products of the wait", line, [&] { return group.finished >= target; });
-  Call call{c, pending ? 0 : (unsigned)count, 0, 0, line};
+  Call call{c, (unsigned)count, {}, line, target, pending > 0};
   collective(return_sums, &call, line);
 }
 
@@ -230,7 +294,8 @@ void close_products() {
     for (Warp& warp : group.warps) {
       for (const Sums& sums : warp.sums)
         if (sums.count) fail("the block has ended with no wgmma_wait<0> for the sums on line %d", sums.line);
-      warp.issued = warp.commit_count = 0, warp.fenced = false;
+      for (auto& both : warp.fenced) both[0].bytes = both[1].bytes = 0;
+      warp.issued = warp.commit_count = 0;
     }
     group.issued = group.awaited = group.finished = 0;
   }

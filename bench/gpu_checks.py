@@ -22,6 +22,7 @@ _TESTED = (
     "formulas",
     "tensors",
     "products",
+    "candidates",
     "matrix",
 )
 # The matrix does the work of the first two, and the third uses the emulator.

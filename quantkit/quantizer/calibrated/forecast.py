@@ -25,6 +25,7 @@ _BASE_BYTES = 250 << 20
 _BESIDE_PRODUCTS = 1.5
 """Attention, norms and copies make a layer take so many times as long as its products."""
 _GRADIENT_PASSES = 4
+_GRADIENT_TOKENS = 1024
 _TUNING_PASSES = 2
 _TAPE_BYTES = 2 << 30
 
@@ -131,6 +132,7 @@ class _Forecast:
     def compensating(self, choices: Sequence[Choice]) -> tuple[float, float]:
         tokens, rates = self._tokens, self._rates
         seconds = 2 * self._loading + 3 * self._pass(self._blocks, tokens) + self._moments(tokens)
+        seconds += 2 * self._loading + 5 * self._pass(self._all, min(tokens, _GRADIENT_TOKENS))
         for one in self._all:
             feedback = one.values * one.columns
             correction = 4 * feedback + 2 * tokens * one.used * one.rows * one.columns

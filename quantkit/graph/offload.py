@@ -13,7 +13,7 @@ from quantkit.reference.router import Router
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Choices(Node):
+class ChosenExperts(Node):
     """A row's experts, as the bits of int32, and then their weights. A cached one has `router.experts` added.
 
     `Experts` that have it as their `logits` compute only those that are not.
@@ -44,7 +44,7 @@ def with_cached_experts(output: Node, slots: Mapping[str, int]) -> tuple[Node, f
         if isinstance(made, Experts) and made.down in slots:
             early = max(each.serial for each in (made.x, made.logits, made.bias) if each) + 2
             routing = made.logits, made.bias, made.router
-            choices = Choices(2 * made.router.used, *routing, made.down, slots[made.down], serial=early)
+            choices = ChosenExperts(2 * made.router.used, *routing, made.down, slots[made.down], serial=early)
             cached.add(here := replace(made, serial=made.serial - 2))
             rest = replace(made, logits=choices, bias=None, addend=None, serial=made.serial - 1)
             made = Elementwise(made.width, (here, rest), SUM, serial=made.serial)

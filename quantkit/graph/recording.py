@@ -13,7 +13,7 @@ from quantkit.graph.derived import source_of
 from quantkit.graph.fusion import fuse
 from quantkit.graph.narrowing import narrowed
 from quantkit.graph.nodes import Node
-from quantkit.graph.offload import Choices, with_cached_experts
+from quantkit.graph.offload import ChosenExperts, with_cached_experts
 from quantkit.graph.ops import Ops
 from quantkit.reference.formulas import Call
 
@@ -150,7 +150,7 @@ class Recording:
 
         for node, place in (places | moved).items():
             # A choice of experts goes to the CPU at once, and the GPU goes on with its own part.
-            if not drafts or drafts[-1].place != place or isinstance(drafts[-1].nodes[-1], Choices):
+            if not drafts or drafts[-1].place != place or isinstance(drafts[-1].nodes[-1], ChosenExperts):
                 drafts.append(_Draft(place))
             add(node, drafts[-1], present[place])
 

@@ -6,14 +6,14 @@ from functools import partial
 from typing import Any
 
 from quantkit.graph import Ops
-from quantkit.graph.offload import Choices
+from quantkit.graph.offload import ChosenExperts
 from quantkit.graph.recording import Architecture
 from quantkit.runtime.cache.step import Step
 from quantkit.runtime.devices.cpu.device import CpuDevice
 from quantkit.runtime.devices.device import Device, Floats
 from quantkit.runtime.devices.gpu.crossover import Crossover
 from quantkit.runtime.devices.gpu.device import GpuDevice
-from quantkit.runtime.devices.gpu.expert_cache import ROUND_STEPS
+from quantkit.runtime.devices.gpu.expert_tally import ROUND_STEPS
 from quantkit.runtime.devices.gpu.host_weights import HostWeights
 from quantkit.runtime.devices.gpu.offload import Offload
 from quantkit.runtime.plan import Plan
@@ -52,7 +52,9 @@ class OffloadingPlan(Plan):
         """Whether a step of so many rows does."""
         for gpu in self.gpus:
             for segment in self.segments_of(gpu):
-                self._shown |= {n: partial(_note, gpu, n) for n in segment.outputs if isinstance(n, Choices)}
+                self._shown |= {
+                    n: partial(_note, gpu, n) for n in segment.outputs if isinstance(n, ChosenExperts)
+                }
 
     def _sharing(self) -> ExitStack:
         stack = ExitStack()
@@ -88,5 +90,5 @@ class OffloadingPlan(Plan):
         return super().run(step, hidden)
 
 
-def _note(gpu: GpuDevice, node: Choices, rows: Floats) -> None:
+def _note(gpu: GpuDevice, node: ChosenExperts, rows: Floats) -> None:
     gpu.offload.cache.layers[node.down].choices.append(rows)

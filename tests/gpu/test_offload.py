@@ -1,7 +1,8 @@
-"""Weights that the CPU holds, streamed to an emulated GPU for prompts and cached there for decoding."""
+"""Weights that the CPU holds, streamed to a GPU for prompts and cached there for decoding."""
 
 from collections import defaultdict
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,12 +12,19 @@ from quantkit.errors import DeviceError
 from quantkit.format import open_gguf
 from quantkit.graph.weights import Weight
 from quantkit.kernels import proof
+from quantkit.kernels.backends import Choice
+from quantkit.kernels.common.recoded_types import RECODED_TYPES
+from quantkit.kernels.cpu.matrix import Matrix
+from quantkit.kernels.gpu.gpu import Gpu
+from quantkit.kernels.gpu.matrix import GPU_TYPES, Shape
 from quantkit.kernels.gpu.streams import Event
 from quantkit.reference.samples import random_blocks
 from quantkit.reference.types import type_named
 from quantkit.runtime.cache.step import PageTable
 from quantkit.runtime.devices.cpu.device import CpuDevice
 from quantkit.runtime.devices.gpu import crossover, slots
+from quantkit.runtime.devices.gpu.conveyor import Conveyor, Load
+from quantkit.runtime.devices.gpu.host_weights import HostWeights
 from quantkit.runtime.devices.gpu.offload_trials import OffloadTrial
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.offloading import OffloadingPlan
@@ -24,15 +32,19 @@ from quantkit.runtime.options.settings import Settings
 from quantkit.runtime.placement.hardware import gpus_for
 from quantkit.runtime.plan import Run
 from tests.adapters.test_gguf import EVERY_MATRIX, write_adapter
+from tests.gpu import ON_HARDWARE
 from tests.gpu.emulator import emulation_of
 from tests.gpu.emulator.faults import Fault, planted
 from tests.gpu.test_architectures import FLOAT_MODEL_NMSE, narrow
 from tests.kernels.harness import nmse
 from tests.runtime.common import some_tokens
+from tests.tiny_models import CASES
 
 EXPERTS, USED, SIDE = 48, 2, 64
 EXPERT_BYTES = 3 * 4 * SIDE * SIDE
 SAME_KERNELS_NMSE = 1e-8  # another order of float sums, which now and then rounds a key the other way
+MIXTURES = [name for name, case in CASES.items() if case.keys.get("expert_count")]
+TILED_WHOLE = [kind for kind in GPU_TYPES if kind.name not in ("Q8_1", "Q8_K")]  # whose sums nothing reads
 CACHED = {"cpu_moe": True, "moe_cache_mib": 1}
 
 
@@ -115,7 +127,7 @@ def test_the_cache_follows_the_choices_a_few_experts_at_a_time(card, mixture):
 
     assert sum(rounds(20, EXPERTS)) <= 8 * EXPERT_BYTES  # chance moves little
     for favourites in (np.arange(40, 46), np.arange(20, 26)):
-        assert max(rounds(30, favourites)) == offload.cache.round_bytes == EXPERT_BYTES
+        assert max(rounds(30, favourites)) == EXPERT_BYTES
         assert all((layer.slot_of[favourites] >= 0).all() for layer in layers)
     assert nmse(logits_of(plan, [8]), logits_of(loaded(mixture)[0], [8])) < FLOAT_MODEL_NMSE
 
@@ -145,7 +157,7 @@ def test_replaced_weights_reach_the_cache_and_the_stream(card, mixture):
     assert max(map(nmse, got, want)) < FLOAT_MODEL_NMSE
 
 
-def test_cpu_layers_keep_their_state_and_stream_their_adapted_matrices(card, tmp_path):
+def test_cpu_layers_stream_their_adapted_matrices_to_the_first_of_two_gpus(card, tmp_path):
     path = narrow("llama").but({"block_count": 3, "feed_forward_length": 1000}).write(tmp_path / "m.gguf")
     write_adapter(adapter := tmp_path / "adapter.gguf", path, EVERY_MATRIX)
     model = quantkit.load(path, context=64, lora=adapter, gpu_layers=2, tensor_split="1,1")
@@ -154,6 +166,55 @@ def test_cpu_layers_keep_their_state_and_stream_their_adapted_matrices(card, tmp
     assert nmse(model.logits(tokens), want) < FLOAT_MODEL_NMSE
     assert card.uploaded_bytes - before > 2 * 3 * 4 * 1000 * SIDE
     assert [card.calls["cuStreamCreate"], len(card.devices[0].order.queues)] == [3, 2]
+
+
+@pytest.mark.parametrize(
+    "kind", TILED_WHOLE if ON_HARDWARE else [*map(type_named, ("F32", "Q6_K"))], ids=lambda kind: kind.name
+)
+def test_the_cpus_tiles_arrive_as_the_files_rows_would(use_gpu, kind):
+    """With ragged rows and columns, from tiles, from the file, and where the CPU recodes."""
+    gpu = use_gpu("cuda", None if ON_HARDWARE else 90)
+    shape = Shape(kind, 40, 2 * kind.block_size + 37 * (kind.block_size == 1), 3)
+    data = random_blocks(kind, 3 * shape.rows, shape.columns, np.random.default_rng(0))
+    backend, conveyor = Choice("cuda", 0).open_gpu(), Conveyor(gpu, shape.tiled_bytes, 2)
+    want = gpu.download(backend.matrix(data, shape).data, (3, shape.tiled_bytes // 3), np.uint8)
+    mapped = Matrix.of(data, kind, 3)
+    for held in (mapped, mapped.repacked(1), mapped.repacked(1, recode=kind.name in RECODED_TYPES)):
+        cpu = SimpleNamespace(matrix=lambda name, held=held: held, weight=lambda name: Weight(data, kind))
+        gpu.zero(conveyor.tiles)
+        load = Load(HostWeights(cpu, gpu).matrix("w", 3), [2, 0], conveyor.tiles, want.shape[1])
+        assert list(conveyor.deliver(gpu, [[load]])) == [0]
+        np.testing.assert_array_equal(gpu.download(conveyor.tiles, want.shape, np.uint8)[:2], want[[2, 0]])
+
+
+@pytest.mark.parametrize("name", MIXTURES if ON_HARDWARE else ["qwen35moe"])
+def test_each_mixture_with_a_cpu_layer_and_a_cache(use_gpu, tmp_path, name):
+    use_gpu("cuda", None if ON_HARDWARE else 90)
+    path = narrow(name).write(tmp_path / "m.gguf")
+    layers = Engine(open_gguf(path), Settings()).architecture.layer_count
+    plan, layout = loaded(path, **CACHED, gpu_layers=layers)
+    assert layout.cached
+    plan.streams = lambda rows: rows > 8
+    sizes = [12, 1, 1, 3]
+    got, want = (logits_of(each, sizes) for each in (plan, loaded(path, device="cpu")[0]))
+    assert np.mean(np.array(list(map(nmse, got, want))) < FLOAT_MODEL_NMSE) > 0.8  # a near tie may turn
+
+
+def test_an_interrupt_in_a_round_of_swaps_leaves_the_cache_right(card, mixture, monkeypatch):
+    plan, _ = loaded(mixture, **CACHED)
+    want, (gpu,) = logits_of(plan, [4]), plan.gpus
+    for layer in gpu.offload.cache.layers.values():
+        layer.count(np.full((64, USED), EXPERTS - 1))
+    run = Gpu.run
+
+    def interrupted(self, launches):
+        run(self, launches[:1])
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(Gpu, "run", interrupted)
+        gpu.offload.swap(gpu.gpu)
+    assert nmse(logits_of(plan, [4]), want) < SAME_KERNELS_NMSE
 
 
 def test_a_missing_wait_is_caught(card, mixture, monkeypatch):

@@ -1,7 +1,7 @@
 // Parts (token, expert) pairs between a cache of experts and the CPU, with a thread to each pair.
 //
 // Input    slot_of[expert] is its slot in the cache, or -1.
-// Output   Either `choices`, the rows of graph/offload.py's Choices. Or `slots` for the matmuls, and `places` for
+// Output   Either `choices`, the rows of graph/offload.py's ChosenExperts. Or `slots` for the matmuls, and `places` for
 //          add_pairs.cu. A pair that is the CPU's multiplies slot 0, which keeps the launches fixed, and has no place.
 #include "common.cuh"
 

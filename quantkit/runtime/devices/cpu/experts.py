@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from quantkit import graph
-from quantkit.graph.offload import Choices
+from quantkit.graph.offload import ChosenExperts
 from quantkit.kernels.cpu import experts, rowwise
 from quantkit.kernels.cpu.compiler.memory import zero_rows
 from quantkit.kernels.cpu.hadamard import hadamard
@@ -73,7 +73,7 @@ def _add_routing(
     batches, logits = Batches(arrays.batches, batch_count, arrays.sources[0]), lowering.floats[node.logits]
     pairs = batches.sources, owners
     grouping = arrays.choices, batches.table, batches.count, *pairs, arrays.starts[0], count.rows
-    if isinstance(node.logits, Choices):
+    if isinstance(node.logits, ChosenExperts):
         lowering.stages.add(experts.take(arrays.weights, logits, pair_count, *grouping, routing=routing))
         return batches, (1, pair_count)
     bias = lowering.floats[node.bias] if node.bias else zero_rows(arrays.work)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from quantkit import graph
 from quantkit.graph.derived import source_of
-from quantkit.graph.offload import Choices
+from quantkit.graph.offload import ChosenExperts
 from quantkit.graph.weights import Weights
 from quantkit.kernels.gpu.gpu import Gpu, Workspace
 from quantkit.runtime.devices.buffers import Buffers
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def cache_sizes(layout: GpuLayout, weights: Weights) -> dict[graph.Experts, int]:
-    counts = {node.down: node.slots for node in layout.nodes if isinstance(node, Choices)}
+    counts = {node.down: node.slots for node in layout.nodes if isinstance(node, ChosenExperts)}
     return {
         node: slots.slots_bytes(stacks, weights, counts[node.down])
         for node, stacks in layout.offloaded.items()
@@ -45,7 +45,7 @@ class Offload:
 
     @contextmanager
     def sharing(self) -> Iterator[None]:
-        """For the programs that stand in for each other. A draft head's runs while the model's holds logits."""
+        """For programs that stand in for each other. A draft head's runs while another holds logits."""
         self.is_shared = True
         try:
             yield

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from quantkit import graph
-from quantkit.graph.offload import Choices, with_cached_experts
+from quantkit.graph.offload import ChosenExperts, with_cached_experts
 from quantkit.graph.recording import Segment
 from quantkit.graph.weights import Weights
 from quantkit.kernels.cuda.arrays import GpuBackend
@@ -79,7 +79,7 @@ def _cached(model: Miniature, cpu: CpuDevice, gpu: GpuDevice) -> _Results:
     slots = max(node.router.used // 2, LEAST_SLOTS)
     total, cached = with_cached_experts(node, {node.down: slots})
     here, rest = total.inputs
-    choices = next(each for each in rest.inputs if isinstance(each, Choices))
+    choices = next(each for each in rest.inputs if isinstance(each, ChosenExperts))
     nodes = tuple(each for each in graph.in_order(total) if each not in (*given, rest, total))
     tables = tuple(each for each in rest.inputs if isinstance(each, graph.Vector))
     on_cpu = cpu.load([Segment((node.x, choices), (*tables, rest), (rest,))], {})

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from quantkit import graph
 from quantkit.graph import Node
-from quantkit.graph.offload import Choices
+from quantkit.graph.offload import ChosenExperts
 from quantkit.kernels.cuda import routing, rowwise
 from quantkit.kernels.cuda.quantized import Output, quantized_bytes
 from quantkit.kernels.gpu.launch import Buffer, Rows
@@ -30,7 +30,7 @@ _TABLES = 4  # of pairs: see `_Experts._sort`
 
 
 def operation_of(layout: GpuLayout, node: Node) -> Operation:
-    is_offloaded = node in layout.offloaded or isinstance(node, Choices)
+    is_offloaded = node in layout.offloaded or isinstance(node, ChosenExperts)
     return (_OFFLOADED if is_offloaded else OPERATIONS)[type(node)]
 
 
@@ -55,20 +55,20 @@ def _matmul(lowering: "Lowering", node: graph.Matmul) -> None:
         lowering.add(rowwise.scale(out, lowering.floats[node], node.scale, addend))
 
 
-def _route(lowering: "Lowering", node: Choices | graph.Experts, ids: Buffer, weights: Buffer) -> None:
+def _route(lowering: "Lowering", node: ChosenExperts | graph.Experts, ids: Buffer, weights: Buffer) -> None:
     bias = None if node.bias is None else lowering.floats[node.bias]
     lowering.add(
         routing.route(node.router, ids, weights, lowering.floats[node.logits], bias, lowering.rows[node])
     )
 
 
-def _assign(lowering: "Lowering", node: Choices | graph.Experts, *outputs: Buffer | None) -> None:
+def _assign(lowering: "Lowering", node: ChosenExperts | graph.Experts, *outputs: Buffer | None) -> None:
     (ids, weights, *_), pairs = lowering.borrowed, lowering.rows[node] * node.router.used
     table = lowering.device.offload.cache.layers[node.down].table
     lowering.add(routing.assign_pairs(ids, weights, pairs, node.router, table, *outputs))
 
 
-def _choices(lowering: "Lowering", node: Choices) -> None:
+def _choices(lowering: "Lowering", node: ChosenExperts) -> None:
     _route(lowering, node, *lowering.borrowed)
     _assign(lowering, node, lowering.floats[node].buffer, None, None)
 
@@ -76,7 +76,7 @@ def _choices(lowering: "Lowering", node: Choices) -> None:
 class _Experts:
     """Computes a node's pairs in runs of at most a step's rows, each of which is added to the result.
 
-    A cached node routes again, as its `Choices` did. That costs nothing, since the CPU is at work by then.
+    A cached node routes again, as its `ChosenExperts` did. The CPU is at work by then, and hides that.
     """
 
     def __init__(self, lowering: "Lowering", node: graph.Experts) -> None:
@@ -208,5 +208,5 @@ _OFFLOADED: dict[type[Node], Operation] = {
     graph.Experts: Operation(
         lambda lowering, node: _Experts(lowering, node).lower(), None, _expert_sizes, _experts_bytes
     ),
-    Choices: Operation(_choices, borrowed=lambda layout, node, rows: [4 * rows * node.router.used] * 2),
+    ChosenExperts: Operation(_choices, borrowed=lambda layout, node, rows: [4 * rows * node.router.used] * 2),
 }

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from quantkit.graph.offload import Choices
+from quantkit.graph.offload import ChosenExperts
 from quantkit.graph.recording import Segment
 from quantkit.graph.weights import Weights
 from quantkit.kernels.backends import Choice
@@ -44,7 +44,7 @@ def prove_segments(
 def _trials(weights: Weights, segments: Sequence[Segment], capacity: Capacity) -> list[Trial]:
     layout = GpuLayout(weights, segments, capacity)
     check_sizes(layout)
-    nodes = [node for node in layout.nodes if not isinstance(node, Choices)]  # tried with their experts
+    nodes = [node for node in layout.nodes if not isinstance(node, ChosenExperts)]  # tried with their experts
     trials: list[Trial] = [*trials_of(nodes, layout.head_norms, weights.form, capacity)]
     trials += [SamplingTrial() for segment in segments if segment.logits in segment.outputs]
     if layout.offloaded:  # which need the CPU's compiler

@@ -107,13 +107,9 @@ class _Rig:
         self._inputs = blocks_for(case.count, case.pairs_per_input)
         self._x = self._input_rows(self._values)
         first = Matrix(shape, _repeated(gpu, backend.matrix(data, part).data, shape.tiled_bytes))
-        out, bias = (
-            Rows(gpu.allocate(4 * case.count * shape.rows), shape.rows),
-            Rows(gpu.upload(self._bias), 0),
-        )
-        self._operands = Operands(
-            first, Input(self._x), out, bias, gpu.upload(self._experts.astype(np.int32))
-        )
+        out = Rows(gpu.allocate(4 * case.count * shape.rows), shape.rows)
+        bias, experts = Rows(gpu.upload(self._bias), 0), gpu.upload(self._experts.astype(np.int32))
+        self._operands = Operands(first, Input(self._x), out, bias, experts)
         copies = min(_SAMPLE_WEIGHTS // (shape.experts * shape.rows * shape.columns), _MOST_COPIES)
         others = (Matrix(shape, _repeated(gpu, first.data, first.data.size)) for _ in range(1, copies))
         self._matrices = [first, *others]

@@ -21,7 +21,7 @@ from quantkit.kernels.gpu.matrix import Shape
 from quantkit.kernels.proof import prove
 from quantkit.kernels.trials import Trial
 from quantkit.kernels.tuning.cases import Case
-from quantkit.kernels.tuning.results import Result, Results
+from quantkit.kernels.tuning.results import Results
 from quantkit.kernels.tuning.search import Search
 from quantkit.reference.samples import random_blocks
 from quantkit.reference.types import type_named
@@ -64,23 +64,20 @@ def bug_report(
 
 def _timings(name: str, device: str, trials: Sequence[Trial], redact: Redactor) -> Iterator[tuple[str, Any]]:
     """One by one, so that those before a failure are kept."""
-
-    def entry(result: Result) -> dict[str, Any]:
-        return asdict(replace(result, failures=tuple(map(redact, result.failures))))
-
     yield "bytes_per_second", round(run_apart(partial(measured_bandwidth, device)))
     if device == "cpu":
-        yield (
-            "matmuls",
-            [entry(Result(str(case), run_apart(partial(_cpu_seconds, case)))) for case in CASES[:2]],
-        )
+        yield "seconds", {str(case): run_apart(partial(_cpu_seconds, case)) for case in CASES[:2]}
         return
     choice = Choice(name, int(device.partition(":")[2]))
     opened = choice.open_gpu()
     gpu = opened.gpu.variant(avoided=prove(choice, trials).avoided)
-    yield "tuned", [entry(result) for result in Results(gpu, name) if result.tried]
+    tuned = (result for result in Results(gpu, name) if result.tried)
+    yield "tuned", [asdict(result) | {"failures": list(map(redact, result.failures))} for result in tuned]
     with closing(Search(choice, GpuBackend(gpu, opened.kernels), room=0, kernels=())) as search:
-        yield "matmuls", [entry(search.run(case)) for case in CASES]
+        timed = [search.run(case) for case in CASES]
+    yield "seconds", {result.case: result.default_seconds for result in timed}
+    if failures := [failure for result in timed for failure in result.failures]:
+        yield "timing_error", redact("; ".join(failures))
 
 
 def _cpu_seconds(case: Case) -> float:

@@ -15,7 +15,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-import quantkit
 from quantkit.kernels import names
 
 HIDDEN = "[...]"
@@ -32,7 +31,7 @@ _ERROR_NAME = re.compile(r"(?:CUDA|NVRTC)_ERROR_[A-Z_]+|(?:sm|compute)_\d{2,3}a?
 class Redactor:
     def __init__(self, public: Iterable[str] = ()) -> None:
         """`public` has more texts whose words may stay."""
-        folders = {Path(module.__file__ or "").parent for module in (quantkit, names)}
+        folders = Path(__file__).parents[1], Path(names.__file__).parent  # a checkout keeps them apart
         sources = (path for folder in folders for kind in ("*.py", "*.cu*") for path in folder.rglob(kind))
         texts = [path.read_text("utf-8", "replace") for path in sources]
         texts += [*public, *dir(builtins), *dir(signal), *map(os.strerror, errno.errorcode)]

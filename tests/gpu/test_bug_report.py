@@ -92,7 +92,7 @@ def test_a_report_needs_no_gpu_and_is_written_when_a_check_fails(monkeypatch):
     checks = clean_report()
     assert checks["reference"]["detail"].startswith("It raised RuntimeError:")
     assert checks["cuda"]["status"] == "unavailable"
-    assert checks["cpu"]["matmuls"][0]["default_seconds"] > 0
+    assert checks["cpu"]["seconds"]["Q4_0 32 x 64, 1 token"] > 0
 
 
 @pytest.mark.usefixtures("secrets", "in_process")
@@ -112,7 +112,7 @@ def test_a_cards_report_has_its_timings_and_not_its_identity(monkeypatch):
     except EmulatorMissingError as error:
         pytest.skip(str(error))
     checks = clean_report("mine.json")
-    assert checks["cuda"]["matmuls"][0]["default_seconds"] == pytest.approx(1e-6, rel=0.05)
+    assert checks["cuda"]["seconds"]["Q4_0 32 x 64, 1 token"] == pytest.approx(1e-6, rel=0.05)
     assert checks["cuda"]["tuned"][0]["failures"]
     assert checks["cpu"]["timing_error"]
     assert emulation.uuids[0].hex()[:8] not in Path("mine.json").read_text("utf-8")

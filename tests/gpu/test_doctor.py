@@ -110,7 +110,7 @@ def test_each_gpu_really_runs_the_kernels(emulated):
     with emulated(70, devices=2, memory=32 << 30) as emulation:
         report, text = doctor(), run_cli("doctor").stdout
         entries = [launch.entry for launch in emulation.launches]
-    assert [entries.count(name) for name in ("dequantize", "gemv", "gemm")] == [4, 4, 4]
+    assert [entries.count(name) for name in ("dequantize", "gemv", "gemm")] == [4, 8, 4]  # fused and not
     assert [(gpu["device"], gpu["capability"], gpu["memory_bytes"]) for gpu in report["gpus"]] == [
         ("cuda:0", "7.0", 32 << 30),
         ("cuda:1", "7.0", 32 << 30),

@@ -62,7 +62,7 @@ def test_graphs_take_their_slots_from_the_step(use_gpu, tmp_path, name):
     calls = emulation_of(use_gpu("cuda", 90, emulated=True)).calls
     path = narrow(name).write(tmp_path / "m.gguf", vocab=300)
     assert_right(plan_of(path, GPU), path)
-    assert (calls["cuGraphInstantiateWithFlags"], calls["cuGraphLaunch"]) == (2, 4)
+    assert (calls["cuGraphInstantiateWithFlags"], calls["cuGraphLaunch"]) == (3, 5)
 
 
 @pytest.mark.parametrize("name", ["qwen35", "nemotron_h"])

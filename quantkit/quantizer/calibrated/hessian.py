@@ -9,7 +9,7 @@ from quantkit.runtime.devices.device import Floats
 # part, since other texts have other moments, and a part that grows with columns over samples.
 _OWN_DAMPING = (0.03, 0.1)
 _EVEN_DAMPING = (0.1, 0.6)
-_DOUBT = 3
+_DOUBT = 1
 """The samples for each column at which half of a correction is applied."""
 _EXAMPLES = 128
 _TINY = 1e-30

@@ -6,6 +6,7 @@ import sys
 import tarfile
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -20,7 +21,7 @@ _COLUMNS = {"launches": "Launches", "micros": "Host, µs", "up": "Bytes up", "do
 def _measured(checkout: Path, model: Path, real: bool) -> dict[str, dict[str, float]]:
     """A Python that is started in a checkout imports that one."""
     program = f"import runpy; runpy.run_path({str(_LOOPS)!r}, run_name='__main__')"
-    command = [sys.executable, "-c", program, model, "real" if real else "fake"]
+    command = [sys.executable, "-c", program, str(model), "real" if real else "fake"]
     done = subprocess.run(command, cwd=checkout, stdout=subprocess.PIPE)
     if done.returncode:
         raise click.ClickException(f"The run in {checkout} failed.")
@@ -48,7 +49,14 @@ def main(against: str, layers: int, vocabulary: int, real: bool) -> None:
         output_of("git", "-C", _CHECKOUT, "archive", "-o", archive, against)
         with tarfile.open(archive) as files:
             files.extractall(earlier, filter="data")
-        shape = {"layers": layers, "width": 64, "ffn": 64, "heads": 2, "kv_heads": 1, "key_length": 32}
+        shape: dict[str, Any] = {
+            "layers": layers,
+            "width": 64,
+            "ffn": 64,
+            "heads": 2,
+            "kv_heads": 1,
+            "key_length": 32,
+        }
         model = write_llama(
             Path(folder, "m.gguf"),
             **shape,

@@ -21,7 +21,7 @@ class Draw(NamedTuple):
 
 
 class Request(NamedTuple):
-    count: int
+    length: int
     width: int
     """Only so many tokens can be chosen. The head may have rows of padding."""
     edits: NDArray[np.void] | None = None
@@ -49,7 +49,7 @@ def shortlist_of(logits: NDArray[np.float32], request: Request) -> Shortlist:
         shifted = scores[edits["id"]] + edits["bias"] - edits["loss"]
         penalized = np.where(shifted > 0, shifted / edits["penalty"], shifted * edits["penalty"])
         scores[edits["id"]] = penalized - edits["dry"]
-    order = np.argsort(-scores, kind="stable")[: request.count].astype(np.int32)
+    order = np.argsort(-scores, kind="stable")[: request.length].astype(np.int32)
     gaps, place = scores.astype(np.float64) - scores[order[0]], 0
     if draw := request.draw:
         weights = np.exp(gaps[order])

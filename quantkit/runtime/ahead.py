@@ -24,6 +24,6 @@ def shortlists_of(
     """With the logits of the next step, if it has been queued for the sequences `ahead`: one for each row."""
     logits.ask(requests)
     handover = Handover(earlier=logits)
-    if len(ahead) == logits.rows and all(each and (each.count == 1 or each.draw) for each in requests):
+    if len(ahead) == logits.rows and all(each and (each.length == 1 or each.draw) for each in requests):
         cache.run({name: [0] for name in ahead}, range(len(ahead)), dict.fromkeys(ahead, 1), handover)
     return logits.shortlists(), handover.logits

@@ -111,7 +111,7 @@ class ModelGuesser:
         for text, guesses in drafts.items():
             additions[self._copies[text]] = tokens = guesses[-1:] or self._rest(text)
             lasts.append((lasts[-1] if lasts else -1) + len(tokens))
-        drafted = {self._copies[text]: len(own) for text, own in drafts.items()}
+        drafted: dict[Hashable, int] = {self._copies[text]: len(own) for text, own in drafts.items()}
         logits = self._cache.run(additions, lasts, drafted, handover)
         for text in drafts:
             self._copies[text].agreed = len(self._copies[text].tokens)

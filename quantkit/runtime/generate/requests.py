@@ -23,7 +23,8 @@ class Division(NamedTuple):
     """Of a sampler's stages, between a card and the host."""
 
     edits: Sequence[str]
-    count: int
+    length: int
+    """Of the shortlist."""
     rest: Sequence[str] = ()
     """Those that act on the shortlist."""
     draw: tuple[float, float, float] | None = None

@@ -111,7 +111,7 @@ class Sampler:
 
         `earlier` is what the caller would do to the logits before `choose`.
         """
-        if not (division := self._division) or division.count >= width:
+        if not (division := self._division) or division.length >= width:
             return None
         changes, edits, draw = list(earlier), None, None
         if self._suppressed.size:
@@ -127,7 +127,7 @@ class Sampler:
         if division.draw and not draft:  # a draft's rows might not all come to draw
             self._promised = self._uniform()
             draw = Draw(*division.draw, self._promised)
-        return Request(division.count, width, edits, draw)
+        return Request(division.length, width, edits, draw)
 
     def choose(self, logits: Candidates, history: Sequence[int]) -> int:
         """A shortlist must answer this sampler's `request` for the same history."""

@@ -28,14 +28,14 @@ class SamplingTrial:
             edits[name] = rng.uniform(0.5, 2, _EDITED)
         tokens = gpu.allocate(4 * (rows := 3))
         shortlister = Shortlister(gpu, tokens, rows)
-        for counts in ((1, 40, MOST_LISTED), (40, 1, 3)):  # the second finds what the first left
+        for counts, last in (((1, 40, MOST_LISTED), 0), ((40, 1, 3), np.inf)):  # buffers are used again
             logits = rng.standard_normal((rows, _COLUMNS), np.float32).round(1)  # with ties
             requests = [
                 Request(counts[0], _COLUMNS - 7, None, Draw(0.9, 0.5, 0.7, rng.random())),
                 Request(counts[1], _COLUMNS),
                 Request(counts[2], _COLUMNS, edits, Draw(1, 0, 1.5, rng.random())),
             ]
-            logits[1, -1] = np.inf if counts[1] == 1 else 0
+            logits[1, -1] = last
             shortlister.ask(Rows(gpu.upload(logits), _COLUMNS), _COLUMNS, requests)
             answers, fed = shortlister.answers(), gpu.download(tokens, (rows,), np.int32).tolist()
             for got, token, row, request in zip(answers, fed, logits, requests, strict=True):

@@ -33,7 +33,7 @@ class StepShape(NamedTuple):
         return self.rows <= MOST_GRAPH_ROWS
 
     def padded(self, most_rows: int, *, has_state: bool, has_kept_blocks: bool) -> "StepShape":
-        """One of 62 for each reach, unless it `has_kept_blocks`. Few rows of logits stay few, for room."""
+        """One of 90 for each reach, unless it `has_kept_blocks`. Few rows of logits stay few, for room."""
         rows = min(_rounded(self.rows, _PADDED_ROWS), most_rows)
         kept = min(_rounded(self.kept, (0, FEW_TOKENS, rows)), rows)
         blocks = _padded_blocks(rows, self.block_count, self.block_rows)

@@ -38,7 +38,7 @@ from tests.tiny_models import CASES
 _GIB, _MIB = 1 << 30, 1 << 20
 _BUS = 15.75e9  # PCIe 3.0 x16
 _RAM_PASSES = 3  # a streamed byte is read, written to pinned memory, and read again
-_SKEW = 3.0
+_SKEW = 2.7  # as --hits finds for granite-3.1-1b-a400m, with a quarter of its experts cached
 _TOY = {
     "embedding_length": 128,
     "expert_feed_forward_length": 128,

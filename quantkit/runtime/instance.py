@@ -1,5 +1,6 @@
 """A model that has been checked, and is placed and loaded when it is first needed."""
 
+import gc
 import logging
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
@@ -13,6 +14,7 @@ from quantkit.errors import (
     ArgumentError,
     ContextFullError,
     DeviceError,
+    DeviceMemoryError,
     NumericError,
     UnsupportedError,
 )
@@ -26,7 +28,6 @@ from quantkit.models import architecture_of
 from quantkit.models.config import Config
 from quantkit.models.draft_head import WithHead
 from quantkit.models.pooling import pooled
-from quantkit.reference.types import type_named
 from quantkit.runtime.cache.manager import CacheManager
 from quantkit.runtime.cache.runner import Runner
 from quantkit.runtime.cache.step import CPU_ROWS, GPU_ROWS, pages_for
@@ -42,11 +43,11 @@ from quantkit.runtime.draft_files import (
 )
 from quantkit.runtime.draft_head import HeadRunner
 from quantkit.runtime.images.tokens import ImageToken, outside_images
-from quantkit.runtime.loading import announce, can_offload, check_room, new_device, unfit_gpu
+from quantkit.runtime.loading import announce, can_offload, check_room, new_device, new_plan, unfit_gpu
 from quantkit.runtime.options.drafting import HEAD
 from quantkit.runtime.options.rules import CPU
 from quantkit.runtime.options.settings import Settings
-from quantkit.runtime.placement.caches import CacheSizes
+from quantkit.runtime.placement.caches import CacheSizes, check_cache_types
 from quantkit.runtime.placement.hardware import Memory, gpus_for, host_memory
 from quantkit.runtime.placement.layout import Placement
 from quantkit.runtime.placement.offload import with_offload
@@ -102,7 +103,7 @@ class Instance:
                 f"{file.architecture} does not use, so its output would be wrong. Use a plain "
                 f"{file.architecture} model, or the tool that made this one."
             )
-        self._check_cache_types()
+        check_cache_types(file, self.recording.nodes, settings)
         self.taps: dict[str | tuple[str, int], Callable[[Floats], None]] = {}
         """See `Plan`. Add them before loading."""
         self._least_rows = self.vision.least_rows if self.vision else 0
@@ -139,28 +140,6 @@ class Instance:
         size = self._drafting_bytes(on_gpu=(on_gpu := memory.device != CPU))
         row_bytes = size / (GPU_ROWS if on_gpu else CPU_ROWS) if self._head and not self.draft_model else 0
         return replace(memory, overhead=memory.overhead + size, row_bytes=row_bytes)
-
-    def _check_cache_types(self) -> None:
-        capacity, caches = (
-            self._settings.capacity(1),
-            [node.cache for node in self.recording.nodes if node.cache],
-        )
-        for cache in caches:
-            for flag, name, size in (
-                ("-ctk", capacity.key_type, cache.key_size),
-                ("-ctv", capacity.value_type, cache.value_size),
-            ):
-                if size % (block := type_named(name).block_size):
-                    raise ArgumentError(
-                        f"{flag} {name} needs heads of a multiple of {block} values, and those of "
-                        f"{self.file.path} have {size}. Use f16."
-                    )
-        is_latent = caches and not any(cache.value_size for cache in caches)
-        if is_latent and self._settings.cache_type_v and capacity.value_type != capacity.key_type:
-            raise ArgumentError(
-                f"{self.file.path} keeps keys and values in one latent cache, whose type -ctk sets. "
-                "Give -ctv the same type, or leave it out."
-            )
 
     def placer(
         self, gpus: Iterable[Memory] | None = None, host: Memory | None = None, layers: range | None = None
@@ -229,17 +208,23 @@ class Instance:
         check_room(self.file, layout := placer.place(self.context), placer, self._settings)
         if unfit := unfit_gpu(self.file, layout, placer, self._settings):
             return self.plan_on((gpu for gpu in gpus if gpu.device != unfit), host, layers)
-        if can_offload(self.file, offloaded := self.offloaded(placer, layout), self._settings):
-            layout = offloaded
+        offloaded = self.offloaded(placer, layout)
+        if offloaded is not layout and can_offload(self.file, offloaded, self._settings):
+            try:
+                plan = self._plan_of(offloaded, placer.recording)
+            except DeviceMemoryError as error:  # the system may also limit pinned memory
+                _LOG.warning("The CPU alone computes with the weights in RAM. %s", str(error))
+            else:
+                if offloaded.streamed and placer.is_whole:
+                    self.caches = self.caches.for_steps(offloaded.capacity.rows)
+                return plan, offloaded
+            gc.collect()  # what was loaded holds the card's memory in cycles
+        return self._plan_of(layout, placer.recording), layout
+
+    def _plan_of(self, layout: Placement, part: Recording) -> Plan:
         self._uses_gpu = layout.used != [CPU]
         if self.vision:
             self.vision.settle(layout)
-        plan = self._plan_of(layout, placer.recording)
-        if layout.streamed and placer.is_whole:
-            self.caches = self.caches.for_steps(layout.capacity.rows)
-        return plan, layout
-
-    def _plan_of(self, layout: Placement, part: Recording) -> Plan:
         announce(layout, part, self._settings)
         weights = Weights(self.file)
         mapped, recoded = layout.mapped(weights), recoded_matrices(layout, weights, self._settings)
@@ -253,16 +238,7 @@ class Instance:
             options: dict[str, Any] = {"embed": part.hidden is None, "head": part.has_head}
             head = HeadRunner(self._head, self.ops) if self._head and part is self.recording else None
             options |= {"taps": self.taps, "final": head.see if head else None}
-            if layout.streamed or layout.cached:
-                from quantkit.runtime.offloading import OffloadingPlan
-
-                streamed = {tensor: devices[name] for tensor, name in layout.streamed.items()}
-                offload = list(devices.values()), streamed, layout.cached
-                plan: Plan = OffloadingPlan(
-                    self.architecture, self.ops, ranges, elsewhere, *offload, **options
-                )
-            else:
-                plan = Plan(self.architecture, self.ops, ranges, elsewhere, **options)
+            plan = new_plan(layout, devices)(self.architecture, self.ops, ranges, elsewhere, **options)
             if head:
                 head.load(ranges[-1][0], elsewhere)
             self.head = head

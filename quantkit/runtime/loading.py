@@ -1,7 +1,8 @@
 """Checks that a layout can run on this machine, says what it is, and makes its devices."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 
 import psutil
 
@@ -18,6 +19,7 @@ from quantkit.runtime.options.settings import Settings
 from quantkit.runtime.placement.layout import Placement, Share
 from quantkit.runtime.placement.placer import Placer
 from quantkit.runtime.placement.wording import contents_text, needs_text, size_text
+from quantkit.runtime.plan import Plan
 
 _LOG = logging.getLogger("quantkit")
 
@@ -145,3 +147,13 @@ def new_device(
     if max(threads, batch_threads) > (processors := usable_cpus()):
         _LOG.warning("Only %d processors may be used, so more threads are slower. Use fewer.", processors)
     return CpuDevice(weights, capacity, threads, mapped, batch_threads, recoded)
+
+
+def new_plan(layout: Placement, devices: Mapping[str, Device]) -> Callable[..., Plan]:
+    """Takes a `Plan`'s arguments."""
+    if not (layout.streamed or layout.cached):
+        return Plan
+    from quantkit.runtime.offloading import OffloadingPlan
+
+    streamed = {tensor: devices[name] for tensor, name in layout.streamed.items()}
+    return partial(OffloadingPlan, devices=list(devices.values()), streamed=streamed, cached=layout.cached)

@@ -22,7 +22,7 @@ from quantkit.reference.samples import random_blocks
 from quantkit.reference.types import type_named
 from quantkit.runtime.cache.step import PageTable
 from quantkit.runtime.devices.cpu.device import CpuDevice
-from quantkit.runtime.devices.gpu import crossover, slots
+from quantkit.runtime.devices.gpu import conveyor, crossover, slots
 from quantkit.runtime.devices.gpu.conveyor import Conveyor, Load
 from quantkit.runtime.devices.gpu.host_weights import HostWeights
 from quantkit.runtime.devices.gpu.offload_trials import OffloadTrial
@@ -30,7 +30,7 @@ from quantkit.runtime.engine import Engine
 from quantkit.runtime.offloading import OffloadingPlan
 from quantkit.runtime.options.settings import Settings
 from quantkit.runtime.placement.hardware import gpus_for
-from quantkit.runtime.plan import Run
+from quantkit.runtime.plan import Plan, Run
 from tests.adapters.test_gguf import EVERY_MATRIX, write_adapter
 from tests.gpu import ON_HARDWARE
 from tests.gpu.emulator import emulation_of
@@ -176,15 +176,15 @@ def test_the_cpus_tiles_arrive_as_the_files_rows_would(use_gpu, kind):
     gpu = use_gpu("cuda", None if ON_HARDWARE else 90)
     shape = Shape(kind, 40, 2 * kind.block_size + 37 * (kind.block_size == 1), 3)
     data = random_blocks(kind, 3 * shape.rows, shape.columns, np.random.default_rng(0))
-    backend, conveyor = Choice("cuda", 0).open_gpu(), Conveyor(gpu, shape.tiled_bytes, 2)
+    backend, belt = Choice("cuda", 0).open_gpu(), Conveyor(gpu, shape.tiled_bytes, 2)
     want = gpu.download(backend.matrix(data, shape).data, (3, shape.tiled_bytes // 3), np.uint8)
     mapped = Matrix.of(data, kind, 3)
     for held in (mapped, mapped.repacked(1), mapped.repacked(1, recode=kind.name in RECODED_TYPES)):
         cpu = SimpleNamespace(matrix=lambda name, held=held: held, weight=lambda name: Weight(data, kind))
-        gpu.zero(conveyor.tiles)
-        load = Load(HostWeights(cpu, gpu).matrix("w", 3), [2, 0], conveyor.tiles, want.shape[1])
-        assert list(conveyor.deliver(gpu, [[load]])) == [0]
-        np.testing.assert_array_equal(gpu.download(conveyor.tiles, want.shape, np.uint8)[:2], want[[2, 0]])
+        gpu.zero(belt.tiles)
+        load = Load(HostWeights(cpu, gpu).matrix("w", 3), [2, 0], belt.tiles, want.shape[1])
+        assert list(belt.deliver(gpu, [[load]])) == [0]
+        np.testing.assert_array_equal(gpu.download(belt.tiles, want.shape, np.uint8)[:2], want[[2, 0]])
 
 
 @pytest.mark.parametrize("name", MIXTURES if ON_HARDWARE else ["qwen35moe"])
@@ -238,6 +238,17 @@ def test_a_card_that_fails_the_trials_leaves_the_weights_to_the_cpu(card, mixtur
     assert "The CPU alone computes" in caplog.text
     assert "of F32 experts" in caplog.text
     assert isinstance(loaded(mixture, **CACHED)[0], OffloadingPlan)
+
+
+def test_a_card_without_room_for_the_buffers_still_runs(card, mixture, monkeypatch, caplog):
+    def refuse(gpu, size):
+        raise gpu.out_of_memory("pinned memory", size)
+
+    monkeypatch.setattr(conveyor, "Pinned", refuse)
+    plan, layout = loaded(mixture, **CACHED)
+    assert (type(plan), layout.streamed, layout.cached) == (Plan, {}, {})
+    assert card.devices[0].memory.used < layout.shares["cuda:0"].footprint.total - (64 << 20)
+    assert "The CPU alone computes" in caplog.text
 
 
 def test_the_crossover_is_measured_once(use_gpu, mixture, monkeypatch):

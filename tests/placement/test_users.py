@@ -119,7 +119,7 @@ def test_ling_at_133072_on_an_rtx_2080(ling):
     assert (report["fits"], report["devices"][1]["kv_cache_bytes"]) == (True, 5200 * MIB)
     halved = plan(ling, *LONG, "--ram", "32GiB", "--vram", "8GiB", "-ctk", "q8_0", "-ctv", "q8_0")
     assert halved["kv_cache_bytes"] == 5200 * MIB * 34 // 64
-    assert len(halved["devices"][1]["expert_layers"]) > len(report["devices"][1]["expert_layers"])
+    assert halved["devices"][1]["expert_cache_bytes"] > report["devices"][1]["expert_cache_bytes"] + 2 * GIB
     assert "beyond the 32,768" in run_cli("plan", ling, "-c", 133072, "--ram", "32GiB").stderr
 
 

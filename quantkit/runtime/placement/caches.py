@@ -5,6 +5,8 @@ from copy import copy
 from dataclasses import replace
 
 from quantkit import graph
+from quantkit.errors import ArgumentError
+from quantkit.format import GGUFFile
 from quantkit.reference.types import type_named
 from quantkit.runtime.cache.step import CPU_ROWS, PAGE, pages_for
 from quantkit.runtime.cache.windows import WindowSizes
@@ -29,6 +31,26 @@ def page_bytes(cache: graph.CacheShape, capacity: Capacity) -> int:
 def caches_of(nodes: Iterable[graph.Node]) -> dict[graph.CacheShape, graph.Node]:
     """Each once, with the first node that writes it."""
     return {node.cache: node for node in reversed(list(nodes)) if node.cache}
+
+
+def check_cache_types(file: GGUFFile, nodes: Iterable[graph.Node], settings: Settings) -> None:
+    capacity, caches = settings.capacity(1), [node.cache for node in nodes if node.cache]
+    for cache in caches:
+        for flag, name, size in (
+            ("-ctk", capacity.key_type, cache.key_size),
+            ("-ctv", capacity.value_type, cache.value_size),
+        ):
+            if size % (block := type_named(name).block_size):
+                raise ArgumentError(
+                    f"{flag} {name} needs heads of a multiple of {block} values, and those of "
+                    f"{file.path} have {size}. Use f16."
+                )
+    is_latent = caches and not any(cache.value_size for cache in caches)
+    if is_latent and settings.cache_type_v and capacity.value_type != capacity.key_type:
+        raise ArgumentError(
+            f"{file.path} keeps keys and values in one latent cache, whose type -ctk sets. "
+            "Give -ctv the same type, or leave it out."
+        )
 
 
 class CacheSizes:

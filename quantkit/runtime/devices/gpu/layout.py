@@ -13,7 +13,7 @@ from quantkit.graph.weights import Weights
 from quantkit.kernels.cuda.attention_kernels import Heads
 from quantkit.kernels.gpu.matrix import FEW_TOKENS, GPU_TYPES, TILE_ROWS, Shape
 from quantkit.reference.types import TYPES_BY_NAME
-from quantkit.runtime.cache.step import PAGE
+from quantkit.runtime.cache.step import CPU_ROWS, GPU_ROWS, PAGE
 from quantkit.runtime.devices.cells import holds_cells, page_bytes
 from quantkit.runtime.devices.device import Capacity
 from quantkit.runtime.devices.views import View
@@ -150,7 +150,8 @@ class GpuLayout:
 
     def buffer_rows(self, node: Node, kept_rows: int) -> int:
         """The rows that a node's buffer holds. Room for many logits is large, and taken only if asked for."""
-        sizes = (FEW_TOKENS, _SOME_LOGIT_ROWS) if node in self.kept else ()
+        more = (CPU_ROWS, GPU_ROWS) if self.capacity.rows > GPU_ROWS else ()
+        sizes = (FEW_TOKENS, _SOME_LOGIT_ROWS, *more) if node in self.kept else ()
         return min([self.capacity.rows, *(size for size in sizes if size >= kept_rows)])
 
     def lifetimes(self, is_passed_on: Callable[[Node], bool]) -> Iterator[tuple[int, Node, list[Node]]]:

@@ -16,6 +16,7 @@ _TESTED = (
     "models",
     "architectures",
     "hybrids",
+    "offload",
     "attention",
     "recurrent",
     "routing",

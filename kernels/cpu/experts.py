@@ -178,7 +178,7 @@ def take(
     *,
     routing: Router,
 ) -> None:
-    """In place of `route` and `group`, one job takes the rows of a `graph.offload.Choices`."""
+    """In place of `route` and `group`, one job takes the rows of a `graph.offload.ChosenExperts`."""
     for token in loop(0, tokens[0]):
         for rank in loop(0, routing.used):
             expert = as_index(chosen[token].view(np.int32)[rank])

@@ -14,6 +14,7 @@ import pytest
 from quantkit import graph
 from quantkit.cli import doctor as doctor_command
 from quantkit.errors import DeviceError, Error
+from quantkit.graph.offload import ChosenExperts
 from quantkit.kernels import diagnosis, trials, triton
 from quantkit.kernels.common import isolation
 from quantkit.kernels.cpu import operations
@@ -217,7 +218,8 @@ def test_the_trials_have_every_type_and_every_kind_of_node():
     found = gpu_samples.sample_trials(doctor_command._types(()))
     assert {trial.ggml_type for trial in found if isinstance(trial, MatmulTrial)} == set(GPU_TYPES)
     kinds = {part.kind for trial in found if isinstance(trial, NodeTrial) for part in trial.sketch.walk()}
-    assert set(graph.Node.__subclasses__()) - kinds == {graph.Columns, graph.Input}  # they have no kernel
+    # Two have no kernel, and the last is part of an `OffloadTrial`.
+    assert set(graph.Node.__subclasses__()) - kinds == {graph.Columns, graph.Input, ChosenExperts}
 
 
 @pytest.mark.usefixtures("no_driver")

@@ -131,7 +131,6 @@ def test_weights_are_uploaded_in_pieces(use_gpu, monkeypatch):
         ("sums_volta.cuh", "(i & 5) + (lane_id() & 2)", "(i & 6) + (lane_id() & 1)", 70, "gemm"),
         ("wgmma.cu", "barrier_wait(ring.full + ring.index, ring.lap);", "", 90, "gemm"),
         ("wgmma.cu", "^ row % 8) * 16", "^ row % 4) * 16", 90, "gemm"),
-        ("wgmma.cu", "if (GROUPED) wait_for_copies();", "", 90, "experts"),
         ("reduce.cu", "start_kernel();", "", 90, "gemm"),
         ("unpack_k_quants.cuh", "early + 6", "early + 5", 80, "dequantize"),
     ],

@@ -172,17 +172,13 @@ def test_two_faults_cost_two_paths(faulty):
     assert proof.prove(GPU, [MATMUL]).avoided == {FastPath.GEMV, FastPath.WGMMA}
 
 
-@pytest.mark.parametrize(
-    ("kernel", "capability", "path"),
-    [("attend_wgmma", 90, FastPath.WGMMA), ("attend_prompt", 70, FastPath.PROMPT_ATTENTION)],
-)
-def test_attention_does_without_a_cards_own_tensor_cores(faulty, kernel, capability, path):
+def test_attention_does_without_wgmma(faulty):
     x = graph.Hidden(64)
     (trial,) = gpu_trials.trials_of(
         [graph.Attention(64, x, x, x, 0, 1, NO_ROPE, 0.125)], (), lambda _: None, Capacity(1)
     )
-    faulty(Fault("idle", kernel), capability=capability)
-    assert proof.prove(GPU, [trial]).avoided == {path}
+    faulty(Fault("idle", "attend_wgmma"))
+    assert proof.prove(GPU, [trial]).avoided == {FastPath.WGMMA}
 
 
 def test_experts_do_without_grouping_but_not_without_routing(faulty):

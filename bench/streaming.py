@@ -103,7 +103,7 @@ def _emulated_row(title: str, path: Path, **options: Any) -> list[str]:
 def _emulated(folder: Path) -> None:
     slots.WAVE_BYTES = _TOY_WAVE_BYTES
     path = CASES["qwen3moe"].but(_TOY).write(folder / "toy.gguf", types="Q8_0")
-    cases = {
+    cases: dict[str, dict[str, Any]] = {
         "--cpu-moe": {"cpu_moe": True},
         "--cpu-moe --moe-cache-mib 2": {"cpu_moe": True, "moe_cache_mib": 2},
         "-ngl 2": {"gpu_layers": 2},

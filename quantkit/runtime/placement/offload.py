@@ -82,7 +82,8 @@ class _Room:
     def for_cache(self) -> Placement:
         """Sends whole layers of experts back to RAM, so that their room serves all layers."""
         base, asked = self._base, self._placer.settings.moe_cache_mib
-        (cacheable, movable), host, moved = self._experts(base), base.shares[CPU], {}
+        (cacheable, movable), host = self._experts(base), base.shares[CPU]
+        moved: dict[str, str] = {}
         ram = -host.excess - host.memory.capacity // _RAM_LEFT_SHARE
         whole = sum(map(self._bytes, cacheable.values()))
         for gpu, nodes in cacheable.items():
@@ -97,7 +98,9 @@ class _Room:
             if wanted:
                 self._asked[gpu] = max(min(wanted, room, held), 0)
         return (
-            self._placer.layout(self._pages, CPU_ROWS, base.homes, moved | base.elsewhere) if moved else base
+            self._placer.layout(self._pages, CPU_ROWS, base.homes, {**moved, **base.elsewhere})
+            if moved
+            else base
         )
 
     def with_streaming(self, plain: Placement) -> Placement:
@@ -147,7 +150,8 @@ class _Room:
             places = layout.homes, layout.elsewhere, layout.streamed
             return self._placer.layout(self._pages, layout.capacity.rows, *places, cached)
 
-        least, cached = judged({n.down: LEAST_SLOTS for nodes in cacheable.values() for n in nodes}), {}
+        least = judged({node.down: LEAST_SLOTS for nodes in cacheable.values() for node in nodes})
+        cached: dict[str, int] = {}
         for gpu, nodes in cacheable.items():
             room = self._spare(least, gpu) + cache_bytes(self._placer, least, gpu)
             room -= sum(PAGE_BYTES for node in nodes if self._bytes([node]) >= PAGE_BYTES // 2)

@@ -437,7 +437,8 @@ class Emulation:
     def cuMemcpyDtoDAsync_v2(self, target: int, source: int, size: int, stream: int) -> None:
         _require(abs(target - source) >= size, "the ranges overlap")
         copy = partial(np.copyto, self._view(target, size), self._view(source, size))
-        self._queue(stream, Work(copy, *(self._current().allocations([each]) for each in (source, target))))
+        read, written = (self._current().allocations([each]) for each in (source, target))
+        self._queue(stream, Work(copy, read, written))
         self._settle(stream)
 
     def _view(self, address: int, size: int) -> NDArray[np.uint8]:

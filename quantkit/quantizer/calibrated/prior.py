@@ -85,7 +85,7 @@ def estimated_costs(
     threads: int,
     progress: Callable[[int, int], None],
 ) -> dict[str, Costs]:
-    names, usual, costs = list(options), usual_sensitivities(source.header), {}
+    names, usual, costs = list(options), usual_sensitivities(source.header), dict[str, Costs]()
     with started_workers(threads) as workers:
         for first in range(0, len(names), threads):
             progress(first, len(names))

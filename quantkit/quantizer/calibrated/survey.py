@@ -81,7 +81,7 @@ def _output_errors(sample: Sample, sums: Sums) -> Costs:
     )
     pairs = zip(sample.misses, sample.types, strict=True)
     errors = [max(output_error(misses, moments), 0) + noises.get(own.block_size, 0) for misses, own in pairs]
-    return np.array(errors) / sample.energy
+    return np.array([error / sample.energy for error in errors])
 
 
 def _spaced(chunks: Tokens, most: int) -> Tokens:

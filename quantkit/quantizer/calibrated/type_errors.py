@@ -45,7 +45,7 @@ class Sample:
 
     def errors(self) -> Costs:
         """Of the weights, relative to them."""
-        return np.array([_energy(misses) for misses in self.misses]) / self.energy
+        return np.array([_energy(misses) / self.energy for misses in self.misses])
 
 
 def _energy(values: Floats) -> float:

@@ -125,7 +125,7 @@ def test_a_result_that_is_worse_on_the_held_out_chunks_is_dropped(models, tmp_pa
 
 def test_a_model_without_gradients_is_refused_by_name(tmp_path):
     file = quantkit.open(MIXTURES["glm-dsa"].write(tmp_path / "model.gguf"))
-    with pytest.raises(UnsupportedError, match="no gradient for its .*SparseAttention"):
+    with pytest.raises(UnsupportedError, match=r"no gradient for its .*SparseAttention"):
         distillation.check(Trial(file, SETTINGS, CHUNKS))
 
 

@@ -15,6 +15,7 @@ from quantkit.quantizer.algebra import Workers, started_workers
 from quantkit.quantizer.calibrated.layers import Layer, Trial
 from quantkit.quantizer.calibrated.resume import Records, key_of
 from quantkit.quantizer.gradients import lacking_rules
+from quantkit.quantizer.gradients.matrices import TRANSPOSED
 from quantkit.quantizer.gradients.scratch import mapped_zeros
 from quantkit.quantizer.quantization import ProgressBars
 from quantkit.quantizer.source import gguf_source
@@ -54,7 +55,7 @@ def room(teacher: Trial, student_bytes: int) -> int:
     parameters = sum(rows * columns for rows, columns in shapes.values())
     return (
         student_bytes
-        + transposes * 34 // 32
+        + transposes * TRANSPOSED.block_bytes // TRANSPOSED.block_size
         + states * max(teacher.layer_count + 1, len(teacher.chunks))
         + 40 * parameters  # four arrays, and two snapshots of three
     )

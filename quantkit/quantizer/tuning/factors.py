@@ -19,7 +19,7 @@ def has_floats(ggml_type: GGMLType) -> bool:
 
 
 def scale(data: NDArray[np.uint8], ggml_type: GGMLType, factors: Floats, out: NDArray[np.uint8]) -> None:
-    """`out` is a copy of `data` [rows, row_bytes]. `factors` is [rows, 1], or has one for each block."""
+    """`out` is a copy of `data` [rows, row_bytes]. `factors` is [rows, 1], or one for each plain value."""
     blocks, scaled = data.view(ggml_type.layout), out.view(ggml_type.layout)
     if not ggml_type.is_quantized:
         scaled[:] = _times(blocks, factors)

@@ -24,6 +24,8 @@ from quantkit.quantizer.tuning.factors import has_floats, scale
 from quantkit.quantizer.tuning.targets import Targets
 
 TAPE_BYTES = 2 << 30
+_EVENING = 3
+_LEAST_DIVERGENCE = 1e-9  # in float32, one near zero may come out negative
 
 
 def factor_shapes(model: Layered) -> dict[str, tuple[int, int]]:
@@ -85,11 +87,18 @@ class Student:
         return float(np.concatenate(parts).mean())
 
     def differentiate(self, tokens: Tokens, targets: Targets, gradient: Floats) -> float:
-        """Gives the chunk's summed divergence, and writes its gradient."""
-        gradient[:], divergences = 0, np.zeros(len(tokens))
+        """Gives a weighted sum of the rows' divergences, and writes its gradient.
+
+        The worst rows weigh least, or a few of them would be all that a step sees.
+        """
+        gradient[:], losses = 0, np.zeros(len(tokens))
 
         def loss(chunk: int, rows: slice, logits: Floats) -> Floats:
-            divergences[rows], found = targets[rows].compare(logits)
+            divergences, found = targets[rows].compare(logits)
+            divergences = np.maximum(divergences, _LEAST_DIVERGENCE)
+            weights = 1 / (1 + _EVENING * divergences / divergences.mean())
+            losses[rows] = weights * divergences
+            found *= weights[:, None]
             return found
 
         def see_product(product: Product) -> None:
@@ -102,4 +111,4 @@ class Student:
                 gradient[self.parts[name]] += found * self._weights.read(name).decoded().ravel()
 
         self._network.differentiate(tokens[None], loss, Observer(see_product, see_vector))
-        return float(divergences.sum())
+        return float(losses.sum())

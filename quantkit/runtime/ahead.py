@@ -4,11 +4,14 @@ The tokens of that step are those that the card chose. To the cache they are dra
 word, and takes back any that it does not choose too.
 """
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
+
+import numpy as np
 
 from quantkit.reference.shortlists import Request, Shortlist
-from quantkit.runtime.cache.handover import CardLogits, Handover
+from quantkit.runtime.cache.handover import Candidates, CardLogits, Handover
 from quantkit.runtime.cache.manager import CacheManager
+from quantkit.runtime.devices.device import Floats
 
 
 def has_room_ahead(cache: CacheManager, names: Collection[Hashable], *, may_leave_page: bool) -> bool:
@@ -27,3 +30,12 @@ def shortlists_of(
     if len(ahead) == logits.rows and all(each and (each.length == 1 or each.draw) for each in requests):
         cache.run({name: [0] for name in ahead}, range(len(ahead)), dict.fromkeys(ahead, 1), handover)
     return logits.shortlists(), handover.logits
+
+
+def check_candidates(
+    row: Candidates, cache: CacheManager, name: Hashable, check_logits: Callable[[Floats], None]
+) -> None:
+    """The cache has not seen logits that stayed on a card, so it is told of bad ones."""
+    if not (row.is_finite if isinstance(row, Shortlist) else np.isfinite(row).all()):
+        cache.distrust(name)
+        check_logits(np.full(1, np.nan, np.float32))

@@ -1,6 +1,6 @@
 """A model that computes one sequence, reusing whatever prefix of it is cached."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -9,8 +9,8 @@ import numpy as np
 from quantkit.errors import (
     DeviceMemoryError,
 )
-from quantkit.reference.shortlists import Request, Shortlist
-from quantkit.runtime.ahead import has_room_ahead, shortlists_of
+from quantkit.reference.shortlists import Request
+from quantkit.runtime.ahead import check_candidates, has_room_ahead, shortlists_of
 from quantkit.runtime.cache.handover import Candidates, CardLogits, Handover
 from quantkit.runtime.cache.manager import CacheManager
 from quantkit.runtime.cache.pages import common_length
@@ -129,15 +129,9 @@ class Engine(Instance):
         else:
             rows = card.fetch(slice(0, card.rows))
         for row in rows:
-            self.check_candidates(row, cache, _OWN)
+            check_candidates(row, cache, _OWN, self.check_logits)
         self._ahead = ahead
         return rows
-
-    def check_candidates(self, row: Candidates, cache: CacheManager, name: Hashable) -> None:
-        """For those of that sequence, which the cache may not have seen."""
-        if not (row.is_finite if isinstance(row, Shortlist) else np.isfinite(row).all()):
-            cache.distrust(name)
-            self.check_logits(np.full(1, np.nan, np.float32))
 
     def reserve(self, tokens: list[int], length: int) -> Running | None:
         """See `CacheManager.reserve`. None if another has used the engine since this growing list did."""

@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 from quantkit.errors import Error
 from quantkit.reference.shortlists import Request, Shortlist
-from quantkit.runtime.ahead import has_room_ahead, shortlists_of
+from quantkit.runtime.ahead import check_candidates, has_room_ahead, shortlists_of
 from quantkit.runtime.cache.handover import Candidates, CardLogits, Handover
 from quantkit.runtime.cache.pages import common_length
 from quantkit.runtime.cache.step import PAGE, pages_for
@@ -276,7 +276,7 @@ class Batch:
     def _hand_over(self, job: Job, logits: Candidates) -> None:
         try:
             if not job.is_over:
-                self._engine.check_candidates(logits, self.cache, job)
+                check_candidates(logits, self.cache, job, self._engine.check_logits)
                 if isinstance(logits, Shortlist):
                     job.take_shortlist(logits)
                 else:

@@ -8,7 +8,7 @@ from bench.gpu_timing import Timing, time_graph
 from bench.workers import run_tasks
 from quantkit.kernels.gpu.choices import ATTENTION_CANDIDATES, defaults
 from quantkit.kernels.gpu.launch import Kernel
-from tests.gpu.attention_checks import Bench
+from tests.gpu.attention_checks import Bench, attending
 
 
 def time_attention(run: Run, deadline: float) -> None:
@@ -40,7 +40,7 @@ def _time_each_choice(card: Card, rows: int) -> list[tuple[str, str, Timing]]:
         launches_on, check = bench.prepare(a=rows)
         for choice, changes in ATTENTION_CANDIDATES.items():
             launches = launches_on(gpu.variant(choices=replace(defaults(gpu.architecture), **changes)))
-            kernel = next(each.kernel for each in launches if each.kernel.name.startswith("attend"))
+            kernel = attending(launches)
             if kernel not in tried:
                 tried.add(kernel)
                 found.append((choice, kernel.name, time_graph(gpu, [launches], check, sizes, 0)))

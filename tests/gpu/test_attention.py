@@ -95,7 +95,7 @@ def test_volta_decodes_on_tensor_cores_where_heads_share_a_kv_head(use_gpu):
     gpu = use_gpu("cuda", 70)
     bench = Bench(gpu, QWEN, 64)
     assert bench.check(a=1) == ["store_kv", "attend_prompt", "merge"]
-    assert dict(bench.launches[1].kernel.constants)["warp_queries"] == 8
+    assert dict(bench.kernel.constants)["warp_queries"] == 8
     bench.gpu = gpu.variant(choices=replace(gpu.choices, mma_group=QWEN.group + 1))
     assert bench.check(a=1) == ["store_kv", "attend", "merge"]
 

@@ -49,7 +49,7 @@ def test_deepseek_runs_with_its_experts_left_in_ram(use_gpu, tmp_path):
         .but({"expert_count": 32})
         .write(tmp_path / "m.gguf", types={"*_exps*": "IQ2_S"})
     )
-    needed = total(plan(path, "--vram", "1GiB", "--cpu-moe")["devices"][1]) - 512 * MIB
+    needed = total(plan(path, "--vram", "1GiB", "--cpu-moe", "--no-op-offload")["devices"][1]) - 512 * MIB
     use_gpu(emulated=True, memory=needed * 32 // 31 + MIB)  # a 32nd is left unplanned
     result = run(path)
     assert "Using the CPU: routed experts of layer 1" in result.stderr

@@ -37,7 +37,7 @@ def main(
     threads: int | None,
 ) -> None:
     measurement = Measurement(
-        Texts(texts), Settings(context=size, threads=threads), chunks, "high", progress_bar
+        Texts(texts), Settings(device="cpu", context=size, threads=threads), chunks, "high", progress_bar
     )
     with open_gguf(base) as exact, open_gguf(default) as student:
         tuned = tune(student, measurement.trial(exact), resume_folder(output), progress_bar)

@@ -50,8 +50,9 @@ def test_layers_that_share_a_cache_stay_on_one_host(tmp_path):
 
 
 def test_two_machines_hold_what_neither_does(deepseek):
-    alone = plan(deepseek, "--ram", "160GiB", "--vram", "24GiB", "-c", 32768)
-    both = plan(deepseek, "--host", "160GiB,24GiB", "--host", "64GiB", "-c", 32768)
+    options = "-c", 32768, "--no-op-offload", "--moe-cache-mib", 0  # so that each weight counts once
+    alone = plan(deepseek, "--ram", "160GiB", "--vram", "24GiB", *options)
+    both = plan(deepseek, "--host", "160GiB,24GiB", "--host", "64GiB", *options)
     assert (alone["fits"], both["fits"]) == (False, True)
     devices = both["devices"]
     assert [(each["host"], each["name"]) for each in devices] == [(0, "cpu"), (0, "cuda:0"), (1, "cpu")]

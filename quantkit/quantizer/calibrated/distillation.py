@@ -51,7 +51,7 @@ def room(teacher: Trial, student_bytes: int) -> int:
     transposes = sum(
         teacher.file.tensors[name].size for name in teacher.running() & teacher.file.tensors.keys()
     )
-    states = 4 * teacher.recording(-1).output.width * teacher.chunks.shape[1]
+    states = 4 * teacher.recording(-1).output.width * len(teacher.chunks[0])
     parameters = sum(rows * columns for rows, columns in shapes.values())
     return (
         student_bytes

@@ -39,7 +39,7 @@ def attention(run: Pass, node: graph.Attention, values: Values) -> Derived:
         )
         if not node.v:
             dk[..., : node.value_size] += dv
-        yield node.q, turned(dq * node.scale, -1).reshape(len(q), -1)
+        yield node.q, turned(np.multiply(dq, node.scale, out=dq), -1).reshape(len(q), -1)
         yield node.k, turned(dk, -1).reshape(len(q), -1)
         yield node.v, dv.reshape(len(q), -1)
         yield node.sinks, -(np.exp(sinks - heads.log_sums) * means).sum(axis=0, keepdims=True)

@@ -111,4 +111,4 @@ def _shares(
             found = probabilities * (found * (1 - probabilities) if router.sigmoid else found - means)
         return found
 
-    return own / sums * router.scale, back
+    return (own / sums * router.scale).astype(logits.dtype), back

@@ -16,10 +16,16 @@ _PRIMITIVES = _NUMPY | {
     "constant": np.float32,
     "exp": lambda x: np.exp(np.minimum(x, _LARGEST_EXPONENT)),
 }
+
+
+def _same(gradient: Floats, *_: Floats) -> Floats:
+    return gradient
+
+
 # For each argument, its gradient from that of the result, the result and the arguments.
 _DERIVATIVES: dict[str, Sequence[Callable[..., Any]]] = {
-    "add": [lambda g, *_: g] * 2,
-    "subtract": [lambda g, *_: g, lambda g, *_: -g],
+    "add": [_same, _same],
+    "subtract": [_same, lambda g, *_: -g],
     "multiply": [lambda g, y, a, b: g * b, lambda g, y, a, b: g * a],
     "divide": [lambda g, y, a, b: g / b, lambda g, y, a, b: -g * y / b],
     "negative": [lambda g, *_: -g],
@@ -27,7 +33,7 @@ _DERIVATIVES: dict[str, Sequence[Callable[..., Any]]] = {
     "sqrt": [lambda g, y, x: g / (2 * np.maximum(y, 1e-18))],
     "minimum": [lambda g, y, a, b: g * (a <= b), lambda g, y, a, b: g * (a > b)],
     "maximum": [lambda g, y, a, b: g * (a >= b), lambda g, y, a, b: g * (a < b)],
-    "multiply_add": [lambda g, y, a, b, c: g * b, lambda g, y, a, b, c: g * a, lambda g, *_: g],
+    "multiply_add": [lambda g, y, a, b, c: g * b, lambda g, y, a, b, c: g * a, _same],
     "inverse_rms": [lambda g, y, x, epsilon: x * (g * y * y * (y / -x.shape[-1]))],
     "mean": [lambda g, y, x: np.broadcast_to(g / x.shape[-1], x.shape)],
 }

@@ -49,7 +49,8 @@ class Matrices:
     ) -> None:
         """With `lasting`, transposes are made once, from those weights, and kept in that folder."""
         self.weights, self.workers, self._threads = weights, workers, threads
-        self._in_q8_0, (self._originals, self._folder) = in_q8_0, lasting or (weights, None)
+        self._in_q8_0, self._originals = in_q8_0, lasting[0] if lasting else weights
+        self._folder = lasting[1] if lasting else None
         self._packed: dict[str, Matrix] = {}
         self._transposed: dict[str, Matrix] = {}
 

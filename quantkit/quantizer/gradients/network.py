@@ -99,7 +99,7 @@ class Network:
         for layer in reversed(range(count)):
             self._matrices.release()
             for run, gradient in zip(runs, states[-1], strict=True):
-                tape = tapes.pop((layer, run.chunk), None) or tape_of(layer, run)
+                tape = tapes.pop(key) if (key := (layer, run.chunk)) in tapes else tape_of(layer, run)
                 if (found := tape.back(gradient.copy())) is not None:
                     gradient[:] = found
             progress(4 * count - 3 * layer, 4 * count)

@@ -1,5 +1,6 @@
 """Settings and fixtures for the whole suite. Files that fixtures give are shared: copy before changing."""
 
+import gc
 import os
 import shutil
 import tempfile
@@ -25,6 +26,8 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     """Keep out of the user's cache. A fixture would come too late for code that runs at collection."""
+    if config.args_source == config.ArgsSource.TESTPATHS and not config.option.keyword:
+        config.option.markexpr = config.option.markexpr or "not slow and not exhaustive"
     if name := os.environ.get("QUANTKIT_TEST_CPU"):
         from tests.kernels.modelled import model_cpu
 
@@ -47,6 +50,11 @@ def pytest_configure(config):
     config.add_cleanup(patch.undo)
 
 
+def pytest_collection_finish():
+    """Tracing a kernel sets off full collections, which need not walk the modules and tests each time."""
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def shared_data() -> Path:
     folder = CHECKOUT.parent / "shared" / "data"
@@ -61,6 +69,15 @@ def llama_cpp():
         return find_llama_cpp()
     except LlamaCppMissingError as error:
         pytest.skip(str(error))
+
+
+@pytest.fixture(scope="module")
+def llama_quantize(llama_cpp):
+    """`llama_cpp.quantize` without options, for many IQ recipes in a row."""
+    from tests.libllama_quantizer import lasting_quantizer
+
+    with lasting_quantizer(llama_cpp) as quantize:
+        yield quantize
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -47,22 +48,30 @@ class LlamaCpp:
         return _run([self.prefix / "bin" / program, *args], check)
 
     @cached_property
-    def recipes(self) -> list[str]:
-        """Every name that llama-quantize offers, aliases included."""
+    def recipes(self) -> dict[str, int]:
+        """Every name that llama-quantize offers, aliases included, and its file type."""
         usage = self.run("llama-quantize", "--help", check=False).stdout
-        return re.findall(r"^ *\d+ +or +(\w+) *:", usage, re.MULTILINE)
+        return {name: int(n) for n, name in re.findall(r"^ *(\d+) +or +(\w+) *:", usage, re.MULTILINE)}
 
     def quantize(self, source: Path, target: Path, recipe: str, *options: object) -> Path:
         """Run llama-quantize, measuring an importance matrix first if the recipe cannot do without."""
-        with tempfile.TemporaryDirectory() as folder:
-            if _NEEDS_IMPORTANCE.fullmatch(recipe) and "--imatrix" not in options:
-                text, matrix = Path(folder, "text.txt"), Path(folder, "importance.gguf")
-                text.write_text(_CALIBRATION_TEXT, encoding="utf-8")
-                sizes = ("-c", 64, "-b", 64, "--chunks", 2, "-t", 1)
-                self.run("llama-imatrix", "-m", source, "-f", text, "-o", matrix, "--no-ppl", *sizes)
-                options = ("--imatrix", matrix, *options)
-            self.run("llama-quantize", *options, source, target, recipe)
+        with nullcontext() if "--imatrix" in options else self.importance_for(source, recipe) as matrix:
+            importance = ("--imatrix", matrix) if matrix else ()
+            self.run("llama-quantize", *importance, *options, source, target, recipe)
         return target
+
+    @contextmanager
+    def importance_for(self, source: Path, recipe: str) -> Iterator[Path | None]:
+        """A temporary file from llama-imatrix, or None if the recipe can do without."""
+        if not _NEEDS_IMPORTANCE.fullmatch(recipe):
+            yield None
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            text, matrix = Path(folder, "text.txt"), Path(folder, "importance.gguf")
+            text.write_text(_CALIBRATION_TEXT, encoding="utf-8")
+            sizes = ("-c", 64, "-b", 64, "--chunks", 2, "-t", 1)
+            self.run("llama-imatrix", "-m", source, "-f", text, "-o", matrix, "--no-ppl", *sizes)
+            yield matrix
 
     def logits(
         self,

@@ -37,6 +37,7 @@ def test_wrong_values_are_refused_or_usable(name, tmp_path_factory, monkeypatch)
     check()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and SIGKILL")
 @pytest.mark.parametrize(
     ("scenarios", "every"),

@@ -22,6 +22,7 @@ def test_types_are_those_that_llama_quantize_gives_q4_k_m(llama_cpp, tmp_path):
     assert tensor_types(tmp_path / "ours.gguf") == tensor_types(theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HYBRIDS | WINDOWED)
 def test_other_shapes_have_llama_quantizes_types_too(llama_cpp, tmp_path, name):
     shaped = (HYBRIDS | WINDOWED)[name]

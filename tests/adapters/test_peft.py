@@ -60,6 +60,7 @@ def test_applied_or_else_merged_it_gives_pefts_logits(name, tmp_path):
     assert_pefts(name, logits(out, TOKENS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [name for name in FAMILIES if "fp8" not in name])
 def test_each_familys_file_tells_how_it_was_converted(family, tmp_path):
     targets = ["q_proj", "k_proj", "o_proj", "q_a_proj", "qkv_proj", "query_key_value", "out_proj"]

@@ -38,6 +38,7 @@ def invoke(*arguments):
     return CliRunner().invoke(gpu.main, arguments, catch_exceptions=False)
 
 
+@pytest.mark.slow
 def test_every_part_on_the_emulator(emulator):
     pytest.importorskip("triton")
     result = invoke("--emulate")

@@ -15,6 +15,7 @@ from quantkit.kernels.gpu.matrix import GPU_TYPES, span_values
 from quantkit.reference.types import TYPES_BY_NAME
 from tests.gpu.cells import code_path
 from tests.gpu.compiled import check_compiled, faults_in
+from tests.sampling import sampled
 
 Q8_0 = TYPES_BY_NAME["Q8_0"]
 # One for each kind of instruction that the GEMM multiplies with.
@@ -53,7 +54,14 @@ def compiler():
 
 
 @pytest.mark.usefixtures("compiler")
-@pytest.mark.parametrize(("kernel", "architecture"), dict.fromkeys(case[1:] for case in SAMPLE), ids=str)
+@pytest.mark.parametrize(
+    ("kernel", "architecture"),
+    [
+        sampled(*case, keep=turn % 4 == 0)
+        for turn, case in enumerate(dict.fromkeys(case[1:] for case in SAMPLE))
+    ],
+    ids=str,
+)
 def test_kernel_compiles_well(kernel, architecture):
     check_compiled(kernel, architecture)
 

@@ -107,6 +107,7 @@ def test_the_real_command_with_no_gpu(tmp_path):
     assert 0 < report["cpu"]["free_bytes"] <= report["cpu"]["memory_bytes"]
 
 
+@pytest.mark.slow
 def test_each_gpu_really_runs_the_kernels(emulated):
     with emulated(70, devices=2, memory=32 << 30) as emulation:
         report, text = doctor(), run_cli("doctor").stdout

@@ -38,6 +38,7 @@ ACCESS = """(int* out, const u8* in, int what, i64 at) {
 }"""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("what", "good", "bad", "error", "report"),
     [
@@ -98,6 +99,7 @@ WAITS = """(int* out, int what) {
 }"""
 
 
+@pytest.mark.slow
 @BOTH_ORDERS
 @pytest.mark.parametrize(
     ("what", "report"),

@@ -128,6 +128,7 @@ def test_the_target_of_a_bulk_copy_is_nan_until_the_phase_ends(prepare, reverse)
     np.testing.assert_array_equal(got, [values * np.nan, values])
 
 
+@pytest.mark.slow
 @each_of(BARRIER_MISTAKES)
 def test_mistakes_with_barriers_are_reported(prepare, mistake, report):
     gpu, kernel = prepare(BARRIERS, dynamic_shared=256, capability=90)
@@ -224,6 +225,7 @@ def test_a_pipeline_of_wgmma_multiplies_matrices_laid_out_as_in_cute(prepare, re
         np.testing.assert_array_equal(run(gpu, *arguments, 0), want)
 
 
+@pytest.mark.slow
 @each_of(PRODUCT_MISTAKES)
 def test_mistakes_in_a_pipeline_of_wgmma_are_reported(prepare, mistake, report):
     gpu, arguments, _ = product(prepare, 2, 128)

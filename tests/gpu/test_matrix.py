@@ -17,6 +17,7 @@ from quantkit.reference.samples import random_blocks
 from quantkit.reference.types import PLAIN_TYPES, type_named
 from tests.kernels.checks import CHECKS
 from tests.kernels.harness import gpu_backend
+from tests.sampling import only, sampled
 
 BACKENDS = ["cuda", "triton"]
 # Between them: with and without an offset, one scale and two, short blocks and long, and each plain type.
@@ -28,19 +29,28 @@ def check(name, operation, ggml_type):
         one(gpu_backend(name), ggml_type)
 
 
-@pytest.mark.parametrize("ggml_type", GPU_TYPES, ids=lambda ggml_type: ggml_type.name)
-@pytest.mark.parametrize("name", BACKENDS)
-def test_each_type(use_gpu, name, ggml_type):
+def cells():
     """Dequantizing proves the type's unpack function. The other operations are templates, and take turns."""
-    turn = GPU_TYPES.index(ggml_type)
-    use_gpu(name, reverse=bool(turn % 3))
-    for operation in ["dequantize", list(CHECKS)[1 + turn % 4]]:
-        check(name, operation, ggml_type)
+    for name, (turn, ggml_type) in product(BACKENDS, enumerate(GPU_TYPES)):
+        for operation in ["dequantize", list(CHECKS)[1 + turn % 4]]:
+            keep = operation == "dequantize" or name == BACKENDS[turn // 4 % 2]
+            yield sampled(name, operation, ggml_type, keep=keep, id=f"{name}-{ggml_type.name}-{operation}")
+
+
+@pytest.mark.parametrize(("name", "operation", "ggml_type"), list(cells()))
+def test_each_type(use_gpu, name, operation, ggml_type):
+    use_gpu(name, reverse=bool(GPU_TYPES.index(ggml_type) % 3))
+    check(name, operation, ggml_type)
 
 
 @pytest.mark.parametrize(
     ("capability", "type_name"),
-    [*product([61, 70, 75, 90], EVERY_SHAPE_OF_GROUP), (70, "F8_E4M3"), (75, "F8_E4M3")],
+    [
+        sampled(*case, keep=number % 2 == 0)
+        for number, case in enumerate(
+            [*product([61, 70, 75, 90], EVERY_SHAPE_OF_GROUP), (70, "F8_E4M3"), (75, "F8_E4M3")]
+        )
+    ],
 )
 def test_each_cuda_gemm(use_gpu, capability, type_name):
     use_gpu("cuda", capability, reverse=len(type_name) % 2 == 0)
@@ -48,7 +58,7 @@ def test_each_cuda_gemm(use_gpu, capability, type_name):
         check("cuda", operation, type_named(type_name))
 
 
-@pytest.mark.parametrize("type_name", ["Q4_1", "Q5_1", "Q4_K", "Q5_K", "IQ1_S", "F16"])
+@pytest.mark.parametrize("type_name", only(["Q4_K", "F16"], ["Q4_1", "Q5_1", "Q4_K", "Q5_K", "IQ1_S", "F16"]))
 @pytest.mark.parametrize(("name", "capability"), [("cuda", 70), ("triton", None)])
 def test_1e5_on_both_sides_of_each_change_of_kernel(use_gpu, name, capability, type_name):
     use_gpu(name, capability)
@@ -63,7 +73,7 @@ def test_1e5_on_both_sides_of_each_change_of_kernel(use_gpu, name, capability, t
         ).all()
 
 
-@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("name", only(["cuda"], BACKENDS))
 def test_more_pairs_than_a_grid_has_rows(use_gpu, name):
     use_gpu(name)
     backend, q8_0, rng = gpu_backend(name), type_named("Q8_0"), np.random.default_rng(1)
@@ -119,6 +129,7 @@ def test_weights_are_uploaded_in_pieces(use_gpu, monkeypatch):
         check("cuda", operation, type_named("MXFP4"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "right", "wrong", "capability", "operation"),
     [

@@ -12,6 +12,7 @@ from quantkit.runtime.devices.gpu.device import GpuDevice
 from tests.gpu.test_architectures import FLOAT_MODEL_NMSE
 from tests.kernels.harness import nmse
 from tests.mixture_runs import decisive_tokens, plan_of
+from tests.sampling import only
 from tests.sparse_checks import CASES, assert_as_reference, steps_through
 from tests.tiny_mixtures import SHORT
 
@@ -28,7 +29,7 @@ def test_kernels_match_the_reference(use_gpu, name):
     )
 
 
-@pytest.mark.parametrize("name", ["deepseek4", "qwen4exp", "glm5-next"])
+@pytest.mark.parametrize("name", only(["qwen4exp"], ["deepseek4", "qwen4exp", "glm5-next"]))
 def test_a_prompt_and_then_two_sequences_decoding(use_gpu, tmp_path, name):
     """The last layer is on another device, to which a shared choice must travel."""
     use_gpu("cuda", 90)

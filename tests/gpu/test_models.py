@@ -24,6 +24,7 @@ from tests.gpu.emulator import emulation_of
 from tests.kernels.harness import nmse
 from tests.llama_cpp import CHECKOUT
 from tests.runtime.common import F16_CACHE_ERROR, INT8_MODEL_NMSE, some_tokens
+from tests.sampling import sampled
 from tests.tiny_models import write_llama
 
 SMALL = {"width": 64, "ffn": 96, "heads": 4, "kv_heads": 2, "key_length": 32, "vocab": 300}
@@ -58,7 +59,13 @@ def assert_close(got, want):
     np.testing.assert_allclose(got, want, rtol=0, atol=F16_CACHE_ERROR)
 
 
-@pytest.mark.parametrize(("name", "capability"), [*(("cuda", c) for c in (61, 70, 75, 80)), ("triton", None)])
+@pytest.mark.parametrize(
+    ("name", "capability"),
+    [
+        *(sampled("cuda", c, keep=c in (70, 80)) for c in (61, 70, 75, 80)),
+        sampled("triton", None, keep=False),
+    ],
+)
 def test_a_model_of_mixed_types(use_gpu, tmp_path, name, capability):
     use_gpu(name, capability)
     path = write_llama(tmp_path / "m.gguf", **SMALL | {"width": 256}, types=MIXED, tied_output=True)
@@ -97,6 +104,7 @@ def test_a_float_model(use_gpu, small, name):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

@@ -190,6 +190,7 @@ def test_experts_do_without_grouping_but_not_without_routing(faulty):
         proof.prove(GPU, [trial])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "file", "right", "wrong", "name"),
     [
@@ -209,6 +210,7 @@ def test_a_miscompiled_recurrent_kernel_is_found(faulty, tmp_path, kind, file, r
         proof.prove(GPU, [sample_of(kind)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sight", "file", "right", "wrong"),
     [
@@ -271,6 +273,7 @@ def test_a_sound_second_card_takes_over(faulty, model, caplog):
     assert emulation.launches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("effect", "finding"),
     [("trap", "failed with CUDA_ERROR_ILLEGAL_ADDRESS"), ("hang", "hung"), ("crash", "crashed (SIGSEGV)")],

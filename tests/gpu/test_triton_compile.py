@@ -13,6 +13,7 @@ from quantkit.kernels.gpu.matrix import GPU_TYPES
 from quantkit.kernels.triton import catalog
 from quantkit.kernels.triton.kernel import TritonKernel
 from quantkit.reference.types import TYPES_BY_NAME
+from tests.sampling import sampled
 
 pytest.importorskip("triton")
 
@@ -37,11 +38,16 @@ def sample():
     yield from zip([catalog.TOTAL, *map(catalog.stage, catalog.KIND_BYTES)], CAPABILITIES[2:], strict=True)
 
 
-@pytest.mark.parametrize(("kernel", "capability"), list(sample()), ids=str)
+@pytest.mark.parametrize(
+    ("kernel", "capability"),
+    [sampled(*case, keep=turn % 5 == 0) for turn, case in enumerate(sample())],
+    ids=str,
+)
 def test_compiles_to_the_expected_instructions(kernel, capability):
     check_compiled(kernel, capability)
 
 
+@pytest.mark.slow
 def test_the_checks_notice_faults():
     kernel = catalog.gemm(Q4_K, 32)
     compiled = kernel.compile(86)

@@ -78,6 +78,7 @@ def product(ggml_type):
     return matmul.matmul, kinds, {"ggml_type": ggml_type, "tiled": True}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", FOREIGN.values(), ids=FOREIGN)
 def test_other_cpus_compile(target):
     attend = [FLOATS, FLOATS, OCTETS, OCTETS, NUMBERS, NUMBERS, TABLE, TABLE, NUMBERS, *[NUMBER] * 3, "<f4*"]
@@ -97,6 +98,7 @@ def test_other_cpus_compile(target):
         assert b"the_kernel" in kernel.compile(target, "the_kernel", kinds, constants)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ggml_type", QUANTIZED_TYPES, ids=lambda ggml_type: ggml_type.name)
 def test_arm_multiplies_every_type_with_its_dot_product(ggml_type):
     kernel, kinds, constants = product(ggml_type)

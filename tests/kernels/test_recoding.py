@@ -18,10 +18,11 @@ from quantkit.runtime.options.settings import Settings
 from quantkit.runtime.placement.recoding import recoded_matrices
 from tests.commands import run_cli
 from tests.placement.common import plan, refusal, total
+from tests.sampling import only
 from tests.tiny_models import CASES
 
 
-@pytest.mark.parametrize("name", RECODED_TYPES)
+@pytest.mark.parametrize("name", only(["IQ2_S"], RECODED_TYPES))
 def test_recoded_matrices_hold_the_same_weights(name, monkeypatch):
     """A stack of two, with ragged tiles, that is recoded in several pieces."""
     monkeypatch.setattr("quantkit.kernels.cpu.matrix._REPACK_BYTES", 1000)
@@ -35,7 +36,7 @@ def test_recoded_matrices_hold_the_same_weights(name, monkeypatch):
     np.testing.assert_array_equal(rows[:, :1024], decode(data[70:], ggml_type))
 
 
-@pytest.mark.parametrize("name", ["IQ1_M", "IQ2_S", "IQ3_S"])
+@pytest.mark.parametrize("name", only(["IQ2_S"], ["IQ1_M", "IQ2_S", "IQ3_S"]))
 def test_products_keep_their_bits(name):
     ggml_type, rng = type_named(name), np.random.default_rng(1)
     mapped = Matrix.of(random_blocks(ggml_type, 70, 1280, rng, deviation=3), ggml_type)

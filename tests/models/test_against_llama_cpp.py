@@ -26,7 +26,7 @@ BACKENDS = ("reference", "cpu")
 MODELS = {**CASES, "deepseek2": CASES["deepseek2"].but({"attention.key_length_mla": 256 + 32})}
 # More of a head turns, so that YaRN in one gated layer stands clear of quantization.
 MODELS["qwen35"] = CASES["qwen35"].but({"rope.dimension_count": 48, "rope.dimension_sections": [8, 8, 8, 0]})
-# IQ2_M takes llama-quantize seconds, and tests the kernels for types more than the architecture.
+# IQ2_M is slower to make, and tests the kernels for types more than the architecture.
 RECIPES = {name: "Q4_K_M" if name in (*HYBRIDS, "granite") else "IQ2_M" for name in MODELS}
 WITH_ROPE = [name for name, case in MODELS.items() if case.keys.get("rope.scaling.finetuned", True)]
 
@@ -55,7 +55,7 @@ def ask_llama_cpp(llama_cpp, path, count, *, is_quantized=False, **options):
 
 
 @pytest.fixture(scope="module")
-def oracle(llama_cpp, tmp_path_factory):
+def oracle(llama_cpp, llama_quantize, tmp_path_factory):
     folder = tmp_path_factory.mktemp("architectures")
 
     @cache
@@ -63,7 +63,7 @@ def oracle(llama_cpp, tmp_path_factory):
         path = folder / f"{name}-{recipe}.gguf"
         if recipe == "F32":
             return ask_llama_cpp(llama_cpp, MODELS[name].write(path), 80)  # past YaRN's original context
-        llama_cpp.quantize(make(name, "F32").path, path, RECIPES[name])
+        llama_quantize(make(name, "F32").path, path, RECIPES[name])
         return ask_llama_cpp(llama_cpp, path, 40, is_quantized=True)
 
     return make

@@ -57,6 +57,7 @@ def test_deepseek_runs_with_its_experts_left_in_ram(use_gpu, tmp_path):
     assert result.stdout == run(path, "--backend", "reference").stdout
 
 
+@pytest.mark.slow
 def test_a_full_gpu_gives_every_rows_logits(use_gpu, tmp_path):
     path = write_llama(
         tmp_path / "m.gguf",
@@ -89,6 +90,7 @@ def test_an_expert_of_an_unknown_type_is_named_before_loading(tmp_path, monkeypa
         assert "156" in line
 
 
+@pytest.mark.slow
 def test_two_v100s_take_the_layers_and_the_cpu_the_experts(use_gpu, tmp_path, r1):
     report = plan(r1, "--ram", "256GiB", "--vram", "16GiB,16GiB", "--cpu-moe")
     cpu, first, second = report["devices"]

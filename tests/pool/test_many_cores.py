@@ -61,6 +61,7 @@ def test_a_stage_of_one_job_costs_no_barrier(pretend, monkeypatch):
     assert {phase for phase, _ in pool.touched} == {0, 42, 82}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nodes", [[[3]], [[5, 4], [3]]], ids=str)
 def test_threads_that_are_absent_or_taken_off_their_cores(pretend, monkeypatch, nodes):
     pretend(nodes)

@@ -15,6 +15,7 @@ from quantkit.quantizer import quantize
 from quantkit.reference.codebooks import grid
 from quantkit.reference.decode import decode
 from quantkit.reference.types import type_named
+from tests.sampling import only
 
 every_type = pytest.mark.parametrize("name", lattices.ENCODERS)
 
@@ -60,7 +61,8 @@ def test_the_nearest_point_is_found(cpu, name):
     assert (errors[np.arange(len(found)), found] <= errors.min(axis=1) * (1 + 16 / 500)).all()
 
 
-@every_type
+# ggml takes seconds to build the tables of the other types.
+@pytest.mark.parametrize("name", only(["IQ2_XXS", "IQ3_XXS", "IQ3_S"], lattices.ENCODERS))
 @pytest.mark.parametrize("sigma", [0, 1, 3], ids=["even", "uneven", "outliers"])
 def test_the_error_is_below_ggmls(llama_cpp, name, sigma):
     values, importance, ggml_type = weights(), uneven(sigma), type_named(name)
@@ -114,6 +116,7 @@ def test_zero_importance_does_no_harm(name):
     assert np.abs(partial).max() < 2 * np.abs(values).max()
 
 
+@pytest.mark.slow
 def test_every_cpu_gives_about_the_same_error(cpu, monkeypatch):
     name, values, importance = "IQ2_XXS", weights(), uneven(1)
     masked = restored(values, name, importance)

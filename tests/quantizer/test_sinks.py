@@ -47,6 +47,7 @@ def first_states(path, layers, taps=None, replaced=None):
         return plan.run(first_step(FIRST_TOKENS))
 
 
+@pytest.mark.slow
 def test_the_weights_alone_reveal_a_real_models_massive_activations(smollm):
     seen = {}
     names = "blk.11.ffn_down.weight", "blk.12.attn_v.weight", "blk.12.ffn_up.weight"
@@ -58,6 +59,7 @@ def test_the_weights_alone_reveal_a_real_models_massive_activations(smollm):
         assert energies.argmax() in np.argsort(-found[name][0])[:2], name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["Q4_K_M", "IQ4_XS"])
 def test_a_real_models_first_tokens_move_far_less_than_with_plain_rounding(recipe, smollm, tmp_path):
     quantize(source := smollm("F16"), out := tmp_path / "out.gguf", "--type", recipe)

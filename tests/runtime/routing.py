@@ -32,9 +32,12 @@ def decisive_tokens(path, count, margin=0.1, seed=0, **options):
 
     tokens = []
     with mock.patch.object(reference_device, "route", watched), mock.patch.object(Weights, "read", expanded):
-        for candidate in rng.integers(engine.architecture.vocabulary, size=50 * count).tolist():
+        candidates = rng.integers(engine.architecture.vocabulary, size=50 * count).tolist()
+        for candidate in candidates:
             ties.clear()
             engine.next_logits([*tokens, candidate])
+            if not ties:  # the model has no router
+                return candidates[:count]
             tokens += [] if any(ties) else [candidate]
             if len(tokens) == count:
                 return tokens

@@ -70,6 +70,7 @@ def test_random_edits_drafts_and_interrupts_of_one_user(tiny, hybrid, snapshots)
             tokens += [*draft[: rng.randint(0, len(draft))], rng.randrange(512)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_windowed", [False, True])
 def test_an_interrupt_at_any_line_leaves_no_state_half_written(hybrid, is_windowed):
     (engine, _), start = engine_with(hybrid, 256, ctx_checkpoints=2), some_tokens(130)

@@ -1,13 +1,16 @@
 """The llama architecture against llama.cpp, and the CPU against the NumPy interpreter."""
 
 import logging
+from itertools import product
 
 import numpy as np
 import pytest
 
 import quantkit
+from tests.cpus import CPUS, mark_for
 from tests.kernels.harness import nmse
 from tests.runtime.common import F16_CACHE_ERROR, INT8_MODEL_NMSE, some_tokens
+from tests.sampling import only, sampled
 from tests.tiny_models import write_llama
 
 YARN = {"llama.rope.scaling.type": "yarn", "llama.rope.scaling.original_context_length": 64}
@@ -70,9 +73,16 @@ ODD_SHAPES = {
 }
 
 
-@pytest.mark.parametrize("options", ODD_SHAPES.values(), ids=ODD_SHAPES)
-def test_cpu_matches_numpy(cpu, tmp_path, options):
-    path, tokens = write_llama(tmp_path / "model.gguf", **options), some_tokens(270, vocabulary=301)
+@pytest.mark.parametrize(
+    ("cpu", "shape"),
+    [
+        sampled(cpu, shape, keep=cpu == "native" or shape == "nothing-divides", rest=mark_for(cpu))
+        for cpu, shape in product(CPUS, ODD_SHAPES)
+    ],
+    indirect=["cpu"],
+)
+def test_cpu_matches_numpy(cpu, tmp_path, shape):
+    path, tokens = write_llama(tmp_path / "model.gguf", **ODD_SHAPES[shape]), some_tokens(270, vocabulary=301)
     got, want = (quantkit.load(path, backend=name).logits(tokens) for name in ("cpu", "reference"))
     np.testing.assert_allclose(got, want, rtol=0, atol=F16_CACHE_ERROR)
 
@@ -83,6 +93,9 @@ def test_a_context_long_enough_for_spans_to_share_a_softmax(tmp_path):
     np.testing.assert_allclose(got, want, rtol=0, atol=F16_CACHE_ERROR)
 
 
+@pytest.mark.parametrize(
+    "cpu", [sampled(cpu, keep=cpu == "native", rest=mark_for(cpu)) for cpu in CPUS], indirect=True
+)
 def test_types_can_differ_within_a_layer(cpu, mixed):
     got, want = (quantkit.load(mixed, backend=name).logits(some_tokens(40)) for name in ("cpu", "reference"))
     assert nmse(got, want) < INT8_MODEL_NMSE
@@ -95,11 +108,14 @@ def test_a_model_larger_than_memory_runs_from_its_file(mixed, monkeypatch, caplo
     assert "read from the file as they are used" in caplog.text
 
 
-def test_every_llama_quantize_recipe_runs(llama_cpp, tiny_recipe):
-    tokens = some_tokens(24)
+@pytest.mark.parametrize("lattices", only([False], [False, True]), ids=["others", "IQ1-to-IQ3"])
+def test_every_llama_quantize_recipe_runs(llama_cpp, llama_quantize, tmp_path, lattices):
+    source, tokens = write_llama(tmp_path / "source.gguf"), some_tokens(24)
     assert len(llama_cpp.recipes) > 30
     for recipe in llama_cpp.recipes:
-        path = tiny_recipe(recipe)
+        if recipe.startswith(("IQ1", "IQ2", "IQ3")) != lattices:
+            continue
+        path = llama_quantize(source, tmp_path / f"{recipe}.gguf", recipe)
         got, exact = (quantkit.load(path, backend=name).logits(tokens) for name in ("cpu", "reference"))
         assert nmse(got, exact) < INT8_MODEL_NMSE, recipe
         # llama.cpp rounds activations more coarsely, 256 at a time for K and IQ types.

@@ -18,11 +18,13 @@ def test_the_readme_command_answers_paris(smollm):
     assert "Paris" in result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["F16", "Q4_0", "Q4_K_M"])
 def test_other_types_answer_paris(smollm, recipe):
     assert "Paris" in "".join(quantkit.load(smollm(recipe)).chat(ask(QUESTION), temperature=0, max_tokens=20))
 
 
+@pytest.mark.slow
 def test_top_tokens_agree_with_llama_cpp(smollm, llama_cpp):
     """`bench.agreement` does this over 2,000 tokens, which takes minutes without a native llama.cpp."""
     model = quantkit.load(smollm("F16"))

@@ -23,10 +23,11 @@ from quantkit.kernels.cuda.arrays import GpuBackend
 from quantkit.kernels.gpu.gpu import Gpu, Workspace
 from quantkit.kernels.gpu.launch import Buffer, Kernel, Launch, Rows, blocks_for
 from quantkit.kernels.gpu.matrix import Input, Matrix, Shape
+from quantkit.kernels.harness import gpu_backend
 from quantkit.reference.decode import decode
 from quantkit.reference.samples import random_blocks
 from quantkit.reference.types import GGMLType, type_named
-from tests.kernels.harness import gpu_backend, nmse
+from tests.kernels.harness import nmse
 
 GEMM_TYPE = "Q4_K"
 

@@ -13,15 +13,15 @@ from unittest.mock import patch
 
 import numpy as np
 
+from quantkit.kernels.checks import CHECKS
 from quantkit.kernels.common.recoded_types import RECODED_TYPES
 from quantkit.kernels.cpu.compiler.jit import Kernel
 from quantkit.kernels.cpu.compiler.target import current_target
 from quantkit.kernels.cpu.matrix import Matrix
 from quantkit.kernels.cpu.operations import multiply
+from quantkit.kernels.harness import cpu_backend
 from quantkit.reference.samples import random_blocks
 from quantkit.reference.types import GGMLType, type_named
-from tests.kernels.checks import CHECKS
-from tests.kernels.harness import cpu_backend
 
 _PATHS = {"sdot": "NEON dot product", "i8mm": "NEON i8mm", "portable": "portable"}
 

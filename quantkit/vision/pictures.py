@@ -27,7 +27,7 @@ def read_picture(source: object, name: str, *, paths: bool = False) -> Image.Ima
         source = _from_data_url(source, name)
     elif paths and (isinstance(source, os.PathLike) or (isinstance(source, str) and "://" not in source)):
         name = os.fspath(source)
-        source = _from_file(Path(os.path.expanduser(name)))
+        source = picture_bytes(name)
     if not isinstance(source, bytes | bytearray | memoryview | Image.Image):
         forms = "a file's path, its bytes or a Pillow image" if paths else "data:image/png;base64,..."
         raise ArgumentError(f"{name} does not hold an image, and no address is fetched. Give it as {forms}")
@@ -60,9 +60,9 @@ def _from_data_url(url: str, name: str) -> bytes:
         raise ArgumentError(f"{name} is not valid base64. Give data:image/png;base64,...") from error
 
 
-def _from_file(path: Path) -> bytes:
+def picture_bytes(path: str | Path) -> bytes:
     try:
-        with path.open("rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             return file.read(MAX_BYTES + 1)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error

@@ -13,6 +13,7 @@ from quantkit.kernels.cuda.source import CudaKernel
 from quantkit.kernels.gpu.gpu import Gpu, Workspace
 from quantkit.kernels.gpu.launch import Buffer, Launch, Rows
 from quantkit.kernels.gpu.matrix import Norm
+from quantkit.kernels.harness import Array
 from quantkit.reference.decode import decode
 from quantkit.reference.kv_cache import CacheFormat, nearest_q4_0
 from quantkit.reference.operations import hadamard, nearest_q8_0
@@ -21,7 +22,6 @@ from quantkit.runtime.cache.step import PageTable, pages_for
 from quantkit.runtime.devices.device import Capacity
 from quantkit.runtime.devices.gpu.step import StepBuffer
 from quantkit.runtime.devices.views import View
-from tests.kernels.harness import Array
 
 MAGNITUDE, EPSILON = 1.1, 1e-3
 # Halves have 11 bits. A q8_0 code that lies on a tie may round the other way, which moves a value by 1 / 127.

@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
+from quantkit.kernels.checks import CHECKS
 from quantkit.kernels.cuda import catalog as cuda_catalog
 from quantkit.kernels.cuda.recurrent import recurrent_kernels
 from quantkit.kernels.cuda.source import CudaKernel
 from quantkit.kernels.gpu.launch import Kernel
+from quantkit.kernels.harness import gpu_backend
 from quantkit.kernels.triton import catalog as triton_catalog
 from quantkit.kernels.triton.kernel import TritonKernel
 from quantkit.reference.types import type_named
 from tests.gpu.cards import card
 from tests.gpu.compiled import check_compiled
 from tests.gpu.recurrent_checks import RECURRENT_CHECKS
-from tests.kernels.checks import CHECKS
-from tests.kernels.harness import gpu_backend
 
 CAPABILITIES = {"cuda": cuda_catalog.CAPABILITIES, "triton": cuda_catalog.CAPABILITIES[3:]}
 

@@ -8,15 +8,15 @@ import pytest
 
 import quantkit
 from quantkit.kernels.backends import Choice
+from quantkit.kernels.checks import CHECKS
 from quantkit.kernels.cuda.source import SOURCES
 from quantkit.kernels.gpu.gpu import Workspace
 from quantkit.kernels.gpu.launch import Rows
 from quantkit.kernels.gpu.matrix import GPU_TYPES, Input, Matrix, Shape
+from quantkit.kernels.harness import gpu_backend
 from quantkit.reference.decode import decode
 from quantkit.reference.samples import random_blocks
 from quantkit.reference.types import PLAIN_TYPES, type_named
-from tests.kernels.checks import CHECKS
-from tests.kernels.harness import gpu_backend
 from tests.sampling import only, sampled
 
 BACKENDS = ["cuda", "triton"]

@@ -8,11 +8,11 @@ from quantkit.kernels.cuda import gemm, products
 from quantkit.kernels.gpu.gpu import Workspace
 from quantkit.kernels.gpu.launch import Rows
 from quantkit.kernels.gpu.matrix import GPU_TYPES, Gate, Input, Norm, Shape
+from quantkit.kernels.harness import gpu_backend
 from quantkit.reference.decode import decode
 from quantkit.reference.samples import random_blocks
 from quantkit.reference.types import type_named
 from tests.gpu import ON_HARDWARE
-from tests.kernels.harness import gpu_backend
 
 UNTOUCHED = -7
 WGMMA_TYPES = [ggml_type.name for ggml_type in GPU_TYPES if gemm.has_wgmma(ggml_type, 90)]

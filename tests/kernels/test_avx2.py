@@ -11,13 +11,14 @@ from quantkit.kernels.cpu.compiler.target import current_target
 from quantkit.kernels.cpu.matrix import Matrix
 from quantkit.kernels.cpu.operations import multiply
 from quantkit.kernels.cpu.parallel.program import run_once
+from quantkit.kernels.harness import Rounding
 from quantkit.reference.decode import decode
 from quantkit.reference.samples import random_blocks
 from quantkit.reference.types import type_named
 from quantkit.runtime.devices.cpu.device import CpuDevice
 from quantkit.runtime.devices.device import Capacity
 from tests.cpus import require_cpu
-from tests.kernels.harness import INT8_NMSE, Rounding, nmse
+from tests.kernels.harness import INT8_NMSE, nmse
 from tests.runtime.test_cpu_nodes import LooseWeights, runner, step_of
 
 IQ4_XS = type_named("IQ4_XS")

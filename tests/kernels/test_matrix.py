@@ -4,10 +4,10 @@ from itertools import product
 
 import pytest
 
+from quantkit.kernels.checks import CHECKS
+from quantkit.kernels.harness import cpu_backend, reference_backend
 from quantkit.reference.types import ALL_TYPES
 from tests.cpus import mark_for, require_cpu
-from tests.kernels.checks import CHECKS
-from tests.kernels.harness import cpu_backend, reference_backend
 from tests.sampling import sampled
 
 BACKENDS = {

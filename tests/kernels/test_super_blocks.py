@@ -12,13 +12,14 @@ from quantkit.kernels.cpu.compiler.target import current_target
 from quantkit.kernels.cpu.matrix import Matrix
 from quantkit.kernels.cpu.operations import multiply
 from quantkit.kernels.cpu.unpack import CODINGS
+from quantkit.kernels.harness import AMX_BY_256, Rounding
 from quantkit.reference.decode import decode
 from quantkit.reference.samples import random_blocks
 from quantkit.reference.types import ALL_TYPES, type_named
 from quantkit.runtime.devices.cpu.device import CpuDevice
 from quantkit.runtime.devices.cpu.workspace import Workspace
 from quantkit.runtime.devices.device import Capacity
-from tests.kernels.harness import AMX_BY_256, INT8_NMSE, Rounding, nmse
+from tests.kernels.harness import INT8_NMSE, nmse
 from tests.kernels.modelled import model_cpu
 from tests.runtime.test_cpu_nodes import (
     LooseWeights,

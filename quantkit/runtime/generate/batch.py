@@ -40,10 +40,12 @@ class Counts:
 class Batch:
     """For one thread. It takes over the engine's cache."""
 
-    def __init__(self, engine: Engine, slots: int, rows: int | None = None) -> None:
+    def __init__(
+        self, engine: Engine, slots: int, rows: int | None = None, *, one_user: bool = False
+    ) -> None:
         self._engine, self._slots, most_rows = engine, slots, engine.loaded_plan().rows
         self._rows = min(max(rows or most_rows, engine.vision.least_rows if engine.vision else 0), most_rows)
-        self.cache = engine.new_cache()
+        self.cache = engine.new_cache(one_user=one_user)
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
         """The oldest first."""
@@ -71,6 +73,14 @@ class Batch:
         self.cache.begin(self, None, [], 0, 0)
         self.cache.run({self: [0] * rows}, range(rows))
         self.cache.end(self)
+
+    def abandon(self) -> None:
+        """Ends every job, even after Ctrl-C within a step. What they computed is kept where it can be."""
+        self.cache.recover()
+        for job in (*self.running, *self.waiting):
+            if job in self.cache:
+                self.cache.end(job)
+        self.running, self.waiting, self._ahead = [], deque(), None
 
     def step(self) -> list[Job]:
         """Give the jobs that took part."""
@@ -114,7 +124,8 @@ class Batch:
             self._turn_out(self.running[-1])
             self.counts.preempted += 1
         while self.waiting and self._has_room_for(self.waiting[0]):
-            self._admit(self.waiting.popleft())
+            self._admit(self.waiting[0])
+            self.waiting.popleft()  # only now, so that `abandon` always finds the job
         return self._spans()
 
     def _turn_out(self, job: Job) -> None:

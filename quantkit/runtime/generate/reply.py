@@ -16,6 +16,20 @@ from quantkit.runtime.generate.turns import Turns
 from quantkit.text.tokenizer import Tokenizer
 
 
+def work_line(
+    prompt: int, reused: int, chosen: int, times: tuple[float, float, float], stream: Stream | None
+) -> str:
+    """`times` are when the prompt was begun, and when the first and the last token were chosen."""
+    (start, first, last), fresh = times, prompt - reused
+    reading = f"prompt: {fresh:,} tokens, {fresh / (first - start):,.0f}/s"
+    cached = f", {reused:,} more from the cache" if reused else ""
+    speed = f", {(chosen - 1) / (last - first):,.1f}/s" if last > first else ""
+    drafts = ""
+    if stream and stream.drafted:
+        drafts = f"; {stream.accepted:,} of {stream.drafted:,} drafted tokens were right"
+    return f"{reading}{cached}; reply: {chosen:,} tokens{speed}{drafts}"
+
+
 class Reply:
     """Iterate for the text, in pieces of whole characters. Nothing is computed before that."""
 
@@ -77,15 +91,8 @@ class Generation:
         """A line for people to read, on the work so far."""
         if len(self._times) < 2:
             return ""
-        start, first, last = self._times[0], self._times[1], self._times[-1]
-        fresh, chosen = self._prompt_length - self._reused, len(self._times) - 1
-        prompt = f"prompt: {fresh:,} tokens, {fresh / (first - start):,.0f}/s"
-        cached = f", {self._reused:,} more from the cache" if self._reused else ""
-        speed = f", {(chosen - 1) / (last - first):,.1f}/s" if last > first else ""
-        drafts = ""
-        if (stream := self._stream) and stream.drafted:
-            drafts = f"; {stream.accepted:,} of {stream.drafted:,} drafted tokens were right"
-        return f"{prompt}{cached}; reply: {chosen:,} tokens{speed}{drafts}"
+        times = self._times[0], self._times[1], self._times[-1]
+        return work_line(self._prompt_length, self._reused, len(self._times) - 1, times, self._stream)
 
     def _generate(self, tokenizer: Tokenizer, max_tokens: int | None, continuing: bool) -> Iterator[str]:
         engine, tokens, decoder = self._engine, self._tokens, tokenizer.stream_decoder(continuing)

@@ -27,7 +27,7 @@ def each_notice_once() -> AbstractContextManager[None]:
 
 @contextmanager
 def _only(is_wanted: Callable[[logging.LogRecord], bool]) -> Iterator[None]:
-    _LOG.addFilter(is_wanted)
+    _LOG.filters.insert(0, is_wanted)  # or an outer `each_notice_once` would count what is held back
     try:
         yield
     finally:

@@ -8,6 +8,7 @@ from decimal import Decimal
 from pathlib import Path
 
 from quantkit.checks import AUTO
+from quantkit.errors import StorageError
 from quantkit.quantizer.mix import MIXED
 from quantkit.quantizer.recipes import find_recipe
 from quantkit.quantizer.selection import Selection
@@ -68,7 +69,10 @@ def output_paths(
 ) -> list[Path]:
     """In a folder, which for one file is written with a slash at its end, they are named for the source."""
     path = Path("model.gguf" if output is None else output).expanduser()
-    if os.path.isdir(path) and (len(goals) > 1 or str(output).endswith(("/", os.sep))):
+    has_slash = str(output).endswith(("/", os.sep))
+    if has_slash and not os.path.isdir(path):
+        raise StorageError(f"Cannot write into {path}: there is no such folder. Create it.")
+    if has_slash or (len(goals) > 1 and os.path.isdir(path)):
         return [path / f"{_name_of(source)}-{goal.label}.gguf" for goal in goals]
     return labelled(path, goals, ".gguf")
 

@@ -56,6 +56,8 @@ class Job:
                 with self._progress_bar("Preparing") as advance:
                     source = self._origin.open(advance, planner.check)
                 header = self._cleanup.enter_context(source.header)
+                for task in planner.tasks:
+                    task.ledger.add_source(source)
             tasks = planner.check(header, source.files if source else ())
             for number, task in enumerate(tasks, 1):
                 if len(tasks) > 1:
@@ -68,8 +70,9 @@ class Job:
                     model = self._finish(task, self._rehearse(task, header, source))
                 models.append(model)
                 show(model)
-        for task in tasks * (not self._request.dry_run):
-            task.ledger.close()
+        if not self._request.dry_run:
+            for task in tasks:
+                task.ledger.close()
         return models
 
     def _rehearse(self, task: Task, header: GGUFFile, source: Source | None) -> Result:
@@ -98,7 +101,7 @@ class Job:
         if task.save_mix:
             Mix({c.tensor.name: c.ggml_type for c in result.choices if c.is_matrix}).write(task.save_mix)
         if not self._request.dry_run and task.goal is not self._request.goals[-1]:
-            task.ledger.note_written(task.inputs, [file.path for file in result.files])
+            task.ledger.note_written([file.path for file in result.files])
         return reported(result, self._request.dry_run, is_mix=task.goal.selection.recipe is MIXED)
 
     def _with_types(self, task: Task, source: Source) -> Quantization:
@@ -120,10 +123,10 @@ class Job:
                     targets.costs = targets.sizing.measure(source, trial, measurement.compensates, advance)
         if not task.goal.fits_machine:
             return targets.meet(task.goal, quantization)
-        size = targets.fitting_size(quantization, task.ledger.size(task.inputs))
+        size = targets.fitting_size(quantization, task.ledger.size())
         _LOG.info("The largest size that fits is %s bytes (%s).", f"{size:,}", readable_size(size))
         if not self._request.dry_run:
-            task.ledger.note_size(task.inputs, size)
+            task.ledger.note_size(size)
         return targets.of_size(size, quantization)
 
     def _runnable(self, source: Source) -> GGUFFile:

@@ -66,7 +66,7 @@ class Planner:
                 goal,
                 Quantization(replace(goal.selection, mix=types), output),
                 saved,
-                Ledger(output.path, (tool(), goal.label, options)),
+                Ledger(output.path, (tool(), goal.label, options), inputs),
                 inputs,
             )
             for goal, output, saved in zip(
@@ -135,7 +135,7 @@ class Planner:
         """Each model is made as it would be alone, but one with no use for importance goes without."""
         request, goal = self._request, task.goal
         quantization = replace(task.quantization, importance=self._importance)
-        if not request.dry_run and (written := task.ledger.written(task.inputs)):
+        if not request.dry_run and (written := task.ledger.written()):
             return replace(task, written=written)
         if not self._importance and (request.asks_for_calibration or _needs_importance(task, header)):
             self._trial = self._trial or self.measurement.outline(header)

@@ -4,7 +4,6 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, TypeAlias
 
 from quantkit.checks import AUTO, CHUNK_SIZE, EFFORTS, MAX_CONTEXT, MAX_THREADS, bytes_of, check_number
@@ -56,7 +55,7 @@ class Request:
         if self.output is None and not self.dry_run:
             raise ArgumentError("Missing option '-o' / '--output'.")
         paths = [self.output, self.mix, self.save_mix, self.imatrix]
-        for path in [self.source, *(one for one in paths if one is not None), *_listed(self.calibration)]:
+        for path in [self.source, *(one for one in paths if one is not None), *self.texts]:
             if not isinstance(path, str | os.PathLike):
                 raise ArgumentError(f"{path!r:.60} is not a path. Give a string or a Path.")
         for name, number, least, most in (
@@ -111,7 +110,7 @@ class Request:
             raise ArgumentError("Without --target-size auto, -c is --chunk-size by another name. Drop one.")
         running = {} if self.fits_machine else {"ctx_size": self.context}
         devices = {"device": self.device, "backend": self.backend}
-        named = {key: value for key, value in devices.items() if value != AUTO and not self.fits_machine}
+        named = {key: value for key, value in devices.items() if value != AUTO and not self._fits_this_one}
         flags = _given(chunks=self.chunks, chunk_size=self.chunk_size, **running, **named)
         flags += ["--no-compensation"] * (self.no_compensation and self.imatrix is None)
         if flags and not self.may_calibrate:
@@ -144,12 +143,17 @@ class Request:
         return any(goal.fits_machine for goal in self.goals)
 
     @property
+    def _fits_this_one(self) -> bool:
+        """Then the device is also the one to fit. For another machine, it is only where calibration runs."""
+        return self.fits_machine and self.ram is None and self.vram is None
+
+    @property
     def level(self) -> str:
         return str(self.effort or EFFORTS[0 if self.no_compensation else 1]).lower()
 
     @property
-    def texts(self) -> list[str | Path]:
-        return [AUTO if _is_auto(one) else Path(one).expanduser() for one in _listed(self.calibration)]
+    def texts(self) -> list[AnyPath]:
+        return _listed(self.calibration)
 
     @property
     def asks_for_calibration(self) -> bool:
@@ -177,15 +181,12 @@ class Request:
     @property
     def machine(self) -> dict[str, Any]:
         """The arguments of `Settings` that `--target-size auto` plans with."""
-        names = ("device", "backend", "context", "cache_type_k", "cache_type_v", "gpu_layers")
+        names = ["context", "cache_type_k", "cache_type_v", "gpu_layers"]
+        names += ["device", "backend"] * self._fits_this_one
         return {name: getattr(self, name) for name in names} | {
             "ram": None if self.ram is None else bytes_of(self.ram),
             "vram": None if self.vram is None else list(map(bytes_of, _items(self.vram))),
         }
-
-
-def _is_auto(source: object) -> bool:
-    return isinstance(source, str) and source.lower() == AUTO
 
 
 def _listed(given: Any) -> list[Any]:

@@ -9,7 +9,7 @@ from quantkit.format.sidecars import models_among
 _BEST_FIRST = ("f16", "fp16", "bf16", "f32", "fp32", "q8_0")
 _NOT_THE_NAME = re.compile(
     r"(?<![a-z0-9])(?:mmproj|model|gguf|ud|i1|imatrix|\d{5}-of-\d{5}|[it]?q\d\w*|b?fp?16|fp?32|(?:mx|nv)fp4\w*"
-    r"|\d+(?:\.\d+)?(?:bpw|[kmgt]i?b)|auto)"  # what `quantize` calls its targets
+    r"|\d+(?:\.\d+)?(?:bpw|[kmgt]i?b)|auto|f8_e4m3)"  # the other labels of `quantize`
     r"(?![a-z0-9])"
 )
 

@@ -1,12 +1,14 @@
 """The backward pass, against finite differences in float64. QUANTKIT_TEST_ALL=1 takes every architecture."""
 
 import os
+import shutil
 from collections import defaultdict
 
 import numpy as np
 import pytest
 
 import quantkit
+from quantkit.errors import StorageError
 from quantkit.graph.weights import Weight, Weights
 from quantkit.quantizer.algebra import ALONE, started_workers
 from quantkit.quantizer.calibrated.layers import Trial
@@ -15,6 +17,7 @@ from quantkit.quantizer.gradients.matrices import Matrices
 from quantkit.quantizer.gradients.network import Network
 from quantkit.quantizer.gradients.passes import Observer, Pass
 from quantkit.quantizer.gradients.rules import Tape
+from quantkit.quantizer.gradients.scratch import mapped_zeros
 from quantkit.reference.operations import softmax
 from quantkit.reference.types import type_named
 from quantkit.runtime.cache.step import OneSequence
@@ -118,6 +121,13 @@ def test_int8_gradients_are_near_the_exact_ones_whatever_the_threads_and_tapes(t
     got = gradients_of(trial, tmp_path, trial.matrices)
     assert 0 < nmse(got, gradients_of(trial, tmp_path)) < 1e-2
     np.testing.assert_array_equal(gradients_of(trial, tmp_path, trial.matrices, 2, 1 << 30), got)
+
+
+def test_a_full_disk_is_found_also_for_a_new_folder(tmp_path, monkeypatch):
+    real = shutil.disk_usage
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: real(path)._replace(free=100))
+    with pytest.raises(StorageError, match="No space left"):
+        mapped_zeros(tmp_path / "new", [1000], np.uint8)
 
 
 def test_sampled_gradients_predict_the_divergence_that_an_error_causes(tmp_path):

@@ -70,7 +70,6 @@ def test_a_chunk_is_the_same_however_it_is_written(model, entries, monkeypatch):
     next(entries.glob("*.npz")).unlink()
     monkeypatch.setattr(writer, "_CACHE_BYTES", 1)  # one at a time
     np.testing.assert_array_equal(chunks(model, 2, threads=2), whole[:2])
-    assert Texts(["auto"]).unwritten(model, Settings(), SIZE, 5) == 3 * SIZE
     np.testing.assert_array_equal(chunks(model, 5), whole)
 
 

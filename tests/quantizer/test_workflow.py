@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import logging
 import re
 import shutil
 from dataclasses import fields
@@ -12,12 +13,21 @@ import pytest
 import quantkit
 from quantkit.cli import cli
 from quantkit.format import open_gguf
+from quantkit.format.output import Output
+from quantkit.notices import each_notice_once, no_notices
 from quantkit.quantizer.calibrated import forecast, survey
+from quantkit.quantizer.calibrated.measurement import Measurement
 from quantkit.quantizer.quantization import Quantization
+from quantkit.quantizer.recipes import RECIPES
+from quantkit.quantizer.selection import Selection
+from quantkit.quantizer.texts import Texts
 from quantkit.quantizing.request import Request
+from quantkit.runtime.options.settings import Settings
 from quantkit.runtime.placement.hardware import Memory
+from quantkit.sources.projector_names import projectors_for
 from tests.commands import run_cli
 from tests.convert.checkpoints import write_checkpoint
+from tests.images.checkpoints import write_seeing
 from tests.quantizer.commands import quantize, refusal
 from tests.quantizer.test_quantize_command import importance_for
 from tests.tiny_models import write_llama
@@ -82,6 +92,15 @@ def test_what_needs_importance_gets_the_models_own_text(llama, out):
     assert [key for key in provenance(again) if "imatrix" not in key] == ["tool", "recipe"]
 
 
+def test_a_notice_that_was_held_back_is_still_given_once(caplog):
+    with each_notice_once():
+        with no_notices():
+            logging.getLogger("quantkit").warning("Mind this.")
+        for _ in range(2):
+            logging.getLogger("quantkit").warning("Mind this.")
+    assert caplog.messages == ["Mind this."]
+
+
 def test_texts_are_mixed_and_python_writes_what_the_command_does(llama, out, tmp_path):
     (text := tmp_path / "mine.txt").write_text("The river rose again. " * 20, encoding="utf-8")
     result = quantize(llama, out, "--calibration", "auto", "--calibration", text, "--effort", "LOW", *LITTLE)
@@ -139,8 +158,49 @@ def test_several_files_share_the_measuring_and_survive_an_interruption(llama, ou
         assert out.read_bytes() == (folder / f"tiny-{label}.gguf").read_bytes()
 
 
+@pytest.mark.parametrize("change", ["nothing", "options", "text", "card", "removal"])
+def test_a_finished_file_is_kept_only_if_it_would_be_the_same(change, out, tmp_path, monkeypatch):
+    write_checkpoint(folder := tmp_path / "model")
+    (text := tmp_path / "mine.txt").write_text("The river rose again. " * 20, encoding="utf-8")
+    (extra := folder / "generation_config.json").write_text("{}", encoding="utf-8")
+    options, real = (
+        ["--type", "Q8_0,F16", "--calibration", text, "--effort", "low", *LITTLE],
+        Quantization.run,
+    )
+
+    def run(self, *args, **more):
+        if self.output.path.name == "out-F16.gguf":
+            raise KeyboardInterrupt
+        if change == "text":  # it has been read by now
+            text.write_text("Another text. " * 20, encoding="utf-8")
+        return real(self, *args, **more)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Quantization, "run", run)
+        assert run_cli("quantize", folder, "-o", out, *options).stdout.count("Wrote ") == 1
+    if change == "card":
+        (folder / "README.md").write_text("---\nlicense: mit\n---\n", encoding="utf-8")
+    if change == "removal":
+        extra.unlink()
+    log = quantize(folder, out, *options, *["--pure"] * (change == "options")).stdout
+    assert ("Kept " in log) == (change == "nothing")
+
+
+def test_several_files_share_one_projector_which_has_the_licence(out, tmp_path):
+    folder = write_seeing(tmp_path / "Seeing", "gemma3")
+    (folder / "README.md").write_text("---\nlicense: mit\n---\n", encoding="utf-8")
+    quantize(folder, out.parent, "--type", "F16,Q8_0")
+    assert names(out.parent) == ["Seeing-F16.gguf", "Seeing-Q8_0.gguf", projector := "mmproj-Seeing.gguf"]
+    assert {open_gguf(path).metadata["general.license"] for path in out.parent.iterdir()} == {"mit"}
+    for label in {*RECIPES, "821.5MB", "1GiB", "3.5bpw", "auto"} - {"COPY"}:
+        model = f"Seeing-{label}.gguf"
+        assert projectors_for(model, [model, "other.gguf", projector]) == [projector], label
+
+
 def test_every_file_is_checked_before_any_is_begun(llama, out, monkeypatch):
     assert "cannot be made that small" in refusal(llama, out, "--target-size", "500K,1K", *LITTLE)
+    for recipes in ("Q8_0", "Q8_0,F16"):
+        assert "no such folder" in run_cli("quantize", llama, "-o", f"{out}/", "--type", recipes).stderr
     source = shutil.copy(llama, out.with_name("out-F16.gguf"))
     assert "being read" in refusal(source, out, "--type", "Q8_0,F16")
     usage = shutil.disk_usage(out.parent)._replace(free=llama.stat().st_size + 1000)
@@ -177,6 +237,20 @@ def test_auto_is_the_largest_size_that_plan_finds_room_for(llama, out):
     assert Request(llama, out, target_size="AUTO", context=32768).tokens_in_chunk == 512
 
 
+def test_auto_fits_the_gpu_that_is_described_wherever_calibration_runs(llama, out):
+    def on_gpu(path, vram):
+        machine = ("-c", 64, "-ngl", "all", "--ram", "1G", "--vram", vram)
+        return machine, json.loads(run_cli("plan", path, *machine, "--json").stdout)
+
+    gpu = next(one for one in on_gpu(llama, "8G")[1]["devices"] if one["name"] == "cuda:0")
+    needed = sum(gpu[f"{part}_bytes"] for part in ("weight", "kv_cache", "state", "work"))
+    machine, report = on_gpu(llama, vram := 8 * 10**9 - gpu["capacity_bytes"] + needed - 300_000)
+    quantize(llama, out, "--target-size", "auto", "--effort", "low", *LITTLE, *machine)
+    assert (report["fits"], on_gpu(out, vram)[1]["fits"], on_gpu(out, vram - 50_000)[1]["fits"]) == (0, 1, 0)
+    with_ram = quantize(llama, out, "--target-size", "auto", *LITTLE, *machine[:2], *machine[4:])
+    assert "full precision" in with_ram.stderr
+
+
 def test_auto_keeps_its_size_after_an_interruption_though_free_memory_drifts(llama, out, monkeypatch):
     report = json.loads(run_cli("plan", llama, "-c", 64, "--ram", "1G", "--json").stdout)["devices"][0]
     free = [report["weight_bytes"] + report["kv_cache_bytes"] + report["work_bytes"] - 300_000]
@@ -194,7 +268,10 @@ def test_high_effort_keeps_the_types_and_is_refused_before_any_work(llama, out):
     options = ("--type", "Q4_0", "--chunk-size", 16, "--backend", "reference")
     assert "at least 4 chunks" in refusal(llama, out, *options, "--effort", "high", "--chunks", 2)
     assert not (out.parent.parent / "cache").exists()
-    quantize(llama, usual := out.with_name("usual.gguf"), *options, "--effort", "medium", "--chunks", 8)
+    usual = out.with_name("usual.gguf")
+    (tuning := out.with_name("usual.gguf.resume") / "tuning").mkdir(parents=True)
+    (tuning / "untuned.gguf").write_bytes(b"What a killed run left.")
+    quantize(llama, usual, *options, "--effort", "medium", "--chunks", 8)
     log = quantize(llama, out, *options, "--effort", "high", "--chunks", 8).stderr
     old, new = (open_gguf(path).tensors for path in (usual, out))
     assert [one.type for one in old.values()] == [one.type for one in new.values()]
@@ -219,6 +296,33 @@ def test_the_estimate_follows_the_work_and_the_machine(llama, out, monkeypatch):
     both = estimate("--chunks", 8, "--type", "Q4_K_M,Q6_K,F16", "--effort", "high")
     assert (both["writing text"], both["tuning"] > 0) == (one["writing text"], True)
     assert both["compensating"] == pytest.approx(2 * one["compensating"], abs=2)
+
+
+def test_the_estimate_counts_what_is_kept_and_the_temporary_files(tmp_path, monkeypatch):
+    def sizes(model, chooses=False):
+        """Of memory, disk and cache."""
+        measurement = Measurement(
+            Texts(["auto"]), Settings(backend="reference", context=256), 8, "medium", None
+        )
+        trial, plan = (
+            measurement.outline(file := open_gguf(model)),
+            Quantization(q8_0, Output(tmp_path / "q")),
+        )
+        planned = plan.lay_out(file)
+        disk = planned.size + measurement.scratch_bytes(trial, planned, plan.output.path)
+        line = forecast.forecast(measurement, trial, [planned.choices], chooses, disk)
+        return list(map(int, re.findall(r"\d+", line)))
+
+    monkeypatch.setattr(forecast, "readable_size", str)
+    q8_0 = Selection(RECIPES["Q8_0"])
+    deep = write_llama(tmp_path / "deep.gguf", layers=24, width=64, ffn=256, types="F16", context_length=256)
+    (_, disk, cache), states = sizes(deep), 25 * 256 * 64 * 4
+    assert cache == pytest.approx(deep.stat().st_size * 17 / 32, rel=0.05)
+    assert (sizes(deep, chooses=True)[2] - cache, disk > 4 * states) == (8 * states, True)
+    monkeypatch.setattr(forecast, "at_once", lambda *_: (1, 0))
+    memory = sizes(deep)[0]
+    monkeypatch.setattr(forecast, "MOST_KEPT", 0)
+    assert memory - sizes(deep)[0] == 8 * 256 * 512 * 4  # the heads together are the widest input
 
 
 def test_plan_sizes_a_checkpoint_in_a_recipe_that_needs_importance(out, tmp_path):

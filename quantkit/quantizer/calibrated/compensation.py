@@ -37,7 +37,7 @@ from quantkit.runtime.devices.device import Floats
 
 _LOG = logging.getLogger("quantkit")
 _PILOT_ROWS = 16
-_MOST_KEPT = 1 << 28
+MOST_KEPT = 1 << 28
 """Values of a writer's input. More are computed twice."""
 _ERRORS, _UNREACHED = "errors of ", "unreached"
 
@@ -151,7 +151,7 @@ class _LayerWork:
         """A writer runs before it is rounded and after. What leads up to it need run only once."""
         tokens = self._rounded[..., 0].size
         x = writer.x if isinstance(writer, Matmul) else None
-        if x and x.inputs and not isinstance(x, Columns) and tokens * x.width <= _MOST_KEPT:
+        if x and x.inputs and not isinstance(x, Columns) and tokens * x.width <= MOST_KEPT:
             self._layer.remember(x, self._rounded)
 
     def _run_exact(self, writers: list[Node]) -> dict[Node | None, Floats]:

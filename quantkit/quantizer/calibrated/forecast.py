@@ -8,12 +8,16 @@ from quantkit import graph
 from quantkit.format.report import readable_size
 from quantkit.graph.weights import Weights
 from quantkit.quantizer.algebra import started_workers
+from quantkit.quantizer.calibrated.compensation import MOST_KEPT
 from quantkit.quantizer.calibrated.layers import Q8_0, Trial
 from quantkit.quantizer.calibrated.measurement import Measurement
 from quantkit.quantizer.calibrated.rates import Rates, Untimed
+from quantkit.quantizer.calibrated.scores import traced_chunks
 from quantkit.quantizer.calibrated.survey import GRADIENT_SEQUENCES, GRADIENT_TOKENS, MOMENT_TOKENS
+from quantkit.quantizer.gradients import lacking_rules, states_bytes
 from quantkit.quantizer.selection import Choice
-from quantkit.quantizer.texts.writer import at_once
+from quantkit.quantizer.texts.writer import WORTH_A_COPY, at_once
+from quantkit.quantizer.tuning.student import TAPE_BYTES
 from quantkit.reference.types import GGMLType
 from quantkit.runtime.cache.step import CPU_ROWS
 
@@ -25,9 +29,7 @@ _BASE_BYTES = 250 << 20
 _BESIDE_PRODUCTS = 1.5
 """Attention, norms and copies make a layer take so many times as long as its products."""
 _GRADIENT_PASSES = 4
-_GRADIENT_TOKENS = 1024
 _TUNING_PASSES = 2
-_TAPE_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,18 @@ def _inputs(trial: Trial) -> Iterator[_Input]:
     for x, nodes in readers.items():
         rows, is_written_back = sum(node.width for node in nodes), nodes[0].addend is not None
         yield _Input(recording.stages[nodes[0]], x.width, rows, is_written_back=is_written_back)
+
+
+def _surveyed(trial: Trial) -> int:
+    return trial.chunks[:GRADIENT_SEQUENCES, :GRADIENT_TOKENS].size
+
+
+def _cache_bytes(trial: Trial, writes: bool, chooses: bool) -> int:
+    """Of the Q8_0 copy that writes the text, and of the backward pass's temporary file."""
+    tensors = trial.file.tensors.values()
+    copy = int(_Q8_BYTES * sum(tensor.size for tensor in tensors))
+    is_copied = writes and copy < WORTH_A_COPY * sum(tensor.nbytes for tensor in tensors)
+    return copy * is_copied + states_bytes(trial, _surveyed(trial)) * (chooses and not lacking_rules(trial))
 
 
 class _Forecast:
@@ -107,7 +121,7 @@ class _Forecast:
 
     def choosing(self) -> tuple[float, float]:
         tokens = min(self._tokens, MOMENT_TOKENS)
-        traced = self._trial.chunks[:GRADIENT_SEQUENCES, :GRADIENT_TOKENS].size
+        traced = _surveyed(self._trial)
         seconds = 3 * self._loading + self._pass(self._blocks, tokens)
         seconds += _GRADIENT_PASSES * self._pass(self._all, traced)
         seconds += 3 * traced * self._vocabulary * self._rates.exponential
@@ -132,14 +146,15 @@ class _Forecast:
     def compensating(self, choices: Sequence[Choice]) -> tuple[float, float]:
         tokens, rates = self._tokens, self._rates
         seconds = 2 * self._loading + 3 * self._pass(self._blocks, tokens) + self._moments(tokens)
-        seconds += 2 * self._loading + 5 * self._pass(self._all, min(tokens, _GRADIENT_TOKENS))
+        seconds += 2 * self._loading + 5 * self._pass(self._all, traced_chunks(self._trial).size)
         for one in self._all:
             feedback = one.values * one.columns
             correction = 4 * feedback + 2 * tokens * one.used * one.rows * one.columns
             seconds += one.members * self._inverse(one)
             seconds += (feedback + correction * one.is_written_back) * rates.algebra
         moments = max(min(one.members, self._trial.threads) * one.columns**2 for one in self._all)
-        samples = max(one.used * one.columns * one.is_written_back * (one.members > 1) for one in self._all)
+        kept = [one for one in self._all if one.members > 1 or tokens * one.columns <= MOST_KEPT]
+        samples = max((one.used * one.columns for one in kept if one.is_written_back), default=0)
         memory = self._layer_bytes + 4 * (4 * moments + tokens * (4 * self._width + samples))
         return seconds + self.encoding(choices, with_feedback=True), memory
 
@@ -148,7 +163,7 @@ class _Forecast:
         seconds = (1 + _TUNING_PASSES) * self._pass(self._all, self._tokens) + 3 * self._loading
         seconds += (8 * self._tokens * self._vocabulary + steps * self._values / 8) * self._rates.exponential
         tapes = 8 * size * sum(one.used * (one.rows + one.columns) for one in self._blocks)
-        return seconds, 2 * self._layer_bytes + min(tapes, _TAPE_BYTES) + 8 * size * self._vocabulary
+        return seconds, 2 * self._layer_bytes + min(tapes, TAPE_BYTES) + 8 * size * self._vocabulary
 
 
 def forecast(
@@ -175,7 +190,9 @@ def forecast(
     memory = _BASE_BYTES + max(size for own in steps.values() for _, size in own)
     parts = ", ".join(f"{name} {_duration(seconds)}" for name, seconds in times.items())
     time = f"{_duration(sum(times.values()))} ({parts})" if is_timed else "under a minute"
-    return f"Estimate: {time}, {readable_size(int(memory))} of memory and {readable_size(disk)} of disk."
+    cache = _cache_bytes(trial, "writing text" in steps, chooses)
+    room = f"{readable_size(disk)} of disk" + f", and {readable_size(cache)} more in the cache" * bool(cache)
+    return f"Estimate: {time}, {readable_size(int(memory))} of memory and {room}."
 
 
 def _duration(seconds: float) -> str:

@@ -15,7 +15,7 @@ from quantkit.errors import NumericError, UnsupportedError
 from quantkit.format import GGUFFile, Tensor, open_gguf
 from quantkit.format.output import Output
 from quantkit.format.room import require_room
-from quantkit.quantizer.calibrated import distillation
+from quantkit.quantizer.calibrated import distillation, scores
 from quantkit.quantizer.calibrated.compensation import Compensation
 from quantkit.quantizer.calibrated.layers import Trial
 from quantkit.quantizer.calibrated.openings import openings_of
@@ -83,7 +83,8 @@ class Measurement:
         if not self.compensates:
             return 0
         snapshots = 16 * trial.chunks.size * trial.engine.architecture.width  # the old and the new
-        needed = planned.size + snapshots
+        gradients, states = scores.disk_bytes(trial)  # the states go before anything else is written
+        needed = gradients + max(planned.size + snapshots, states - planned.size)
         if self.tunes:
             needed += planned.size + distillation.room(trial, planned.size)
         with suppress(OSError):  # they will be used or removed
@@ -120,13 +121,14 @@ class Measurement:
         cleanup: ExitStack,
     ) -> dict[str, Finished]:
         """All tensors. Their errors stay those from before."""
-        folder = resume_folder(quantization.output.path)
+        folder = resume_folder(quantization.output.path) / _TUNING
+        folder.mkdir(parents=True, exist_ok=True)
         untuned = replace(quantization, output=Output(folder / "untuned.gguf"))
         cleanup.callback(untuned.output.path.unlink, missing_ok=True)
         with self._progress_bar("Quantizing") as advance:
             errors = untuned.run(source, self.settings.threads, advance, finished).errors
         student = cleanup.enter_context(open_gguf(untuned.output.path))
-        tuned = distillation.tune(student, teacher, folder / _TUNING, self._progress_bar)
+        tuned = distillation.tune(student, teacher, folder, self._progress_bar)
         return {name: Finished(partial(_bytes_of, one), errors[name]) for name, one in tuned.tensors.items()}
 
     def _importance_on(self, trial: Trial) -> Importance:

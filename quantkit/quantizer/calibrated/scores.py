@@ -11,15 +11,28 @@ import numpy as np
 from quantkit import graph
 from quantkit.quantizer.algebra import Workers
 from quantkit.quantizer.calibrated.hessian import per_norm
-from quantkit.quantizer.calibrated.layers import Trial
+from quantkit.quantizer.calibrated.layers import Tokens, Trial
 from quantkit.quantizer.calibrated.resume import Records
-from quantkit.quantizer.gradients import Product, lacking_rules, sample_gradients
+from quantkit.quantizer.gradients import Product, lacking_rules, sample_gradients, states_bytes
 from quantkit.runtime.devices.device import Floats
 
 _CHUNKS, _TOKENS = 4, 256
 
 
+def traced_chunks(trial: Trial) -> Tokens:
+    return trial.chunks[trial.openings :][:_CHUNKS, :_TOKENS]
+
+
+def disk_bytes(trial: Trial) -> tuple[int, int]:
+    """Of the gradients' records, and of the temporary file that is there while they are sampled."""
+    tokens, names, tensors = traced_chunks(trial).size, _scoring(trial), trial.file.tensors
+    rows = sum(tensors[name].shape[0] for name in names & tensors.keys())
+    return 2 * tokens * rows, states_bytes(trial, tokens) if names else 0
+
+
 def _scoring(trial: Trial) -> set[str]:
+    if trial.engine.pooling or lacking_rules(trial):
+        return set()
     nodes = trial.engine.recording.nodes
     pending = [x for node in nodes if isinstance(node, graph.Attention) for x in (node.q, node.k) if x]
     found = set()
@@ -40,13 +53,12 @@ class ScoreGradients:
 
     def __init__(self, trial: Trial, wanted: Collection[str], records: Records) -> None:
         self._trial, self._records = trial, records
-        has_none = trial.engine.pooling or lacking_rules(trial)
-        self._names = set() if has_none else _scoring(trial).intersection(wanted)
+        self._names = _scoring(trial).intersection(wanted)
 
     def sample(self, workers: Workers) -> None:
         if all(self._records.load(_record(name)) for name in self._names):
             return
-        chunks = self._trial.chunks[self._trial.openings :][:_CHUNKS, :_TOKENS]
+        chunks = traced_chunks(self._trial)
         waiting: dict[str, list[Floats]] = {}
 
         def see(product: Product) -> None:

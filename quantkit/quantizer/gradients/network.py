@@ -49,6 +49,11 @@ def lacking_rules(model: Layered) -> list[str]:
     return sorted(kind.__name__ for kind in kinds - RULES.keys())
 
 
+def states_bytes(model: Layered, tokens: int) -> int:
+    """Of the temporary file in which a backward pass keeps every layer's hidden states."""
+    return 4 * (model.layer_count + 1) * tokens * model.recording(-1).output.width
+
+
 class Network:
     def __init__(self, model: Layered, matrices: Matrices, folder: Path, tape_bytes: int = 0) -> None:
         """The last layers keep their tapes, as far as `tape_bytes` go. The others are computed twice."""

@@ -18,9 +18,9 @@ _SLACK = 256  # kernels may read a group past the end
 def mapped_zeros(folder: Path, shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
     """Its file has no name, and goes when the array does."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    require_room(folder, size)  # a write to a map has no way to fail but a signal
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        require_room(folder, size)  # a write to a map has no way to fail but a signal
         with TemporaryFile(dir=folder) as file:
             raw = np.asarray(np.memmap(file, np.uint8, "w+", shape=size + _SLACK))
     except OSError as error:

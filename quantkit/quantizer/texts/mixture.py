@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from quantkit.checks import AUTO
 from quantkit.errors import ArgumentError
 from quantkit.format import GGUFFile
 from quantkit.notices import no_notices
@@ -16,8 +17,6 @@ from quantkit.quantizer.texts.own import USUAL_TOKENS, OwnText
 from quantkit.runtime.options.settings import Settings
 from quantkit.text.chunks import Chunks, Corpus
 from quantkit.text.tokenizer import Tokenizer
-
-AUTO = "auto"
 
 
 class Texts:
@@ -62,19 +61,6 @@ class Texts:
     ) -> Chunks:
         """The same from headers alone, with zeros in the chunks that are the model's."""
         return self._mixed(header, settings, size, limit, most, lambda _, n: np.zeros((n, size), np.int32))
-
-    def unwritten(
-        self, file: GGUFFile, settings: Settings, size: int, limit: int | None, most: int | None = None
-    ) -> int:
-        """How many of those tokens the cache lacks. It reads a little of each weight."""
-        lacking = []
-
-        def count(own: OwnText, wanted: int) -> Chunks:
-            lacking.append(own.unwritten(wanted))
-            return np.zeros((wanted, size), np.int32)
-
-        self._mixed(file, settings, size, limit, most, count)
-        return sum(lacking) * size
 
     def _mixed(
         self,

@@ -3,7 +3,6 @@
 import logging
 import random
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
@@ -40,21 +39,15 @@ class OwnText:
         tokens = self._tokenizer.encode("\n\n".join(prompts), parse_special=False)
         return cut(np.resize(tokens, max(len(tokens), self._size)).tolist(), self._tokenizer, self._size)
 
-    @cached_property
-    def _store(self) -> Store:
-        return Store(key_of(self._file, self._settings, self._size, self._held_out))
-
-    def unwritten(self, count: int) -> int:
-        return 0 if self.prompts is not None else len(range(count) - self._store.load().keys())
-
     def chunks(self, count: int, bars: ProgressBars) -> Chunks:
         if self.prompts is not None:
             _LOG.info("%s cannot write, so it reads the prompts that come with quantkit.", self._file.path)
             return self.prompts[:count]
-        if (written := self._store.load()).keys() >= set(range(count)):
+        store = Store(key_of(self._file, self._settings, self._size, self._held_out))
+        if (written := store.load()).keys() >= set(range(count)):
             _LOG.info("Using the text that the model wrote before.")
         else:
-            written = self._write(self._store, count, bars)
+            written = self._write(store, count, bars)
         return cut([token for n in range(count) for token in written[n]], self._tokenizer, self._size)
 
     def _write(self, store: Store, count: int, bars: ProgressBars) -> dict[int, list[int]]:

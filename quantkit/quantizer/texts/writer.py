@@ -26,7 +26,7 @@ from quantkit.runtime.placement.hardware import gpus_for, host_memory
 _MOST_SEQUENCES = 64
 _CACHE_BYTES, _CACHE_WIDTH = 1 << 30, 2048
 """Of keys, values and recurrent state; more for a wider model. A deeper one writes fewer chunks at once."""
-_WORTH_A_COPY = 0.8
+WORTH_A_COPY = 0.8
 
 
 class _MappedEngine(Engine):
@@ -63,7 +63,7 @@ def quick_copy(file: GGUFFile, settings: Settings, path: Path, bars: ProgressBar
             file.path,
         )
     with ExitStack() as cleanup:
-        if size < _WORTH_A_COPY * _bytes_of(file):
+        if size < WORTH_A_COPY * _bytes_of(file):
             with bars("Preparing to write") as advance, no_notices():
                 Quantization(selection, Output(path)).run(gguf_source(file), settings.threads, advance)
             name, file = file.path, cleanup.enter_context(open_gguf(path))

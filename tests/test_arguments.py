@@ -75,8 +75,7 @@ def test_only_asking_for_help_gives_it(name):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("run -hf owner/repo", "needs no flag, as in `quantkit run owner/repo`"),
-        ("-hf owner/repo", "needs no flag"),
+        ("-hf owner/repo", "needs no flag, as in `quantkit run owner/repo`"),
         ("perplexity -m model.gguf -f text", "needs no flag"),
         ("run m -prompt", "--prompt"),
         ("run m -fa", "-fa"),

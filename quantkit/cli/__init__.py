@@ -12,12 +12,16 @@ from contextlib import contextmanager
 import click
 
 from quantkit.cli.arguments import check_arguments
+from quantkit.cli.completion import completing_models
 from quantkit.cli.terminal import printable
 from quantkit.errors import Error
 
 _COMMANDS = (
     "run",
     "serve",
+    "list",
+    "pull",
+    "rm",
     "embed",
     "plan",
     "inspect",
@@ -32,18 +36,20 @@ _COMMANDS = (
     "bench",
     "tune",
     "doctor",
+    "matrix",
+    "completion",
 )
 
 
 class _LazyCommands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
+        return [*_COMMANDS]  # here, `list` may be the command's module
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
         command: click.Command = importlib.import_module(f"quantkit.cli.{cmd_name}").command
-        return command
+        return completing_models(command)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         check_arguments(ctx, args)

@@ -16,9 +16,9 @@ from quantkit.cli.options import (
     parse_size,
     placement_options,
     rank_split_option,
-    snapshot_options,
 )
 from quantkit.cli.progress import progress_bar
+from quantkit.cli.reuse_options import snapshot_options
 from quantkit.cli.terminal import printable
 
 if TYPE_CHECKING:

@@ -1,6 +1,5 @@
 """`quantkit serve`: a server for the clients of OpenAI, Anthropic, Ollama and llama-server."""
 
-import logging
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +11,7 @@ from quantkit.cli.adapters import adapter_options
 from quantkit.cli.drafting import drafting_options
 from quantkit.cli.images import projector_options
 from quantkit.cli.llama_flags import LlamaServerCommand
+from quantkit.cli.model_options import drop_layers_without_gpu, model_options, with_hub_options
 from quantkit.cli.options import (
     FiniteFloat,
     batch_threads_option,
@@ -20,31 +20,27 @@ from quantkit.cli.options import (
     device_options,
     placement_options,
     pooling_option,
-    prefix_options,
     rank_split_option,
-    snapshot_options,
     threads_option,
 )
-from quantkit.cli.serve_options import access_options, batching_options, config_of, items, reply_options
-from quantkit.errors import DeviceError, UnsupportedError
+from quantkit.cli.reply_options import reply_options, template_options
+from quantkit.cli.reuse_options import prefix_options, snapshot_options
+from quantkit.cli.serve_options import access_options, batching_options, config_of, continuing_options, items
+from quantkit.errors import UnsupportedError
 
-_LOG = logging.getLogger("quantkit")
 _IDLE_SECONDS = 300  # Ollama's
 
 
 @click.command("serve", cls=LlamaServerCommand, context_settings={"show_default": True})
 @click.argument("models", nargs=-1, metavar="[MODEL]...")
-@click.option(
-    "-m", "--model", "-hf", "-hfr", "--hf-repo", "named", multiple=True, metavar="MODEL", help="The same."
-)
-@click.option("-hff", "--hf-file", hidden=True)
-@click.option("-hft", "--hf-token", hidden=True)
-@click.option("--offline", is_flag=True, help="Use only what is cached.")
+@model_options
 @click.option("--models-dir", type=click.Path(path_type=Path), help="Serve the GGUF files in this folder.")
 @click.option("-a", "--alias", default="", metavar="NAME[,...]", help="A lone model's name in the API.")
 @access_options
 @batching_options
+@template_options
 @reply_options
+@continuing_options
 @pooling_option
 @click.option("--rerank", "--reranking", is_flag=True, help="--pooling rank.")
 @drafting_options
@@ -70,7 +66,7 @@ def command(
     Flags are llama-server's. Those that bear on no reply, such as --jinja and --mlock, are accepted.
     Sampling flags set the defaults of requests.
     """
-    models, config = _with_hub_options((*models, *named), options), config_of(options)
+    models, config = with_hub_options((*models, *named), options), config_of(options)
     _merge_synonyms(options)
     if not (is_lone := len(models) == 1 and not models_dir):
         _check_several(options | {"alias": alias})
@@ -90,7 +86,7 @@ def command(
         raise click.UsageError("A pipeline serves one model, which stays loaded. Name it, and no other.")
     if os.environ.get("RANK", "0") == "0":  # of a pipeline, only the first listens
         check_address(config)
-    _drop_layers_without_gpu(options)
+    drop_layers_without_gpu(options)
     if not config.cache_prompt:
         options["ctx_checkpoints"] = 0
     settings = Settings(**options, parallel=config.slots)
@@ -100,18 +96,6 @@ def command(
     else:
         cards, idle = several_cards(models, models_dir, settings), _IDLE_SECONDS if idle is None else idle
     serve(cards, replace(config, idle_seconds=idle))
-
-
-def _with_hub_options(models: tuple[str, ...], options: dict[str, Any]) -> tuple[str, ...]:
-    if options.pop("offline"):
-        os.environ["HF_HUB_OFFLINE"] = "1"
-    if token := options.pop("hf_token"):
-        os.environ["HF_TOKEN"] = token
-    if not (file := options.pop("hf_file")):
-        return models
-    if len(models) != 1:
-        raise click.UsageError("-hff or --hf-file names a file of one repository. Give that with -hf.")
-    return (f"{models[0].partition(':')[0]}:{file.rpartition('/')[2].removesuffix('.gguf')}",)
 
 
 def _check_several(options: dict[str, Any]) -> None:
@@ -133,23 +117,3 @@ def _merge_synonyms(options: dict[str, Any]) -> None:
     options["rope_scale"] = options["rope_scale"] or (shrinking and 1 / shrinking)
     if options.pop("rerank"):
         options["pooling"] = "rank"
-
-
-def _drop_layers_without_gpu(options: dict[str, Any]) -> None:
-    """To llama-server -ngl is an upper limit, so its command lines carry it to machines with no GPU."""
-    from quantkit.kernels.backends import Choice, named_choice
-    from quantkit.runtime.options.rules import parse_gpu_layers
-
-    layers = options["gpu_layers"]
-    if layers is None or not parse_gpu_layers(layers):
-        return
-    choice = named_choice(options["device"], options["backend"])
-    cause = "The device or backend is the CPU's." if choice and choice.ordinal is None else None
-    if choice is None:
-        try:
-            Choice("cuda", 0).open_gpu()
-        except DeviceError as error:
-            cause = str(error)
-    if cause:
-        _LOG.warning("-ngl %s has no GPU to use, so the model runs on the CPU. %s", layers, cause)
-        options["gpu_layers"] = 0

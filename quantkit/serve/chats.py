@@ -1,8 +1,9 @@
 """Turns a conversation into its prompt, and into the form that the reply must have."""
 
+import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -64,6 +65,12 @@ class Chats:
         self.template = ChatTemplate(engine.file, tokenizer, config.template)
         self._engine, self._tokenizer, self._config, self._lock = engine, tokenizer, config, threading.Lock()
         self._styles: dict[ChatTemplate, Style] = {}
+
+    def warn_of_unread(self, variables: Iterable[str]) -> None:
+        if unread := ", ".join(name for name in variables if name not in self.template.source):
+            logging.getLogger("quantkit").warning(
+                "The chat template never reads %s, so setting it has no effect.", unread
+            )
 
     def conversation(self, body: ChatBody) -> Conversation:
         tools = _callable_tools(body)

@@ -1,8 +1,5 @@
 """The routes of every dialect, the chat page, health and metrics."""
 
-from collections.abc import Awaitable, Callable
-from importlib.resources import files
-
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -18,21 +15,12 @@ from quantkit.serve.http.endpoint import Endpoint
 from quantkit.serve.http.exchange import refusal
 from quantkit.serve.http.guard import Guard
 from quantkit.serve.http.metrics import Metrics
+from quantkit.serve.http.page import file_routes, markdown_route
 from quantkit.serve.http.preparation import Preparer
 from quantkit.serve.pool import Pool
 from quantkit.serve.refusals import RequestError
 
 _HEALTH = ("/health", "/v1/health")
-_PAGE = {
-    "/": ("index.html", "text/html"),
-    "/chat.js": ("chat.js", "text/javascript"),
-    "/chat.css": ("chat.css", "text/css"),
-}
-_PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
-    "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
-}
 
 
 def new_app(pool: Pool) -> ASGIApp:
@@ -53,23 +41,15 @@ def new_app(pool: Pool) -> ASGIApp:
         for path, translation in translations.items()
     ]
     routes += [*(Route(path, health) for path in _HEALTH), Route("/metrics", measurements)]
+    page = file_routes()
     if config.page:
-        routes += [Route(path, _page_file(*file)) for path, file in _PAGE.items()]
+        routes += [*page, markdown_route(config.max_text)]
     handlers = dict.fromkeys((Error, HTTPException, Exception), _on_failure)
     app: ASGIApp = Starlette(routes=routes, exception_handlers=handlers)
-    app = Guard(app, config, metrics, frozenset((*_HEALTH, *_PAGE)))
+    app = Guard(app, config, metrics, frozenset((*_HEALTH, *(route.path for route in page))))
     if config.origins:
         app = CORSMiddleware(app, config.origins, allow_methods=("GET", "POST"), allow_headers=("*",))
     return app
-
-
-def _page_file(name: str, media_type: str) -> Callable[[Request], Awaitable[Response]]:
-    content = files("quantkit.serve").joinpath("page").joinpath(name).read_bytes()
-
-    async def endpoint(request: Request) -> Response:
-        return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
-
-    return endpoint
 
 
 async def _on_failure(request: Request, error: Exception) -> Response:

@@ -34,6 +34,8 @@ from quantkit.kernels.gpu.paths import FastPath
 SHORT_CONTEXT = 256
 """Up to this many positions, merging splits costs more than they save."""
 MAX_HEAD_SIZE = 2048
+BLOCK_ROWS = 64
+"""The most rows of a sequence in one of `Places.blocks`."""
 
 _TOKEN_POSITIONS = 16 * TOKEN_THREADS // 32  # that a block of attend_token takes at a time
 

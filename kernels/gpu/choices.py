@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, NamedTuple, TypeAlias
 
+GEMM_BATCHES = (16, 32, 64)
+
 _NEVER = 1 << 30
 
 
@@ -42,7 +44,6 @@ class Choices:
     triton_batch: int = 0
     triton_fill: float = 2
     triton_stages: int = 3
-    # Attention takes these as they are: the tuner tries no others.
     token_splits: int = 32
     """The most parts of a context, when decoding."""
     prompt_fill: int = 2
@@ -70,7 +71,7 @@ _MANY: Options = {"gemv_tokens": (0,), "gemv_pairs": (0,)}
 _NO_WGMMA: Options = {"wgmma_tokens": (_NEVER,), "wgmma_pairs": (_NEVER,)}
 _GEMV: Options = {**_FEW, "gemv_fill": (0.5, 0, 1, 2), "gemv_warps": (32, 8, 4)}
 _FUSED_GEMV: Options = {**_FEW, "gemv_fuses": (True,), "gemv_fill": (0.5, 1)}
-_GEMM: Options = {**_MANY, **_NO_WGMMA, "gemm_batch": (16, 32, 64), "gemm_fill": (2, 0, 1, 4)}
+_GEMM: Options = {**_MANY, **_NO_WGMMA, "gemm_batch": GEMM_BATCHES, "gemm_fill": (2, 0, 1, 4)}
 _WGMMA: Options = {
     "wgmma_pairs": (8,),
     "wgmma_batch": (64, 128, 256),
@@ -93,7 +94,8 @@ ATTENTION_CANDIDATES: Mapping[str, Mapping[str, Any]] = {
     **{f"mma, tiles of {tile}": {"wgmma_queries": _NEVER, "prompt_tile": tile} for tile in (64, 32)},
     "float32": {"wgmma_queries": _NEVER, "prompt_tile": 0, "mma_group": _NEVER},
 }
-"""Changes to the defaults. `python -m bench.gpu --part attention` times them."""
+"""The kernels, as changes to the defaults. Each is tried with each of the splits."""
+_ATTENTION_SPLITS = ({}, *({"token_splits": 8 * fill, "prompt_fill": fill} for fill in (1, 2, 8)))
 
 
 class _Row(NamedTuple):
@@ -118,6 +120,11 @@ def _row(architecture: int) -> _Row:
 
 def defaults(architecture: int) -> Choices:
     return _row(architecture).defaults
+
+
+def attention_candidates(architecture: int) -> Iterator[Choices]:
+    for kernel, splits in product(ATTENTION_CANDIDATES.values(), _ATTENTION_SPLITS):
+        yield replace(defaults(architecture), **kernel, **splits)
 
 
 def candidates(architecture: int) -> Iterator[Choices]:

@@ -1,12 +1,16 @@
-"""The matmuls that are tuned, and the launches that a candidate makes of one."""
+"""The matmuls and attention that are tuned, and the launches that a candidate makes of one."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
+from quantkit.kernels.cuda import attention
 from quantkit.kernels.cuda.arrays import GpuBackend
+from quantkit.kernels.cuda.quantized import Output
 from quantkit.kernels.gpu.choices import Choices
-from quantkit.kernels.gpu.gpu import Workspace
+from quantkit.kernels.gpu.gpu import Gpu, Workspace
 from quantkit.kernels.gpu.launch import ALIGNMENT, Buffer, Kernel, Launch, Rows, blocks_for
 from quantkit.kernels.gpu.matrix import Input, Matrix, Shape
+from quantkit.kernels.trials import Trial
 from quantkit.kernels.triton import products as triton_products
 from quantkit.kernels.triton.kernel import TritonKernel
 
@@ -63,9 +67,43 @@ class Case:
     def outline(self, backend: GpuBackend, count: int | None = None) -> "Outline":
         """Nothing is compiled or run."""
         x, out = Input(Rows(_NOWHERE, self.shape.columns)), Rows(_NOWHERE, self.shape.rows)
-        operands, tally = Operands(Matrix(self.shape, _NOWHERE), x, out, None, _NOWHERE), _Tally(backend.gpu)
-        launches = self.launches(backend, operands, count or self.count, tally)
-        return Outline(tuple((each.kernel, each.blocks, each.threads) for each in launches), tally.most)
+        operands = Operands(Matrix(self.shape, _NOWHERE), x, out, None, _NOWHERE)
+        return _outline(
+            backend.gpu, lambda tally: self.launches(backend, operands, count or self.count, tally)
+        )
+
+
+@dataclass(frozen=True)
+class AttentionCase:
+    """The last rows of one sequence. The winner for one row serves decoding, and the other's a prompt."""
+
+    heads: attention.Heads
+    rows: int
+    context: int
+    trial: Trial = field(compare=False, repr=False)
+    """Which holds a winner against the CPU."""
+
+    def __str__(self) -> str:
+        heads, tokens = self.heads, f"{self.rows:,} token{'s' * (self.rows > 1)}"
+        window = f" of {heads.window:,}" if heads.window else ""
+        return f"Attention{window}, {heads.kv_heads} x {heads.group} x {heads.key_size}, {tokens}"
+
+    def places(self, *tables: Buffer) -> attention.Places:
+        """Of its coordinates, bounds, cells, blocks, pages and arrivals."""
+        *rows, pages, arrivals = tables
+        blocks = blocks_for(self.rows, attention.BLOCK_ROWS), min(self.rows, attention.BLOCK_ROWS)
+        return attention.Places(rows[0], rows[1], rows[2], rows[3], *blocks, pages, 0, self.context, arrivals)
+
+    def outline(self, backend: GpuBackend) -> "Outline":
+        width, rows = self.heads.count * self.heads.value_size, Rows(_NOWHERE, 0)
+        layer = attention.Layer(self.heads, [_NOWHERE] * len(self.heads.cache_bytes(1)), _NOWHERE, 1, 1)
+        given = Output(self.rows, width, rows), (rows, rows, rows), layer, self.places(*[_NOWHERE] * 6)
+        return _outline(backend.gpu, lambda tally: attention.attend(backend.gpu, *given, tally))
+
+
+def _outline(gpu: Gpu, launches: Callable[[Workspace], list[Launch]]) -> "Outline":
+    made = launches(tally := _Tally(gpu))
+    return Outline(tuple((each.kernel, each.blocks, each.threads) for each in made), tally.most)
 
 
 @dataclass(frozen=True)
@@ -82,8 +120,9 @@ class Outline:
 
     @property
     def kernels(self) -> set[Kernel]:
-        """Those that read the weights, and not the small ones around them."""
-        return {kernel for kernel, *_ in self.grids if getattr(kernel, "ggml_type", None)}
+        """Those that read the weights or attend, and not the small ones around them."""
+        kernels = (kernel for kernel, *_ in self.grids)
+        return {k for k in kernels if getattr(k, "ggml_type", None) or str(k).startswith("attend")}
 
 
 class _Tally(Workspace):

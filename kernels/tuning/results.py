@@ -10,7 +10,7 @@ from quantkit.files import cache_folder
 from quantkit.kernels.common.cache import unique_name
 from quantkit.kernels.gpu.choices import Choices
 from quantkit.kernels.gpu.gpu import Gpu
-from quantkit.kernels.tuning.cases import Case
+from quantkit.kernels.tuning.cases import AttentionCase, Case
 from quantkit.kernels.verdicts import setting_of
 
 
@@ -37,13 +37,13 @@ class Results:
         setting = setting_of(gpu, "triton"), sorted(path.name for path in gpu.avoided)
         self.folder = cache_folder() / "tuning" / unique_name(backend, setting)
 
-    def get(self, case: Case) -> Result | None:
+    def get(self, case: Case | AttentionCase) -> Result | None:
         return self._read(self._path(case))
 
     def __iter__(self) -> Iterator[Result]:
         return filter(None, map(self._read, sorted(self.folder.glob("case_*"))))
 
-    def put(self, case: Case, result: Result) -> None:
+    def put(self, case: Case | AttentionCase, result: Result) -> None:
         """Raises OSError. A file that was cut short, or written twice at once, fails its checksum."""
         path, text = self._path(case), json.dumps(asdict(result))
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -61,5 +61,5 @@ class Results:
     def _checksum(self, path: Path, text: str) -> str:
         return unique_name("result", (self.folder.name, path.name, text))
 
-    def _path(self, case: Case) -> Path:
+    def _path(self, case: Case | AttentionCase) -> Path:
         return self.folder / unique_name("case", case)

@@ -4,10 +4,9 @@ A matrix repeats a few random tiles, and the input a few rows. So they are made 
 every result from one small product. The counts are prime, so that no two neighbours hold the same.
 """
 
-import statistics
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
 from typing import TypeAlias
 
 import numpy as np
@@ -20,44 +19,33 @@ from quantkit.kernels.cuda.arrays import GpuBackend
 from quantkit.kernels.cuda.quantized import Output
 from quantkit.kernels.gpu.choices import Choices
 from quantkit.kernels.gpu.driver import DriverCallError
-from quantkit.kernels.gpu.gpu import Gpu, Workspace
+from quantkit.kernels.gpu.gpu import Gpu
 from quantkit.kernels.gpu.launch import Buffer, Launch, Rows, blocks_for
 from quantkit.kernels.gpu.matrix import TILE_ROWS, Gate, Input, Matrix, Norm, Shape
 from quantkit.kernels.gpu.paths import FastPath
-from quantkit.kernels.gpu.streams import seconds
 from quantkit.kernels.trials import error_limit, mismatch
 from quantkit.kernels.triton import products as triton_products
-from quantkit.kernels.tuning.cases import Case, Operands, choosing
+from quantkit.kernels.tuning.attention_rig import AttentionRig
+from quantkit.kernels.tuning.cases import AttentionCase, Case, Operands, choosing
+from quantkit.kernels.tuning.timing import Outcome, Rig
 from quantkit.reference.decode import decode
 from quantkit.reference.formulas import GELU_GATED, SILU_GATED, compute
 from quantkit.reference.samples import random_blocks
 
 Floats: TypeAlias = NDArray[np.float32]
 
-_MARGIN = 0.03  # of the time. A smaller gain may be the card's clock drifting
-_SAMPLES = 7
-_HOPELESS = 1.3
 _DISTINCT_TOKENS = 19
 _SAMPLED_ROWS = 5
 _VALUES_AT_ONCE = 1 << 20
 _SAMPLE_WEIGHTS, _MOST_COPIES = 1 << 27, 16  # a small matmul is repeated, or events could not resolve it
 
 
-@dataclass(frozen=True)
-class Outcome:
-    seconds: float | None = None
-    """Set if the candidate is right, and beats its rival."""
-    finding: str | None = None
-    is_broken: bool = False
-    """Its kernel does not build, or spoils the process."""
-    lacks_memory: bool = False
-
-
-_WRONG = Outcome(finding="gave wrong values")
-
-
 def contest(
-    choice: Choice, avoided: frozenset[FastPath], case: Case, candidate: Choices, rival: Choices | None
+    choice: Choice,
+    avoided: frozenset[FastPath],
+    case: Case | AttentionCase,
+    candidate: Choices,
+    rival: Choices | None,
 ) -> Outcome:
     try:
         outcome = _rig(choice, avoided, case).contest(candidate, rival)
@@ -72,31 +60,18 @@ def contest(
     return outcome
 
 
-def beats(ours: Callable[[], float], theirs: Callable[[], float]) -> bool:
-    """Twice over, nearly all our samples must be under nearly all theirs. They alternate, as clocks drift."""
-    for _ in range(2):
-        times: list[tuple[float, float]] = []
-        while len(times) < _SAMPLES:
-            times.append((ours(), theirs()))
-            own, others = map(sorted, zip(*times, strict=True))
-            if len(times) > 1 and own[0] > _HOPELESS * others[-1]:
-                return False
-        if own[-2] >= (1 - _MARGIN) * others[1]:
-            return False
-    return True
-
-
 @lru_cache(maxsize=1)
-def _rig(choice: Choice, avoided: frozenset[FastPath], case: Case) -> "_Rig":
+def _rig(choice: Choice, avoided: frozenset[FastPath], case: Case | AttentionCase) -> Rig:
     _rig.cache_clear()  # the last one's memory goes first
-    backend = choice.open_gpu()
-    return _Rig(GpuBackend(backend.gpu.variant(avoided=avoided), backend.kernels), case)
+    opened = choice.open_gpu()
+    backend = GpuBackend(opened.gpu.variant(avoided=avoided), opened.kernels)
+    return _Rig(backend, case) if isinstance(case, Case) else AttentionRig(backend, case)
 
 
-class _Rig:
+class _Rig(Rig):
     def __init__(self, backend: GpuBackend, case: Case) -> None:
-        gpu, shape, rng = backend.gpu, case.shape, np.random.default_rng(0)
-        self._backend, self._gpu, self._case = backend, gpu, case
+        super().__init__(backend)
+        gpu, shape, rng, self._case = backend.gpu, case.shape, np.random.default_rng(0), case
         tiles = next(n for n in (5, 7, 11, 13, 17) if shape.tiles % n)  # or all experts would be equal
         part = Shape(shape.ggml_type, tiles * TILE_ROWS, shape.columns)
         data = random_blocks(shape.ggml_type, part.rows, part.columns, rng, deviation=part.columns**-0.5)
@@ -113,23 +88,14 @@ class _Rig:
         copies = min(_SAMPLE_WEIGHTS // (shape.experts * shape.rows * shape.columns), _MOST_COPIES)
         others = (Matrix(shape, _repeated(gpu, first.data, first.data.size)) for _ in range(1, copies))
         self._matrices = [first, *others]
-        self._evictor, self._workspace = gpu.allocate(2 * gpu.l2_bytes), Workspace(gpu)
 
     def _input_rows(self, values: Floats) -> Rows:
         width = self._case.shape.columns
         return Rows(_repeated(self._gpu, self._gpu.upload(values), 4 * self._inputs * width), width)
 
-    def contest(self, candidate: Choices, rival: Choices | None) -> Outcome:
-        """Each is checked on some rows, and a winner in full."""
-        backend, count = choosing(self._backend, candidate), self._case.count
-        if not self._is_right(backend, count, self._operands.x, self._values, is_whole=False):
-            return _WRONG
-        timer = self._timer(candidate)
-        if rival and not beats(timer, self._timer(rival)):
-            return Outcome()
-        if candidate != self._gpu.choices and not self.is_wholly_right(candidate):
-            return _WRONG
-        return Outcome(statistics.median(timer() for _ in range(_SAMPLES)))
+    def seems_right(self, choices: Choices) -> bool:
+        backend = choosing(self._backend, choices)
+        return self._is_right(backend, self._case.count, self._operands.x, self._values, is_whole=False)
 
     def is_wholly_right(self, choices: Choices) -> bool:
         """At both ends of the case's range, and with all that a model may have it do to its input."""
@@ -168,24 +134,13 @@ class _Rig:
                 return False
         return True
 
-    def _timer(self, choices: Choices) -> Callable[[], float]:
-        """Each call gives the seconds of one matmul, whose weights were not in L2."""
-        gpu, case, backend = self._gpu, self._case, choosing(self._backend, choices)
-        launches: list[Launch] = []
-        for matrix in self._matrices:
-            launches += self._preparation(choices)
-            launches += case.launches(
-                backend, replace(self._operands, matrix=matrix), case.count, self._workspace
-            )
-        gpu.load_all(launches)
-        has_graphs = FastPath.GRAPHS not in gpu.avoided
-        work = partial(gpu.replay, gpu.capture(launches)) if has_graphs else partial(gpu.run, launches)
-
-        def sample() -> float:
-            gpu.zero(self._evictor)  # this also keeps the card busy while the rest is queued
-            return seconds(gpu, work) / len(self._matrices)
-
-        return sample
+    def _repeats(self, choices: Choices) -> list[list[Launch]]:
+        case, backend = self._case, choosing(self._backend, choices)
+        operands = (replace(self._operands, matrix=matrix) for matrix in self._matrices)
+        return [
+            [*self._preparation(choices), *case.launches(backend, each, case.count, self._workspace)]
+            for each in operands
+        ]
 
     def _preparation(self, choices: Choices) -> list[Launch]:
         """In a model, Triton's matmul costs one more launch than CUDA's, which share theirs with a norm."""

@@ -12,12 +12,13 @@ from quantkit.kernels import triton
 from quantkit.kernels.backends import Choice
 from quantkit.kernels.common.isolation import CrashError, Worker
 from quantkit.kernels.cuda.arrays import GpuBackend
-from quantkit.kernels.gpu.choices import Choices, candidates
+from quantkit.kernels.gpu.choices import Choices, attention_candidates, candidates
 from quantkit.kernels.gpu.launch import Kernel
 from quantkit.kernels.proof import worker_on
-from quantkit.kernels.tuning.cases import Case, Outline, choosing
+from quantkit.kernels.tuning.cases import AttentionCase, Case, Outline, choosing
 from quantkit.kernels.tuning.results import Result
-from quantkit.kernels.tuning.rig import Outcome, contest
+from quantkit.kernels.tuning.rig import contest
+from quantkit.kernels.tuning.timing import Outcome
 
 _LOG = logging.getLogger("quantkit")
 
@@ -53,7 +54,7 @@ class Search:
             self._worker.close()
             self._worker = None
 
-    def run(self, case: Case) -> Result:
+    def run(self, case: Case | AttentionCase) -> Result:
         """If the time or the card's memory runs out, it gives the best so far."""
         result, default, leader = Result(str(case)), self._backend.gpu.choices, None
         for candidate, outline in self._entrants(case):
@@ -82,11 +83,12 @@ class Search:
                     result = replace(result, winners=(*result.winners, (candidate, outcome.seconds)))
         return replace(result, is_complete=self._kernels is None)
 
-    def _entrants(self, case: Case) -> Iterator[tuple[Choices, Outline]]:
+    def _entrants(self, case: Case | AttentionCase) -> Iterator[tuple[Choices, Outline]]:
         """The default first. A kernel that broke once gets no second turn, as each may cost a hang."""
         seen = {usual := case.outline(self._backend)}
         yield self._backend.gpu.choices, usual
-        for candidate in self._candidates:
+        architecture = self._backend.gpu.architecture
+        for candidate in self._candidates if isinstance(case, Case) else attention_candidates(architecture):
             outline = case.outline(choosing(self._backend, candidate))
             is_at_hand = self._kernels is None or outline.kernels.issubset(self._kernels)
             is_allowed = (
@@ -96,7 +98,9 @@ class Search:
                 seen.add(outline)
                 yield candidate, outline
 
-    def _contest(self, case: Case, candidate: Choices, leader: Choices | None) -> Outcome | None:
+    def _contest(
+        self, case: Case | AttentionCase, candidate: Choices, leader: Choices | None
+    ) -> Outcome | None:
         """None once the time is up."""
         if not self._worker and not self.is_over:
             self._worker = worker_on(self._choice, self._timeout or 300)

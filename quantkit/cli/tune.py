@@ -48,7 +48,7 @@ def _show(gpu: str, results: "list[Result]", *, may_take_triton: bool) -> None:
         return f"{'-':>13}" if seconds is None else f"{seconds * 1e6:>10,.1f} us"
 
     width = max((len(result.case) for result in results), default=0)
-    click.echo(f"{printable(gpu)}\n{'Matmul':<{width}}{'Default':>13}{'Tuned':>13}")
+    click.echo(f"{printable(gpu)}\n{'Case':<{width}}{'Default':>13}{'Tuned':>13}")
     for result in results:
         choices, seconds = result.best(may_take_triton=may_take_triton) or (None, None)
         notes = "  by Triton" * bool(choices and choices.triton)
@@ -57,4 +57,4 @@ def _show(gpu: str, results: "list[Result]", *, may_take_triton: bool) -> None:
         for failure in result.failures:
             click.echo(printable(f"  Left out: {failure}."))
     tried, won = sum(result.tried for result in results), sum(bool(result.winners) for result in results)
-    click.echo(f"{tried:,} candidates were tried. {won:,} of {len(results):,} matmuls have a faster one.")
+    click.echo(f"{tried:,} candidates were tried. {won:,} of {len(results):,} cases have a faster one.")

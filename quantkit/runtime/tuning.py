@@ -1,4 +1,4 @@
-"""The whole search, for every matmul of a model that a GPU could be given."""
+"""The whole search, for every matmul and attention of a model that a GPU could be given."""
 
 from collections.abc import Callable
 from contextlib import closing
@@ -8,6 +8,7 @@ from quantkit.format import GGUFFile
 from quantkit.graph.weights import Weights
 from quantkit.kernels.backends import Choice, named_choice
 from quantkit.kernels.gpu.gpu import open_driver
+from quantkit.kernels.tuning.cases import AttentionCase, Case
 from quantkit.kernels.tuning.results import Result, Results
 from quantkit.kernels.tuning.search import Search
 from quantkit.runtime.cache.step import GPU_ROWS
@@ -15,7 +16,7 @@ from quantkit.runtime.devices.device import Capacity
 from quantkit.runtime.devices.gpu.layout import GpuLayout
 from quantkit.runtime.devices.gpu.memory import scratch_bytes
 from quantkit.runtime.devices.gpu.proof import prove_segments
-from quantkit.runtime.devices.gpu.tuning import cases_of
+from quantkit.runtime.devices.gpu.tuning import attention_cases, cases_of
 from quantkit.runtime.instance import Instance
 from quantkit.runtime.options.settings import Settings
 
@@ -42,7 +43,8 @@ def tune(file: GGUFFile, choice: Choice, advance: Callable[[int, int], None], *,
         prove_segments(choice, weights, [segment], capacity),
         GpuLayout(weights, [segment], capacity),
     )
-    cases, results, found = cases_of(weights, layout), Results(backend.gpu, choice.backend), []
+    cases: list[Case | AttentionCase] = [*cases_of(weights, layout), *attention_cases(weights, layout)]
+    results, found = Results(backend.gpu, choice.backend), []
     with closing(Search(choice, backend, scratch_bytes(layout))) as search:
         for done, case in enumerate(cases):
             advance(done, len(cases))

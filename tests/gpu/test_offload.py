@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.errors import DeviceError
+from quantkit.errors import DeviceError, DeviceMemoryError
 from quantkit.format import open_gguf
 from quantkit.graph.weights import Weight
 from quantkit.kernels import proof
@@ -18,14 +18,16 @@ from quantkit.kernels.cpu.matrix import Matrix
 from quantkit.kernels.gpu.gpu import Gpu
 from quantkit.kernels.gpu.matrix import GPU_TYPES, Shape
 from quantkit.kernels.gpu.streams import Event
+from quantkit.kernels.tuning.cases import Case
 from quantkit.reference.samples import random_blocks
 from quantkit.reference.types import type_named
 from quantkit.runtime.cache.step import PageTable
 from quantkit.runtime.devices.cpu.device import CpuDevice
-from quantkit.runtime.devices.gpu import conveyor, crossover, slots
+from quantkit.runtime.devices.gpu import conveyor, crossover, offloaded, slots
 from quantkit.runtime.devices.gpu.conveyor import Conveyor, Load
 from quantkit.runtime.devices.gpu.host_weights import HostWeights
 from quantkit.runtime.devices.gpu.offload_trials import OffloadTrial
+from quantkit.runtime.devices.gpu.samples import sample_trials
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.offloading import OffloadingPlan
 from quantkit.runtime.options.settings import Settings
@@ -35,7 +37,7 @@ from tests.adapters.test_gguf import EVERY_MATRIX, write_adapter
 from tests.gpu import ON_HARDWARE
 from tests.gpu.emulator import emulation_of
 from tests.gpu.emulator.faults import Fault, planted
-from tests.gpu.test_architectures import FLOAT_MODEL_NMSE, narrow
+from tests.gpu.test_architectures import FLOAT_MODEL_NMSE, GPU, narrow
 from tests.kernels.harness import nmse
 from tests.runtime.common import some_tokens
 from tests.tiny_models import CASES
@@ -63,7 +65,7 @@ def card(use_gpu, monkeypatch):
 
 
 def loaded(path, taps=(), **options):
-    settings = Settings(context=128, threads=1, **{"device": "cuda:0"} | options)
+    settings = Settings(threads=1, **{"context": 128, "device": "cuda:0"} | options)
     engine = Engine(open_gguf(path), settings)
     engine.taps.update(taps)
     return engine.plan_on(gpus_for(settings))
@@ -110,6 +112,59 @@ def test_decoding_shares_a_layers_experts_between_gpu_and_cpu(card, mixture):
     for earlier, _ in on_cpu:  # started, and not waited for
         assert isinstance(earlier, Run)
         assert plan.segments_of(earlier.device)[earlier.index].cached
+
+
+def test_rows_of_padding_choose_no_cached_expert_of_their_own(card, mixture, monkeypatch):
+    """Their values are left over from anything, and the count of pairs chooses the kernels."""
+    plan, _ = loaded(mixture, **CACHED, op_offload=False)
+    seen, sort = [], offloaded._Experts._sort
+    monkeypatch.setattr(offloaded._Experts, "_sort", lambda *given: seen.append(given[1]) or sort(*given))
+    monkeypatch.setattr(offloaded._Experts, "_fits_graph", False)
+    logits_of(plan, [9])
+    assert len(seen) == 2
+    assert all((ids.reshape(16, USED)[9:] == ids[8 * USED :][:USED]).all() for ids in seen)
+
+
+def test_both_programs_and_the_probe_share_one_set_of_buffers(card, mixture, monkeypatch):
+    plan, _ = loaded(mixture, **CACHED)
+    (gpu,), before = plan.gpus, card.devices[0].memory.used
+    gpu.offload.buffers.give_all_back()
+    monkeypatch.setattr(proof, "prove", None)  # a probe starts no trial in the middle of a chat
+    streamed = [node for segment in plan._long.segments_of(gpu) for node in segment.streamed]
+    assert crossover._Probe(gpu.offload.host.cpu, gpu, streamed)._programs
+    assert len({make for make, *_ in gpu.offload.buffers._free}) == 1
+    assert card.devices[0].memory.used - before < 100_000  # its tables of a step
+
+
+def test_a_probe_without_memory_streams_only_full_steps_and_keeps_no_times(card, mixture, monkeypatch):
+    def refuse(self, rows):
+        raise DeviceMemoryError("It is full.")
+
+    plans = [loaded(mixture, cpu_moe=True, context=256)[0] for _ in range(2)]
+    with monkeypatch.context() as patch:
+        patch.setattr(crossover._Probe, "_measure", refuse)
+        assert [plans[0].streams(rows) for rows in (128, 256)] == [False, True]
+    assert plans[1].streams(32)
+
+
+def test_the_trial_of_streamed_experts_has_the_kernels_of_long_steps(card):
+    trials = [trial for trial in sample_trials([type_named("Q4_K")]) if isinstance(trial, OffloadTrial)]
+    assert sorted(map(str, trials)) == [
+        "cache of Q4_K experts",
+        "streaming of Q4_K experts",
+        "streaming of Q4_K matmul",
+    ]
+    (trial,) = (trial for trial in trials if str(trial) == "streaming of Q4_K experts")
+    shape = Shape(type_named("Q4_K"), 64, 256, slots.LEAST_SLOTS)
+    tried, needed = (
+        {kernel for backend in backends for n in counts for kernel in Case(shape, n).outline(backend).kernels}
+        for backends, counts in (
+            (list(trial.backends(GPU.open_gpu())), (4, 24)),
+            ([GPU.open_gpu()], (1 << power for power in range(13))),
+        )
+    )
+    assert len(needed) > 3
+    assert needed <= tried
 
 
 def test_the_cache_follows_the_choices_a_few_experts_at_a_time(card, mixture):

@@ -6,6 +6,7 @@ import time
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -15,12 +16,13 @@ from quantkit.format import open_gguf
 from quantkit.graph.weights import Weights
 from quantkit.kernels import verdicts
 from quantkit.kernels.cuda import gemv
-from quantkit.kernels.gpu.choices import Choices
+from quantkit.kernels.cuda.attention_kernels import Heads
+from quantkit.kernels.gpu.choices import Choices, attention_candidates
 from quantkit.kernels.gpu.gpu import Gpu
 from quantkit.kernels.gpu.matrix import Shape
 from quantkit.kernels.gpu.paths import FastPath
-from quantkit.kernels.tuning import rig, search
-from quantkit.kernels.tuning.cases import Case, choosing
+from quantkit.kernels.tuning import rig, search, timing
+from quantkit.kernels.tuning.cases import AttentionCase, Case, choosing
 from quantkit.kernels.tuning.results import Result, Results
 from quantkit.kernels.tuning.tuned import TunedKernels
 from quantkit.reference.types import type_named
@@ -30,6 +32,7 @@ from quantkit.runtime.devices.device import Capacity
 from quantkit.runtime.devices.gpu import device as gpu_device
 from quantkit.runtime.devices.gpu import memory, tuning
 from quantkit.runtime.devices.gpu.layout import GpuLayout
+from quantkit.runtime.devices.gpu.trials import NodeTrial
 from quantkit.runtime.engine import Engine
 from quantkit.runtime.options.settings import Settings
 from tests.commands import run_cli
@@ -134,7 +137,7 @@ def test_a_right_candidate_replaces_a_wrong_default(card, caplog):
 def test_a_winner_beats_the_noise(gain, noise, wins):
     rng = random.Random(0)
     ours, theirs = (partial(rng.gauss, mean, noise * mean) for mean in (1 - gain, 1))
-    assert sum(rig.beats(ours, theirs) for _ in range(200)) == pytest.approx(wins, abs=1)
+    assert sum(timing.beats(ours, theirs) for _ in range(200)) == pytest.approx(wins, abs=1)
 
 
 def test_each_sample_reads_weights_that_are_not_in_l2(card, monkeypatch):
@@ -215,16 +218,44 @@ def test_nothing_is_tuned_that_could_not_be_kept(card, model, tmp_path):
 def test_the_command_goes_on_from_the_cache(card, model, monkeypatch):
     emulation = card(Planted({"gemm.*tokens=64": "idle"}, fastest="gemm.*tokens=16"))
     monkeypatch.setattr(whole_search, "cases_of", lambda *given: tuning.cases_of(*given)[:1])
+    monkeypatch.setattr(whole_search, "attention_cases", lambda *_: [])
     shown, timed = run_cli("tune", model).stdout, emulation.calls["cuEventElapsedTime"]
     assert "Q4_0 192 x 64, 1 token" in shown
     assert "Left out: gemm(Q4_0, tokens=64" in shown
-    assert "1 of 1 matmuls have a faster one" in shown
+    assert "1 of 1 cases have a faster one" in shown
     (result,) = json.loads(run_cli("tune", model, "--json").stdout)["cuda:0"]
     assert result["winners"][-1][0]["gemm_batch"] == 16
     assert emulation.calls["cuEventElapsedTime"] == timed
     assert run_cli("tune", model, "--again").exit_code == 0
     assert emulation.calls["cuEventElapsedTime"] > timed
     assert "Only GPU kernels are tuned" in run_cli("tune", model, "--device", "cpu").stderr
+
+
+def test_attention_is_tuned_and_a_run_takes_the_winner(card, model, monkeypatch):
+    emulation, tried = card(Planted({"attend_prompt.*tile=32": "idle"}, fastest=r"attend\(")), []
+    monkeypatch.setattr(whole_search, "cases_of", lambda *_: [])
+    monkeypatch.setattr(tuning, "_ATTENTION_ROWS", (3,))
+    monkeypatch.setattr(tuning, "_ATTENTION_CONTEXT", 40)
+    # The planted card's graphs compute nothing, so it could pass no trial.
+    monkeypatch.setattr(NodeTrial, "run", lambda _, backend, rng: tried.append(backend.gpu.choices))
+    (result,) = json.loads(run_cli("tune", model, "--json").stdout)["cuda:0"]
+    assert result["case"] == "Attention, 2 x 1 x 32, 3 tokens"
+    assert [failure[-17:] for failure in result["failures"]] == ["gave wrong values"]
+    assert result["winners"][-1][0]["prompt_tile"] == tried[-1].prompt_tile == 0
+    for mode, kernel in (("cached", "attend"), ("off", "attend_prompt")):
+        monkeypatch.setenv("QUANTKIT_TUNE", mode)
+        emulation.launches.clear()
+        Engine(open_gguf(model), Settings(device="cuda", context=128)).next_logits([5] * 65)
+        assert {launch.entry for launch in emulation.launches if "attend" in launch.entry} == {kernel}
+
+
+@pytest.mark.parametrize(("capability", "processors"), [(70, 80), (90, 132)])
+def test_every_candidate_of_attention_fits_the_planned_workspace(card, capability, processors):
+    card(None, capability, processors)
+    models = Heads(8, 4, 128, 128, 64), Heads(1, 8, 256, 256, 64), Heads(1, 128, 576, 512, 64, latent=True)
+    for heads, rows, choices in product(models, (1, 65, 256), attention_candidates(capability)):
+        outline = AttentionCase(heads, rows, 1 << 16, None).outline(choosing(GPU.open_gpu(), choices))
+        assert outline.work_bytes <= heads.scratch_bytes(256)
 
 
 def test_triton_may_win_unless_cuda_was_asked_for(card, model, monkeypatch):

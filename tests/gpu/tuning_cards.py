@@ -57,7 +57,7 @@ def _planting(what: Planted) -> Iterator[None]:
     def run(self: Emulation, function: Any, grid: Any, slots: list[int]) -> None:
         code, launch = function.module.code, ""
         kernel = code.kernel if hasattr(code, "kernel") else code.args[0]  # or Triton's interpreter
-        if kernel.ggml_type:
+        if kernel.ggml_type or kernel.name.startswith("attend"):
             threads = grid.threads if kernel.name == "gemv" and hasattr(code, "kernel") else None
             launch = str(Outline(((kernel, grid.blocks, threads),), 0))
         if not is_replaying:

@@ -13,10 +13,11 @@ from functools import cached_property
 import numpy as np
 
 from quantkit import graph
+from quantkit.errors import DeviceMemoryError
 from quantkit.graph.recording import Segment
 from quantkit.kernels.cpu.compiler.target import current_target
 from quantkit.kernels.verdicts import Verdicts
-from quantkit.runtime.cache.step import Step
+from quantkit.runtime.cache.step import CPU_ROWS, Step
 from quantkit.runtime.devices.cpu.device import CpuDevice
 from quantkit.runtime.devices.device import Floats, Program
 from quantkit.runtime.devices.gpu.device import GpuDevice
@@ -74,15 +75,18 @@ class _Probe:
         with suppress(ValueError):
             times = [float(word) for word in (verdicts.get(case) or "").split()]
         if len(times) != 2:
-            times = self._measure(rows)
+            try:
+                times = self._measure(rows)
+            except DeviceMemoryError:  # the step itself has its memory, and must not fail for this
+                return 1.0 if rows >= CPU_ROWS else -1.0
             verdicts.put(case, " ".join(map(repr, times)), lasting=True)
         return (times[0] - times[1]) * self._times_over
 
     @cached_property
     def _programs(self) -> tuple[Program, Program]:
         streaming = replace(self._segment, streamed=frozenset([self._node]))
-        with self._gpu.offload.sharing():
-            return self._cpu.load([self._segment], {}), self._gpu.load([streaming], {})
+        with self._gpu.offload.sharing():  # with no trials: the model's cover it, and the card is full by now
+            return self._cpu.load([self._segment], {}), GpuDevice.load(self._gpu, [streaming], {})
 
     def _measure(self, rows: int) -> list[float]:
         """The CPU's seconds and the GPU's. A cache would spare both the same part, and is left out."""

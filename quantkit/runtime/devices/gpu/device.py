@@ -14,7 +14,9 @@ from quantkit.graph.rope import Rope
 from quantkit.graph.weights import Weight, Weights
 from quantkit.kernels.cuda import attention, recurrent, routing
 from quantkit.kernels.cuda.arrays import GpuBackend, on_gpu_type
+from quantkit.kernels.cuda.attention_kernels import Heads
 from quantkit.kernels.cuda.upload import place
+from quantkit.kernels.gpu.choices import Choices
 from quantkit.kernels.gpu.gpu import Workspace
 from quantkit.kernels.gpu.launch import Buffer
 from quantkit.kernels.gpu.matrix import Matrix, Shape
@@ -31,6 +33,10 @@ class GpuDevice(Device):
     def __init__(self, weights: Weights, capacity: Capacity, backend: GpuBackend) -> None:
         super().__init__(weights, capacity)
         self.gpu, self.kernels = backend.gpu, backend.kernels
+        self.allocate = backend.gpu.allocate
+        """`Buffers` lends only what the same function made, and `gpu` becomes a new variant at each proof."""
+        self.attention_winners: dict[tuple[Heads, bool], Choices] = {}
+        """By whether they are for decoding."""
         self.matrices: dict[Stack, Matrix] = {}
         self.vectors: dict[Names, Buffer] = {}
         self.caches: dict[graph.CacheShape, list[Buffer]] = {}

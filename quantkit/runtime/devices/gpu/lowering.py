@@ -51,7 +51,7 @@ class Lowering(Storage):
         self.device, self.gpu, self.kernels = device, device.gpu, device.kernels
         self.step, self.workspace, self.taps = step, workspace, taps
         tapped = {key if isinstance(key, str) else key[0] for key in taps}
-        super().__init__(layout, shape.rows, shape.kept, tapped, buffers, device.gpu.allocate)
+        super().__init__(layout, shape.rows, shape.kept, tapped, buffers, device.allocate)
 
     def make(self) -> Iterator[Launch]:
         """Fills in the parts, and gives each launch as soon as it is made. It must be run to its end."""

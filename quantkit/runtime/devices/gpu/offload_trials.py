@@ -1,28 +1,31 @@
 """Trials of streamed and cached weights: a miniature of each such node, from the CPU's own tiles."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from quantkit import graph
 from quantkit.graph.offload import ChosenExperts, with_cached_experts
 from quantkit.graph.recording import Segment
-from quantkit.graph.weights import Weights
+from quantkit.graph.weights import Form
 from quantkit.kernels.cuda.arrays import GpuBackend
+from quantkit.kernels.cuda.gemm import GROUPED_WGMMA_BATCHES, allows_wgmma
+from quantkit.kernels.gpu.choices import GEMM_BATCHES
 from quantkit.kernels.trials import error_limit, mismatch
 from quantkit.runtime.cache.step import PageTable, Step
-from quantkit.runtime.devices.cpu.device import CpuDevice
 from quantkit.runtime.devices.device import Capacity, Floats, Program
 from quantkit.runtime.devices.gpu.device import GpuDevice
-from quantkit.runtime.devices.gpu.host_weights import HostWeights
-from quantkit.runtime.devices.gpu.layout import GpuLayout
 from quantkit.runtime.devices.gpu.offload import Offload
 from quantkit.runtime.devices.gpu.sketches import Sketch, Sketcher
 from quantkit.runtime.devices.gpu.slots import LEAST_SLOTS
 from quantkit.runtime.devices.gpu.trials import Miniature
 from quantkit.runtime.devices.reference.device import ReferenceDevice
+
+if TYPE_CHECKING:
+    from quantkit.runtime.devices.cpu.device import CpuDevice
 
 _CAPACITY = Capacity(1, 40)
 _CACHED_ROWS = (37, 1, 1)  # the first teaches the cache, and the last replays a graph
@@ -39,41 +42,53 @@ class OffloadTrial:
             f"{'streaming' if self.is_streamed else 'cache'} of {types} {self.sketch.kind.__name__.lower()}"
         )
 
+    def backends(self, backend: GpuBackend) -> Iterator[GpuBackend]:
+        """A long step gives each streamed expert more pairs than any miniature does, and so other kernels."""
+        yield backend
+        if self.is_streamed and self.sketch.kind is graph.Experts:
+            gpu, many = backend.gpu, replace(backend.gpu.choices, gemv_tokens=0, gemv_pairs=0)
+            others = [replace(many, gemm_batch=GEMM_BATCHES[-1], triton_batch=1 << 30)]
+            if allows_wgmma(gpu):
+                others += [replace(many, wgmma_pairs=0, wgmma_batch=size) for size in GROUPED_WGMMA_BATCHES]
+            yield from (GpuBackend(gpu.variant(choices=choices), backend.kernels) for choices in others)
+
     def run(self, backend: GpuBackend, rng: np.random.Generator) -> str | None:
-        model, limit = (
-            Miniature(self.sketch, rng),
-            error_limit(form.ggml_type for form in self.sketch.matrices),
-        )
-        cpu, gpu = CpuDevice(model, _CAPACITY, 1), GpuDevice(model, _CAPACITY, backend)
-        gpu.offload = Offload(backend.gpu, HostWeights(cpu, backend.gpu), wave_bytes=1)  # for many waves
+        # These load the CPU's compiler, which a process that only lists trials must do without.
+        from quantkit.runtime.devices.cpu.device import CpuDevice
+        from quantkit.runtime.devices.gpu.host_weights import HostWeights
+
+        model, limit = Miniature(self.sketch, rng), error_limit(f.ggml_type for f in self.sketch.matrices)
+        cpu = CpuDevice(model, _CAPACITY, 1)
         reference = ReferenceDevice(model, _CAPACITY).load([model.segment], {})
-        for step, inputs, got in (_streamed if self.is_streamed else _cached)(model, cpu, gpu):
-            if finding := mismatch(got, _outputs(reference, step, inputs)[0], limit):
-                return finding
+        for each in self.backends(backend):
+            gpu = GpuDevice(model, _CAPACITY, each)
+            gpu.offload = Offload(each.gpu, HostWeights(cpu, each.gpu), wave_bytes=1)  # for many waves
+            for step, inputs, got in (_streamed if self.is_streamed else _cached)(model, cpu, gpu):
+                if finding := mismatch(got, _outputs(reference, step, inputs)[0], limit):
+                    return finding
         return None
 
 
-def offload_trials(layout: GpuLayout, weights: Weights) -> list[OffloadTrial]:
-    sketcher = Sketcher(set(), (), cache(weights.form))
-    found = (
-        OffloadTrial(sketch, node in layout.streamed)
-        for node in layout.offloaded
-        for sketch in sketcher.sketches(node)
-    )
+def offload_trials(
+    nodes: Iterable[graph.Node], streamed: Collection[graph.Node], form: Callable[[str], Form]
+) -> list[OffloadTrial]:
+    """Those that are not `streamed` are cached."""
+    sketcher = Sketcher(set(), (), cache(form))
+    found = (OffloadTrial(sketch, node in streamed) for node in nodes for sketch in sketcher.sketches(node))
     return list(dict.fromkeys(found))
 
 
 _Results = Iterator[tuple[Step, list[Floats], Floats]]
 
 
-def _streamed(model: Miniature, cpu: CpuDevice, gpu: GpuDevice) -> _Results:
+def _streamed(model: Miniature, cpu: "CpuDevice", gpu: GpuDevice) -> _Results:
     cpu.load([model.segment], {})
     program = gpu.load([replace(model.segment, streamed=frozenset(model.segment.outputs))], {})
     inputs = model.inputs(step := _step(_CAPACITY.rows - 1), _CAPACITY)
     yield step, inputs, _outputs(program, step, inputs)[0]
 
 
-def _cached(model: Miniature, cpu: CpuDevice, gpu: GpuDevice) -> _Results:
+def _cached(model: Miniature, cpu: "CpuDevice", gpu: GpuDevice) -> _Results:
     (node,), given = model.segment.outputs, model.segment.inputs
     assert isinstance(node, graph.Experts)
     slots = max(node.router.used // 2, LEAST_SLOTS)

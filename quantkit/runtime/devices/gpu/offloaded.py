@@ -55,13 +55,6 @@ def _matmul(lowering: "Lowering", node: graph.Matmul) -> None:
         lowering.add(rowwise.scale(out, lowering.floats[node], node.scale, addend))
 
 
-def _route(lowering: "Lowering", node: ChosenExperts | graph.Experts, ids: Buffer, weights: Buffer) -> None:
-    bias = None if node.bias is None else lowering.floats[node.bias]
-    lowering.add(
-        routing.route(node.router, ids, weights, lowering.floats[node.logits], bias, lowering.rows[node])
-    )
-
-
 def _assign(lowering: "Lowering", node: ChosenExperts | graph.Experts, *outputs: Buffer | None) -> None:
     (ids, weights, *_), pairs = lowering.borrowed, lowering.rows[node] * node.router.used
     table = lowering.device.offload.cache.layers[node.down].table
@@ -69,7 +62,7 @@ def _assign(lowering: "Lowering", node: ChosenExperts | graph.Experts, *outputs:
 
 
 def _choices(lowering: "Lowering", node: ChosenExperts) -> None:
-    _route(lowering, node, *lowering.borrowed)
+    products.route(lowering, node, *lowering.borrowed)
     _assign(lowering, node, lowering.floats[node].buffer, None, None)
 
 
@@ -90,10 +83,14 @@ class _Experts:
         self._addend = None if node.addend is None else lowering.floats[node.addend]
         self._streams = node in lowering.layout.streamed
 
+    @property
+    def _fits_graph(self) -> bool:
+        return not self._streams and self._pairs <= self._lowering.layout.capacity.rows
+
     def lower(self) -> None:
         lowering, node, x = self._lowering, self._node, Input(self._lowering.floats[self._node.x])
-        _route(lowering, node, self._ids, self._weights)
-        if not self._streams and self._pairs <= lowering.layout.capacity.rows:  # a graph can hold this
+        products.route(lowering, node, self._ids, self._weights)
+        if self._fits_graph:
             _assign(lowering, node, None, self._slots, self._places)
             matrices = self._offload.cache.layers[node.down].slots.matrices
             self._multiply(matrices, x, (self._ids, self._slots), self._pairs, self._used)

@@ -74,9 +74,10 @@ def _attention(lowering: "Lowering", node: graph.Attention) -> None:
     softmax = lowering.floats[node.sinks].buffer if node.sinks else None, node.soft_cap
     layer = attention.Layer(heads, device.caches[node.reads], *rope, node.scale, q_norm, k_norm, *softmax)
     inputs = (q, k, None if node.v is None else lowering.floats[node.v])
-    lowering.add(
-        *attention.attend(lowering.gpu, out, inputs, layer, _places(lowering, node), lowering.workspace)
-    )
+    places, gpu = _places(lowering, node), lowering.gpu
+    if out.rows == 1 or (places.block_rows > 1 and not lowering.shape.suits_graph):  # as was tuned
+        gpu = gpu.variant(choices=device.attention_winners.get((heads, out.rows == 1)))
+    lowering.add(*attention.attend(gpu, out, inputs, layer, places, lowering.workspace))
 
 
 def _places(lowering: "Lowering", node: graph.Attention) -> attention.Places:

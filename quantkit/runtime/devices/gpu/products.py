@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from quantkit import graph
+from quantkit.graph.offload import ChosenExperts
 from quantkit.kernels.cuda import gemv, routing, rowwise
 from quantkit.kernels.cuda.hadamard import hadamard
 from quantkit.kernels.cuda.quantized import Output, quantized_bytes
@@ -71,15 +72,21 @@ def head_matmul_bytes(layout: GpuLayout, node: graph.HeadMatmul) -> int:
     return quantized_bytes("f32", layout.capacity.rows * node.heads, node.columns)
 
 
+def route(lowering: "Lowering", node: graph.Experts | ChosenExperts, ids: Buffer, weights: Buffer) -> None:
+    """Rows of padding take the last real row's experts, and so load no others."""
+    floats, rows, used = lowering.floats, lowering.rows[node], node.router.used
+    bias = None if node.bias is None else floats[node.bias]
+    lowering.add(routing.route(node.router, ids, weights, floats[node.logits], bias, rows))
+    if lowering.step.sources and isinstance(node, graph.Experts) and node not in lowering.layout.kept:
+        chosen = Rows(ids, used)
+        lowering.add(rowwise.pick(Output(rows, used, chosen), chosen, lowering.step.sources))
+
+
 def experts(lowering: "Lowering", node: graph.Experts) -> None:
     floats, rows, used = lowering.floats, lowering.rows[node], node.router.used
     ids, weights, activated, results, *others = lowering.borrowed
     pairs, matrices, x = rows * used, lowering.matrices(node), lowering.input(node.x)
-    bias = None if node.bias is None else floats[node.bias]
-    lowering.add(routing.route(node.router, ids, weights, floats[node.logits], bias, rows))
-    if lowering.step.sources and node not in lowering.layout.kept:  # padding must load no further expert
-        chosen = Rows(ids, used)
-        lowering.add(rowwise.pick(Output(rows, used, chosen), chosen, lowering.step.sources))
+    route(lowering, node, ids, weights)
     for name in node.projections:
         lowering.tap(name, x, rows, node.x.width, ids, used)
     x = replace(x, prepared={form: each for form, each in x.prepared.items() if form == gemv.FORMAT})

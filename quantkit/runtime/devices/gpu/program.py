@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from quantkit.kernels.cuda.attention import BLOCK_ROWS
 from quantkit.kernels.cuda.shortlist import Shortlister
 from quantkit.kernels.gpu.launch import Kernel, Launch, blocks_for
 from quantkit.kernels.gpu.paths import FastPath
@@ -16,7 +17,7 @@ from quantkit.runtime.devices.gpu.layout import GpuLayout
 from quantkit.runtime.devices.gpu.logits import GpuLogits
 from quantkit.runtime.devices.gpu.lowering import Lowering
 from quantkit.runtime.devices.gpu.memory import scratch_bytes
-from quantkit.runtime.devices.gpu.shapes import BLOCK_ROWS, StepShape, reach_of
+from quantkit.runtime.devices.gpu.shapes import StepShape, reach_of
 from quantkit.runtime.devices.gpu.step import StepBuffer
 from quantkit.runtime.devices.gpu.taps import fetch
 

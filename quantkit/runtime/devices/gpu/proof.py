@@ -12,6 +12,7 @@ from quantkit.kernels.trials import Trial
 from quantkit.runtime.devices.device import Capacity, Taps
 from quantkit.runtime.devices.gpu.device import GpuDevice, check_sizes
 from quantkit.runtime.devices.gpu.layout import GpuLayout
+from quantkit.runtime.devices.gpu.offload_trials import offload_trials
 from quantkit.runtime.devices.gpu.program import GpuProgram
 from quantkit.runtime.devices.gpu.sampling_trial import SamplingTrial
 from quantkit.runtime.devices.gpu.trials import trials_of
@@ -31,6 +32,7 @@ class ProvenGpuDevice(GpuDevice):
         self._trials |= dict.fromkeys(_trials(self.weights, segments, self.capacity))
         backend, layout = proven(self._choice, self._trials), GpuLayout(self.weights, segments, self.capacity)
         self.gpu, self.kernels = backend.gpu, self._tuner.kernels(backend, self.weights, layout)
+        self.attention_winners |= self._tuner.attention_winners(backend, self.weights, layout)
         return super().load(segments, taps)
 
 
@@ -47,8 +49,4 @@ def _trials(weights: Weights, segments: Sequence[Segment], capacity: Capacity) -
     nodes = [node for node in layout.nodes if not isinstance(node, ChosenExperts)]  # tried with their experts
     trials: list[Trial] = [*trials_of(nodes, layout.head_norms, weights.form, capacity)]
     trials += [SamplingTrial() for segment in segments if segment.logits in segment.outputs]
-    if layout.offloaded:  # which need the CPU's compiler
-        from quantkit.runtime.devices.gpu.offload_trials import offload_trials
-
-        trials += offload_trials(layout, weights)
-    return trials
+    return [*trials, *offload_trials(layout.offloaded, layout.streamed, weights.form)]

@@ -16,6 +16,7 @@ from quantkit.reference import formulas
 from quantkit.reference.types import GGMLType
 from quantkit.runtime.cache.step import GPU_ROWS
 from quantkit.runtime.devices.device import Capacity
+from quantkit.runtime.devices.gpu.offload_trials import offload_trials
 from quantkit.runtime.devices.gpu.sampling_trial import SamplingTrial
 from quantkit.runtime.devices.gpu.trials import trials_of
 
@@ -82,6 +83,10 @@ def sample_trials(types: Sequence[GGMLType]) -> list[Trial]:
     trials += derived(types[0], shared)
     for name in ("q8_0", "q4_0"):
         trials += derived(types[0], [attention], replace(capacity, key_type=name, value_type=name))
+    streamed = [product(x)[-1], experts]
+    trials += offload_trials(
+        [*streamed, replace(experts)], streamed, lambda _: Form(types[0], _WIDTH, _WIDTH)
+    )
     return [*trials, SamplingTrial()]
 
 

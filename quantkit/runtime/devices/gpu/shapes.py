@@ -5,7 +5,6 @@ from typing import NamedTuple
 from quantkit.kernels.cuda.attention import SHORT_CONTEXT
 from quantkit.kernels.gpu.matrix import FEW_TOKENS
 
-BLOCK_ROWS = 64
 MOST_GRAPH_ROWS = 64
 
 # A GEMV's time grows with each row, but a GEMM computes whole tiles anyway.

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.kernels.cuda.attention import Places
+from quantkit.kernels.cuda.attention import BLOCK_ROWS, Places
 from quantkit.kernels.cuda.recurrent import Runs, run_tables, table_bytes
 from quantkit.kernels.gpu.gpu import Gpu
 from quantkit.kernels.gpu.launch import Buffer
 from quantkit.kernels.gpu.matrix import FEW_TOKENS
 from quantkit.runtime.cache.step import PAGE, Step
 from quantkit.runtime.devices.device import Capacity
-from quantkit.runtime.devices.gpu.shapes import BLOCK_ROWS, StepShape, reach_of
+from quantkit.runtime.devices.gpu.shapes import StepShape, reach_of
 from quantkit.runtime.devices.views import View, cells_of, kept_part, page_table
 
 

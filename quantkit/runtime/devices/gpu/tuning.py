@@ -11,19 +11,23 @@ from quantkit.errors import ArgumentError, DeviceError
 from quantkit.graph.weights import Weights
 from quantkit.kernels.backends import Choice
 from quantkit.kernels.cuda.arrays import GpuBackend
+from quantkit.kernels.cuda.attention_kernels import Heads
+from quantkit.kernels.gpu.choices import Choices
 from quantkit.kernels.gpu.matrix import FEW_TOKENS, TILE_ROWS, MatrixKernels, Shape
-from quantkit.kernels.tuning.cases import Case
+from quantkit.kernels.tuning.cases import AttentionCase, Case
 from quantkit.kernels.tuning.results import Result, Results
 from quantkit.kernels.tuning.search import Search
 from quantkit.kernels.tuning.tuned import TunedKernels
 from quantkit.runtime.devices.gpu.layout import GpuLayout
 from quantkit.runtime.devices.gpu.memory import scratch_bytes
+from quantkit.runtime.devices.gpu.trials import trials_of
 
 QUICK_SECONDS = 4.0
 
 _LOG = logging.getLogger("quantkit")
 _MODES = ("quick", "cached", "off")
 _QUICK_TOKENS = (1, 16, 512)  # decoding, a server's step, and a prompt
+_ATTENTION_ROWS, _ATTENTION_CONTEXT = (1, 256), 4096
 
 
 def _mode() -> str:
@@ -61,6 +65,14 @@ def _products(weights: Weights, layout: GpuLayout) -> Iterator[Case]:
             case graph.Experts(router=router):
                 yield from (Case(shape, tokens, router.used, router.used) for shape in shapes[:-1])
                 yield Case(shapes[-1], tokens, router.used)
+
+
+def attention_cases(weights: Weights, layout: GpuLayout) -> list[AttentionCase]:
+    cases = []
+    for heads, node in {heads: node for node, heads in layout.heads.items()}.items():
+        (trial,) = trials_of([node], layout.head_norms, weights.form, layout.capacity)
+        cases += [AttentionCase(heads, rows, _ATTENTION_CONTEXT, trial) for rows in _ATTENTION_ROWS]
+    return cases
 
 
 def _tune_quickly(choice: Choice, backend: GpuBackend, cases: Sequence[Case], room: int) -> None:
@@ -104,3 +116,16 @@ class Tuner:
             if (result := results.get(case)) and (best := result.best(may_take_triton=self._may_take_triton)):
                 winners[case] = best[0]
         return TunedKernels(backend.kernels, winners, min(self._rooms)) if winners else backend.kernels
+
+    def attention_winners(
+        self, backend: GpuBackend, weights: Weights, layout: GpuLayout
+    ) -> dict[tuple[Heads, bool], Choices]:
+        """Only `quantkit tune` finds these. Every candidate fits `Heads.scratch_bytes`."""
+        if self._mode == "off":
+            return {}
+        results = Results(backend.gpu, self._choice.backend)
+        return {
+            (case.heads, case.rows == 1): best[0]
+            for case in attention_cases(weights, layout)
+            if (result := results.get(case)) and (best := result.best())
+        }

@@ -101,6 +101,8 @@ class Planner:
         self._trial = self.targets = None
         self._importance = self._importance and self._importance.completed(header)
         tasks = [self._settled(replace(task, inputs=(*files, *task.inputs)), header) for task in self.tasks]
+        if not any(task.written or task.goal.is_target or task.quantization.calibrated for task in tasks):
+            self._request.refuse_idle_options()
         pending = [(task, self._planned(task, header)) for task in tasks if not task.written]
         outputs = [file.path for _, planned in pending for file in planned.files]
         for task in tasks:

@@ -108,12 +108,17 @@ class Request:
             raise ArgumentError(f"{machine[0]} applies only to --target-size auto. Add that, or drop it.")
         if not self.fits_machine and len({self.context, self.chunk_size} - {None}) > 1:
             raise ArgumentError("Without --target-size auto, -c is --chunk-size by another name. Drop one.")
+        if not self.may_calibrate:
+            self.refuse_idle_options()
+
+    def refuse_idle_options(self) -> None:
+        """For a command that calibrates nothing."""
         running = {} if self.fits_machine else {"ctx_size": self.context}
         devices = {"device": self.device, "backend": self.backend}
         named = {key: value for key, value in devices.items() if value != AUTO and not self._fits_this_one}
         flags = _given(chunks=self.chunks, chunk_size=self.chunk_size, **running, **named)
         flags += ["--no-compensation"] * (self.no_compensation and self.imatrix is None)
-        if flags and not self.may_calibrate:
+        if flags:
             remedy = "--imatrix takes its place, so drop it" if self.imatrix else "Add that, or drop it"
             raise ArgumentError(f"{flags[0]} applies only to --calibration. {remedy}.")
 

@@ -92,6 +92,11 @@ def test_what_needs_importance_gets_the_models_own_text(llama, out):
     assert [key for key in provenance(again) if "imatrix" not in key] == ["tool", "recipe"]
 
 
+def test_options_of_calibration_are_refused_for_a_mix_that_needs_none(llama, out, tmp_path):
+    quantize(llama, out, "--type", "Q8_0", "--dry-run", "--save-mix", mix := tmp_path / "mix.json")
+    assert "--chunks applies only to --calibration" in refusal(llama, out, "--mix", mix, "--chunks", 2)
+
+
 def test_a_notice_that_was_held_back_is_still_given_once(caplog):
     with each_notice_once():
         with no_notices():

@@ -11,16 +11,21 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote, unquote
 
 from quantkit.convert.folder import PROCESSOR_FILES, file_names, is_checkpoint_file
 from quantkit.errors import FormatError, StorageError, UnsupportedError
 from quantkit.files import atomic_path, cache_folder
 from quantkit.sources.checksums import checksums_of, crc32, header_size, starts_as_gguf
+from quantkit.sources.spec import split_revision
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 # A change that older releases would misread needs a new folder; new keys in entry.json do not.
 _LAYOUT = "v1"
@@ -28,13 +33,54 @@ _RECORD = "entry.json"
 _DAMAGE = (OSError, ValueError, LookupError, TypeError, FormatError, UnsupportedError)
 _LOG = logging.getLogger("quantkit")
 DOWNLOADS = "download"
+_UPDATE = "update"
+_OWN = re.compile(
+    rf"\.?(?:model(?:-\d{{5}}-of-\d{{5}})?\.gguf|{_RECORD})(?:\.\w+\.(?:partial|lock))?"
+    rf"|{DOWNLOADS}|{_UPDATE}|reviewed|postponed"
+)
 PROJECTOR = "+mmproj"
 """Stands for the QUANT of a model's projector, which has one entry for all of its types."""
 _DOWNLOADS_KEPT_SECONDS = 7 * 24 * 3600
 
 
 def hub_entry(repo: str, quant: str) -> Path:
-    return _root() / "hub" / repo.lower().replace("/", "--") / quant.lower()
+    name, revision = split_revision(repo)
+    folder = name.lower().replace("/", "--") + (f"@{quote(revision, safe='')}" if revision else "")
+    return root() / "hub" / folder / quant.lower().replace("/", "%2f")
+
+
+def entries() -> list[Path]:
+    """Finished or not."""
+    return sorted(filter(os.path.isdir, [*root().glob("hub/*/*"), *root().glob("local/*/*")]))
+
+
+def source_of(entry: Path) -> str:
+    """Its owner/repo[@revision] or its checkpoint's folder, as well as an unfinished entry can tell."""
+    sources = (record_of(one).get("source") for one in [entry, *entry.parent.glob("*")])
+    source = next((source for source in sources if isinstance(source, str)), None)
+    if entry.parent.parent.name == "local":
+        return source or entry.parent.name
+    name, at, revision = entry.parent.name.partition("@")
+    return split_revision(source or name.replace("--", "/"))[0] + at + unquote(revision)
+
+
+def quant_of(entry: Path) -> str:
+    return entry.name.rpartition("-")[0] if entry.parent.parent.name == "local" else unquote(entry.name)
+
+
+def is_own(name: str) -> bool:
+    """Whether quantkit gives that name to anything in an entry."""
+    return bool(_OWN.fullmatch(name))
+
+
+def record_of(entry: Path) -> dict[str, Any]:
+    """Empty if the entry is unfinished."""
+    with suppress(*_DAMAGE):
+        record = _read_record(entry)[0]
+        names, added = record.get("files", []), record.get("added", 0)
+        if all(isinstance(name, str) for name in names) and isinstance(added, int):
+            return record
+    return {}
 
 
 def local_entry(folder: Path, quant: str) -> Path:
@@ -43,15 +89,15 @@ def local_entry(folder: Path, quant: str) -> Path:
     real = folder.resolve()
     label = re.sub(r"[^a-z0-9_-]+", "_", real.name.lower())[:40]
     return (
-        _root()
+        root()
         / "local"
-        / f"{label}-{_digest(os.path.normcase(real))}"
-        / f"{quant.lower()}-{_digest(states)}"
+        / f"{label}-{digest_of(os.path.normcase(real))}"
+        / f"{quant.lower()}-{digest_of(states)}"
     )
 
 
 def local_projector_entry(folder: Path) -> Path:
-    return local_entry(folder, f"{PROJECTOR}.{_digest(_states(folder, PROCESSOR_FILES))}")
+    return local_entry(folder, f"{PROJECTOR}.{digest_of(_states(folder, PROCESSOR_FILES))}")
 
 
 def _states(folder: Path, names: Iterable[str]) -> list[object]:
@@ -100,13 +146,13 @@ def check_cached(model: Path, progress: Callable[[int, int], None]) -> None:
     entry = model.resolve().parent
     try:
         record, files = _read_record(entry)
-        if not entry.is_relative_to(_root().resolve()) or model.resolve() not in files:
+        if not entry.is_relative_to(root().resolve()) or model.resolve() not in files:
             return
         sizes, sums = record["sizes"], [sums["whole"] for sums in record.get("checksums", ())]
     except _DAMAGE:
         return
     if not sums:
-        _LOG.info(f"{model} was cached without checksums. To get them, delete its folder and use it again.")
+        _LOG.info(f"{model} was cached without checksums. To get them, remove it and use it again.")
 
     def advance(before: int, done: int) -> None:
         progress(before + done, sum(sizes))
@@ -126,66 +172,102 @@ def _read_record(entry: Path) -> tuple[dict[str, Any], list[Path]]:
     return record, model_files(entry, len(record["sizes"]))
 
 
-def fill(entry: Path, source: str, write: Callable[[], list[Path]]) -> Path:
-    """Have `write` make the entry's `model_files`, unless another process gets there first."""
-    from filelock import FileLock
+def fill(
+    entry: Path,
+    source: str,
+    write: Callable[[Path], list[Path]],
+    notes: Mapping[str, object] | None = None,
+    *,
+    updates: bool = False,
+) -> Path:
+    """Have `write` make `model_files` in the folder that it is given, unless another process is first.
 
+    `notes` go into the record. With `updates`, an entry whose record has other notes is replaced.
+    """
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(_lock_path(entry))
-        try:
-            lock.acquire(blocking=False)
-        except TimeoutError:
-            _LOG.info(f"Waiting for another process that is preparing {source}")
-            lock.acquire()
-        try:
-            return cached_model(entry) or _fill_locked(entry, source, write)
-        finally:
-            lock.release()
+        with acquired(lock_of(entry), source):
+            kept, notes = cached_model(entry), notes or {}
+            if kept and (not updates or is_current(entry, source, notes)):
+                return kept
+            record = {"source": source, "added": time.time_ns(), **notes}
+            _sweep(entry)
+            if kept:
+                path = _replace(entry, record, write)
+            else:
+                if _is_finished(entry):
+                    _LOG.warning(f"The cached copy of {source} is damaged, so it is made again.")
+                path = _write(entry, record, write)[0]
+            _LOG.info(f"Cached as {path}")
+            return path
     except OSError as error:
         raise StorageError(
-            f"Cannot write to the cache in {_root()}: {error.strerror or error}. "
+            f"Cannot write to the cache in {root()}: {error.strerror or error}. "
             "Make room there, or set QUANTKIT_CACHE to a folder that you can write to."
         ) from error
 
 
-def _fill_locked(entry: Path, source: str, write: Callable[[], list[Path]]) -> Path:
+def is_current(entry: Path, source: str, notes: Mapping[str, object]) -> bool:
+    """An older record has no notes. Its download is told by the commit, and its conversion is made again."""
+    record = record_of(entry)
+    if "content" not in record:
+        return "files" in notes and record.get("source") == source
+    return all(record.get(key) == value for key, value in notes.items())
+
+
+def acquired(lock: "BaseFileLock", source: str) -> AbstractContextManager[object]:
+    try:
+        return lock.acquire(blocking=False)
+    except TimeoutError:
+        _LOG.info(f"Waiting for another process that is preparing {source}")
+        return lock.acquire()
+
+
+def _write(folder: Path, record: Mapping[str, object], write: Callable[[Path], list[Path]]) -> list[Path]:
     from importlib.metadata import version
 
-    if _is_finished(entry):
-        _LOG.warning(f"The cached copy of {source} is damaged, so it is made again.")
-    _sweep(entry)
-    _clear(entry)
-    entry.mkdir(exist_ok=True)
+    _clear(folder)
+    folder.mkdir(exist_ok=True)
     try:
-        files = write()
-        record = {
-            "source": source,
+        files = write(folder)
+        measured = {
             "sizes": [file.stat().st_size for file in files],
             "checksums": [checksums_of(file) for file in files],
             "quantkit": version("quantkit"),
         }
-        with atomic_path(entry / _RECORD) as temporary:
-            temporary.write_text(json.dumps(record), encoding="utf-8")
+        with atomic_path(folder / _RECORD) as temporary:
+            temporary.write_text(json.dumps({**record, **measured}), encoding="utf-8")
     except BaseException:
-        _clear(entry)
+        _clear(folder)
         raise
-    return files[0]
+    return files
+
+
+def _replace(entry: Path, record: Mapping[str, object], write: Callable[[Path], list[Path]]) -> Path:
+    """Only renames touch the old copy, so whoever has it open keeps it. A reader between them waits."""
+    old_record, old = _read_record(entry)
+    new = _write(entry / _UPDATE, {**record, "added": old_record.get("added", 0)}, write)
+    moved = [file.replace(entry / file.name) for file in [*new, entry / _UPDATE / _RECORD]]
+    for file in set(old) - set(moved):
+        file.unlink()
+    shutil.rmtree(entry / _UPDATE)
+    return moved[0]
 
 
 def _sweep(current: Path) -> None:
     """Remove what killed processes left, and conversions of the same folder's earlier contents."""
-    from filelock import FileLock
 
     def is_outdated(entry: Path) -> bool:
         same_folder = entry.parent == current.parent and entry.parent.parent.name == "local"
         return same_folder and entry.name.rpartition("-")[2] != current.name.rpartition("-")[2]
 
-    for entry in [*_root().glob("hub/*/*"), *_root().glob("local/*/*")]:
-        if entry != current and entry.is_dir() and (is_outdated(entry) or not _is_finished(entry)):
-            with suppress(OSError), FileLock(_lock_path(entry), blocking=False):  # a held lock is an OSError
-                if is_outdated(entry) or not _is_finished(entry):
-                    _clear(entry)
+    def debris(entry: Path) -> Path:
+        return entry if is_outdated(entry) or not _is_finished(entry) else entry / _UPDATE
+
+    for entry in entries():
+        if entry != current and os.path.isdir(debris(entry)) and not debris(entry).is_symlink():
+            with suppress(OSError), lock_of(entry).acquire(blocking=False):  # a held lock is an OSError
+                _clear(debris(entry))
 
 
 def _is_finished(entry: Path) -> bool:
@@ -193,26 +275,27 @@ def _is_finished(entry: Path) -> bool:
 
 
 def _clear(entry: Path) -> None:
-    """Remove the entry, but for shards that were downloaded whole and lately: the next try reuses them."""
+    """Remove what we wrote in the entry, but for recent downloads: the next try goes on with them."""
     with suppress(OSError):
         (entry / _RECORD).unlink(missing_ok=True)
         recent = time.time() - _DOWNLOADS_KEPT_SECONDS
-        whole = [path for path in (entry / DOWNLOADS).rglob("*") if path.suffix.lower() == ".gguf"]
-        if not any(path.stat().st_mtime > recent for path in whole):
-            shutil.rmtree(entry)
-            return
-        for path in [*entry.iterdir(), *entry.rglob("*.incomplete")]:
-            if path.name != DOWNLOADS:
+        for path in [path for path in entry.iterdir() if is_own(path.name)]:
+            if path.is_symlink() or not path.is_dir():
                 path.unlink()
+            elif path.name != DOWNLOADS or not any(one.stat().st_mtime > recent for one in path.iterdir()):
+                shutil.rmtree(path)
+        entry.rmdir()
 
 
-def _root() -> Path:
+def root() -> Path:
     return cache_folder() / "models" / _LAYOUT
 
 
-def _lock_path(entry: Path) -> Path:
-    return entry.with_name(f"{entry.name}.lock")
+def lock_of(entry: Path) -> "BaseFileLock":
+    from filelock import FileLock
+
+    return FileLock(entry.with_name(f"{entry.name}.lock"))
 
 
-def _digest(value: object) -> str:
+def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]

@@ -1,17 +1,15 @@
 """The models that are on this machine already. Nothing here reaches the hub."""
 
-import json
+import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from quantkit.convert.folder import file_names
 from quantkit.errors import StorageError
 from quantkit.format.sidecars import models_among
-from quantkit.sources.cache import _RECORD, PROJECTOR, _root, cached_model
-from quantkit.sources.spec import ONLY_MODEL
+from quantkit.sources.ollama import ollama_model
 
 _NAME = re.compile(r"(.+?)(?:-(\d{5})-of-\d{5})?\.gguf", re.IGNORECASE)
 
@@ -23,19 +21,27 @@ class Stored(NamedTuple):
 
 
 def cached_models() -> Iterator[Stored]:
-    """A hub model is named as MODEL would name it, and a converted folder by its last part."""
-    for entry in sorted([*_root().glob("hub/*/*/"), *_root().glob("local/*/*/")]):
-        if entry.name.startswith(PROJECTOR) or not (path := cached_model(entry, repairs=False)):
+    """Those of `quantkit list`, each name once. A converted folder goes by its last part."""
+    from quantkit.sources.inventory import OLLAMA, inventory
+
+    items, seen = inventory(), set[str]()
+    for item in items:
+        if item.kind != "model" or item.name.lower() in seen:
             continue
-        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-            source = json.loads((entry / _RECORD).read_bytes())["source"]
-            if entry.parent.parent.name == "hub":
-                name, quant = source.partition("@")[0], entry.name
-            else:
-                name, quant = Path(source).name, entry.name.rpartition("-")[0]
-            projectors = (cached_model(one, repairs=False) for one in entry.parent.glob(f"{PROJECTOR}*"))
-            tag = "" if quant == ONLY_MODEL else f":{quant.upper()}"
-            yield Stored(name + tag, path, next(filter(None, projectors), None))
+        seen.add(item.name.lower())
+        if item.place == OLLAMA:
+            stored = ollama_model(item.name)
+            if not stored or "adapter" in stored.layers:
+                continue
+        projectors = (
+            one.path for one in items if one.kind == "projector" and one.source.lower() == item.source.lower()
+        )
+        name = (
+            item.name.replace(item.source, Path(item.source).name)
+            if os.path.isabs(item.source)
+            else item.name
+        )
+        yield Stored(name, item.path, next(projectors, None))
 
 
 def models_in(folder: Path) -> Iterator[Stored]:

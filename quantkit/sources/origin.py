@@ -7,23 +7,23 @@ from typing import TYPE_CHECKING
 
 from quantkit.convert.applying import merged_header, merged_source
 from quantkit.convert.folder import is_checkpoint
-from quantkit.errors import ArgumentError, Error
+from quantkit.errors import ArgumentError
 from quantkit.format import GGUFFile, open_gguf
 from quantkit.notices import no_notices
 from quantkit.quantizer.recipes import Recipe
 from quantkit.quantizer.source import Source, gguf_source
 from quantkit.runtime.options.adapters import ScaledAdapter
 from quantkit.sources.gguf_choice import GGUFChoice
-from quantkit.sources.hub_cache import cached_from_hub
+from quantkit.sources.hub_cache import at_hand
 from quantkit.sources.resolve import resolve_model
-from quantkit.sources.spec import DEFAULT_QUANT, parse_spec
+from quantkit.sources.spec import parse_spec
 
 if TYPE_CHECKING:
     from quantkit.convert.checkpoint import Checkpoint
     from quantkit.sources.hub import Repository
 
 Progress = Callable[[int, int], None]
-_MOST_EXACT_FIRST = ("BF16", "F16", "FP16", "F32", "FP32")
+_MOST_EXACT_FIRST = ("BF16", "F16", "F32")
 
 
 class Origin:
@@ -39,6 +39,7 @@ class Origin:
         if model.quant:
             return
         if isinstance(model.location, str):
+            self.spec = model.location
             self._look_on_hub(model.location)
         elif os.path.isdir(model.location) and is_checkpoint(model.location):
             from quantkit.sources.prepare import local_checkpoint
@@ -53,10 +54,11 @@ class Origin:
 
     def _look_on_hub(self, repo: str) -> None:
         from quantkit.sources import hub, prepare
+        from quantkit.sources.hub_errors import UnreachableError
 
         try:
             found = prepare.look_up(repo)
-        except hub.UnreachableError:
+        except UnreachableError:
             self.spec = _cached_unquantized(repo) or repo  # or else `resolve_model` explains
             return
         if not isinstance(found, hub.Repository):
@@ -79,15 +81,9 @@ class Origin:
     def _stored_header(self, progress: Progress) -> GGUFFile:
         from quantkit.sources.preview import preview
 
-        found = preview(self.spec, progress)
-        if not isinstance(found, dict):
-            return found
-        if len(found) > 1:
-            return Origin(f"{self.spec}:{DEFAULT_QUANT}").header(progress)
-        (only,) = found.values()
-        if isinstance(only, Error):
-            raise only
-        return only
+        found = preview(self.spec, progress, every_model=False)
+        assert not isinstance(found, dict)
+        return found
 
     def open(self, progress: Progress, check: Callable[[GGUFFile], object]) -> Source:
         """`check` is given the headers before any weight is downloaded or converted, and may raise."""
@@ -140,10 +136,10 @@ def open_base(spec: str, progress: Progress, check: Callable[[GGUFFile], object]
         require_unquantized(headers)
         check(headers)
 
-    file = Origin(_cached_unquantized(spec) or spec).runnable(progress, check_both)
+    file = Origin(_cached_unquantized(model.location) or spec).runnable(progress, check_both)
     require_unquantized(file)  # what was cached has not been checked
     return file
 
 
 def _cached_unquantized(repo: str) -> str | None:
-    return next((f"{repo}:{name}" for name in _MOST_EXACT_FIRST if cached_from_hub(repo, name)), None)
+    return next((f"{repo}:{name}" for name in _MOST_EXACT_FIRST if at_hand(repo, name)), None)

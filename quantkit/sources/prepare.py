@@ -17,8 +17,9 @@ from quantkit.quantizer.recipes import PLAIN_RECIPES, Recipe, find_recipe, is_pl
 from quantkit.runtime.options.adapters import ScaledAdapter
 from quantkit.sources import cache
 from quantkit.sources.gguf_choice import GGUFChoice
+from quantkit.sources.hub_cache import at_hand
 from quantkit.sources.projector_names import name_for
-from quantkit.sources.spec import DEFAULT_QUANT, ONLY_MODEL, default_quant, parse_spec
+from quantkit.sources.spec import DEFAULT_QUANT, ONLY_MODEL, default_quant, parse_spec, split_revision
 
 if TYPE_CHECKING:
     from quantkit.sources.hub import Repository
@@ -77,8 +78,8 @@ def prepare_local(folder: Path, quant: str, progress: Progress, check: Check) ->
     recipe = plain_recipe_named(quant)
     entry = cache.local_entry(folder, recipe.name)
 
-    def write() -> list[Path]:
-        files = _convert_into(entry, _checked(local_checkpoint(folder), recipe, check), recipe, progress)
+    def write(target: Path) -> list[Path]:
+        files = _convert_into(target, _checked(local_checkpoint(folder), recipe, check), recipe, progress)
         if cache.local_entry(folder, recipe.name) != entry:
             raise StorageError(f"{folder} changed during its conversion. Try again once it is complete.")
         return files
@@ -87,41 +88,72 @@ def prepare_local(folder: Path, quant: str, progress: Progress, check: Check) ->
 
 
 def prepare_from_hub(repo: str, quant: str | None, progress: Progress, check: Check) -> Path:
-    wanted = quant or DEFAULT_QUANT
-    entry = cache.hub_entry(repo, wanted)
-    found = look_up(repo)
-    if not quant and (wanted := _default_of(found)) != DEFAULT_QUANT:
-        entry = cache.hub_entry(repo, ONLY_MODEL)
-    if isinstance(found, Checkpoint):
-        offline, recipe = found, plain_recipe_named(wanted)
-        source = f"{repo}@{offline.folder.name}"
-        return cache.fill(
-            entry, source, lambda: _convert_into(entry, _checked(offline, recipe, check), recipe, progress)
-        )
+    from quantkit.sources.hub_errors import UnreachableError
 
-    repository, source = found, f"{found.id}@{found.commit}"
+    try:
+        found = look_up(repo)
+    except UnreachableError:
+        if path := at_hand(repo, quant, loosely=True):
+            logging.getLogger("quantkit").info(f"The hub cannot be reached; using {path}")
+            return path
+        raise
+    if not isinstance(found, Checkpoint):
+        if not quant and not found.has_checkpoint and (path := at_hand(repo, None, loosely=True)):
+            return path
+        return from_repository(found, repo, quant, progress, check)
+    recipe = plain_recipe_named(quant or default_of(found))
+    return cache.fill(
+        _conversion_entry(repo, quant, recipe.name),
+        f"{split_revision(repo)[0]}@{found.folder.name}",
+        lambda target: _convert_into(target, _checked(found, recipe, check), recipe, progress),
+    )
+
+
+def from_repository(
+    repository: "Repository",
+    repo: str,
+    quant: str | None,
+    progress: Progress,
+    check: Check,
+    *,
+    entry: Path | None = None,
+    updates: bool = False,
+) -> Path:
+    """`repo` is the name that was asked for, with its revision."""
     choice = GGUFChoice(repo, repository.sizes)
-    model = choice.matching(wanted)
-    if model is None and repository.has_checkpoint and is_plain_recipe(wanted):
+    model = choice.matching(quant) if quant else choice.default(usual_only=repository.has_checkpoint)
+    if model is None:
+        wanted = quant or default_of(repository)
+        if not (repository.has_checkpoint and is_plain_recipe(wanted)):
+            raise _not_on_offer(repository, wanted, choice)
         recipe = plain_recipe_named(wanted)
 
-        def write() -> list[Path]:
+        def write(target: Path) -> list[Path]:
             checkpoint = _checked(repository.checkpoint_without_weights(), recipe, check)
             repository.download_weights(checkpoint)
-            return _convert_into(entry, checkpoint, recipe, progress)
+            return _convert_into(target, checkpoint, recipe, progress)
 
-        return cache.fill(entry, source, write)
-    if model is None and quant is None and len(choice.models) == 1:
-        model, entry = choice.models[0], cache.hub_entry(repo, ONLY_MODEL)
-    if model is None:
-        raise _not_on_offer(repository, wanted, choice)
-    names = choice.files(model)
-    if check and (headers := _remote_headers(repository, names)):
+        entry = entry or _conversion_entry(repo, quant, wanted)
+        return cache.fill(entry, repository.source, write, repository.notes(), updates=updates)
+
+    if not updates and (path := at_hand(repo, model)):  # under another spelling
+        return path
+    if not quant and len(choice.models) == 1 and not choice.default(usual_only=True):
+        quant = ONLY_MODEL
+    elif not quant or quant.lower() == model.lower():
+        quant = choice.label(model)
+    entry, names = entry or cache.hub_entry(repo, quant), choice.files(model)
+    is_new = not cache.is_current(entry, repository.source, repository.notes(names))
+    if check and is_new and (headers := _remote_headers(repository, names)):
         check(headers)
-    return cache.fill(entry, source, lambda: download_into(entry, repository, names))
+    return download_into(entry, repository, names, updates=updates)
 
 
-def _default_of(found: "Repository | Checkpoint") -> str:
+def _conversion_entry(repo: str, asked: str | None, made: str) -> Path:
+    return cache.hub_entry(repo, asked or (made if made == DEFAULT_QUANT else ONLY_MODEL))
+
+
+def default_of(found: "Repository | Checkpoint") -> str:
     if isinstance(found, Checkpoint):
         return default_quant(found.folder)
     if not found.has_checkpoint or GGUFChoice(found.id, found.sizes).models:
@@ -149,10 +181,11 @@ def _remote_headers(repository: "Repository", names: list[str]) -> GGUFFile | No
 
 def look_up(repo: str) -> "Repository | Checkpoint":
     from quantkit.sources import hub
+    from quantkit.sources.hub_errors import UnreachableError
 
     try:
         return hub.list_repository(repo)
-    except hub.UnreachableError:
+    except UnreachableError:
         if checkpoint := hub.downloaded_checkpoint(repo):
             return checkpoint
         raise
@@ -187,17 +220,20 @@ def local_checkpoint(folder: Path) -> Checkpoint:
 def _convert_into(entry: Path, checkpoint: Checkpoint, recipe: Recipe, progress: Progress) -> list[Path]:
     files = cache.model_files(entry, 1)
     checkpoint.convert(files[0], recipe, progress)
-    logging.getLogger("quantkit").info(f"Cached as {files[0]}")
     return files
 
 
-def download_into(entry: Path, repository: "Repository", names: list[str]) -> list[Path]:
-    files = cache.model_files(entry, len(names))
-    for downloaded, file in zip(repository.download(names, entry / cache.DOWNLOADS), files, strict=True):
-        downloaded.replace(file)
-        with file.open("rb+") as written:
-            os.fsync(written.fileno())
-    shutil.rmtree(entry / cache.DOWNLOADS)
-    open_gguf(files[0]).close()  # what is not a whole GGUF must not be kept
-    logging.getLogger("quantkit").info(f"Cached as {files[0]}")
-    return files
+def download_into(entry: Path, repository: "Repository", names: list[str], *, updates: bool = False) -> Path:
+    def write(target: Path) -> list[Path]:
+        files = cache.model_files(target, len(names))
+        for downloaded, file in zip(
+            repository.download_to(target / cache.DOWNLOADS, names), files, strict=True
+        ):
+            downloaded.replace(file)
+            with file.open("rb+") as written:
+                os.fsync(written.fileno())
+        shutil.rmtree(target / cache.DOWNLOADS)
+        open_gguf(files[0]).close()  # what is not a whole GGUF must not be kept
+        return files
+
+    return cache.fill(entry, repository.source, write, repository.notes(names), updates=updates)

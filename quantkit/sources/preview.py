@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from quantkit.convert.folder import is_checkpoint
-from quantkit.errors import ArgumentError, Error, FormatError, StorageError, UnsupportedError
+from quantkit.errors import Error, FormatError, StorageError, UnsupportedError
 from quantkit.format import GGUFFile, open_gguf
 from quantkit.sources.cache import cached_model, local_entry
 from quantkit.sources.gguf_choice import GGUFChoice
-from quantkit.sources.hub_cache import cached_from_hub
+from quantkit.sources.hub_cache import at_hand
 from quantkit.sources.resolve import resolve_model
-from quantkit.sources.spec import DEFAULT_QUANT, ONLY_MODEL, default_quant, parse_spec
+from quantkit.sources.spec import default_quant, parse_spec
 
 if TYPE_CHECKING:
     from quantkit.sources.hub import Repository
@@ -21,11 +21,13 @@ _CONNECTIONS = 8
 Progress = Callable[[int, int], None]
 
 
-def preview(spec: str | os.PathLike[str], progress: Progress) -> GGUFFile | dict[str, GGUFFile | Error]:
+def preview(
+    spec: str | os.PathLike[str], progress: Progress, *, every_model: bool = True
+) -> GGUFFile | dict[str, GGUFFile | Error]:
     """A repository of GGUF files with no QUANT gives each of its models, or why that cannot be read."""
     model = parse_spec(spec)
     if isinstance(location := model.location, str):
-        return _from_hub(location, model.quant, progress)
+        return _from_hub(location, model.quant, progress, every_model)
     quant = model.quant or default_quant(location)
     if os.path.isdir(location) and is_checkpoint(location) and not cached_model(local_entry(location, quant)):
         from quantkit.convert.checkpoint import Checkpoint, outlined
@@ -34,31 +36,32 @@ def preview(spec: str | os.PathLike[str], progress: Progress) -> GGUFFile | dict
     return open_gguf(resolve_model(spec))
 
 
-def _from_hub(repo: str, quant: str | None, progress: Progress) -> GGUFFile | dict[str, GGUFFile | Error]:
-    wanted = quant or DEFAULT_QUANT
-    cached = cached_from_hub(repo, wanted)
-    if cached and quant:
+def _from_hub(
+    repo: str, quant: str | None, progress: Progress, every_model: bool
+) -> GGUFFile | dict[str, GGUFFile | Error]:
+    cached = at_hand(repo, quant)
+    if cached and (quant or not every_model):
         return open_gguf(cached)
 
     from quantkit.convert.checkpoint import Checkpoint, outlined
     from quantkit.quantizer.recipes import find_recipe
-    from quantkit.sources import hub, prepare
+    from quantkit.sources import prepare
+    from quantkit.sources.hub_errors import UnreachableError
     from quantkit.sources.remote import remote_file
 
     try:
         found = prepare.look_up(repo)
-    except hub.UnreachableError:
-        if not quant and (cached := cached or cached_from_hub(repo, ONLY_MODEL)):
+    except UnreachableError:
+        if cached := cached or at_hand(repo, quant, loosely=True):
             return open_gguf(cached)
         raise
-    if not quant and (wanted := prepare._default_of(found)) != DEFAULT_QUANT:
-        cached = cached_from_hub(repo, ONLY_MODEL)
+    wanted = quant or prepare.default_of(found)
     if isinstance(found, Checkpoint):
         return open_gguf(cached) if cached else outlined(found, wanted)
     choice = GGUFChoice(repo, found.sizes)
-    if choice.models and not quant:
+    if choice.models and not quant and every_model:
         return _every_model(found, choice, progress)
-    if model := choice.matching(wanted):
+    if model := choice.matching(quant) if quant else choice.default(usual_only=found.has_checkpoint):
         return remote_file(found, choice.files(model))
     if cached:
         return open_gguf(cached)
@@ -86,21 +89,8 @@ def _every_model(
     pool = ThreadPoolExecutor(_CONNECTIONS)
     try:
         for model, file in zip(choice.models, pool.map(read, choice.models), strict=True):
-            files[_label(choice, model)] = file
+            files[choice.label(model)] = file
             progress(len(files), len(choice.models))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
     return files
-
-
-def _label(choice: GGUFChoice, model: str) -> str:
-    """A short QUANT that selects the model."""
-    name = model.rpartition("/")[2]
-    (usual,) = GGUFChoice("", [f"{model}.gguf"]).labels()
-    for label in (usual, f"UD-{usual}", name):
-        try:
-            if choice.matching(label) == model:
-                return label
-        except ArgumentError:
-            continue
-    return model

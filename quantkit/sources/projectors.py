@@ -12,11 +12,13 @@ from quantkit.convert.folder import file_names, is_checkpoint
 from quantkit.errors import Error
 from quantkit.format import GGUFFile, open_gguf
 from quantkit.sources import cache
+from quantkit.sources.ollama import model_of_blob
 from quantkit.sources.projector_names import projectors_for
-from quantkit.sources.spec import parse_spec
+from quantkit.sources.spec import parse_spec, split_revision
 
 if TYPE_CHECKING:
     from quantkit.convert.checkpoint import Checkpoint
+    from quantkit.sources.hub import Repository
     from quantkit.vision.projector import Projector
 
 ARCHITECTURES = ("gemma3", "gemma4", "qwen2vl", "qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe")
@@ -55,6 +57,17 @@ def projector_for(
         return str(error)
 
 
+def update_projector(repo: str, model: GGUFFile, progress: Progress) -> None:
+    """Replaces a cached one that the hub has changed, and forgets that the repository had none."""
+    entry = cache.hub_entry(repo, cache.PROJECTOR)
+    for mark in _marks(entry):
+        mark.unlink(missing_ok=True)
+    if cache.record_of(entry) and (
+        file := _Search(model, progress, False, updates=True).fetched(repo, entry)
+    ):
+        file.close()
+
+
 def _opened(file: GGUFFile, model: GGUFFile) -> "Projector":
     from quantkit.vision.families import projector_in
 
@@ -64,13 +77,18 @@ def _opened(file: GGUFFile, model: GGUFFile) -> "Projector":
 
 
 class _Search:
-    def __init__(self, model: GGUFFile, progress: Progress, headers_only: bool) -> None:
+    def __init__(
+        self, model: GGUFFile, progress: Progress, headers_only: bool, updates: bool = False
+    ) -> None:
+        self._updates = updates
         self._model, self._progress, self._headers_only = model, progress, headers_only
 
     def at(self, location: Path | str) -> GGUFFile | None:
         model = self._model
         if "gemma3.vision.block_count" in model.metadata and "v.blk.0.attn_q.weight" in model.tensors:
             return model  # Ollama's
+        if stored := model_of_blob(model.path):
+            return open_gguf(stored.layers["projector"]) if "projector" in stored.layers else None
         if isinstance(location, str):
             return self._on_hub(location)
         if os.path.isdir(location) and is_checkpoint(location):
@@ -86,14 +104,19 @@ class _Search:
         entry = cache.hub_entry(repo, cache.PROJECTOR)
         if path := cache.cached_model(entry):
             return open_gguf(path)
-        absent, postponed = (entry.with_name(f"{entry.name}.{state}") for state in ("absent", "postponed"))
+        from quantkit.sources.snapshots import snapshots_of
+
+        for files in snapshots_of(repo):
+            if names := projectors_for(None, files):
+                return open_gguf(files[names[0]])
+        absent, postponed = _marks(entry)
         with suppress(OSError):
             if absent.exists() or time.time() - postponed.stat().st_mtime < _POSTPONED_SECONDS:
                 return None
-        from quantkit.sources.hub import UnreachableError
+        from quantkit.sources.hub_errors import UnreachableError
 
         try:
-            found = self._fetched(repo, entry)
+            found = self.fetched(repo, entry)
         except UnreachableError:
             _mark(postponed)
             raise
@@ -101,30 +124,29 @@ class _Search:
             _mark(absent)
         return found
 
-    def _fetched(self, repo: str, entry: Path) -> GGUFFile | None:
+    def fetched(self, repo: str, entry: Path) -> GGUFFile | None:
         from quantkit.sources import hub, prepare
         from quantkit.sources.gguf_choice import GGUFChoice
         from quantkit.sources.remote import remote_file
 
-        found = prepare.look_up(repo)
+        found = hub.list_repository(repo) if self._updates else prepare.look_up(repo)
         if not isinstance(found, hub.Repository):
-            return self._converted(found, entry, f"{repo}@{found.folder.name}")
-        source = f"{found.id}@{found.commit}"
+            return self._converted(found, entry, f"{split_revision(repo)[0]}@{found.folder.name}")
         if names := projectors_for(None, found.sizes)[:1]:
             if self._headers_only:
                 return remote_file(found, names)
-            return open_gguf(cache.fill(entry, source, lambda: prepare.download_into(entry, found, names)))
+            return open_gguf(prepare.download_into(entry, found, names, updates=self._updates))
         # Beside GGUF files, a checkpoint would be a large download that nobody asked for.
         if not found.has_checkpoint or GGUFChoice(repo, found.sizes).models:
             return None
-        return self._converted(found.checkpoint_without_weights(), entry, source, found.download_weights)
+        return self._converted(found.checkpoint_without_weights(), entry, found.source, found)
 
     def _converted(
         self,
         checkpoint: "Checkpoint",
         entry: Path,
         source: str,
-        fetch: Callable[["Checkpoint"], None] | None = None,
+        repository: "Repository | None" = None,
     ) -> GGUFFile | None:
         from quantkit.convert.projectors.conversion import ProjectorConversion
 
@@ -132,16 +154,22 @@ class _Search:
         if conversion is None or self._headers_only:
             return conversion.header() if conversion else None
 
-        def write() -> list[Path]:
-            if fetch:
-                fetch(checkpoint)
-            files = cache.model_files(entry, 1)
+        def write(target: Path) -> list[Path]:
+            if repository:
+                repository.download_weights(checkpoint)
+            files = cache.model_files(target, 1)
             conversion.convert(files[0], self._progress)
             return files
 
-        return open_gguf(cache.fill(entry, source, write))
+        notes = repository.notes() if repository else None
+        return open_gguf(cache.fill(entry, source, write, notes, updates=self._updates))
+
+
+def _marks(entry: Path) -> list[Path]:
+    return [entry.with_name(f"{entry.name}.{state}") for state in ("absent", "postponed")]
 
 
 def _mark(path: Path) -> None:
     with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)  # the model may be in another program's cache
         path.touch()

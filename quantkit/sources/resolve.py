@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 from quantkit.convert.folder import is_checkpoint
 from quantkit.errors import ArgumentError
 from quantkit.sources.cache import cached_model, local_entry
-from quantkit.sources.hub_cache import cached_from_hub
-from quantkit.sources.spec import DEFAULT_QUANT, ONLY_MODEL, default_quant, parse_spec
+from quantkit.sources.hub_cache import at_hand
+from quantkit.sources.ollama import model_of_blob, ollama_model
+from quantkit.sources.spec import DEFAULT_QUANT, default_quant, parse_spec
 
 if TYPE_CHECKING:
     from quantkit.format import GGUFFile
@@ -30,9 +31,10 @@ def resolve_model(
     model = parse_spec(spec)
     location, quant = model.location, model.quant or DEFAULT_QUANT
     if isinstance(location, str):
-        for name in (quant,) if model.quant else (ONLY_MODEL, quant):
-            if path := cached_from_hub(location, name, repairs):
-                return path
+        if path := at_hand(location, model.quant, repairs=repairs):
+            if stored := model_of_blob(path):
+                stored.announce()
+            return path
         from quantkit.sources.prepare import prepare_from_hub
 
         return prepare_from_hub(location, model.quant, progress, check)
@@ -52,4 +54,6 @@ def resolve_model(
         from quantkit.format.shards import model_in_folder
 
         return model_in_folder(location)
+    if not os.path.lexists(spec) and (stored := ollama_model(os.fspath(spec))):
+        stored.announce()
     return location

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -18,6 +19,24 @@ class MockHub(ThreadingHTTPServer):
         self.downloads = []
         self.failures = {}  # by file name, or "listing": the status and the hub's code for the error
         self.extra_names = []
+        self.commit = COMMIT
+        self.revisions = {}  # the commit of each branch or tag; all have the same files
+        self.limited = []  # names that are answered with 429, once for each time that they are here
+        self.cut_after = {}  # by file name: the byte at which the connection drops, and then all is refused
+        self.starts = []  # of the ranges that were asked for
+
+
+def _hash(name, body):
+    return hashlib.new("sha256" if name.endswith((".gguf", ".safetensors")) else "sha1", body).hexdigest()
+
+
+def _sibling(name, path):
+    sibling = {"rfilename": name, "size": (size := path.stat().st_size)}
+    if size > 1 << 24:  # some are sparse files of many gigabytes
+        return sibling
+    digest = _hash(name, path.read_bytes())
+    lfs = {"sha256": digest, "size": size, "pointerSize": 130}
+    return sibling | ({"lfs": lfs} if len(digest) == 64 else {"blobId": digest})
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -32,24 +51,40 @@ class _Handler(BaseHTTPRequestHandler):
             status, code = hub.failures.get(name, (401, "RepoNotFound"))
             return self.reply(status, b"<html>", {"X-Error-Code": code})
         files = {p.relative_to(repos[repo]).as_posix(): p for p in repos[repo].rglob("*") if p.is_file()}
+        revision = "/".join(parts[5:]) if is_listing else parts[3]
+        commits = {"": hub.commit, "main": hub.commit} | hub.revisions
+        if not (commit := revision if revision in commits.values() else commits.get(revision)):
+            return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        if name in hub.limited and self.command == "GET":
+            hub.limited.remove(name)
+            return self.reply(429, b"", {})
         if is_listing:
-            siblings = [{"rfilename": name, "size": path.stat().st_size} for name, path in files.items()]
+            siblings = [_sibling(name, path) for name, path in files.items()]
             siblings += [{"rfilename": name} for name in hub.extra_names]
-            return self.reply(200, json.dumps({"id": repo, "sha": COMMIT, "siblings": siblings}).encode(), {})
-        if self.command == "GET":
-            hub.downloads.append(name)
+            return self.reply(200, json.dumps({"id": repo, "sha": commit, "siblings": siblings}).encode(), {})
         body = files[name].read_bytes()
-        return self.reply(200, body, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(body).hexdigest()})
+        headers = {"X-Repo-Commit": commit, "ETag": _hash(name, body)}
+        if self.command == "HEAD":
+            return self.reply(200, body, headers)
+        hub.downloads.append(name)
+        if name in hub.cut_after:
+            hub.failures[name] = (500, "")
+            return self.reply(200, body, headers, sent=hub.cut_after.pop(name))
+        if rest := re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", "")):
+            hub.starts.append(start := int(rest[1]))
+            span = {"Content-Range": f"bytes {start}-{len(body) - 1}/{len(body)}"}
+            return self.reply(206, body[start:], headers | span)
+        return self.reply(200, body, headers)
 
     do_HEAD = do_GET
 
-    def reply(self, status, body, headers):
+    def reply(self, status, body, headers, sent=None):
         self.send_response(status)
         for key, value in {**headers, "Content-Length": len(body)}.items():
             self.send_header(key, str(value))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            self.wfile.write(body[:sent])
 
     def log_message(self, *arguments):
         pass

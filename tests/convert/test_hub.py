@@ -36,6 +36,7 @@ def hub(tmp_path, cache, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "downloads"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         huggingface_hub.close_session()
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -144,7 +145,7 @@ def test_quant_picks_a_file_of_a_gguf_repository(hub, publish, disconnect, cache
     assert "neither GGUF files nor" in failure(GGUF_REPO)
     wanted = publish("tiny.Q4_K_M.gguf", "Q4_0")
     publish("tiny-f16.gguf", "F16")
-    assert "one of: f16, Q4_K_M" in failure(GGUF_REPO)
+    assert "one of: f16, Q4_K_M" in failure(f"{GGUF_REPO}:Q6_K")
     path = resolve_model(f"{GGUF_REPO}:q4_k_m")
     assert path.read_bytes() == wanted.read_bytes()
     assert hub.downloads == [wanted.name]
@@ -257,6 +258,21 @@ NAMES = [
 )
 def test_quant_is_a_whole_word_of_the_name(quant, model):
     assert GGUFChoice(REPO, NAMES).matching(quant) == model
+
+
+@pytest.mark.parametrize(
+    ("names", "quant", "model"),
+    [
+        (["m-BF16", "m-fp16"], "F16", "m-fp16"),
+        (["m-f16", "m-fp16"], "FP16", "m-fp16"),
+        (["m-F16", "m-Q8_0", "m-UD-Q4_K_M", "m-Q4_K_M"], None, "m-Q4_K_M"),
+        (["m-F16", "m-Q4_K_M_L", "m.q8_0"], None, "m.q8_0"),
+        (["m-Q6_K", "m-Q2_K", "mmproj-Q8_0"], None, "m-Q2_K"),
+    ],
+)
+def test_other_spellings_and_the_default(names, quant, model):
+    choice = GGUFChoice(REPO, [f"{name}.gguf" for name in names])
+    assert (choice.matching(quant) if quant else choice.default()) == model
 
 
 def test_ambiguous_and_incomplete_choices_are_refused():

@@ -75,7 +75,7 @@ def with_stand_ins(name, words):
         # The reference backend spares compiling a product for each type of a mix.
         words += ["--chunks", "4", "--chunk-size", "16", "--backend", "reference"]
     if name == "imatrix":
-        words += ["-c", "32", "--chunks", "3"]  # or the model would write for long
+        words += ["-c", "32", *["--chunks", "3"] * ("--chunks" not in words)]  # or it would write for long
     if name == "compare":
         words += ["-c", "32", "--chunks", "1", "-r", "0", "--backend", "reference"]
     if "--base" in words:

@@ -37,8 +37,8 @@ class Loaded:
         self.tokenizer = service.tokenizer
         if isinstance(chats := service.chats, str):
             _LOG.warning("Chat is off. %s", chats)
-        elif unread := [name for name in config.template_variables if name not in chats.template.source]:
-            _LOG.warning("The chat template never reads %s, so setting it has no effect.", ", ".join(unread))
+        else:
+            chats.warn_of_unread(config.template_variables)
         batch = Batch(engine, config.slots, config.step_rows)
         batch.counts = counts
         if config.warm_up:

@@ -116,7 +116,7 @@ def test_a_checkpoint_is_planned_as_it_will_be_converted(tmp_path, cache, quant)
 
 @pytest.mark.skipif(ON_HARDWARE, reason="there is a GPU")
 def test_options_for_a_gpu_are_refused_without_one_before_the_model_is_sought():
-    assert "needs a GPU" in refusal("run", "absent.gguf", "-p", "hi", "-ngl", 99)
+    assert "needs a GPU" in refusal("run", "absent.gguf", "-p", "hi", "-ot", "attn=CUDA0")
     assert "no GPU to apply to" in refusal("plan", "absent.gguf", "--vram-bandwidth", "1TB")
 
 

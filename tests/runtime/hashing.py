@@ -103,7 +103,7 @@ def batch_with(state_slots, context=1280, windows=None, archive=None):
     cache = CacheManager(model, pages_for(context), state_slots, windows, archive)
     engine = SimpleNamespace(
         loaded_plan=lambda: model,
-        new_cache=lambda: cache,
+        new_cache=lambda one_user: cache,
         check_logits=len,
         vision=None,
         step_end=lambda _, stop: stop,

@@ -7,12 +7,12 @@ import re
 import secrets
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from quantkit.errors import FormatError, StorageError
+from quantkit.errors import ArgumentError, FormatError, StorageError
 
 
 def cache_folder() -> Path:
@@ -29,6 +29,25 @@ def check_replaceable(target: Path) -> None:
         raise StorageError(f"{target} is a folder. Give the name of a file to write.")
     if os.path.exists(target) and (not os.path.isfile(target) or os.path.realpath(target.parent) == "/dev"):
         raise StorageError(f"{target} is a device or a pipe. Give the name of a file to write.")
+
+
+def check_not_in_use(targets: Iterable[Path], used: Iterable[Path], name: str = "the output") -> None:
+    """Refuse to write over a file that the same command reads or writes, under any of its names."""
+    known = {_identity(path): path for path in used}
+    for target in targets:
+        if (same := known.get(_identity(target))) is not None:
+            alias = "" if same == target else f", as {same}"
+            raise ArgumentError(
+                f"{target} is a file being read or written{alias}. Give another name for {name}."
+            )
+
+
+def _identity(path: Path) -> tuple[int, int] | str:
+    """Where the file system cannot be asked, as before a file exists, letter case is taken not to count."""
+    with suppress(OSError):
+        if (status := os.stat(path)).st_ino:  # some network drives number no files
+            return status.st_dev, status.st_ino
+    return os.path.realpath(path).casefold()
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from quantkit.errors import ArgumentError, StorageError
+from quantkit.files import check_not_in_use
 from quantkit.format.array_files import Progress, write_npy, write_safetensors
 from quantkit.format.decoding import Decoding, is_integer
 from quantkit.format.reader import GGUFFile
@@ -85,8 +86,7 @@ def export(
     progress: Progress | None,
 ) -> None:
     """Write the whole file or nothing. What the header can show to be impossible is refused first."""
-    if os.path.exists(target.path) and any(target.path.samefile(shard) for shard in file.shards):
-        raise ArgumentError(f"{target.path} is the file being read. Give another name for the output.")
+    check_not_in_use([target.path], file.shards)
     if target.suffix == ".npy" and len(tensors) > 1:
         raise ArgumentError(
             f"Cannot write {target.path}: npy holds one tensor, but {len(tensors):,} are selected. "

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantkit.errors import ArgumentError, StorageError
-from quantkit.files import atomic_path, check_replaceable
+from quantkit.files import atomic_path, check_not_in_use, check_replaceable
 from quantkit.format.header import ALIGNMENT_KEY, aligned
 from quantkit.format.report import readable_size
 from quantkit.format.room import require_room
@@ -81,12 +81,9 @@ class Output:
     def check(self, files: Sequence[OutputFile], inputs: Iterable[Path]) -> None:
         """Refuse what is bound to fail or to do harm, before the work."""
         self.check_place()
-        read = {identity: path for path in inputs if (identity := _identity(path))}
         for file in files:
             check_replaceable(file.path)
-            if (same := read.get(_identity(file.path) or (-1, -1))) is not None:
-                what = "a file being read" if same == file.path else f"the same file as the input {same}"
-                raise ArgumentError(f"{file.path} is {what}. Give another name for the output.")
+        check_not_in_use([file.path for file in files], inputs)
         require_room(self.path.parent, sum(file.size for file in files))
 
     def write(self, files: Sequence[OutputFile], progress: Callable[[int, int], None] | None = None) -> None:
@@ -127,14 +124,6 @@ def described(files: Sequence[OutputFile]) -> str:
 
 def _on_success(note: Callable[[Path], None], path: Path) -> Callable[..., None]:
     return lambda kind, *_: None if kind else note(path)
-
-
-def _identity(path: Path) -> tuple[int, int] | None:
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino
 
 
 def _split_keys(number: int = 0, count: int = 0, tensors: int = 0) -> dict[str, Field]:

@@ -158,7 +158,7 @@ def no_decoding(monkeypatch):
         (MODEL, ["out.npy"], "holds one tensor, but 3"),
         (MODEL, ["out.npy", "--tensor", "*norm", "--dtype", "bf16"], "npy has no bf16"),
         (MODEL, ["absent/out.gguf"], "no folder"),
-        (MODEL, ["model.gguf"], "the file being read"),
+        (MODEL, ["model.gguf"], "a file being read"),
         (
             MODEL,
             ["o.gguf", "--tensor", "blk.*", "--tensor", "blk.0.nrom"],
@@ -197,7 +197,7 @@ def test_shards_become_one_file_and_none_is_overwritten(saved):
     assert written(second, "out.gguf").read_bytes() == pack([counting("a", 1), counting("b", 2)])
     os.link(second, second.with_name("alias.gguf"))
     for name in (second.name, "alias.gguf"):
-        assert "the file being read" in refused(first, name)
+        assert "a file being read" in refused(first, name)
 
 
 @pytest.mark.parametrize(

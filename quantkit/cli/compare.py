@@ -15,6 +15,7 @@ from quantkit.checks import CHUNK_SIZE, MAX_CONTEXT
 from quantkit.cli.options import cache_options, device_options, placement_options, threads_option
 from quantkit.cli.progress import progress_bar
 from quantkit.cli.terminal import printable
+from quantkit.files import check_not_in_use
 
 if TYPE_CHECKING:
     from quantkit.format import GGUFFile
@@ -87,6 +88,9 @@ def command(
     limit, most = (None, _USUAL_CHUNKS) if chunks is None else (chunks if chunks > 0 else None, None)
     with each_notice_once():
         models = _opened(base, files, settings)
+        if plot:
+            shards = [shard for model in models for shard in model.shards]
+            check_not_in_use([plot.path], [*texts.files, *shards], "--plot")
         tokens = texts.chunks(models[0], settings, options["context"], limit, progress_bar, most)
         rows = compare(list(zip(names, models, strict=True)), tokens, settings, repetitions, progress_bar)
     caches = {"-ctk": settings.cache_type_k, "-ctv": settings.cache_type_v}

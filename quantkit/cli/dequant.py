@@ -7,9 +7,11 @@ from pathlib import Path
 import click
 
 import quantkit
+from quantkit.cli.inputs import checkpoint_files
 from quantkit.cli.options import device_options, shard_size_option
 from quantkit.cli.progress import progress_bar
 from quantkit.cli.terminal import printable
+from quantkit.files import check_not_in_use
 
 
 @click.command()
@@ -63,6 +65,7 @@ def command(
         raise click.UsageError("--shard-size is for a checkpoint folder. `quantkit edit` splits a GGUF file.")
     else:
         target = ExportFile(out, floats)
+        check_not_in_use([out], checkpoint_files(model))
     asked = asked_choice(device, backend)
     with progress_bar("Preparing") as advance:
         path = resolve_model(model, advance, None if isinstance(target, ExportFile) else target.check)

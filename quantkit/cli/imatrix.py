@@ -1,9 +1,7 @@
 """`quantkit imatrix`: measure which columns of a model's matrices matter."""
 
 import logging
-import os
 import tempfile
-from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +9,7 @@ from typing import Any
 import click
 
 from quantkit.cli.adapters import adapter_options
+from quantkit.cli.inputs import checkpoint_files
 from quantkit.cli.options import (
     cache_options,
     chunk_size_options,
@@ -21,8 +20,8 @@ from quantkit.cli.options import (
 )
 from quantkit.cli.progress import progress_bar
 from quantkit.cli.terminal import printable
-from quantkit.errors import ArgumentError, StorageError
-from quantkit.files import check_replaceable
+from quantkit.errors import StorageError
+from quantkit.files import check_not_in_use, check_replaceable
 
 _LOG = logging.getLogger("quantkit")
 
@@ -74,11 +73,13 @@ def command(
 
     output, settings = output.expanduser(), Settings(**options)
     texts = Texts(sources, parse_special=parse_special)
-    _refuse_inputs(output, [*texts.files, *filter(None, [options["placement"]]), *_checkpoint_files(model)])
+    check_not_in_use(
+        [output], [*texts.files, *filter(None, [options["placement"]]), *checkpoint_files(model)]
+    )
     _try_writing(output, 1)
     with progress_bar("Preparing") as advance:
         file = open_gguf(resolve_model(model, advance, lambda headers: precheck(settings, headers)))
-    _refuse_inputs(output, [*file.shards, *(adapter.path for adapter in settings.adapters)])
+    check_not_in_use([output], [*file.shards, *(adapter.path for adapter in settings.adapters)])
     with each_notice_once():
         size = Engine(runnable := adapted(file, settings), settings).context
         calibration = partial(Calibration, runnable, settings, datasets=texts.names, with_head=process_output)
@@ -94,22 +95,6 @@ def command(
     click.echo(
         printable(f"Wrote {output}: {len(importance.entries):,} tensors, from {tokens.size:,} tokens.")
     )
-
-
-def _checkpoint_files(model: str) -> list[Path]:
-    from quantkit.sources.spec import parse_spec
-
-    location = parse_spec(model).location
-    if isinstance(location, str) or not os.path.isdir(location):
-        return []
-    return [
-        path for path in location.iterdir() if path.suffix in (".safetensors", ".json", ".model", ".jinja")
-    ]
-
-
-def _refuse_inputs(output: Path, inputs: Iterable[Path]) -> None:
-    if os.path.exists(output) and any(os.path.exists(path) and output.samefile(path) for path in inputs):
-        raise ArgumentError(f"{output} is an input, and would be overwritten. Give another output (-o).")
 
 
 def _try_writing(output: Path, size: int) -> None:

@@ -1,7 +1,6 @@
 """Settles from the headers how each model is to be made, and refuses whatever can be foreseen to fail."""
 
 import logging
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from quantkit.checks import AUTO
 from quantkit.convert.target import output_at
-from quantkit.errors import ArgumentError
+from quantkit.files import check_not_in_use
 from quantkit.format import GGUFFile
 from quantkit.format.room import require_room
 from quantkit.quantizer.importance_files import read_importance
@@ -107,7 +106,8 @@ class Planner:
         outputs = [file.path for _, planned in pending for file in planned.files]
         for task in tasks:
             if task.save_mix:
-                _check_mix_path(task.save_mix, [*outputs, *header.shards, *task.inputs])
+                check_not_in_use([task.save_mix], [*outputs, *header.shards, *task.inputs], "--save-mix")
+                output_at(task.save_mix)
         calibrated = [(task, planned) for task, planned in pending if task.quantization.calibrated]
         scratch = max(starmap(self._scratch, calibrated), default=0)
         disk = scratch + sum(planned.size for _, planned in pending)
@@ -179,9 +179,3 @@ def _has_coarse_types(quantization: Quantization, header: GGUFFile) -> bool:
     selection = quantization.selection
     is_stated = bool(selection.mix or selection.overrides)
     return is_stated and any(choice.needs_importance for choice in selection.choose(header))
-
-
-def _check_mix_path(path: Path, others: Sequence[Path]) -> None:
-    if any(os.path.realpath(path) == os.path.realpath(other) for other in others):
-        raise ArgumentError(f"{path} is an input or the output too. Give another name for --save-mix.")
-    output_at(path)

@@ -152,7 +152,7 @@ def test_an_output_that_is_an_input_or_cannot_be_written(tmp_path):
     model, text = write_llama(tmp_path / "m.gguf", layers=1), write_text(tmp_path / "t.txt")
     os.link(model, tmp_path / "link.gguf")
     for output in (model, text, tmp_path / "link.gguf"):
-        assert_refused(tmp_path, "is an input", model, text, output)
+        assert_refused(tmp_path, "being read", model, text, output)
     for output, cause in ((tmp_path, "is a folder"), (tmp_path / "absent" / "i.gguf", "Cannot write")):
         assert "Measuring" not in assert_refused(tmp_path, cause, model, text, output).stderr
 
@@ -160,7 +160,7 @@ def test_an_output_that_is_an_input_or_cannot_be_written(tmp_path):
 def test_an_output_that_is_part_of_a_checkpoint(text, tmp_path):
     for name in ("config.json", "model.safetensors"):
         (tmp_path / name).write_text("{}")
-    assert_refused(tmp_path, "is an input", tmp_path, text, tmp_path / "model.safetensors")
+    assert_refused(tmp_path, "being read", tmp_path, text, tmp_path / "model.safetensors")
 
 
 def test_a_disk_that_fills_meanwhile(model, text, tmp_path, monkeypatch):

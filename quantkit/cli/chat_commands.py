@@ -35,7 +35,7 @@ SETTINGS = {next(flag[2:] for flag in one.opts if flag[:2] == "--"): one for one
 
 def command_in(line: str) -> tuple[str, str] | None:
     """A known command's name and its argument."""
-    if match := SLASHED.match(line := line.strip()):
+    if match := SLASHED.match(line := line.rstrip()):
         name = (match[1] + match[2]).lower()
         if (name := _ALIASES.get(name, name)) in COMMANDS:
             return name, line[match.end() :]

@@ -5,13 +5,14 @@ import re
 import sys
 from collections.abc import Collection, Generator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import click
 import platformdirs
 from prompt_toolkit import PromptSession
 from prompt_toolkit.application import create_app_session, get_app
-from prompt_toolkit.completion import NestedCompleter
+from prompt_toolkit.completion import WordCompleter
 from prompt_toolkit.filters import Condition, has_focus
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
@@ -32,7 +33,7 @@ def typed_messages(settings: Collection[str], *, remembers: bool) -> Generator[s
             prompt_continuation=". ",
             key_bindings=_bindings(),
             history=_history() if remembers else InMemoryHistory(),
-            completer=NestedCompleter.from_nested_dict({**dict.fromkeys(COMMANDS), "/set": set(settings)}),
+            completer=WordCompleter(partial(_completions, settings), sentence=True),
             complete_while_typing=False,
             reserve_space_for_menu=4,
         )
@@ -91,6 +92,10 @@ def _bindings() -> KeyBindings:
         event.current_buffer.insert_text("\t")
 
     return keys
+
+
+def _completions(settings: Collection[str]) -> list[str]:
+    return [f"/set {name}" for name in settings] if " " in get_app().current_buffer.text else list(COMMANDS)
 
 
 def _is_prose() -> bool:

@@ -219,8 +219,11 @@ class Terminal:
     def type(self, text):
         """Once it is at the prompt, which turns bracketed paste on."""
         seen = self.read_until("\x1b[?2004h")
-        os.write(self._end, text.encode())
+        self.press(text)
         return seen
+
+    def press(self, text):
+        os.write(self._end, text.encode())
 
     def read_until(self, text):
         seen = b""
@@ -241,7 +244,9 @@ def test_at_a_real_terminal(tmp_path, monkeypatch, request):
     chat.read_until("qqq")
     chat.process.send_signal(signal.SIGINT)
     assert "[stopped]" in chat.type(f"/save {tmp_path}/chat.json\r")
-    chat.type("\x04")
+    chat.type("/by\t")
+    chat.read_until("e")
+    chat.press("\r")
     chat.read_until("\x1b[?2004l")
     assert chat.process.wait(60) == 0
     asked, answer = json.loads((tmp_path / "chat.json").read_bytes())["messages"]
@@ -249,7 +254,7 @@ def test_at_a_real_terminal(tmp_path, monkeypatch, request):
 
     history = tmp_path / "quantkit" / "history"
     assert history.stat().st_mode & 0o777 == 0o600
-    assert list(keyboard._history().load_history_strings())[1] == "//one\ntwo\nthree"
+    assert list(keyboard._history().load_history_strings())[-1] == "//one\ntwo\nthree"
     stored = history.read_bytes()
     with create_pipe_input() as pipe, create_app_session(input=pipe):
         pipe.send_text("secret\r")

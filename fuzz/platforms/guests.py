@@ -52,7 +52,7 @@ def arm(cpu: str, testing: bool) -> Guest:
     qemu = packages.from_debian("qemu", "qemu-user-static") / "usr/bin/qemu-aarch64-static"
     root = packages.from_debian("arm-root", "python3", "libstdc++6", architecture="arm64")
     real = (root / "usr/bin/python3").resolve()
-    tags = [f"manylinux{release}_aarch64" for release in ("_2_28", "_2_27", "2014")]
+    tags = [f"manylinux{release}_aarch64" for release in ("_2_31", "_2_28", "_2_27", "2014")]
     sites = _sites("arm", real.name.removeprefix("python"), tags, packages.dependencies(), testing)
     code = packages.copy_of_checkout("arm-code")
     for folder in (root / "usr/lib" / real.name, *sites, code):  # far quicker here than under qemu

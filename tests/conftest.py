@@ -15,6 +15,8 @@ from tests.gpu import ON_HARDWARE
 from tests.llama_cpp import CHECKOUT, LlamaCppMissingError, find_llama_cpp
 from tests.tiny_models import write_llama
 
+pytest_plugins = ["tests.oracles"]
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # The same examples on every run, and no verdict that depends on how busy the machine is.

@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import sys
+from itertools import groupby
 from pathlib import Path
 
 import click
@@ -15,8 +16,10 @@ from quantkit.cli import cli
 from quantkit.reference.types import ALL_TYPES
 from tests.commands import root_context, run_cli
 from tests.convert.checkpoints import write_checkpoint
+from tests.convert.test_hub import REPO, hub  # noqa: F401
 from tests.embed.models import write_encoder
 from tests.gpu import ON_HARDWARE
+from tests.images.checkpoints import noise, write_seeing
 from tests.llama_cpp import CHECKOUT
 from tests.tiny_models import CHATML, write_llama
 
@@ -33,7 +36,8 @@ def blocks(page, language):
 def commands(page):
     for block in blocks(page, "sh"):
         for line in block.replace("\\\n", " ").splitlines():
-            yield from filter(None, (shlex.split(part, comments=True) for part in line.split(" && ")))
+            words = shlex.split(line, comments=True)
+            yield from (list(part) for joins, part in groupby(words, {"&&", "|"}.__contains__) if not joins)
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +48,8 @@ def stand_ins(tmp_path_factory):
     write_checkpoint(folder / "checkpoint", hidden_size=256, intermediate_size=256)
     write_encoder(folder / "embedder.gguf")
     write_encoder(folder / "reranker.gguf", "bert-reranker")
+    write_seeing(folder / "seeing", "smolvlm")
+    noise(50, 40).save(folder / "photo.png")
     (folder / "text.txt").write_text(TEXT, "utf-8")
     (folder / "template.jinja").write_text(CHATML, "utf-8")
     assert (
@@ -60,13 +66,25 @@ def folder(stand_ins, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "user"))
 
 
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "cache"
+
+
 def with_stand_ins(name, words):
     """What an earlier command of the page wrote is used as it is."""
     words = ["text.txt" if word.endswith((".txt", ".jsonl")) else word for word in words]
-    if name != "doctor":
+    if name not in ("doctor", "matrix", "completion"):
         place = words.index("-m") + 1 if "-m" in words else 0
         if not Path(words[place]).exists():
             words[place] = "checkpoint" if name == "convert" else "model.gguf"
+    if "--image" in words:
+        words = ["photo.png" if word.endswith((".jpg", ".png")) else word for word in words]
+        words = ["seeing", *words[1:], "--backend", "reference"]
+    if "-md" in words:
+        words[words.index("-md") + 1] = "model.gguf"
+    if name == "serve":
+        words = ["embedder.gguf" if re.fullmatch(r"[\w-]+/[\w.:-]+", word) else word for word in words]
     if name == "embed":
         words = ["reranker.gguf" if "--query" in words else "embedder.gguf", *words[1:]]
     if "--target-size" in words and words[place := words.index("--target-size") + 1] != "auto":
@@ -87,15 +105,22 @@ def with_stand_ins(name, words):
 
 def check_quantkit(name, *words):
     words = with_stand_ins(name, list(words))
-    # The first never ends, the second takes minutes, and the stand-in cannot see.
-    if name == "serve" or "--compile-for" in words or "--image" in words:
+    if "--compile-for" in words:  # which takes minutes
         cli.get_command(click.Context(cli), name).make_context(name, words, root_context())
         return
     result = run_cli(name, *words, input="Hello\n")
     if re.search(r"cuda|-ts\b|triton", " ".join(words), re.I) and name != "plan" and not ON_HARDWARE:
+        assert result.exit_code == 1, f"{name} {words}: {result.stderr}"
         assert re.search("GPU|NVIDIA", result.stderr), result.stderr
     else:
         assert result.exit_code == 0, f"{name} {words}: {result.stderr}"
+
+
+def check_storage(name, *words, cache):
+    """With a mock hub and a cache of its own, where there is always a model to list or remove."""
+    for command in (["pull", REPO], [name, *(word if word[0] == "-" else REPO for word in words)]):
+        result = run_cli(*command, env={"QUANTKIT_CACHE": str(cache)})
+        assert result.exit_code == 0, f"{command}: {result.stderr}"
 
 
 def check_script(module, *words):
@@ -110,10 +135,14 @@ def check_script(module, *words):
 
 
 @every_page
-def test_commands(page, folder, monkeypatch):
+def test_commands(page, folder, hub, cache, monkeypatch):  # noqa: F811
+    for name in ("check_address", "serve"):  # so `serve` ends once it has opened its models
+        monkeypatch.setattr(f"quantkit.serve.http.server.{name}", lambda *_: None)
     for words in commands(page):
         if words[0] == "torchrun":
             check_quantkit(*words[words.index("quantkit") + 1 :])
+        elif words[0] == "quantkit" and words[1] in ("pull", "list", "rm"):
+            check_storage(*words[1:], cache=cache)
         elif words[0] == "quantkit":
             check_quantkit(*words[1:])
         elif words[:2] == ["python", "-m"] and words[2].startswith(("bench.", "fuzz.")):

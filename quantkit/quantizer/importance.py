@@ -105,7 +105,7 @@ class Importance:
             )
         if missing := [name for name in wanted if name not in self]:
             _LOG.warning(
-                "%s lacks %d tensor(s), such as %s, so they are quantized without importance. "
+                "%s lacks %d tensor(s), such as %s, so theirs is estimated or left out. "
                 "`quantkit imatrix` measures them all.",
                 *(self.source, len(missing), missing[0]),
             )

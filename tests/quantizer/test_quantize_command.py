@@ -126,7 +126,7 @@ def test_a_checkpoint_gives_the_same_file_by_every_route(tmp_path, out):
     assert "COPY keeps a GGUF" in refusal(folder, out, "--type", "COPY")
     assert "named like a checkpoint" in refusal(folder, folder / "model.safetensors")
     os.link(folder / "model.safetensors", out.with_name("link.gguf"))
-    assert "same file as the input" in refusal(folder, out.with_name("link.gguf"))
+    assert "being read or written, as" in refusal(folder, out.with_name("link.gguf"))
 
 
 def test_calibration_without_compensation_equals_its_two_steps(moe, out, tmp_path):

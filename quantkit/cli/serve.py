@@ -76,7 +76,7 @@ def command(
         raise UnsupportedError(
             f'The server needs {error.name}. Install the `serve` extra: pip install ".[serve]" in the clone.'
         ) from error
-    from quantkit.cli.serve_models import lone_card, several_cards
+    from quantkit.cli.serve_models import ModelsOnDisk, lone_card, several_cards
     from quantkit.runtime.distributed.ranks import started_by_torchrun
     from quantkit.runtime.options.settings import Settings
 
@@ -94,7 +94,12 @@ def command(
         cards = [lone_card(models[0], items(alias), settings, may_sleep=may_sleep)]
         idle = idle if may_sleep else None
     else:
-        cards, idle = several_cards(models, models_dir, settings), _IDLE_SECONDS if idle is None else idle
+        if models or models_dir:
+            cards = several_cards(models, models_dir, settings)
+        else:
+            on_disk = ModelsOnDisk(settings)
+            cards, config = on_disk.first_cards(), replace(config, rescan=on_disk.cards)
+        idle = _IDLE_SECONDS if idle is None else idle
     serve(cards, replace(config, idle_seconds=idle))
 
 

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -27,16 +27,36 @@ def lone_card(model: str, aliases: tuple[str, ...], settings: Settings, *, may_s
 
 
 def several_cards(models: Sequence[str], folder: Path | None, settings: Settings) -> list[Card]:
-    """With no model and no folder, those in the cache."""
     cards = [_card(_name(model), partial(engine_for, model), settings, is_quiet=False) for model in models]
     names = [plain_name(card.name) for card in cards]
     if twins := [name for name in names if names.count(name) > 1]:
         raise click.UsageError(printable(f"Two models have the name {twins[0]}. Rename one."))
-    cards += _usable(models_in(folder) if folder else () if models else cached_models(), settings, set(names))
+    cards += _usable(models_in(folder) if folder else (), settings, set(names))
     if not cards:
-        where = folder or "the cache"
-        raise ArgumentError(f"There is no model in {where} to serve. Name one: quantkit serve MODEL.")
+        raise ArgumentError(f"There is no model in {folder} to serve. Name one: quantkit serve MODEL.")
     return cards
+
+
+class ModelsOnDisk:
+    """Those of `quantkit list`. Each file is opened once, until `pull` replaces it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._cards: dict[tuple[Stored, int], list[Card]] = {}
+
+    def first_cards(self) -> list[Card]:
+        if not (cards := self.cards()):
+            raise ArgumentError("There is no model in the cache to serve. Name one: quantkit serve MODEL.")
+        return cards
+
+    def cards(self) -> list[Card]:
+        known, self._cards, taken = self._cards, {}, set[str]()
+        for stored in cached_models():
+            with suppress(OSError):  # it has just been removed
+                key = stored, stored.path.stat().st_mtime_ns
+                self._cards[key] = known[key] if key in known else [*_usable([stored], self._settings, taken)]
+                taken.update(plain_name(card.name) for card in self._cards[key])
+        return [card for cards in self._cards.values() for card in cards]
 
 
 def _usable(found: Iterable[Stored], settings: Settings, taken: set[str]) -> Iterable[Card]:

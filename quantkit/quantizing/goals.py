@@ -12,7 +12,7 @@ from quantkit.errors import StorageError
 from quantkit.quantizer.mix import MIXED
 from quantkit.quantizer.recipes import find_recipe
 from quantkit.quantizer.selection import Selection
-from quantkit.sources.spec import parse_spec
+from quantkit.sources.spec import parse_spec, split_revision
 
 _UNITS = {
     f"{prefix}{suffix}": base**power
@@ -79,7 +79,8 @@ def output_paths(
 
 def _name_of(source: str | os.PathLike[str]) -> str:
     """Without a closing type, such as -F16."""
-    name = Path(os.path.abspath(parse_spec(source).location)).name
+    location = parse_spec(source).location
+    name = Path(os.path.abspath(split_revision(location)[0] if isinstance(location, str) else location)).name
     name = _SHARD.sub("", re.sub(r"(?i)[.-]gguf$", "", name))
     front, last = re.fullmatch(r"(?s)(?:(.*)[.-])?(.*)", name).groups()  # type: ignore[union-attr]
     return front if front and (find_recipe(last) or last.upper() in ("FP16", "FP32")) else name or "model"

@@ -1,8 +1,11 @@
 """How a server is to behave, apart from how its models are run."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from quantkit.serve.catalog import Card
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class Config:
     """Loaded at once; 0 for no limit."""
     idle_seconds: float | None = None
     """Until an unused model is unloaded; below 0, never. Requests can ask for others, unless it is None."""
+    rescan: "Callable[[], Sequence[Card]] | None" = None
+    """Gives the models to offer now, with the same card as before for one that has not changed."""
 
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """For the fields that a request leaves out."""

@@ -59,9 +59,12 @@ class Pool:
 
     def __init__(self, cards: Sequence[Card], config: Config) -> None:
         self.config = config
-        self.models = [Model(replace(card, template=config.template or card.template)) for card in cards]
-        self._named = {plain_name(name): model for model in self.models for name in model.card.names}
+        self.models: list[Model] = []
+        """Those that are no longer offered too: one may still be answering."""
+        self._known: dict[int, tuple[Card, Model]] = {}
+        self._offer(cards)
         self._turn, self._released, self._waiting = asyncio.Lock(), asyncio.Event(), 0
+        self._scanning = asyncio.Lock()
         self._own_bytes = _resident_bytes()
         if len(cards) == 1:
             self.models[0].loaded = Loaded(cards[0], cards[0].open(), config, self.models[0].counts)
@@ -71,13 +74,29 @@ class Pool:
     def loaded(self) -> list[Loaded]:
         return [model.loaded for model in self.models if model.loaded]
 
+    async def refresh(self, wanted: str | None = None) -> None:
+        """Catches up with `pull` and `rm`. A request for a model that is on offer need not."""
+        if self.config.rescan and (wanted is None or (wanted and plain_name(wanted) not in self._named)):
+            async with self._scanning:
+                self._offer(await asyncio.to_thread(self.config.rescan))
+
+    def _offer(self, cards: Sequence[Card]) -> None:
+        for card in cards:
+            if id(card) not in self._known:
+                self.models.append(Model(replace(card, template=self.config.template or card.template)))
+                self._known[id(card)] = card, self.models[-1]
+        self.offered = [self._known[id(card)][1] for card in cards]
+        self._named = {plain_name(name): model for model in self.offered for name in model.card.names}
+        for model in set(self.models) - set(self.offered):
+            model.idle_seconds = 0
+
     def find(self, name: str, task: Task | None = None) -> Model:
         """A lone model answers to any name, and the first one for the task answers to none."""
-        if name and len(self.models) > 1:
+        if not self.offered or (name and len(self.models) > 1):
             model = self.named(name)
         else:
             model = next(
-                (one for one in self.models if one.card.task == (task or "generate")), self.models[0]
+                (one for one in self.offered if one.card.task == (task or "generate")), self.offered[0]
             )
         if task and task != model.card.task:
             raise RequestError(f"{model.card.name} does not {_VERBS[task]}. {_REMEDIES[task]}", "model")
@@ -86,7 +105,7 @@ class Pool:
     def named(self, name: str) -> Model:
         if model := self._named.get(plain_name(name)):
             return model
-        names = ", ".join(model.card.name for model in self.models[:20])
+        names = ", ".join(model.card.name for model in self.offered[:20]) or "none"
         message = f"The model {name[:100]!r} was not found. This server has {names}."
         raise RequestError(message, "model", status=404, code="model_not_found")
 

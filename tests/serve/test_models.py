@@ -11,11 +11,12 @@ import ollama
 import pytest
 
 import quantkit
-from quantkit.cli.serve_models import several_cards
+from quantkit.cli.serve_models import ModelsOnDisk, several_cards
 from quantkit.runtime.options.settings import Settings
 from quantkit.runtime.placement import hardware
 from quantkit.serve import loaded
 from quantkit.sources.resolve import resolve_model
+from tests.commands import run_cli
 from tests.convert.checkpoints import write_checkpoint
 from tests.embed.models import write_encoder
 from tests.images.checkpoints import noise
@@ -145,13 +146,24 @@ def test_a_request_can_name_nothing_else(start, cards, tiny):
 
 def test_with_no_model_named_the_cache_is_served(start, tmp_path, monkeypatch):
     monkeypatch.setenv("QUANTKIT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "downloads"))
+    on_disk = ModelsOnDisk(Settings(threads=1))
     with pytest.raises(quantkit.Error, match="no model in the cache"):
-        several_cards([], None, Settings())
+        on_disk.first_cards()
     write_checkpoint(tmp_path / "Small")
     path = resolve_model(tmp_path / "Small")
-    client = start(cards=several_cards([], None, Settings(threads=1)))
+    client = start(cards=on_disk.first_cards(), rescan=on_disk.cards)
     assert client.ask("/completion", {"prompt": [5], "n_predict": 1})[1]["model"] == "Small:Q8_0"
     assert str(tmp_path) not in str(client.ask("/props"))
+
+    assert run_cli("rm", tmp_path / "Small").exit_code == 0
+    assert client.ask("/api/tags")[1] == {"models": []}
+    assert client.ask("/tokenize", {"content": "a"})[0] == 404
+    wait_for(client, models_loaded=0)
+    assert run_cli("pull", tmp_path / "Small").exit_code == 0
+    assert client.ask("/tokenize", {"content": "a", "model": "small:q8_0"})[0] == 200
+    assert [model["id"] for model in client.ask("/v1/models")[1]["data"]] == ["Small:Q8_0"]
 
     cards = several_cards(
         [str(tmp_path / "Small"), str(write_llama(tmp_path / "m.gguf"))], None, Settings(threads=1)

@@ -52,7 +52,7 @@ def _entry(card: Card, name: str) -> Json:
 
 
 def _tags(pool: Pool) -> Json:
-    return {"models": [_entry(model.card, name) for model in pool.models for name in model.card.names]}
+    return {"models": [_entry(model.card, name) for model in pool.offered for name in model.card.names]}
 
 
 def _running(pool: Pool) -> Json:

@@ -217,7 +217,7 @@ def _models(given: Json) -> Query:
     def answer(pool: Pool) -> Json:
         return {
             "object": "list",
-            "data": [_entry(one, name) for one in pool.models for name in one.card.names],
+            "data": [_entry(one, name) for one in pool.offered for name in one.card.names],
         }
 
     return answer

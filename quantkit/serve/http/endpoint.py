@@ -30,8 +30,11 @@ class Endpoint:
         request, pool = Request(scope, receive), self._pool
         try:
             if not isinstance(asked := await self._read(request), Work):
+                if scope["path"].endswith(("/models", "/tags")):
+                    await pool.refresh()
                 await JSONResponse(asked(pool))(scope, receive, send)
                 return
+            await pool.refresh(asked.body.model)
             model = pool.find(asked.body.model, asked.task)
             if model.card.task != "generate" and model.users >= pool.config.places:
                 raise full(f"its slots and queue hold {pool.config.places} requests")

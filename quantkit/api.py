@@ -145,7 +145,7 @@ def load(
     `context` is in tokens: by default the trained one, as far as memory allows; 0 asks for all of
     it. `threads` defaults to the usable physical cores, and `threads_batch`, for prompts, to `threads`.
     The RoPE arguments override the file's.
-    The KV cache's types are f16 (default), q8_0 or q4_0. Placement is automatic but for the six arguments that
+    The KV cache's types are f16 (default), q8_0 or q4_0. Placement is automatic but for six arguments that
     mean what `quantkit run`'s -ngl, --cpu-moe, --n-cpu-moe, -ts, -ot and --placement do. `op_offload`,
     `moe_cache_mib` and `fit_target` are likewise its --op-offload, --moe-cache-mib and --fit-target.
     `lora` is a LoRA adapter's GGUF file or PEFT folder, or a list of such paths and (path, scale) pairs.

@@ -64,7 +64,8 @@ def _install(source: str, extras: str, python: str, root: Path) -> tuple[Path, d
     }
     env |= {"PATH": f"{venv / 'bin'}{os.pathsep}{tools}", "TMPDIR": str(scratch)}
     pip = (venv / "bin/python", "-m", "pip")
-    requirement = f"quantkit{extras} @ git+{clone.as_uri()}"
+    url = clone.as_uri().replace("://", "://localhost")  # older pips want a host after a name
+    requirement = f"quantkit{extras} @ git+{url}"
     if source == "wheel":
         _run(*pip, "wheel", "--no-deps", "-w", scratch, clone, env=env)
         requirement = str(*scratch.glob("*.whl")) + extras

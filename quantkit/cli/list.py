@@ -12,7 +12,7 @@ def command() -> None:
     They are in quantkit's cache, in Hugging Face's or in Ollama's store. The network is not used.
     """
     from quantkit.files import cache_folder
-    from quantkit.format.report import readable_size, table
+    from quantkit.format.report import readable_size
     from quantkit.sources.inventory import OURS, inventory, size_of, work_files
 
     items, work = inventory(), work_files()
@@ -33,7 +33,9 @@ def command() -> None:
     rows = [*(models if models[1:] else []), *([("", "", ""), *others] if others[1:] else [])]
     if rows:
         total = readable_size(size_of([*work, *(file for item in items for file in item.files)]))
-        click.echo("\n".join(table("<><", rows)))
+        width = max(len(name) for name, _, _ in rows)
+        for name, size, place in rows:
+            click.echo(f"{name:{width}}  {size:>11}  {place}".rstrip())
         click.echo(printable(f"\nTotal: {total}. quantkit's cache is {cache_folder()}", keep="\n"))
         click.echo(
             "To free space: `quantkit rm MODEL`, `quantkit rm MODEL --checkpoint`, `quantkit rm --caches`."

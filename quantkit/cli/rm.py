@@ -19,7 +19,7 @@ from quantkit.cli.terminal import printable
 def command(models: tuple[str, ...], yes: bool, checkpoint: bool, caches: bool) -> None:
     """Delete a model that `quantkit list` shows.
 
-    With no :QUANT, all of its types go. Files that quantkit did not download are deleted only if you agree.
+    It asks before it deletes several types, or files that quantkit did not download.
     Ollama's store and your own files and folders are never changed.
     """
     from quantkit.files import cache_folder

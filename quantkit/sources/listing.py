@@ -1,6 +1,5 @@
 """The models that are on this machine already. Nothing here reaches the hub."""
 
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,6 +24,7 @@ def cached_models() -> Iterator[Stored]:
     from quantkit.sources.inventory import OLLAMA, inventory
 
     items, seen = inventory(), set[str]()
+    projectors = {one.source.lower(): one.path for one in reversed(items) if one.kind == "projector"}
     for item in items:
         if item.kind != "model" or item.name.lower() in seen:
             continue
@@ -33,15 +33,9 @@ def cached_models() -> Iterator[Stored]:
             stored = ollama_model(item.name)
             if not stored or "adapter" in stored.layers:
                 continue
-        projectors = (
-            one.path for one in items if one.kind == "projector" and one.source.lower() == item.source.lower()
-        )
-        name = (
-            item.name.replace(item.source, Path(item.source).name)
-            if os.path.isabs(item.source)
-            else item.name
-        )
-        yield Stored(name, item.path, next(projectors, None))
+        folder = Path(item.source)
+        name = item.name.replace(item.source, folder.name) if folder.is_absolute() else item.name
+        yield Stored(name, item.path, projectors.get(item.source.lower()))
 
 
 def models_in(folder: Path) -> Iterator[Stored]:

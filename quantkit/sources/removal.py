@@ -36,6 +36,8 @@ def items_named(spec: str, items: Sequence[Item], *, checkpoint_only: bool = Fal
     if quant:
         used = None if os.path.isabs(source) else at_hand(source, quant, repairs=False)
         named = [item for item in named if (item.quant or "").lower() == quant.lower() or item.path == used]
+    elif any(item.kind == "model" and item.place == OURS and not item.quant for item in named):
+        named = [item for item in named if not item.quant and item.kind != "projector"]  # as it is listed
     chosen = [item for item in named if item.place != OLLAMA]
     if named and not chosen:
         raise ArgumentError(f"{spec} is in Ollama's store, which quantkit never changes. Use `ollama rm`.")

@@ -55,6 +55,15 @@ def test_the_last_type_takes_the_checkpoint_with_it(cache, tmp_path):
     assert (kept_files(cache), list(tmp_path.glob("downloads/models--*"))) == ([], [])
 
 
+def test_a_model_that_is_listed_without_a_quant_goes_alone(site):  # noqa: F811
+    site.put("m.gguf")
+    bare = resolve_model(GGUF_REPO)
+    site.put("m-Q4_0.gguf")
+    other = resolve_model(f"{GGUF_REPO}:Q4_0")
+    succeeds("rm", GGUF_REPO)
+    assert (bare.exists(), other.exists()) == (False, True)
+
+
 def test_a_checkpoint_can_go_alone(site):  # noqa: F811
     path = resolve_model(REPO)
     succeeds("rm", REPO, "--checkpoint")

@@ -8,6 +8,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 
 from quantkit import Error
+from quantkit.sources.listing import cached_models
 from quantkit.sources.resolve import resolve_model
 from quantkit.sources.spec import ModelSpec, parse_spec
 from tests.commands import run_cli
@@ -158,6 +159,27 @@ def test_a_resumed_file_with_wrong_bytes_is_dropped(site, cache):
     next(cache.rglob("*.incomplete")).write_bytes(whole[:4000] + b"\xff" * 1000)
     assert "arrived damaged" in failure(GGUF_REPO)
     assert resolve_model(GGUF_REPO).read_bytes() == whole
+
+
+def test_pull_gets_the_projector_and_updates_it(site, monkeypatch):
+    monkeypatch.setattr("quantkit.sources.projectors.ARCHITECTURES", ("llama",))
+    monkeypatch.setattr("quantkit.sources.projectors._opened", lambda file, model: file.close())
+    site.put("m-Q8_0.gguf")
+    succeeds("pull", GGUF_REPO)  # which notes that there is none
+    for mark in ("first", "second"):
+        projector = site.put("mmproj-F16.gguf", mark)
+        succeeds("pull", GGUF_REPO)
+        (model,) = cached_models()
+        assert model.projector.read_bytes() == projector.read_bytes()
+    assert site.downloads == ["m-Q8_0.gguf", projector.name, projector.name]
+
+
+def test_what_cannot_be_resumed_is_left_to_huggingface_hub(site, monkeypatch, cache):
+    monkeypatch.setattr(constants, "HF_XET_HIGH_PERFORMANCE", True)
+    monkeypatch.delattr("quantkit.sources.hub.transfer")
+    file = site.put("m-Q8_0.gguf")
+    assert resolve_model(GGUF_REPO).read_bytes() == file.read_bytes()
+    assert kept_files(cache) == ["entry.json", "model.gguf"]
 
 
 def test_a_rate_limit_is_waited_out(site):

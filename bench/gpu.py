@@ -18,6 +18,7 @@ import click
 from bench.common import COUNT
 from bench.gpu_attention import time_attention
 from bench.gpu_checks import check_matrix, run_tests
+from bench.gpu_generation import time_host, time_offloading
 from bench.gpu_run import VERDICTS, Card, Run, probe
 from bench.gpu_sanitizer import run_sanitizer
 from bench.gpu_speed import time_kernels, time_model
@@ -40,6 +41,8 @@ PARTS = {
     "kernels": Part("Kernel speed", 25, time_kernels),
     "attention": Part("Attention speed", 8, time_attention),
     "model": Part("Model speed", 15, time_model),
+    "host": Part("Generation loops", 8, time_host),
+    "offload": Part("Streaming and the cache of experts", 20, time_offloading),
 }
 BACKENDS = ("cuda", "triton")
 # The most used come first, in case time runs out. The first six are also the sanitizer's sample.

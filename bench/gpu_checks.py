@@ -17,6 +17,8 @@ _TESTED = (
     "architectures",
     "hybrids",
     "offload",
+    "sampling",
+    "ahead",
     "attention",
     "recurrent",
     "routing",

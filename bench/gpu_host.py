@@ -29,6 +29,13 @@ def _measured(checkout: Path, model: Path, real: bool) -> dict[str, dict[str, fl
     return results
 
 
+def _checked_out(commit: str, folder: Path) -> Path:
+    output_of("git", "-C", _CHECKOUT, "archive", "-o", archive := folder / "earlier.tar", commit)
+    with tarfile.open(archive) as files:
+        files.extractall(folder / "earlier", filter="data")
+    return folder / "earlier"
+
+
 def _shown(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
@@ -38,17 +45,14 @@ def _shown(value: float) -> str:
 @click.option("--layers", type=COUNT, default=32, show_default=True)
 @click.option("--vocabulary", type=click.IntRange(min=300), default=32000, show_default=True)
 @click.option("--real", is_flag=True, help="Use the first GPU, and not the fake driver.")
-def main(against: str, layers: int, vocabulary: int, real: bool) -> None:
+@click.option("--alone", is_flag=True, help="Leave the earlier commit out, which needs git and its history.")
+def main(against: str, layers: int, vocabulary: int, real: bool, alone: bool) -> None:
     """Print launches, host time and bytes copied for each token, before and now.
 
     The model is a narrow Q4_0 llama, since the host's work does not depend on its width. A graph is one
     launch. Time is that of the CPU outside the driver. On the fake driver no kernel computes.
     """
     with tempfile.TemporaryDirectory() as folder:
-        earlier, archive = Path(folder, "earlier"), Path(folder, "earlier.tar")
-        output_of("git", "-C", _CHECKOUT, "archive", "-o", archive, against)
-        with tarfile.open(archive) as files:
-            files.extractall(earlier, filter="data")
         shape: dict[str, Any] = {
             "layers": layers,
             "width": 64,
@@ -65,16 +69,26 @@ def main(against: str, layers: int, vocabulary: int, real: bool) -> None:
             types="Q4_0",
             tied_output=True,
         )
-        before, now = (_measured(checkout, model, real) for checkout in (earlier, _CHECKOUT))
-    click.echo(f"For each token on {'the GPU' if real else 'the fake driver'}: at {against}, and now.\n")
+        before = None if alone else _measured(_checked_out(against, Path(folder)), model, real)
+        now = _measured(_CHECKOUT, model, real)
+    columns, place = (
+        _COLUMNS | ({"wall": "In all, µs"} if real else {}),
+        "the GPU" if real else "the fake driver",
+    )
+    if not before:
+        click.echo(f"For each token on {place}:\n")
+        rows = [[*case.split(), *(_shown(new[name]) for name in columns)] for case, new in now.items()]
+        print_table(["Rows", "Sampling", *columns.values()], rows)
+        return
+    click.echo(f"For each token on {place}: at {against}, and now.\n")
     rows = []
     for case, new in now.items():
         old = before[case]
         ratios = [new[name] / old[name] for name in ("launches", "micros")]
         ratios.append((new["up"] + new["down"]) / (old["up"] + old["down"]))
-        cells = [f"{_shown(old[name])} → {_shown(new[name])}" for name in _COLUMNS]
+        cells = [f"{_shown(old[name])} → {_shown(new[name])}" for name in columns]
         rows.append([*case.split(), *cells, ", ".join(f"{ratio:.2g}" for ratio in ratios)])
-    print_table(["Rows", "Sampling", *_COLUMNS.values(), "Ratios: launches, time, bytes"], rows)
+    print_table(["Rows", "Sampling", *columns.values(), "Ratios: launches, time, bytes"], rows)
 
 
 if __name__ == "__main__":

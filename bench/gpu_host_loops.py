@@ -104,17 +104,18 @@ def _stepper(engine: Engine, model: Model, rows: int, options: dict[str, Any]) -
 
 
 def _measure(step: Callable[[], object], counts: Counter[str], tokens: Callable[[], int]) -> dict[str, float]:
-    """For each token. The time is this thread's outside the driver, in the quickest round."""
+    """For each token. The time is this thread's outside the driver, in the quickest round, as is `wall`."""
     for _ in range(_WARM_STEPS):
         step()
-    first, before, micros = tokens(), counts.copy(), []
+    first, before, micros, walls = tokens(), counts.copy(), [], []
     for _ in range(_ROUNDS):
-        done, start = tokens(), time.thread_time_ns() - counts["driver"]
+        done, start, clock = tokens(), time.thread_time_ns() - counts["driver"], time.perf_counter()
         for _ in range(_STEPS):
             step()
         micros.append((time.thread_time_ns() - counts["driver"] - start) / 1000 / (tokens() - done))
+        walls.append((time.perf_counter() - clock) * 1e6 / (tokens() - done))
     made = {name: (counts[name] - before[name]) / (tokens() - first) for name in ("launches", "up", "down")}
-    return made | {"micros": min(micros)}
+    return made | {"micros": min(micros), "wall": min(walls)}
 
 
 def main(path: str, is_real: bool) -> None:

@@ -94,8 +94,8 @@ ATTENTION_CANDIDATES: Mapping[str, Mapping[str, Any]] = {
     **{f"mma, tiles of {tile}": {"wgmma_queries": _NEVER, "prompt_tile": tile} for tile in (64, 32)},
     "float32": {"wgmma_queries": _NEVER, "prompt_tile": 0, "mma_group": _NEVER},
 }
-"""The kernels, as changes to the defaults. Each is tried with each of the splits."""
-_ATTENTION_SPLITS = ({}, *({"token_splits": 8 * fill, "prompt_fill": fill} for fill in (1, 2, 8)))
+"""The kernels, as changes to the defaults. Each is tried with each fill, and 8 times as many splits."""
+_ATTENTION_FILLS = (1, 2, 4, 8)
 
 
 class _Row(NamedTuple):
@@ -123,8 +123,8 @@ def defaults(architecture: int) -> Choices:
 
 
 def attention_candidates(architecture: int) -> Iterator[Choices]:
-    for kernel, splits in product(ATTENTION_CANDIDATES.values(), _ATTENTION_SPLITS):
-        yield replace(defaults(architecture), **kernel, **splits)
+    for kernel, fill in product(ATTENTION_CANDIDATES.values(), _ATTENTION_FILLS):
+        yield replace(defaults(architecture), prompt_fill=fill, token_splits=8 * fill, **kernel)
 
 
 def candidates(architecture: int) -> Iterator[Choices]:

@@ -11,7 +11,7 @@ import psutil
 import pytest
 from click.testing import CliRunner
 
-from bench import gpu, gpu_run, gpu_sanitizer, gpu_timing
+from bench import gpu, gpu_generation, gpu_run, gpu_sanitizer, gpu_timing
 from bench.gpu_run import TOY_SIZES, Card, Run
 from bench.synthetic import TOY, write_synthetic
 from bench.workers import CutOff, run_tasks
@@ -45,14 +45,16 @@ def test_every_part_on_the_emulator(emulator):
     assert (result.exit_code, result.stderr) == (0, "")
     assert "No figure below is a measurement" in result.stdout
     rows = [line.strip("| ").split(" | ") for line in result.stdout.splitlines() if line.startswith("|")]
-    # Passed, failed, cut off and skipped. Only torch is skipped.
-    assert [(row[1], " ".join(row[2:6])) for row in rows[-6:]] == [
+    # Passed, failed, cut off and skipped: torch, and the last two, which have scripts of their own.
+    assert [(row[1], " ".join(row[2:6])) for row in rows[-8:]] == [
         ("Kernel matrix", "5 0 0 0"),
         ("Whole-model tests", "1 0 0 0"),
         ("compute-sanitizer", "2 0 0 0"),
         ("Kernel speed", "7 0 0 1"),
         ("Attention speed", "2 0 0 0"),
         ("Model speed", "3 0 0 0"),
+        ("Generation loops", "0 0 0 1"),
+        ("Streaming and the cache of experts", "0 0 0 1"),
     ]
     assert {row[0] for row in rows if any(re.match(r"\d", cell) for cell in row)} == {"EMULATOR"}
 
@@ -85,6 +87,17 @@ def test_no_gpu_is_one_line():
     result = invoke()
     assert (result.exit_code, result.stdout, len(result.stderr.splitlines())) == (1, "", 1)
     assert "NVIDIA driver" in result.stderr
+
+
+def test_another_benchmark_is_shown_or_counted_as_failed_or_cut_off(capsys):
+    run, later = Run(CARD, [], []), time.monotonic() + NEVER
+    for deadline, module in ((later, "platform"), (later, "no_such_module"), (0, "platform")):
+        gpu_generation.show(run, deadline, module)
+    assert run.counts == {"passed": 1, "failed": 1, "cut off": 1}
+    assert capsys.readouterr().out.split("\n\n")[1:] == [
+        "`no_such_module`: FAILED.",
+        "`platform`: cut off.\n",
+    ]
 
 
 def test_tasks_go_on_in_a_new_process_after_a_failure_or_a_crash():

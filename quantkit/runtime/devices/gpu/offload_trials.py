@@ -43,9 +43,9 @@ class OffloadTrial:
         )
 
     def backends(self, backend: GpuBackend) -> Iterator[GpuBackend]:
-        """A long step gives each streamed expert more pairs than any miniature does, and so other kernels."""
+        """A long step gives a wave's or a cache's few experts more pairs than a miniature does."""
         yield backend
-        if self.is_streamed and self.sketch.kind is graph.Experts:
+        if self.sketch.kind is graph.Experts:
             gpu, many = backend.gpu, replace(backend.gpu.choices, gemv_tokens=0, gemv_pairs=0)
             others = [replace(many, gemm_batch=GEMM_BATCHES[-1], triton_batch=1 << 30)]
             if allows_wgmma(gpu):

@@ -71,7 +71,7 @@ class Page:
 
     def until(self, condition):
         try:
-            return WebDriverWait(self.browser, 120, 0.05).until(lambda _: condition())
+            return WebDriverWait(self.browser, 120, 0.1).until(lambda _: condition())
         except Exception as error:
             raise AssertionError((self.all("body", "innerText"), self.browser.get_log("browser"))) from error
 

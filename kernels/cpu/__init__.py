@@ -1,1 +1,1 @@
-"""Kernels generated for the host CPU. docs/cpu-kernels.md explains the design."""
+"""Kernels generated for the host CPU. docs/cpu.md explains the design."""

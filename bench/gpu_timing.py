@@ -24,6 +24,7 @@ from quantkit.kernels.gpu.gpu import Gpu, Workspace
 from quantkit.kernels.gpu.launch import Buffer, Kernel, Launch, Rows, blocks_for
 from quantkit.kernels.gpu.matrix import Input, Matrix, Shape
 from quantkit.kernels.harness import gpu_backend
+from quantkit.kernels.tuning.rig import repeated
 from quantkit.reference.decode import decode
 from quantkit.reference.samples import random_blocks
 from quantkit.reference.types import GGMLType, type_named
@@ -172,13 +173,7 @@ def _activations(tokens: int, sizes: Sizes) -> NDArray[np.float32]:
 
 
 def _repeated(gpu: Gpu, piece: NDArray[Any], size: int) -> Buffer:
-    """`size` bytes of `piece` over and over, doubled on the card."""
-    buffer, done = gpu.allocate(size), min(piece.nbytes, size)
-    gpu.upload(piece.reshape(-1).view(np.uint8)[:done], buffer)
-    while done < size:
-        gpu.copy(buffer.part(done), buffer.part(0, min(done, size - done)))
-        done *= 2
-    return buffer
+    return repeated(gpu, gpu.upload(piece), size)
 
 
 def _poisoned(gpu: Gpu, size: int) -> Buffer:

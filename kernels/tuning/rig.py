@@ -81,17 +81,17 @@ class _Rig(Rig):
         self._experts = rng.random((case.tokens, shape.experts)).argsort()[:, : case.pairs_per_token].ravel()
         self._inputs = blocks_for(case.count, case.pairs_per_input)
         self._x = self._input_rows(self._values)
-        first = Matrix(shape, _repeated(gpu, backend.matrix(data, part).data, shape.tiled_bytes))
+        first = Matrix(shape, repeated(gpu, backend.matrix(data, part).data, shape.tiled_bytes))
         out = Rows(gpu.allocate(4 * case.count * shape.rows), shape.rows)
         bias, experts = Rows(gpu.upload(self._bias), 0), gpu.upload(self._experts.astype(np.int32))
         self._operands = Operands(first, Input(self._x), out, bias, experts)
         copies = min(_SAMPLE_WEIGHTS // (shape.experts * shape.rows * shape.columns), _MOST_COPIES)
-        others = (Matrix(shape, _repeated(gpu, first.data, first.data.size)) for _ in range(1, copies))
+        others = (Matrix(shape, repeated(gpu, first.data, first.data.size)) for _ in range(1, copies))
         self._matrices = [first, *others]
 
     def _input_rows(self, values: Floats) -> Rows:
         width = self._case.shape.columns
-        return Rows(_repeated(self._gpu, self._gpu.upload(values), 4 * self._inputs * width), width)
+        return Rows(repeated(self._gpu, self._gpu.upload(values), 4 * self._inputs * width), width)
 
     def seems_right(self, choices: Choices) -> bool:
         backend = choosing(self._backend, choices)
@@ -150,7 +150,8 @@ class _Rig(Rig):
         return [rowwise.pick(Output(self._inputs, copy.stride, copy), self._x)]
 
 
-def _repeated(gpu: Gpu, piece: Buffer, size: int) -> Buffer:
+def repeated(gpu: Gpu, piece: Buffer, size: int) -> Buffer:
+    """`size` bytes of `piece` over and over, doubled on the card."""
     whole, done = gpu.allocate(size), min(piece.size, size)
     gpu.copy(whole, piece.part(0, done))
     while done < size:

@@ -5,7 +5,6 @@ import logging
 import math
 import os
 import re
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -19,6 +18,7 @@ from quantkit.format.array_files import Progress, write_npy, write_safetensors
 from quantkit.format.decoding import Decoding, is_integer
 from quantkit.format.reader import GGUFFile
 from quantkit.format.report import readable_size
+from quantkit.format.room import free_bytes
 from quantkit.format.shards import SPLIT_KEYS
 from quantkit.format.tensor import Tensor, pieces
 from quantkit.format.writer import TensorSource, write_gguf
@@ -139,12 +139,8 @@ def _metadata(file: GGUFFile, dtype: GGMLType) -> "dict[str, gguf.GGUFValue]":
 
 
 def require_room_for(path: Path, nbytes: int) -> None:
-    try:
-        disk = shutil.disk_usage(path.parent)
-    except OSError:
-        return  # the write itself will tell
-    if disk.total and nbytes > disk.free:  # some network file systems report no sizes
+    if nbytes > (free := free_bytes(path.parent)):
         raise StorageError(
             f"Cannot write {path}: it needs {readable_size(nbytes)}, and its disk has "
-            f"{readable_size(disk.free)} free. Make room, or write less with --dtype or --tensor."
+            f"{readable_size(int(free))} free. Make room, or write less with --dtype or --tensor."
         )

@@ -57,6 +57,10 @@ def commands(folder):
             "50K",
         ],
         ["perplexity", model, "--base", folder / "q é.gguf", *measuring],
+        ["compare", model, folder / "q é.gguf", *measuring],
+        ["pull", checkpoint],
+        ["list"],
+        ["rm", checkpoint],
         ["plan", model, "--ram", "1GiB", "--placement", rules],
         ["run", model, "-p", "猫", "-n", 2, *REFERENCE],
         ["embed", model, "-f", text, "--pooling", "mean", "--truncate", *REFERENCE],
@@ -96,7 +100,7 @@ def session(tmp_path_factory):
 
 def test_every_command_reads_and_writes_there_in_utf_8(session):
     folder, done = session
-    others = {"doctor", "serve", "tune"}  # they are given no path, would not return, and need a GPU
+    others = {"completion", "doctor", "matrix", "serve", "tune"}  # they take no path, never end or need a GPU
     assert {command[0] for command in commands(folder)} | others >= set(cli.list_commands(click.Context(cli)))
     assert f"Wrote {folder / 'q é.gguf'}" in done.stdout
     assert not [

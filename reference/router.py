@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+LEAST_SUM = 2.0**-14
+
 
 @dataclass(frozen=True)
 class Router:
@@ -10,7 +12,7 @@ class Router:
     Probabilities are the softmax or sigmoid of the logits, and scores are those plus a bias. Groups are runs
     of experts, ranked by the sum of their two best scores. The `used` best scores in the `groups_used` best
     groups win; ties go to the lower index. An expert's weight is its probability, divided by the winners' sum
-    (at least 2^-14) if `normalise`, times `scale`.
+    (at least LEAST_SUM) if `normalise`, times `scale`.
     """
 
     experts: int

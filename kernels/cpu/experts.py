@@ -35,12 +35,11 @@ from quantkit.kernels.cpu.pieces import write_piece
 from quantkit.kernels.cpu.rowwise import applied, write_row
 from quantkit.kernels.cpu.shapes import BATCH_TOKENS
 from quantkit.reference.formulas import Formula
-from quantkit.reference.router import Router
+from quantkit.reference.router import LEAST_SUM, Router
 
 READERS = 4
 """Jobs of `read_ahead` for each batch."""
 
-_SMALLEST_SUM = 2.0**-14
 _ADVICE_BYTES = 128 << 10  # Linux reads no more than a disk's readahead for one call, and this is the default
 
 
@@ -80,7 +79,7 @@ def route(
         expert = choices[row][rank] = _take_best(scores, experts)
         weights[row][rank] = probabilities[expert]
         total.set(total.get() + probabilities[expert])
-    factor = scale / maximum(total.get(), _SMALLEST_SUM) if routing.normalise else scale
+    factor = scale / maximum(total.get(), LEAST_SUM) if routing.normalise else scale
     for rank in loop(0, routing.used):
         weights[row][rank] = weights[row][rank] * factor
     with when(tokens[0].equals(1)):

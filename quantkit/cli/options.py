@@ -171,11 +171,11 @@ chunk_options = together(
     chunk_size_options,
 )
 
-_CACHE_TYPE = click.Choice(CACHE_TYPES, case_sensitive=False)
+CACHE_TYPE = click.Choice(CACHE_TYPES, case_sensitive=False)
 cache_options = together(
-    click.option("-ctk", "--cache-type-k", type=_CACHE_TYPE, help="Type of the cached keys.  [default: f16]"),
+    click.option("-ctk", "--cache-type-k", type=CACHE_TYPE, help="Type of the cached keys.  [default: f16]"),
     click.option(
-        "-ctv", "--cache-type-v", type=_CACHE_TYPE, help="Type of the cached values.  [default: f16]"
+        "-ctv", "--cache-type-v", type=CACHE_TYPE, help="Type of the cached values.  [default: f16]"
     ),
 )
 

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from quantkit.checks import CACHE_TYPES, CHUNK_SIZE, EFFORTS, MAX_CONTEXT
+from quantkit.checks import CHUNK_SIZE, EFFORTS, MAX_CONTEXT
 from quantkit.cli.adapters import adapter_options
-from quantkit.cli.options import FiniteFloat, device_options, shard_size_option, threads_option
+from quantkit.cli.options import CACHE_TYPE, FiniteFloat, device_options, shard_size_option, threads_option
 from quantkit.cli.progress import progress_bar
 from quantkit.cli.terminal import printable
 from quantkit.errors import Error
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
 _PATH = click.Path(readable=False)
 _TOKENS = click.IntRange(0, MAX_CONTEXT)
-_CACHE_TYPE = click.Choice(CACHE_TYPES, case_sensitive=False)
 _RECIPES = """\b
 Recipes:
   F32 F16 BF16 Q8_0 Q6_K Q5_1 Q5_K_M Q5_K_S Q5_0 Q4_1 Q4_K_M Q4_K_S Q4_0
@@ -83,8 +82,8 @@ def _bits(context: click.Context, parameter: click.Parameter, value: str | None)
     type=_TOKENS,
     help="With --target-size auto, the context to leave room for (4096). Otherwise --chunk-size.",
 )
-@click.option("-ctk", "--cache-type-k", type=_CACHE_TYPE, help="For --target-size auto, as in plan.")
-@click.option("-ctv", "--cache-type-v", type=_CACHE_TYPE, help="Likewise.")
+@click.option("-ctk", "--cache-type-k", type=CACHE_TYPE, help="For --target-size auto, as in plan.")
+@click.option("-ctv", "--cache-type-v", type=CACHE_TYPE, help="Likewise.")
 @click.option("-ngl", "--gpu-layers", metavar="N|all|auto", help="Likewise; all keeps the model on GPUs.")
 @click.option("--ram", metavar="SIZE", help="Likewise: fit a machine with this much RAM.")
 @click.option("--vram", metavar="SIZE[,SIZE]", help="Likewise: and with GPUs of these sizes.")

@@ -1,7 +1,7 @@
 """The file of `doctor --report`. Its fields are listed here, and every free text in it is redacted."""
 
 import platform
-import time
+import timeit
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
@@ -82,11 +82,7 @@ def _timings(name: str, device: str, trials: Sequence[Trial], redact: Redactor) 
 
 def _cpu_seconds(case: Case) -> float:
     """The best of a few calls, of which the first compiles."""
-    shape, rng, backend, times = case.shape, np.random.default_rng(0), Choice("cpu").open(), []
+    shape, rng, backend = case.shape, np.random.default_rng(0), Choice("cpu").open()
     data = np.resize(random_blocks(shape.ggml_type, 64, shape.columns, rng), (shape.rows, shape.row_bytes))
     x = rng.standard_normal((case.tokens, shape.columns), np.float32)
-    for _ in range(5):
-        start = time.perf_counter()
-        backend.matmul(x, data, shape.ggml_type)
-        times.append(time.perf_counter() - start)
-    return min(times)
+    return min(timeit.repeat(partial(backend.matmul, x, data, shape.ggml_type), number=1, repeat=5))

@@ -106,11 +106,12 @@ def _of_entry(entry: Path) -> Iterator[Item]:
 def _ggufs_in(folder: Path) -> Iterable[Item]:
     """A file's copies in several snapshots are one item."""
     repo, items = snapshots.repository_of(folder), dict[tuple[str, str], Item]()
-    held = {snapshot: files_under(snapshot) for snapshot in snapshots.revisions_in(folder)}
+    revisions = snapshots.revisions_in(folder)
+    held = {snapshot: files_under(snapshot) for snapshot in revisions}
     everything = GGUFChoice(repo, {name for files in held.values() for name in files})
-    for snapshot, revision in snapshots.revisions_in(folder).items():
+    for snapshot, revision in revisions.items():
         source = f"{repo}@{revision}" if revision else repo
-        files = {name: path for name, path in held.get(snapshot, {}).items() if os.path.isfile(path)}
+        files = {name: path for name, path in held[snapshot].items() if os.path.isfile(path)}
         choice = GGUFChoice(repo, files)
         for model in set(choice.models) & set(everything.models):
             with suppress(StorageError):  # another program has yet to fetch a shard

@@ -113,7 +113,7 @@ def test_the_usual_chunks_start_from_different_prompts_and_none_that_is_held_out
 
 def scripted(file, number, reply, size=1024):
     """The chunk of a model that says the same over and over, as far as it is allowed to."""
-    job = Writing(author := Author(file, size, 4096, False), number)
+    job = Writing(author := Author(file, Tokenizer(file), size, 4096, False), number)
     tokens, place = author.tokenizer.encode(reply), 0
     while not job.is_over:
         logits = np.zeros(512, np.float32)

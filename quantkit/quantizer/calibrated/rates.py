@@ -1,6 +1,6 @@
 """How fast this machine does each kind of work in calibrating. Each rate is timed on a sample, once."""
 
-import time
+import timeit
 from collections.abc import Callable
 from functools import cached_property
 
@@ -24,12 +24,7 @@ _ROUNDED = 256, 512
 
 def _seconds(work: Callable[[], object]) -> float:
     """The quickest of a few runs, since the first compiles."""
-    times = []
-    for _ in range(3):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return min(times)
+    return min(timeit.repeat(work, number=1, repeat=3))
 
 
 class Untimed:

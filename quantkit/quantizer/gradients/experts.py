@@ -13,9 +13,8 @@ from quantkit.quantizer.gradients.formulas import Expression
 from quantkit.quantizer.gradients.matrices import Indices, runs_of
 from quantkit.quantizer.gradients.passes import Derived, Gradients, Pass, Values
 from quantkit.reference.operations import hadamard
+from quantkit.reference.router import LEAST_SUM
 from quantkit.runtime.devices.reference.experts import route
-
-_LEAST_SUM = 2.0**-14
 
 
 def experts(run: Pass, node: graph.Experts, values: Values) -> Derived:
@@ -99,11 +98,11 @@ def _shares(
     else:
         probabilities = np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
     own = np.take_along_axis(probabilities, chosen, axis=1)
-    sums = np.maximum(own.sum(axis=1, keepdims=True), _LEAST_SUM) if router.normalise else np.float32(1)
+    sums = np.maximum(own.sum(axis=1, keepdims=True), LEAST_SUM) if router.normalise else np.float32(1)
 
     def back(gradient: Floats) -> Floats:
         if router.normalise:
-            gradient = gradient - (sums > _LEAST_SUM) * (gradient * own).sum(axis=1, keepdims=True) / sums
+            gradient = gradient - (sums > LEAST_SUM) * (gradient * own).sum(axis=1, keepdims=True) / sums
         found = np.zeros_like(probabilities)
         np.put_along_axis(found, chosen, gradient * router.scale / sums, axis=1)
         if not router.given:

@@ -75,7 +75,7 @@ class Texts:
         parts = [
             self._chunks_of(source, file, tokenizer, size, limit, most)
             if source
-            else OwnText(file, settings, size, self._held_out)
+            else OwnText(file, tokenizer, settings, size, self._held_out)
             for source in self._sources
         ]
         offers = [_offer(part, limit or max(USUAL_TOKENS // size, 1)) for part in parts]

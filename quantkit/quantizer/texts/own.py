@@ -25,9 +25,11 @@ _LOG = logging.getLogger("quantkit")
 class OwnText:
     """Construction checks the model from its headers."""
 
-    def __init__(self, file: GGUFFile, settings: Settings, size: int, held_out: bool) -> None:
+    def __init__(
+        self, file: GGUFFile, tokenizer: Tokenizer, settings: Settings, size: int, held_out: bool
+    ) -> None:
         self._file, self._size, self._held_out = file, size, held_out
-        self._settings, self._tokenizer = replace(settings, context=size), Tokenizer(file)
+        self._settings, self._tokenizer = replace(settings, context=size), tokenizer
         with no_notices():
             self._engine = Engine(file, self._settings)
         self.prompts = self._prompts_alone() if self._engine.pooling else None
@@ -51,7 +53,7 @@ class OwnText:
         return cut([token for n in range(count) for token in written[n]], self._tokenizer, self._size)
 
     def _write(self, store: Store, count: int, bars: ProgressBars) -> dict[int, list[int]]:
-        author = Author(self._file, self._size, self._engine.trained_context, self._held_out)
+        author = Author(self._file, self._tokenizer, self._size, self._engine.trained_context, self._held_out)
         with store.filling() as scratch:
             written = store.load()  # another process may have been at work
             jobs = [Writing(author, number) for number in range(count) if number not in written]

@@ -36,8 +36,10 @@ _MOST_BOILERPLATE = 0.25
 class Author:
     """What the chunks of one model share."""
 
-    def __init__(self, file: GGUFFile, size: int, trained_context: int, held_out: bool) -> None:
-        self.tokenizer = tokenizer = Tokenizer(file)
+    def __init__(
+        self, file: GGUFFile, tokenizer: Tokenizer, size: int, trained_context: int, held_out: bool
+    ) -> None:
+        self.tokenizer = tokenizer
         self.conversations = Conversations(file, tokenizer)
         self.size, self.held_out = size, held_out
         self.most_skipped = max(trained_context - size, 0)

@@ -241,13 +241,8 @@ class Settings:
 
 
 def _parse_fit_target(value: int | str | Sequence[int]) -> list[int]:
-    text = (
-        value
-        if isinstance(value, str)
-        else ",".join(map(str, value))
-        if isinstance(value, Sequence)
-        else str(value)
-    )
+    items = value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
+    text = ",".join(map(str, items))
     words = [word.strip() for word in re.split("[,/]", text)]
     if not all(re.fullmatch("[0-9]{1,9}", word) for word in words):
         raise ArgumentError(

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from quantkit import graph
 from quantkit.reference import formulas, operations
+from quantkit.reference.router import LEAST_SUM
 from quantkit.runtime.devices.device import Floats
 from quantkit.runtime.devices.reference.hadamard import rotated
 from quantkit.runtime.devices.reference.heads import heads_of
@@ -60,5 +61,5 @@ def route(router: graph.Router, logits: Floats, bias: Floats | None) -> tuple[ND
     chosen = np.argsort(-scores, kind="stable")[:, : router.used]
     shares = np.take_along_axis(probabilities, chosen, axis=-1)
     if router.normalise:
-        shares /= np.maximum(shares.sum(axis=-1, keepdims=True), 2.0**-14)
+        shares /= np.maximum(shares.sum(axis=-1, keepdims=True), LEAST_SUM)
     return chosen, shares * router.scale
